@@ -1,0 +1,55 @@
+"""How the weights move, and when they are recorded."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from dropsde.scenario.settings import Count, Family, Positive, Settings, Whole
+
+
+class Dynamics(Family):
+    kinds: ClassVar[dict[str, str]] = {
+        "flow": "dropsde.scenario.dynamics:Flow",
+        "descent": "dropsde.scenario.dynamics:Descent",
+    }
+    # The key that scales the gradient, and the key to lower when a run is unstable.
+    speed_key: ClassVar[str]
+    step_key: ClassVar[str]
+
+    @property
+    def speed(self) -> float:
+        """The weights move by `speed * gradient` per unit of time."""
+        return getattr(self, self.speed_key)
+
+
+class Flow(Dynamics):
+    speed_key = "rate"
+    step_key = "dt"
+
+    rate: Positive = 1.0
+    dt: Positive
+    duration: Positive
+    method: Literal["euler", "heun"] = "euler"
+
+
+class Decay(Settings):
+    factor: Annotated[Positive, Field(le=1)]
+    every: Count
+
+
+class Descent(Dynamics):
+    speed_key = "lr"
+    step_key = "lr"
+    alternatives = ("steps", "epochs")
+
+    lr: Positive
+    steps: Count | None = None
+    epochs: Count | None = None
+    batch_size: Count | None = None
+    decay: Decay | None = None
+    max_norm: Positive | None = None
+
+
+class Record(Settings):
+    points: Annotated[Whole, Field(ge=2, le=10**6)] = 200
+    spacing: Literal["log", "linear"] = "log"

@@ -1,0 +1,193 @@
+"""The sweep and the cases, and their expansion into cells."""
+
+import itertools
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import reduce
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from dropsde.errors import ScenarioError, suggest
+from dropsde.scenario.cell import Cell
+from dropsde.scenario.explain import explained
+from dropsde.scenario.overrides import accepts, is_within, known_keys, leaves, merged
+from dropsde.scenario.settings import Block, Number, Settings, Whole
+
+MAX_CELLS = 20_000
+_RESERVED_DIMENSIONS = {"case", "replica", "snapshot", "time"}
+
+Label = float | int | str
+Index = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One dimension of the results. `key` is the swept key, or "cases"."""
+
+    name: str
+    key: str
+    labels: tuple[Label, ...]
+
+
+class Range(Settings):
+    start: Number
+    to: Number
+    points: Annotated[Whole, Field(ge=2, le=MAX_CELLS)]
+    spacing: Literal["linear", "log"] = "linear"
+
+    @model_validator(mode="after")
+    def _logarithms_exist(self) -> Self:
+        if self.spacing == "log" and min(self.start, self.to) <= 0:
+            raise ScenarioError("log spacing needs both ends above 0.", "spacing")
+        return self
+
+    def values(self) -> list[float]:
+        shares = [k / (self.points - 1) for k in range(self.points)]
+        if self.spacing == "log":
+            exact = [self.start ** (1 - share) * self.to**share for share in shares]
+        else:
+            exact = [self.start * (1 - share) + self.to * share for share in shares]
+        # Rounded, so that `results.sel(gamma=0.01)` finds its value.
+        return [float(f"{value:.12g}") for value in exact]
+
+
+def is_range(value: object) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"from", "to", "points"})
+
+
+def _read_axis(values: Any) -> object:
+    if is_range(values):
+        if "from" not in values:
+            raise ScenarioError("is missing. A range is {from, to, points, spacing}.", "from")
+        # `from` cannot name a field in Python.
+        block = {"start" if key == "from" else key: value for key, value in values.items()}
+        return Range.model_validate(block).values()
+    return [values] if isinstance(values, int | float | str) else values
+
+
+class Grid(Settings):
+    sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1), BeforeValidator(_read_axis)]]
+    cases: dict[str, Annotated[Block, BeforeValidator(lambda case: {} if case is None else case)]]
+
+    @field_validator("sweep", mode="before")
+    @classmethod
+    def _flatten_nested_keys(cls, sweep: object) -> object:
+        if not isinstance(sweep, dict):
+            return sweep
+        flat: Block = {}
+        for key, values in sweep.items():
+            axes = {key: values}
+            if isinstance(values, dict) and "from" not in values and "to" not in values:
+                axes = cls._flatten_nested_keys({f"{key}.{k}": v for k, v in values.items()})  # type: ignore[assignment]
+            if repeated := flat.keys() & axes.keys():
+                raise ScenarioError("is given twice. Remove one.", repeated.pop())
+            flat |= axes
+        return flat
+
+    @model_validator(mode="after")
+    def _is_within_limits(self) -> Self:
+        count = math.prod(map(len, self.sweep.values())) * max(1, len(self.cases))
+        if count > MAX_CELLS:
+            problem = f"has {count:,} cells; the limit is {MAX_CELLS:,}. Use fewer values."
+            raise ScenarioError(problem, "sweep")
+        return self
+
+    def expand(self, base: Block) -> tuple[tuple[Axis, ...], dict[Index, Cell]]:
+        """The axes of the results, and the cell at each position along them."""
+        cells: dict[Index, Cell] = {}
+        # As validated, so that 1e3 labels a width as 1000 and OU a kind as ou.
+        values: dict[str, dict[int, Any]] = {key: {} for key in self.sweep}
+        for *point, case_index in itertools.product(
+            *(range(len(axis)) for axis in self.sweep.values()), range(len(self.cases) or 1)
+        ):
+            positions = dict(zip(self.sweep, point, strict=True))
+            case = list(self.cases)[case_index] if self.cases else None
+            block, swept = self.at(base, case, positions)
+            cell = self._validated(block, case, swept)
+            cells[(*point, case_index) if self.cases else tuple(point)] = cell
+            for key in swept:
+                values[key][positions[key]] = reduce(getattr, key.split("."), cell)
+
+        for key in self.sweep:
+            if not values[key]:
+                raise self._unknown_key(base, key)
+        names = self._dimension_names(list(cells.values()))
+        axes = [Axis(names[key], key, self._labels(key, values[key])) for key in self.sweep]
+        if self.cases:
+            axes.append(Axis("case", "cases", tuple(self.cases)))
+        return tuple(axes), cells
+
+    def at(
+        self, base: Block, case: str | None, positions: dict[str, int]
+    ) -> tuple[Block, list[str]]:
+        """One cell's settings, and the swept keys that it has."""
+        block = base if case is None else merged(Cell, base, self.cases[case])
+        swept = []
+        # Whole blocks and kinds come first, because they decide which other keys exist.
+        for key in sorted(positions, key=lambda key: (key.count("."), not key.endswith(".kind"))):
+            if accepts(Cell, block, key):
+                block = merged(Cell, block, {key: self.sweep[key][positions[key]]})
+                swept.append(key)
+        return block, swept
+
+    def _validated(self, block: Block, case: str | None, swept: list[str]) -> Cell:
+        """The cell, or an error that points to where the faulty value was typed."""
+        try:
+            with explained():
+                return Cell.model_validate(block)
+        except ScenarioError as error:
+            if culprit := next((key for key in swept if is_within(error.key, key)), None):
+                inner = error.key.removeprefix(culprit).lstrip(".")
+                raise ScenarioError(
+                    f"{inner} {error.problem}".strip(), f"sweep.{culprit}"
+                ) from None
+            if case is None:
+                raise
+            typed = leaves(self.cases[case])
+            if any(is_within(error.key, key.removesuffix(".kind")) for key in typed):
+                raise ScenarioError(error.problem, f"cases.{case}.{error.key}") from None
+            raise ScenarioError(f"{error.problem} (In case {case}.)", error.key) from None
+
+    def _unknown_key(self, base: Block, key: str) -> ScenarioError:
+        blocks = [merged(Cell, base, case) for case in self.cases.values()] or [base]
+        known = dict.fromkeys(name for block in blocks for name in known_keys(Cell, block))
+        parent, _, name = key.rpartition(".")
+        siblings = [other for other in known if other.rpartition(".")[0] == parent]
+        namesakes = [other for other in known if other.endswith(f".{name}")]
+        remedy = suggest(key, namesakes or siblings or known)
+        return ScenarioError(f"no cell has this setting to sweep. {remedy}", f"sweep.{key}")
+
+    def _dimension_names(self, cells: list[Cell]) -> dict[str, str]:
+        taken = set(_RESERVED_DIMENSIONS)
+        for model in {type(cell.model) for cell in cells}:
+            for name, measurement in model.measurements.items():
+                taken |= {name, *measurement.dims}
+        last_names = {key: key.rpartition(".")[2] for key in self.sweep}
+        uses = Counter([*last_names.values(), *taken])
+        return {
+            key: name if uses[name] == 1 else key.replace(".", "_")
+            for key, name in last_names.items()
+        }
+
+    def _labels(self, key: str, validated: dict[int, Any]) -> tuple[Label, ...]:
+        labels: list[Any] = [
+            typed if isinstance(validated[position], Settings) else validated[position]
+            for position, typed in enumerate(self.sweep[key])
+        ]
+        if not all(type(label) in (int, float) for label in labels):
+            labels = [_as_text(label) for label in labels]
+        repeated, uses = Counter(labels).most_common(1)[0]
+        if uses > 1:
+            raise ScenarioError(f"lists {repeated} twice. Remove one.", f"sweep.{key}")
+        return tuple(labels)
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, default=str).replace('"', "")

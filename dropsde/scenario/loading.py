@@ -1,0 +1,51 @@
+"""Reading a scenario file, with errors that name the file and the line."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dropsde.errors import ScenarioError
+from dropsde.scenario.origin import Origin
+from dropsde.scenario.scenario import Scenario, overridden
+from dropsde.scenario.yaml_text import Document
+
+MAX_BYTES = 2**20
+
+
+def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Scenario:
+    """Read and validate a scenario file. `overrides` sets dotted keys, as `--set` does."""
+    source = os.fspath(path)
+    try:
+        with Path(path).open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        remedy = "Check the path; `dropsde scenarios` lists the bundled ones."
+        raise ScenarioError(f"{error.strerror}. {remedy}", place=source) from None
+    if len(text) > MAX_BYTES:
+        raise ScenarioError("is over 1 MiB, the limit for a scenario. Shorten it.", place=source)
+    return parse(text, source, overrides or {})
+
+
+def parse(text: bytes | str, source: str, overrides: Mapping[str, Any]) -> Scenario:
+    document = Document(text, source)
+    if not isinstance(document.value, dict):
+        remedy = "`dropsde scenarios student_teacher` writes an example."
+        raise ScenarioError(f"a scenario needs the keys model and dynamics. {remedy}", place=source)
+    origin = Origin(source, document.lines, tuple(key.lower() for key in overrides))
+    with origin.locating_errors():
+        scenario = Scenario(**overridden(document.value, overrides))
+    scenario._origin = origin
+    return scenario
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """The overrides meant by `--set KEY=VALUE` options."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        source = f"--set {assignment}"
+        if not (equals and key.strip() and text.strip()):
+            raise ScenarioError("write KEY=VALUE, such as noise.sigma=0.5.", place=source)
+        overrides[key.strip()] = Document(text, source).value
+    return overrides

@@ -1,0 +1,72 @@
+"""The steps of a run: how many, how long, and after which ones it is recorded."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from dropsde.scenario.cell import Cell
+from dropsde.scenario.dynamics import Descent, Flow, Record
+
+# Past this gamma * dt the weights see each noise value held too long, and the run measures dt.
+MAX_DECAY_PER_STEP = 0.5
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Everything is counted in the steps really taken, so sub-steps are steps too."""
+
+    steps: int
+    duration: float
+    snapshots: tuple[int, ...]
+    substeps: int = 1
+    examples_per_step: int | None = None
+    decay_factor: float = 1.0
+    decay_every: int = 1
+
+    @property
+    def dt(self) -> float:
+        return self.duration / self.steps
+
+    @property
+    def times(self) -> list[float]:
+        # Dividing whole steps keeps the times equal, to the last bit, with and without sub-steps.
+        whole_steps = self.steps // self.substeps
+        return [step // self.substeps * self.duration / whole_steps for step in self.snapshots]
+
+    @classmethod
+    def of(cls, cell: Cell, examples: int | None) -> Self:
+        if isinstance(flow := cell.dynamics, Flow):
+            steps = _pieces(flow.duration, flow.dt)
+            decay = cell.noise.decay_rate * flow.duration / steps
+            substeps = _pieces(decay, MAX_DECAY_PER_STEP) if cell.noise.correlated else 1
+            snapshots = tuple(step * substeps for step in _snapshots(steps, cell.record))
+            return cls(steps * substeps, flow.duration, snapshots, substeps, examples)
+
+        descent = cell.dynamics
+        assert isinstance(descent, Descent)
+        per_step, steps_per_unit = examples, 1
+        if examples and descent.batch_size:
+            per_step = min(descent.batch_size, examples)
+            steps_per_unit = math.ceil(examples / per_step) if descent.epochs else 1
+        steps = (descent.epochs or descent.steps or 0) * steps_per_unit
+        return cls(
+            steps,
+            duration=float(steps),
+            snapshots=_snapshots(steps, cell.record),
+            examples_per_step=per_step,
+            decay_factor=descent.decay.factor if descent.decay else 1.0,
+            decay_every=descent.decay.every * steps_per_unit if descent.decay else 1,
+        )
+
+
+def _pieces(length: float, longest: float) -> int:
+    # Rounding must not add a piece: 0.07 / 0.01 is a hair above 7.
+    return max(1, math.ceil(length / longest * (1 - 1e-14)))
+
+
+def _snapshots(steps: int, record: Record) -> tuple[int, ...]:
+    if record.spacing == "linear":
+        inner = (steps * k / (record.points - 1) for k in range(record.points))
+    else:
+        inner = (steps ** (k / (record.points - 2)) for k in range(record.points - 2))
+    return tuple(sorted({0, steps, *map(round, inner)}))

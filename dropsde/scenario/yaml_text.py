@@ -1,0 +1,114 @@
+"""YAML text to plain values with their line numbers, and back."""
+
+import io
+import itertools
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from dropsde.errors import ScenarioError
+
+MAX_DEPTH = 20
+MAX_VALUES = 200_000
+_CORE = "tag:yaml.org,2002:"
+
+
+class Document:
+    """Parsed YAML: its `value`, and the `lines` of its dotted keys in lower case."""
+
+    def __init__(self, text: bytes | str, source: str) -> None:
+        self.lines: dict[str, int] = {}
+        self._source = source
+        self._values_read = 0
+        self._yaml = YAML(typ="safe", pure=True)
+        self._yaml.max_depth = MAX_DEPTH
+        try:
+            root = self._yaml.compose(text)
+        except MaxDepthExceededError as error:
+            raise self._too_deep(error.problem_mark) from None
+        except MarkedYAMLError as error:
+            raise self._syntax_error(error) from None
+        except YAMLError:
+            raise ScenarioError("is not UTF-8 text. Save it as UTF-8.", place=source) from None
+        self.value = None if root is None else self._read(root, ())
+
+    def _read(self, node: Node, path: tuple[str, ...]) -> Any:
+        # Aliases can nest and multiply far beyond the size of the text.
+        self._values_read += 1
+        if self._values_read > MAX_VALUES:
+            raise self._error(node.start_mark, f"has over {MAX_VALUES:,} values. Use fewer.")
+        if len(path) > MAX_DEPTH:
+            raise self._too_deep(node.start_mark)
+        tag = str(node.tag).removeprefix(_CORE)
+        if tag == "map" and isinstance(node, MappingNode):
+            return self._read_block(node, path)
+        if tag == "seq" and isinstance(node, SequenceNode):
+            self._refuse_decimal_commas(node, path)
+            return [self._read(item, (*path, str(k))) for k, item in enumerate(node.value)]
+        if tag in ("str", "timestamp") and isinstance(node.value, str):
+            return node.value
+        if tag not in ("int", "float", "bool", "null"):
+            raise self._error(node.start_mark, f"the tag {tag} is not allowed. Remove it.", path)
+        try:
+            return self._yaml.constructor.construct_object(node)
+        except (ValueError, LookupError, YAMLError):
+            raise self._error(node.start_mark, f"is not a valid {tag}. Retype it.", path) from None
+
+    def _read_block(self, node: MappingNode, path: tuple[str, ...]) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        block: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key, mark = key_node.value, key_node.start_mark
+            if not isinstance(key, str):
+                raise self._error(mark, "a key must be a plain word.", path)
+            dotted = ".".join((*path, key)).lower()
+            if key in block:
+                problem = f"is already given on line {self.lines[dotted]}. Remove one."
+                raise self._error(mark, problem, (*path, key))
+            self.lines[dotted] = mark.line + 1
+            value = self._read(value_node, (*path, key))
+            if key == "<<" and isinstance(value, dict):
+                inherited |= value
+            else:
+                block[key] = value
+        return inherited | block
+
+    def _refuse_decimal_commas(self, node: SequenceNode, path: tuple[str, ...]) -> None:
+        """[0,5, 1] is valid YAML for three numbers, but whoever spaced it so meant two."""
+        pairs = list(itertools.pairwise(node.value))
+        tight = [(a, b) for a, b in pairs if b.start_mark.index == a.end_mark.index + 1]
+        for left, right in tight:
+            whole = str(left.value).lstrip("-").isdigit() and str(right.value).isdigit()
+            if whole and len(tight) < len(pairs):
+                problem = (
+                    f"'{left.value},{right.value}' may be one number or two. "
+                    "Write a decimal point, or a space after the comma."
+                )
+                raise self._error(left.start_mark, problem, path)
+
+    def _syntax_error(self, error: MarkedYAMLError) -> ScenarioError:
+        problem = str(error.problem)
+        if "\\t" in problem:
+            return self._error(error.problem_mark, "YAML does not allow a tab here. Use spaces.")
+        if error.context and error.context_mark:
+            problem += f" ({error.context} from line {error.context_mark.line + 1})"
+        remedy = "Check the indentation, colons and brackets."
+        return self._error(error.problem_mark, f"not valid YAML: {problem}. {remedy}")
+
+    def _too_deep(self, mark: Any) -> ScenarioError:
+        return self._error(mark, f"nests deeper than {MAX_DEPTH} levels. Flatten it.")
+
+    def _error(self, mark: Any, problem: str, path: tuple[str, ...] = ()) -> ScenarioError:
+        return ScenarioError(problem, ".".join(path), f"{self._source}, line {mark.line + 1}")
+
+
+def write(document: dict[str, Any]) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.width = 100
+    text = io.StringIO()
+    yaml.dump(document, text)
+    return text.getvalue()
