@@ -1,0 +1,20 @@
+"""The interface of an engine."""
+
+from abc import ABC, abstractmethod
+
+from dropsde.engines.batch import Batch, State
+from dropsde.scenario import Cell
+
+
+class Engine(ABC):
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    @staticmethod
+    def declines(cell: Cell) -> str | None:
+        """Why this engine cannot run `cell`, or None if it can."""
+        return None
+
+    @abstractmethod
+    def advance(self, state: State, count: int) -> None:
+        """Move `state` on by `count` steps. How a run is cut into calls must not change it."""

@@ -1,0 +1,1 @@
+"""Compiled inner loops. Each takes exactly the torch engine's steps, only faster."""

@@ -1,0 +1,83 @@
+"""Weights and OU noise integrated together by `torchsde.sdeint`, on the project's own stream."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torchsde
+from torch import Tensor
+
+from dropsde.engines.base import Engine
+from dropsde.engines.batch import Batch, State
+from dropsde.engines.sde import DropoutSDE
+from dropsde.scenario import Cell
+
+
+class TorchsdeEngine(Engine):
+    """Euler-Maruyama with the step index as time.
+
+    The drift (rho - 1) eta and the scale sigma sqrt(1 - rho^2) make that step the exact OU
+    transition at any gamma * dt. Whole-number times also keep rounding from adding a step,
+    stalling the clock, or placing an output between two steps.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        leak, kick, _ = batch.model.tensor(batch.noise.transition)
+        sde = DropoutSDE(batch, batch.model.tensor(batch.speeds * batch.schedule.dt), leak, kick)
+        self._split = sde.split
+        # Without `g`, which torchsde would call once and which holds parameters x units values.
+        self._sde = SimpleNamespace(
+            noise_type=sde.noise_type, sde_type=sde.sde_type, f=sde.f, g_prod=sde.g_prod
+        )
+
+    @staticmethod
+    def declines(cell: Cell) -> str | None:
+        if cell.is_ou_flow and not cell.uses_heun:
+            return None
+        return "it integrates only Euler flow under OU noise"
+
+    @torch.no_grad()
+    def advance(self, state: State, count: int) -> None:
+        batch = self.batch
+        normals = batch.noise.normals(state.step + 1, count)
+        start = torch.cat([state.weights, state.eta], dim=-1).flatten(0, 1)
+        # On the CPU, or every comparison of times would wait for the device.
+        times = torch.tensor([0, count], dtype=torch.float64)
+        brownian = _StreamIncrements(normals, batch.shape[0])
+        # sdeint probes g_prod with a draw from torch's global generator.
+        with torch.random.fork_rng([start.device] if start.is_cuda else []):
+            end = torchsde.sdeint(self._sde, start, times, brownian, method="euler", dt=1.0)[-1]
+        weights, eta = self._split(end.unflatten(0, batch.shape))
+        state.weights, state.eta = weights.contiguous(), eta.contiguous()
+        state.step += count
+
+
+class _StreamIncrements(torchsde.BaseBrownian):
+    """Unit-time increments. torchsde's own Brownian path changes with the horizon and the batch,
+    and overflows the stack on long runs."""
+
+    levy_area_approximation = "none"
+
+    def __init__(self, normals: Tensor, cells: int) -> None:
+        self._normals = normals
+        self._cells = cells
+
+    def __call__(self, ta: Tensor, tb: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        return self._normals[:, int(ta)].repeat(self._cells, 1)
+
+    def __repr__(self) -> str:
+        return f"_StreamIncrements(shape={self.shape})"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        replicas, _, width = self._normals.shape
+        return self._cells * replicas, width
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._normals.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._normals.device

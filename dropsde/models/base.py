@@ -1,0 +1,117 @@
+"""The interface between a model and everything else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dropsde.noise.stream import Purpose, Stream
+from dropsde.scenario import Cell
+
+
+class Model(ABC):
+    """One model for many paths at once.
+
+    Weights are flat: (cell, replica, parameter). `eta` is (cell, replica, example, unit), with an
+    example axis of length 1 where one mask serves all. `rows` is a minibatch of example numbers,
+    (replica, example), or None for the whole training set. Losses are (cell, replica).
+
+    Building a model allocates little, so that a plan can refuse one that is too large.
+    """
+
+    def __init__(self, cell: Cell, replicas: Sequence[int], device: torch.device) -> None:
+        self.cell = cell
+        self.replicas = replicas
+        self.width = cell.model.width
+        self.dtype: torch.dtype = getattr(torch, cell.precision)
+        self.device = device
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of parameters."""
+
+    @property
+    def examples(self) -> int | None:
+        """The number of training examples, or None for a population loss."""
+        return None
+
+    @property
+    def extents(self) -> dict[str, int]:
+        """The length of each dimension that the measurements name."""
+        return {"unit": self.width}
+
+    @property
+    def working_values(self) -> int:
+        """Roughly how many numbers one path needs for a step or a measurement."""
+        return 8 * (self.size + (self.examples or 0) * self.width)
+
+    @abstractmethod
+    def initial_weights(self) -> Tensor:
+        """(replica, parameter)"""
+
+    @abstractmethod
+    def loss(self, weights: Tensor, eta: Tensor, rows: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def energies(self, weights: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Each unit's mean squared output, (cell, replica, unit). They sum to the regularizer."""
+
+    def gradient(
+        self,
+        weights: Tensor,
+        eta: Tensor,
+        rows: Tensor | None = None,
+        variance: Tensor | None = None,
+    ) -> Tensor:
+        """The gradient of L(w, eta) + variance * R(w), with `variance` as (cell, 1)."""
+        with torch.enable_grad():
+            weights = weights.detach().requires_grad_()
+            objective = self.loss(weights, eta, rows)
+            if variance is not None:
+                objective = objective + variance * self.energies(weights, rows).sum(-1)
+            return torch.autograd.grad(objective.sum(), weights)[0]
+
+    def constrained(self, weights: Tensor) -> list[Tensor]:
+        """Views of `weights` whose vectors along the last axis `max_norm` limits."""
+        return [weights]
+
+    def measure(self, weights: Tensor, eta: Tensor) -> dict[str, Tensor]:
+        """The values of a snapshot, each (cell, replica, ...)."""
+        return {
+            "loss": self.loss(weights, torch.zeros_like(eta)),
+            "noisy_loss": self.loss(weights, eta),
+            "regularizer": self.energies(weights).sum(-1),
+        }
+
+    def measure_once(self, weights: Tensor) -> dict[str, Tensor]:
+        """What is stored once per path, given its final weights."""
+        return {}
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=self.dtype, device=self.device)
+
+    def draw(self, purpose: Purpose, sample: Callable[[Stream], np.ndarray]) -> Tensor:
+        """`sample` of each replica's stream, stacked."""
+        streams = (Stream(self.cell.seed, purpose, replica) for replica in self.replicas)
+        return self.tensor(np.stack([sample(stream) for stream in streams]))
+
+
+def build_model(cell: Cell, replicas: Sequence[int], device: str = "cpu") -> Model:
+    return resolve_name(cell.model.implementation)(cell, replicas, torch.device(device))
+
+
+def pick(values: Tensor, rows: Tensor | None) -> Tensor:
+    """The minibatch `rows` of `values`, which is (replica, example, ...)."""
+    if rows is None:
+        return values
+    return values[torch.arange(len(rows), device=rows.device)[:, None], rows]
+
+
+def dead_fraction(energies: Tensor) -> Tensor:
+    """The share of units whose output is at most 1% of the units' root mean square."""
+    return (energies <= 1e-4 * energies.mean(-1, keepdim=True)).to(energies.dtype).mean(-1)
