@@ -1,0 +1,1 @@
+"""Results in; labelled estimates and a one-line verdict out."""

@@ -1,0 +1,29 @@
+"""The form that every analysis answers in."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from dropsde.scenario import Scenario
+from dropsde.scenario.grid import Index
+
+Status = Literal["pass", "warn", "note"]
+
+
+def finding(estimates: xr.Dataset, title: str, status: Status, verdict: str) -> xr.Dataset:
+    estimates = estimates.drop_vars("time", errors="ignore")
+    return estimates.assign_attrs(title=title, status=status, verdict=verdict)
+
+
+def per_cell(
+    scenario: Scenario, values: Mapping[Index, Any], dims: tuple[str, ...] = ()
+) -> xr.DataArray:
+    """`values` along the scenario's axes, with NaN for the cells that have none."""
+    own = np.shape(next(iter(values.values()))) if values else ()
+    grid = np.full((*(len(axis.labels) for axis in scenario.axes), *own), np.nan)
+    for at, value in values.items():
+        grid[at] = value
+    labels = {axis.name: list(axis.labels) for axis in scenario.axes}
+    return xr.DataArray(grid, labels, (*labels, *dims))

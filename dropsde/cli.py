@@ -1,0 +1,126 @@
+"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from dropsde.errors import InputError
+from dropsde.version import VERSION
+
+if TYPE_CHECKING:
+    from dropsde.scenario import Scenario
+
+PROBLEM, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        # A scheduler ends a job with SIGTERM, which should be as tidy as Ctrl-C.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(context)
+        except InputError as error:
+            _stop(f"Error: {error}", BAD_INPUT)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of a pipe has gone.
+        except OSError as error:
+            remedy = (
+                "Check the path, its permissions and the free space. Stored results are intact."
+            )
+            _stop(f"Error: {error}. {remedy}", BAD_INPUT)
+        except KeyboardInterrupt:
+            _stop("Interrupted. The same command resumes.", INTERRUPTED)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    click.echo(message, err=True)
+    sys.exit(status)
+
+
+def _scenario_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N."),
+        click.option("--engine", metavar="E", help="auto, fused, torch or torchsde."),
+        click.option(
+            "--set",
+            "assignments",
+            metavar="KEY=VALUE",
+            multiple=True,
+            help="Override a dotted key, such as noise.sigma=0.5. Repeatable.",
+        ),
+        click.argument("file", type=click.Path(path_type=Path)),
+    ):
+        command = option(command)
+    return command
+
+
+def _load(file: Path, assignments: tuple[str, ...], **flags: str | None) -> "Scenario":
+    from dropsde.scenario.loading import load, parse_assignments
+
+    given = {key: value for key, value in flags.items() if value is not None}
+    return load(file, parse_assignments(assignments) | given)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="dropsde")
+def main() -> None:
+    """Simulate dropout as a noise process, beside what theory predicts."""
+
+
+@main.command()
+@_scenario_options
+@click.option("--out", metavar="DIR", help="The results folder.  [default: runs/<file stem>]")
+@click.option("--no-figures", is_flag=True, help="Save the results and draw nothing.")
+@click.option("--overwrite", is_flag=True, help="Replace the results of other settings.")
+def run(file: Path, out: str | None, no_figures: bool, overwrite: bool, **options: Any) -> None:
+    """Run a scenario, or resume it."""
+    scenario = _load(file, **options)
+    from dropsde import api
+
+    folder = out or Path("runs") / file.stem
+    results = api.run(scenario, folder, figures=not no_figures, overwrite=overwrite)
+    sys.exit(PROBLEM if results.attrs["problems"] else 0)
+
+
+@main.command()
+@_scenario_options
+def check(file: Path, **options: Any) -> None:
+    """Validate a scenario and print its plan."""
+    scenario = _load(file, **options)
+    from dropsde import api
+
+    api.check(scenario)
+
+
+@main.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--animate", is_flag=True, help="Also write the weights' motion as a GIF.")
+def plot(folder: Path, animate: bool) -> None:
+    """Redraw the figures from stored results."""
+    from dropsde.report.gallery import publish
+    from dropsde.results.folder import ResultsFolder, open_results
+
+    results = open_results(folder)
+    target = ResultsFolder(folder.parent if folder.is_file() else folder)
+    for path in publish(results, target, animate=animate):
+        click.echo(path)
+
+
+@main.command()
+@click.argument("name", required=False)
+def scenarios(name: str | None) -> None:
+    """List the bundled scenarios, or copy one here."""
+    from dropsde.scenario import bundled
+
+    if name:
+        copy = bundled.copy_here(name)
+        click.echo(f"Wrote {copy}. Run it with: dropsde run {copy}")
+        return
+    for stem, description in bundled.descriptions().items():
+        click.echo(f"{stem:<24}{description}")

@@ -1,0 +1,100 @@
+"""Every figure that a set of results has, drawn and saved."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import matplotlib
+import xarray as xr
+from matplotlib.figure import Figure
+
+from dropsde.errors import InputError
+from dropsde.files import replacing
+from dropsde.report.animation import write_animation
+from dropsde.report.curves import time_course
+from dropsde.report.finals import final_map, final_values
+from dropsde.report.noise import noise
+from dropsde.report.pages import Page, pages_of
+from dropsde.report.style import RC
+from dropsde.report.trajectories import has_trajectories, trajectories
+from dropsde.results.folder import ResultsFolder, open_results
+
+# A figure's function answers None where it has nothing to show. Its name names the file.
+_PER_PAGE: list[Callable[[Page], Figure | None]] = [
+    trajectories,
+    time_course,
+    final_values,
+    final_map,
+]
+_PER_RUN: list[Callable[[xr.DataTree], Figure | None]] = [noise]
+
+
+def plot(results: xr.DataTree | str | os.PathLike[str]) -> dict[str, Figure]:
+    """The figures of `results`, or of a results folder, by name. Nothing is written."""
+    tree = results if isinstance(results, xr.DataTree) else open_results(results)
+    with _styled():
+        drawn = {name: draw() for name, draw in _drawings(tree).items()}
+    return {name: figure for name, figure in drawn.items() if figure}
+
+
+def publish(
+    results: xr.DataTree,
+    folder: ResultsFolder,
+    report: Callable[[float], None] = lambda share: None,
+    animate: bool = False,
+) -> list[Path]:
+    """Save every figure as PNG and PDF, and return the files."""
+    animated = {
+        name: page for name, page in _named_pages(results) if animate and has_trajectories(page)
+    }
+    if animate and not animated:
+        raise InputError(f"{folder.path} has no student weights to animate. Leave out --animate.")
+    written = []
+    drawings = _drawings(results)
+    with _styled():
+        for done, (name, draw) in enumerate(drawings.items()):
+            report(done / len(drawings))
+            if figure := draw():
+                written += _save(figure, folder.figures / name)
+        for suffix, page in animated.items():
+            written.append(folder.figures / f"trajectories{suffix}.gif")
+            with replacing(written[-1]) as temporary:
+                write_animation(page, temporary)
+    folder.list_figures(written)
+    return written
+
+
+def _named_pages(results: xr.DataTree) -> list[tuple[str, Page]]:
+    # Numbered, because a label could hold anything that a file name cannot.
+    pages = pages_of(results)
+    return [(f"_{k + 1}" if len(pages) > 1 else "", page) for k, page in enumerate(pages)]
+
+
+def _drawings(results: xr.DataTree) -> dict[str, Callable[[], Figure | None]]:
+    drawings: dict[str, Callable[[], Figure | None]] = {
+        draw.__name__ + suffix: partial(draw, page)
+        for draw in _PER_PAGE
+        for suffix, page in _named_pages(results)
+    }
+    return drawings | {draw.__name__: partial(draw, results) for draw in _PER_RUN}
+
+
+def _save(figure: Figure, stem: Path) -> list[Path]:
+    png, pdf = stem.with_suffix(".png"), stem.with_suffix(".pdf")
+    with replacing(png) as temporary:
+        figure.savefig(temporary)
+    figure.set_layout_engine(None)  # Laying it out again would take as long as drawing it.
+    with replacing(pdf) as temporary:
+        figure.savefig(temporary, metadata={"CreationDate": None})
+    return [png, pdf]
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    with matplotlib.rc_context(RC), warnings.catch_warnings():
+        # A label in a script that the fonts lack shows as boxes, which says as much.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        yield

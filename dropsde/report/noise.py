@@ -1,0 +1,67 @@
+"""Sample paths of the noise, and its autocorrelation against theory."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from dropsde.report.style import colours, key, legend_below
+from dropsde.results.tree import findings_of
+
+
+def noise(results: xr.DataTree) -> Figure | None:
+    found = findings_of(results).get("noise")
+    if found is None or "path" not in found:
+        return None
+    count = found.sizes["process"]
+    figure = Figure((8.3, max(2.9, 0.62 * count + 1)), layout="constrained")
+    grid = figure.add_gridspec(count, 2, width_ratios=(1.25, 1))
+    correlation = figure.add_subplot(grid[:, 1])
+    handles = []
+    for row, colour in enumerate(colours(count, ordered=count > 3)):
+        process = found.isel(process=row)
+        time, rate = process["path_time"].values, float(process["decay_rate"])
+        axes = figure.add_subplot(grid[row, 0])
+        drawstyle = "default" if process["noise_kind"] == "ou" else "steps-post"
+        if np.isfinite(rate):
+            axes.plot(
+                time,
+                process["path"][:, 1:],
+                color=colour,
+                linewidth=0.5,
+                alpha=0.35,
+                drawstyle=drawstyle,
+            )
+        axes.plot(time, process["path"][:, 0], color=colour, linewidth=0.7, drawstyle=drawstyle)
+        reach = max(
+            2.5 * float(process["noise_variance"]) ** 0.5, float(abs(process["path"]).max())
+        )
+        axes.set(ylabel=r"$\eta$", xlim=(0, time[-1]), ylim=(-1.1 * reach, 1.1 * reach))
+        last = row == count - 1
+        axes.set_xlabel("time" if last else "")
+        axes.tick_params(labelbottom=last or time[-1] != found["path_time"].values[row + 1, -1])
+
+        lags = process["lag_time"].values[1:]
+        smooth = np.geomspace(lags[0], lags[-1], 200)
+        correlation.plot(smooth, np.exp(-rate * smooth), color=colour, linewidth=0.9)
+        measured, error = (
+            process[name].values[1:] for name in ("autocorrelation", "standard_error")
+        )
+        correlation.errorbar(
+            lags, measured, 1.96 * error, fmt="o", color=colour, markersize=2.5, elinewidth=0.6
+        )
+        kind = str(process["noise_kind"].item())
+        name = {"ou": "OU", "telegraph": "telegraph"}.get(kind, kind.capitalize())
+        handles.append(
+            key(rf"{name}, $\gamma$ = {rate:.4g}" if np.isfinite(rate) else name, color=colour)
+        )
+
+    correlation.set(xscale="log", xlabel=r"lag $\tau$", ylabel="autocorrelation")
+    theory = key(r"$e^{-\gamma\tau}$", color="black", linewidth=0.9)
+    correlation.legend(
+        handles=[key("measured", color="black", marker="o", ls="", ms=2.5), theory],
+        ncols=2,
+        loc="lower center",
+        bbox_to_anchor=(0.5, 0.98),
+    )
+    legend_below(figure, handles)
+    return figure

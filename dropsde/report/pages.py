@@ -1,0 +1,156 @@
+"""Any sweep as pages of rows x columns, which is the shape that every figure draws."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import NullLocator
+
+from dropsde.report.style import as_text, colours
+from dropsde.results.tree import baselines_of, findings_of, headline_of, scenario_of
+from dropsde.scenario import Cell
+from dropsde.scenario.dynamics import Descent
+from dropsde.scenario.grid import Axis
+
+MAX_PAGES = 6
+_SYMBOLS = {"gamma": r"$\gamma$", "sigma": r"$\sigma$", "beta": r"$\beta$", "p": "$p$"}
+
+
+@dataclass(frozen=True)
+class Side:
+    """The rows or the columns of a page: some positions along an axis, or no axis at all."""
+
+    axis: Axis | None = None
+    positions: tuple[int, ...] = (0,)
+
+    @classmethod
+    def along(cls, axis: Axis) -> Self:
+        side = cls(axis, tuple(range(len(axis.labels))))
+        order = sorted(side.positions, key=axis.labels.__getitem__)
+        return cls(axis, tuple(order)) if side.numeric else side
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def values(self) -> list[Any]:
+        return [self.axis.labels[k] for k in self.positions] if self.axis else [""]
+
+    @property
+    def numeric(self) -> bool:
+        return not isinstance(self.values[0], str)
+
+    @property
+    def symbol(self) -> str:
+        return _SYMBOLS.get(self.axis.name, self.axis.name) if self.axis else ""
+
+    @property
+    def labels(self) -> list[str]:
+        prefix = f"{self.symbol} = " if self.axis and self.axis.key != "cases" else ""
+        return [prefix + as_text(value) for value in self.values]
+
+    @property
+    def colours(self) -> list[Any]:
+        return colours(len(self), ordered=self.numeric and len(self) > 3)
+
+    def thinned(self, most: int) -> Self:
+        kept = np.unique(np.linspace(0, len(self) - 1, most).round().astype(int))
+        return replace(self, positions=tuple(self.positions[k] for k in kept))
+
+    def as_x_axis(self, axes: Axes) -> np.ndarray:
+        """Set up the x axis for these values, and return where each stands."""
+        axes.set_xlabel(self.symbol if self.axis and self.axis.key != "cases" else "")
+        x = np.array(self.values, float) if self.numeric else np.arange(len(self))
+        labels = [as_text(value) for value in self.values]
+        if not self.numeric:
+            slanted = sum(map(len, labels)) > 28
+            axes.set_xticks(x, labels, **({"rotation": 30, "ha": "right"} if slanted else {}))
+            axes.set_xlim(-0.5, len(x) - 0.5)
+        elif x.min() > 0 and x.max() >= 8 * x.min() and np.ptp(np.diff(x)) > x.min() / 2:
+            axes.set_xscale("log")
+            if x.max() < 300 * x.min():
+                ticks = np.array(self.thinned(6).values)
+                axes.set_xticks(ticks, [as_text(tick) for tick in ticks.tolist()])
+                axes.xaxis.set_minor_locator(NullLocator())
+        return x
+
+
+@dataclass(frozen=True)
+class Page:
+    results: xr.DataTree
+    rows: Side
+    columns: Side
+    rest: tuple[Side, ...]
+
+    @property
+    def title(self) -> str:
+        varied = [side for side in self.rest if side.axis and len(side.axis.labels) > 1]
+        return ",  ".join(side.labels[0] for side in varied)
+
+    @property
+    def runs(self) -> xr.Dataset:
+        return self.select(self.results.to_dataset())
+
+    @property
+    def baselines(self) -> dict[str, xr.Dataset]:
+        return {name: self.select(each) for name, each in baselines_of(self.results).items()}
+
+    @property
+    def headline(self) -> list[str]:
+        return headline_of(self.results)
+
+    @property
+    def time_label(self) -> str:
+        return "step" if all(isinstance(cell.dynamics, Descent) for cell in self.cells) else "time"
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [self.cell(*at) for at in np.ndindex(len(self.rows), len(self.columns))]
+
+    def cell(self, row: int, column: int) -> Cell:
+        scenario = scenario_of(self.results)
+        chosen = {side.axis: side.positions[0] for side in self.rest}
+        chosen |= {self.rows.axis: self.rows.positions[row]}
+        chosen |= {self.columns.axis: self.columns.positions[column]}
+        return scenario.cells[tuple(chosen[axis] for axis in scenario.axes)]
+
+    def finding(self, name: str) -> xr.Dataset | None:
+        found = findings_of(self.results).get(name)
+        return self.select(found) if found is not None and found.data_vars else None
+
+    def select(self, data: xr.Dataset) -> xr.Dataset:
+        """This page's part of `data`, with the dimensions `page_row` and `page_column`."""
+        data = data.isel({side.axis.name: side.positions[0] for side in self.rest if side.axis})
+        sides = {"page_row": self.rows, "page_column": self.columns}
+        picks = {
+            side.axis.name: xr.Variable(dim, list(side.positions))
+            for dim, side in sides.items()
+            if side.axis
+        }
+        return data.isel(picks).expand_dims([dim for dim, side in sides.items() if not side.axis])
+
+    def thinned(self, rows: int, columns: int) -> Self:
+        return replace(self, rows=self.rows.thinned(rows), columns=self.columns.thinned(columns))
+
+
+def pages_of(results: xr.DataTree) -> list[Page]:
+    """gamma, or else the longest numeric axis, runs across. Axes beyond two make pages."""
+    sides = [Side.along(axis) for axis in scenario_of(results).axes]
+    varied = [side for side in sides if len(side) > 1]
+    varied.sort(key=lambda side: (side.symbol != _SYMBOLS["gamma"], not side.numeric, -len(side)))
+    columns, rows = [*varied, Side(), Side()][:2]
+    others = [side for side in sides if side not in (rows, columns)]
+    choices = list(itertools.product(*([Side(s.axis, (k,)) for k in s.positions] for s in others)))
+    shown = np.unique(np.linspace(0, len(choices) - 1, MAX_PAGES).round().astype(int))
+    return [Page(results, rows, columns, choices[k]) for k in shown]
+
+
+def at(data: Any, row: int, column: int) -> Any:
+    return data.isel(page_row=row, page_column=column, missing_dims="ignore")
+
+
+def constant_along(data: xr.DataArray, dim: str) -> bool:
+    return data.variable.broadcast_equals(data.variable.isel({dim: 0}))

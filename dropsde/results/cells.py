@@ -1,0 +1,71 @@
+"""Finished recordings by job and replica: on disk for resuming, or in memory."""
+
+import shutil
+import zipfile
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dropsde.files import replacing
+
+Arrays = dict[str, np.ndarray]
+
+
+class CellStore(ABC):
+    @abstractmethod
+    def save(self, key: str, replicas: Sequence[int], arrays: Arrays) -> None:
+        """Keep `arrays`, whose first axis runs over `replicas`."""
+
+    @abstractmethod
+    def pieces(self, key: str) -> Iterator[Arrays]:
+        """What was saved under `key`, each piece with its `replica` numbers."""
+
+    def finished(self, key: str) -> set[int]:
+        return {replica for piece in self.pieces(key) for replica in piece["replica"].tolist()}
+
+
+class MemoryStore(CellStore):
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[Arrays]] = defaultdict(list)
+
+    def save(self, key: str, replicas: Sequence[int], arrays: Arrays) -> None:
+        self._pieces[key].append(arrays | {"replica": np.array(replicas)})
+
+    def pieces(self, key: str) -> Iterator[Arrays]:
+        return iter(self._pieces[key])
+
+
+class FolderStore(CellStore):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def save(self, key: str, replicas: Sequence[int], arrays: Arrays) -> None:
+        path = self.folder / key / f"{replicas[0]}-{replicas[-1]}.npz"
+        write_arrays(path, arrays | {"replica": np.array(replicas)})
+
+    def pieces(self, key: str) -> Iterator[Arrays]:
+        return filter(None, map(read_arrays, sorted((self.folder / key).glob("[0-9]*.npz"))))
+
+    def checkpoint_path(self, key: str) -> Path:
+        return self.folder / "unfinished" / f"{key}.npz"
+
+    def keep_only(self, keys: Iterable[str]) -> None:
+        for key in {path.name for path in self.folder.glob("[0-9a-f]" * 16)} - set(keys):
+            shutil.rmtree(self.folder / key, ignore_errors=True)
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    with replacing(path) as temporary:
+        np.savez(temporary, allow_pickle=False, **arrays)
+
+
+def read_arrays(path: Path) -> Arrays | None:
+    """None for a missing or damaged file, whose contents are then simply computed again."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except (FileNotFoundError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return None

@@ -1,0 +1,147 @@
+"""The results folder."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import h5netcdf
+import numpy as np
+import xarray as xr
+from filelock import FileLock, Timeout
+
+from dropsde.errors import InputError
+from dropsde.files import replacing
+from dropsde.results import FORMAT_VERSION
+from dropsde.results.cells import FolderStore
+from dropsde.results.summary import as_csv, summary
+
+RESULTS_FILE = "results.nc"
+_LARGE_BYTES = 2**25
+
+
+class ResultsFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.cells = FolderStore(self.path / "cells")
+        self.figures = self.path / "figures"
+        self._figure_list = self.figures / ".drawn"
+
+    @contextmanager
+    def claimed(self, keys: Iterable[str], replicas: int, overwrite: bool) -> Iterator[None]:
+        """Hold the folder for one run of the jobs `keys`."""
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file. Give a folder for the results.")
+        if not overwrite:
+            self._refuse_to_lose(set(keys), replicas)
+        self.cells.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.cells.folder / "lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            remedy = "Wait for it, or choose another folder with --out."
+            raise InputError(f"{self.path}: another run is writing here. {remedy}") from None
+        try:
+            # Again, because a run may have ended here since the first look.
+            if not overwrite:
+                self._refuse_to_lose(set(keys), replicas)
+            yield
+        finally:
+            lock.release()
+
+    def save(self, results: xr.DataTree) -> None:
+        with replacing(self.path / RESULTS_FILE) as temporary:
+            _write_netcdf(results, temporary)
+        texts = {
+            "scenario.yaml": results.attrs["scenario"],
+            "summary.csv": as_csv(summary(results)),
+        }
+        for name, text in texts.items():
+            with replacing(self.path / name) as temporary:
+                temporary.write_text(text, encoding="utf-8")
+
+    def tidy(self, keys: Iterable[str], overwritten: bool) -> None:
+        """Remove what no later run can use, now that the results are saved."""
+        shutil.rmtree(self.cells.checkpoint_path("").parent, ignore_errors=True)
+        if overwritten:
+            self.cells.keep_only(keys)
+
+    def list_figures(self, paths: Iterable[Path]) -> None:
+        """Note which figures show the present results. Other files in figures/ are the user's."""
+        with replacing(self._figure_list) as temporary:
+            names = dict.fromkeys([*self._listed_figures(), *(path.name for path in paths)])
+            temporary.write_text("\n".join(names), encoding="utf-8")
+
+    def remove_figures(self) -> None:
+        for name in self._listed_figures():
+            (self.figures / Path(name).name).unlink(missing_ok=True)
+        self._figure_list.unlink(missing_ok=True)
+
+    def _listed_figures(self) -> list[str]:
+        listed = self._figure_list
+        return listed.read_text(encoding="utf-8").splitlines() if listed.exists() else []
+
+    def _refuse_to_lose(self, keys: set[str], replicas: int) -> None:
+        remedy = "Choose another folder with --out, or replace them with --overwrite."
+        if (self.path / RESULTS_FILE).exists():
+            with _opened(self.path / RESULTS_FILE, remedy) as stored:
+                kept = set(stored.attrs["cell_keys"].split()) <= keys
+                if not kept or stored.sizes["replica"] > replicas:
+                    raise InputError(f"{self.path} holds the results of other settings. {remedy}")
+        elif not self.cells.folder.exists():
+            for name in ("scenario.yaml", "summary.csv", "report.html"):
+                if (self.path / name).exists():
+                    raise InputError(f"{self.path} holds other files, such as {name}. {remedy}")
+
+
+def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
+    """The results stored in `folder`, read into memory so that no file stays open."""
+    path = Path(folder) if Path(folder).is_file() else Path(folder) / RESULTS_FILE
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a folder that `dropsde run` has finished.")
+    with _opened(path, "Run the scenario again with --overwrite.") as results:
+        return results.load()
+
+
+@contextmanager
+def _opened(path: Path, remedy: str) -> Iterator[xr.DataTree]:
+    try:
+        with xr.open_datatree(path, engine="h5netcdf") as results:
+            if (found := results.attrs["format_version"]) > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {found}, and this dropsde reads up to "
+                    f"{FORMAT_VERSION}. Upgrade dropsde."
+                )
+            yield results
+    except InputError:
+        raise
+    except (OSError, KeyError, ValueError, RuntimeError):
+        raise InputError(f"{path} is damaged, or is not dropsde's. {remedy}") from None
+
+
+def _write_netcdf(results: xr.DataTree, path: Path) -> None:
+    # Each group carries its coordinates, so that it also opens alone.
+    groups = {node.path: node.to_dataset() for node in results.subtree}
+    for name, group in groups.items():
+        # xarray would copy a baseline's repeats out in full, so large ones go slab by slab.
+        large = [key for key, each in group.data_vars.items() if each.nbytes > _LARGE_BYTES]
+        group.drop_vars(large).to_netcdf(
+            path, "w" if name == "/" else "a", group=name, engine="h5netcdf"
+        )
+        if large:
+            with h5netcdf.File(path, "a") as file:
+                for key in large:
+                    _write_in_slabs(file if name == "/" else file[name], group[key])
+
+
+def _write_in_slabs(group: h5netcdf.Group, variable: xr.DataArray) -> None:
+    for dim, size in variable.sizes.items():
+        if dim not in group.dimensions:
+            group.dimensions[dim] = size
+    target = group.create_variable(variable.name, variable.dims, variable.dtype, fillvalue=np.nan)
+    target.attrs.update(
+        variable.attrs | ({"coordinates": "time"} if "time" in variable.coords else {})
+    )
+    for at in np.ndindex(variable.shape[: variable.get_axis_num("replica")]):
+        target[(*at, ...)] = variable.values[at]

@@ -1,0 +1,1 @@
+"""From a scenario to recordings: the plan, the one loop, and running the batches."""

@@ -1,0 +1,155 @@
+"""Everything that is decided before any work: jobs, schedules, memory and batches."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psutil
+import torch
+
+from dropsde.engines.batch import Batch
+from dropsde.errors import ScenarioError
+from dropsde.models.base import build_model
+from dropsde.results import NOISY
+from dropsde.results.cells import CellStore
+from dropsde.runner.job import Job, digest
+from dropsde.scenario import Scenario
+from dropsde.scenario.grid import Index
+from dropsde.scenario.schedule import Schedule
+
+# Larger batches are no faster on a CPU, and an interruption would catch more of them unfinished.
+CPU_BATCH_BYTES = 2**27
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one path of a job takes."""
+
+    schedule: Schedule
+    parameters: int
+    working_bytes: int
+    recorded_bytes: int
+
+    @classmethod
+    def of(cls, job: Job) -> "Footprint":
+        model = build_model(job.cell, [0])
+        schedule = Schedule.of(job.cell, model.examples)
+        recorded = sum(
+            math.prod(model.extents.get(dim, 0) for dim in measurement.dims)
+            * (len(schedule.snapshots) if measurement.evolves else 1)
+            for measurement in job.cell.model.measurements.values()
+        )
+        masks = (schedule.examples_per_step or 1) if job.cell.noise_per_example else 1
+        working = model.working_values + masks * model.width
+        itemsize = model.dtype.itemsize
+        return cls(schedule, model.size, working * itemsize, recorded * itemsize)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One batch to run."""
+
+    jobs: tuple[Job, ...]
+    replicas: tuple[int, ...]
+    footprint: Footprint
+
+    @property
+    def key(self) -> str:
+        return digest([[job.key for job in self.jobs], self.replicas])
+
+    @property
+    def work(self) -> float:
+        """A rough cost, for the progress bar."""
+        schedule = self.footprint.schedule
+        per_step = self.footprint.parameters * (schedule.examples_per_step or 1)
+        return float(len(self.jobs) * len(self.replicas) * schedule.steps * per_step)
+
+    def batch(self) -> Batch:
+        cells, variances = [job.cell for job in self.jobs], [job.variance for job in self.jobs]
+        return Batch(cells, self.replicas, cells[0].device, variances)
+
+
+class Plan:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        cells = scenario.cells.items()
+        self.jobs: dict[str, dict[Index, Job]] = {
+            NOISY: {at: Job.noisy(cell) for at, cell in cells}
+        }
+        for name in scenario.baselines:
+            self.jobs[name] = {at: Job.baseline(name, cell) for at, cell in cells}
+        distinct = dict.fromkeys(job for jobs in self.jobs.values() for job in jobs.values())
+        self.footprints = {job: Footprint.of(job) for job in distinct}
+        self._refuse_what_cannot_fit()
+
+    @property
+    def recorded_bytes(self) -> int:
+        # Ragged cells are padded to the largest.
+        largest = max(footprint.recorded_bytes for footprint in self.footprints.values())
+        stored = len(self.scenario.cells) + sum(
+            len(set(self.jobs[name].values())) for name in self.scenario.baselines
+        )
+        return stored * self.scenario.replicas * largest
+
+    @property
+    def working_bytes(self) -> int:
+        return max(footprint.working_bytes for footprint in self.footprints.values())
+
+    def tasks(self, store: CellStore) -> list[Task]:
+        """Batches for every replica that `store` lacks."""
+        wanted = set(range(self.scenario.replicas))
+        missing = {job: tuple(sorted(wanted - store.finished(job.key))) for job in self.footprints}
+        return self.batched(missing)
+
+    def batched(self, replicas: Mapping[Job, tuple[int, ...]]) -> list[Task]:
+        groups: dict[tuple[Hashable, tuple[int, ...]], list[Job]] = defaultdict(list)
+        for job, some in replicas.items():
+            groups[self._batch_key(job), some].append(job)
+        return [task for (_, some), jobs in groups.items() for task in self._split(jobs, some)]
+
+    def _batch_key(self, job: Job) -> Hashable:
+        """Equal for jobs that differ only in their noise levels and their speed."""
+        cell = job.cell
+        dynamics = cell.dynamics.model_copy(update={cell.dynamics.speed_key: 1.0})
+        rest = cell.model_copy(update={"noise": None, "dynamics": dynamics})
+        noise = cell.noise.law, cell.noise.correlated, cell.noise_per_example
+        return rest, noise, self.footprints[job].schedule, job.variance > 0
+
+    def _split(self, jobs: list[Job], replicas: tuple[int, ...]) -> Iterable[Task]:
+        footprint, device = self.footprints[jobs[0]], jobs[0].cell.device
+        budget = CPU_BATCH_BYTES if device == "cpu" else torch.cuda.mem_get_info(device)[0] // 2
+        paths = max(1, budget // (footprint.working_bytes + footprint.recorded_bytes))
+        # Cells share random numbers and data, so replicas are split first; but not so far that
+        # every path is saved in a file of its own.
+        replicas_at_once = max(paths // len(jobs), min(8, math.isqrt(paths)))
+        for some_replicas in _chunks(replicas, replicas_at_once):
+            for some_jobs in _chunks(jobs, paths // len(some_replicas)):
+                yield Task(some_jobs, some_replicas, footprint)
+
+    def _refuse_what_cannot_fit(self) -> None:
+        limit = psutil.virtual_memory().total // 2
+        over = f"over the limit of half this machine's memory ({in_units(limit)})"
+        if self.working_bytes > limit:
+            need = f"one path needs about {in_units(self.working_bytes)}, {over}."
+            raise ScenarioError(f"{need} Reduce its width, dimensions or examples.", "model")
+        if self.recorded_bytes > limit:
+            need = f"the recordings need {in_units(self.recorded_bytes)}, {over}."
+            raise ScenarioError(f"{need} Reduce record.points, replicas or the sweep.", "record")
+
+
+def in_units(size: float) -> str:
+    for unit in ("kB", "MB", "GB", "TB"):
+        if (size := size / 1000) < 999.5:
+            break
+    return f"{size:.3g} {unit}"
+
+
+def _chunks(items: Sequence[T], most: int) -> list[tuple[T, ...]]:
+    """The fewest near-equal runs of at most `most` items."""
+    count = math.ceil(len(items) / most)
+    return [
+        tuple(items[len(items) * k // count : len(items) * (k + 1) // count]) for k in range(count)
+    ]

@@ -1,0 +1,1 @@
+"""What a run prints: the plan before it, progress during it, and a table after it."""
