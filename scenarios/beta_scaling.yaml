@@ -20,6 +20,6 @@ dynamics: {kind: flow, dt: 0.05, duration: 1000}
 cases:
   beta = 1: {model.beta: 1, dynamics.rate: 50}
   beta = sqrt n: {model.beta: sqrt_n, dynamics.rate: 1}
-  mirrored, beta = 15: {model.beta: 15, model.mirrored: true, dynamics.rate: 0.2222}
+  lazy, beta = n: {model.beta: 50, model.mirrored: true, dynamics.rate: 0.02}
 
 baselines: []                       # with no noise, they would repeat the runs

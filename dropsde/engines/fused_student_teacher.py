@@ -4,10 +4,10 @@ import numpy as np
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, Block, State
+from dropsde.engines.kernels.relu_gradients import capacity
 from dropsde.engines.kernels.student_teacher import Problem, Sample, Steps, Workspace, advance_paths
 from dropsde.models.student_teacher import StudentTeacherModel
 from dropsde.simd.kernel import share_out
-from dropsde.simd.vector import padded
 
 
 class FusedStudentTeacher(Engine):
@@ -16,10 +16,10 @@ class FusedStudentTeacher(Engine):
         assert isinstance(batch.model, StudentTeacherModel)
         self._model = model = batch.model
         teacher = model.teacher.numpy()
-        self._rows = model.width + len(teacher)
-        readout, teacher_gains = np.zeros((2, padded(self._rows)), teacher.dtype)
+        count = model.width + len(teacher)
+        readout, teacher_gains = np.zeros((2, capacity(count)), teacher.dtype)
         readout[: model.width] = model.readout.numpy()
-        teacher_gains[model.width : self._rows] = -1 / len(teacher)
+        teacher_gains[model.width : count] = -1 / len(teacher)
         variances = np.zeros(batch.shape[0], teacher.dtype)
         if batch.variance is not None:
             variances[:] = batch.variance.numpy()[:, 0]
@@ -33,7 +33,7 @@ class FusedStudentTeacher(Engine):
         weights = self._model.units(state.weights).numpy()
 
         def advance_share(start: int, stop: int) -> None:
-            work = Workspace.allocate(weights.shape[-1], self._rows, weights.dtype)
+            work = Workspace.allocate(weights.shape[-1], self._problem.readout.size, weights.dtype)
             advance_paths(weights, self._problem, steps, sample, work, start, stop)
 
         share_out(advance_share, weights.shape[0] * weights.shape[1])

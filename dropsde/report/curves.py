@@ -57,7 +57,7 @@ def curves(page: Page, names: Sequence[str]) -> Figure:
         grid[0, 0].set_xscale("log")
         grid[0, 0].xaxis.set_minor_locator(NullLocator())
     labelled = zip(page.columns.labels, page.columns.colours, strict=True)
-    handles = [key(label or "with noise", color=colour) for label, colour in labelled]
+    handles = [key(label or "simulation", color=colour) for label, colour in labelled]
     handles += [key(name, color="black", linestyle=DASHES[name], linewidth=1) for name in baselines]
     legend_below(figure, handles, page.title)
     return figure

@@ -41,7 +41,7 @@ def final_values(page: Page, names: Sequence[str] = ()) -> Figure | None:
             )
 
     labelled = zip(page.rows.labels, page.rows.colours, strict=True)
-    handles = [key(label or "with noise", color=colour, marker="o") for label, colour in labelled]
+    handles = [key(label or "simulation", color=colour, marker="o") for label, colour in labelled]
     handles += [key(name, color="black", linestyle=DASHES[name], linewidth=1) for name in baselines]
     legend_below(figure, handles, page.title)
     return figure

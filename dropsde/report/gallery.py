@@ -84,9 +84,12 @@ def _drawings(results: xr.DataTree) -> dict[str, Callable[[], Figure | None]]:
 
 def _save(figure: Figure, stem: Path) -> list[Path]:
     png, pdf = stem.with_suffix(".png"), stem.with_suffix(".pdf")
+    # Left to itself, matplotlib lays the figure out and draws it twice for each file.
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
+    figure.set_layout_engine(None)
     with replacing(png) as temporary:
         figure.savefig(temporary)
-    figure.set_layout_engine(None)  # Laying it out again would take as long as drawing it.
     with replacing(pdf) as temporary:
         figure.savefig(temporary, metadata={"CreationDate": None})
     return [png, pdf]

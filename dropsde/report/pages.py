@@ -67,7 +67,7 @@ class Side:
         labels = [as_text(value) for value in self.values]
         if not self.numeric:
             slanted = sum(map(len, labels)) > 28
-            axes.set_xticks(x, labels, **({"rotation": 30, "ha": "right"} if slanted else {}))
+            axes.set_xticks(x, labels, rotation=30 * slanted, ha="right" if slanted else "center")
             axes.set_xlim(-0.5, len(x) - 0.5)
         elif x.min() > 0 and x.max() >= 8 * x.min() and np.ptp(np.diff(x)) > x.min() / 2:
             axes.set_xscale("log")

@@ -15,6 +15,8 @@ RC: dict[Any, Any] = {
     "mathtext.fontset": "stix",
     "font.size": 10,
     "axes.titlesize": 10,
+    # A fixed height spares matplotlib a search that doubles the drawing time.
+    "axes.titley": 1.0,
     "figure.titlesize": 11,
     "figure.labelsize": 10,
     "xtick.labelsize": 8.5,

@@ -51,19 +51,25 @@ def draw_grid(page: Page) -> tuple[Figure, list[Drawn]]:
     layout, row_labels = _layout(page)
     rows, columns = (max(place[axis] for place in layout) + 1 for axis in (0, 1))
     side = 1.45 if columns > 4 else 2.1
-    figure, grid = panels(rows, columns, (side, side + 0.05), sharex=True, sharey=True)
+    figure, grid = panels(rows, columns, (side, side + 0.05))
+    frames = {place: _frame([panel]) for place, panel in layout.items()}
+    reaches = [reach for _, reach in frames.values()]
+    # One frame makes panels comparable, unless it would shrink some of them to a speck.
+    if shared := max(reaches) < 3 * min(reaches):
+        frames = dict.fromkeys(layout, _frame(list(layout.values())))
     drawn = []
     for place, axes in np.ndenumerate(grid):
         if place not in layout:
             axes.remove()
             continue
-        drawn.append(_draw(axes, layout[place]))
-        axes.tick_params(labelbottom=(place[0] + 1, place[1]) not in layout)
+        drawn.append(_draw(axes, layout[place], *frames[place]))
+        if shared:
+            lowest = (place[0] + 1, place[1]) not in layout
+            axes.tick_params(labelbottom=lowest, labelleft=place[1] == 0)
         if place[1] >= len(page.columns) or place[0] >= len(page.rows):
             axes.set_facecolor("#f4f5f7")
         if place[1] == 0:
             axes.set_ylabel(row_labels[place[0]])
-    _frame(grid[0, 0], list(layout.values()))
 
     planar = page.results.sizes["dim"] <= 2
     handles = [
@@ -81,7 +87,11 @@ def _layout(page: Page) -> tuple[dict[tuple[int, int], Panel], list[str]]:
     """A baseline is one more column where it is the same across a row, and else one more row."""
     rows, columns = len(page.rows), len(page.columns)
     runs, row_labels = page.runs, page.rows.labels
-    titles = page.columns.labels if page.columns.axis else ["with noise"]
+    titles = (
+        page.columns.labels
+        if page.columns.axis
+        else ["with noise" if page.cell(0, 0).noise.variance else ""]
+    )
     layout = {
         (row, column): _panel(
             at(runs, row, column), page.cell(row, column), titles[column] * (row == 0)
@@ -134,14 +144,14 @@ def _plane(teacher: np.ndarray) -> np.ndarray:
     return np.linalg.svd(teacher)[2][:2].T
 
 
-def _draw(axes: Axes, panel: Panel) -> Drawn:
+def _draw(axes: Axes, panel: Panel, middle: np.ndarray, reach: float) -> Drawn:
     for tip in panel.teacher:
         if tip.any():
             axes.axline((0, 0), tip, color=ACCENT, linewidth=0.4, alpha=0.3, zorder=1)
     origin = np.zeros(len(panel.teacher))
     axes.quiver(
         origin, origin, *panel.teacher.T, color=ACCENT, angles="xy", scale_units="xy", scale=1,
-        width=0.011, headwidth=4.5, headlength=5, headaxislength=4.5, zorder=4,
+        width=0.008, headwidth=5, headlength=6, headaxislength=5, zorder=4,
     )  # fmt: skip
     trails = LineCollection(
         list(panel.paths.swapaxes(0, 1)), color=_TRAIL, linewidth=0.35, alpha=0.7
@@ -149,30 +159,28 @@ def _draw(axes: Axes, panel: Panel) -> Drawn:
     axes.add_collection(trails, autolim=False)
     ends = panel.paths[-1] if len(panel.paths) else np.full((len(panel.negative), 2), np.nan)
     fill = [_NEGATIVE if negative else INK for negative in panel.negative]
-    dots = axes.scatter(*ends.T, s=8, c=fill, edgecolors="white", linewidths=0.25, zorder=3)
-    note = axes.text(
-        0.97, 0.03, panel.note, transform=axes.transAxes, ha="right", size=8, color=MUTED
+    dots = axes.scatter(
+        ends[:, 0], ends[:, 1], s=8, c=fill, edgecolors="white", linewidths=0.25, zorder=3
     )
+    note = axes.text(0.04, 0.04, panel.note, transform=axes.transAxes, size=8, color=MUTED)
     note.set_in_layout(False)
     axes.set_title(panel.title)
+    axes.set_xlim(middle[0] - reach, middle[0] + reach)
+    axes.set_ylim(middle[1] - reach, middle[1] + reach)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.set_box_aspect(1)
     axes.spines[:].set(visible=True, color="#9ca3af")
     axes.tick_params(length=2, color="#9ca3af")
     return Drawn(panel, trails, dots)
 
 
-def _frame(axes: Axes, shown: list[Panel]) -> None:
-    """One square for all panels: the teachers, and all but the most stray starts and ends."""
-    units = np.concatenate(
-        [panel.paths[k : k + 1 or None].reshape(-1, 2) for panel in shown for k in (0, -1)]
-    )
-    points = np.concatenate([np.zeros((1, 2)), *(panel.teacher for panel in shown)])
-    if len(units):
-        points = np.concatenate([points, np.quantile(units, [0.005, 0.995], axis=0)])
-    low, high = points.min(0), points.max(0)
-    middle, reach = (low + high) / 2, 0.55 * ((high - low).max() or 1)
-    axes.set(
-        xlim=(middle[0] - reach, middle[0] + reach), ylim=(middle[1] - reach, middle[1] + reach)
-    )
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+def _frame(shown: list[Panel]) -> tuple[np.ndarray, float]:
+    """The middle and half the side of a square around the teachers and all but stray units."""
+    points = [np.zeros((1, 2)), *(panel.teacher for panel in shown)]
+    if paths := [panel.paths for panel in shown if len(panel.paths)]:
+        for snapshot, strays in ((0, 0.1), (-1, 0.01)):
+            units = np.concatenate([path[snapshot] for path in paths])
+            points.append(np.quantile(units, [strays, 1 - strays], axis=0))
+    low, high = np.concatenate(points).min(0), np.concatenate(points).max(0)
+    return (low + high) / 2, 0.58 * ((high - low).max() or 1)

@@ -15,6 +15,7 @@ def assemble(
     scenario: Scenario,
     keys: dict[Index, str],
     times: dict[str, list[float]],
+    extents: dict[str, int],
     store: CellStore,
     repeat_in_place: bool,
 ) -> xr.Dataset:
@@ -26,38 +27,32 @@ def assemble(
     axes = [axis.name for axis in scenario.axes]
     grid = _on_grid(scenario, keys)
     stored = _without_repeats(grid) if repeat_in_place else grid
-    snapshots = max(map(len, times.values()))
+    extents = extents | {"snapshot": max(map(len, times.values()))}
     measurements = measurements_of(scenario)
+    dims = {name: ("snapshot",) * each.evolves + each.dims for name, each in measurements.items()}
     dtype = np.result_type(*{cell.precision for cell in scenario.cells.values()})
-
     paths = (*stored.shape, scenario.replicas)
-    arrays: dict[str, np.ndarray] = {"diverged": np.zeros(paths, bool)}
-    for name in ("loss", "noisy_loss", "regularizer"):
-        arrays[name] = np.full((*paths, snapshots), np.nan, dtype)
+
+    def blank(name: str) -> np.ndarray:
+        return np.full((*paths, *(extents[dim] for dim in dims[name])), np.nan, dtype)
+
+    arrays = {name: blank(name) for name in ("loss", "noisy_loss", "regularizer")}
+    arrays["diverged"] = np.zeros(paths, bool)
     for at, key in np.ndenumerate(stored):
         for piece in store.pieces(key):
-            replicas = piece["replica"]
-            wanted = replicas < scenario.replicas
+            wanted = piece["replica"] < scenario.replicas
             for name in piece.keys() & measurements.keys():
-                values = piece[name][wanted]
-                arrays[name] = _grown(arrays.get(name), paths, values.shape[1:], dtype)
-                arrays[name][at][(replicas[wanted], *map(slice, values.shape[1:]))] = values
+                if name not in arrays:
+                    arrays[name] = blank(name)
+                place: Any = (piece["replica"][wanted], *map(slice, piece[name].shape[1:]))
+                arrays[name][at][place] = piece[name][wanted]
 
-    dims = {
-        name: ["snapshot"] * measurement.evolves + list(measurement.dims)
-        for name, measurement in measurements.items()
-        if name in arrays
-    }
-    extents = {"snapshot": snapshots}
-    for name, own in dims.items():
-        for dim, extent in zip(own, arrays[name].shape[len(paths) :], strict=True):
-            extents[dim] = max(extent, extents.get(dim, 0))
     variables = {}
-    for name, own in dims.items():
-        array = _grown(arrays[name], paths, tuple(extents[dim] for dim in own), dtype)
+    for name in filter(arrays.__contains__, measurements):
+        array = arrays[name]
         if stored.shape != grid.shape:
             array = np.broadcast_to(array, grid.shape + array.shape[grid.ndim :])
-        variables[name] = xr.Variable([*axes, "replica", *own], array)
+        variables[name] = xr.Variable([*axes, "replica", *dims[name]], array)
 
     variances = {at: cell.noise.variance for at, cell in scenario.cells.items()}
     variance = xr.Variable(axes, _on_grid(scenario, variances).astype(dtype))
@@ -66,7 +61,10 @@ def assemble(
         variable.attrs["long_name"] = measurements[name].label
     coordinates: dict[str, Any] = {axis.name: list(axis.labels) for axis in scenario.axes}
     coordinates["replica"] = np.arange(scenario.replicas)
-    coordinates["time"] = _time(axes, grid, times, snapshots)
+    coordinates |= {
+        dim: np.arange(extents[dim]) for name in arrays for dim in measurements[name].dims
+    }
+    coordinates["time"] = _time(axes, grid, times, extents["snapshot"])
     return xr.Dataset(variables, coordinates)
 
 
@@ -87,18 +85,6 @@ def _without_repeats(grid: np.ndarray) -> np.ndarray:
         first = grid.take([0], axis)
         grid = first if (grid == first).all() else grid
     return grid
-
-
-def _grown(array: np.ndarray | None, paths: Index, needed: Index, dtype: np.dtype) -> np.ndarray:
-    """`array` with room for `needed` after its leading `paths`."""
-    if array is None:
-        return np.full(paths + needed, np.nan, dtype)
-    extra = [
-        max(0, need - have) for need, have in zip(needed, array.shape[len(paths) :], strict=True)
-    ]
-    if not any(extra):
-        return array
-    return np.pad(array, [(0, more) for more in [0] * len(paths) + extra], constant_values=np.nan)
 
 
 def _time(

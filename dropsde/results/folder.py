@@ -136,9 +136,6 @@ def _write_netcdf(results: xr.DataTree, path: Path) -> None:
 
 
 def _write_in_slabs(group: h5netcdf.Group, variable: xr.DataArray) -> None:
-    for dim, size in variable.sizes.items():
-        if dim not in group.dimensions:
-            group.dimensions[dim] = size
     target = group.create_variable(variable.name, variable.dims, variable.dtype, fillvalue=np.nan)
     target.attrs.update(
         variable.attrs | ({"coordinates": "time"} if "time" in variable.coords else {})

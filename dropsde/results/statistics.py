@@ -9,6 +9,9 @@ from scipy import special
 
 CONFIDENCE = 0.95
 _RESAMPLES = 2000
+# Resampled means stay within the range of the values, which for fewer is itself too narrow.
+# These get Student's interval.
+_FEWEST_TO_RESAMPLE = 6
 _VALUES_AT_ONCE = 2**22
 
 
@@ -46,12 +49,19 @@ def bootstrap(values: np.ndarray) -> tuple[np.ndarray, ...]:
             samples = columns[some][valid[some]].reshape(-1, count)
             estimates[0, some] = samples.mean(-1)
             if count > 1:
-                student = special.stdtrit(count - 1, (1 - CONFIDENCE) / 2)
-                tail = int(_RESAMPLES * special.ndtr(student * math.sqrt(count / (count - 1))))
-                means = np.sort(samples @ _resampling(count), axis=-1)
-                estimates[1, some] = np.minimum(means[:, tail], estimates[0, some])
-                estimates[2, some] = np.maximum(means[:, -1 - tail], estimates[0, some])
+                estimates[1:, some] = _ends(samples)
     return tuple(estimates.reshape(3, *values.shape[:-1]))
+
+
+def _ends(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count, mean = samples.shape[-1], samples.mean(-1)
+    student = -special.stdtrit(count - 1, (1 - CONFIDENCE) / 2)
+    if count < _FEWEST_TO_RESAMPLE:
+        reach = student * samples.std(-1, ddof=1) / math.sqrt(count)
+        return mean - reach, mean + reach
+    tail = int(_RESAMPLES * special.ndtr(-student * math.sqrt(count / (count - 1))))
+    means = np.sort(samples @ _resampling(count), axis=-1)
+    return np.minimum(means[:, tail], mean), np.maximum(means[:, -1 - tail], mean)
 
 
 @cache

@@ -25,7 +25,9 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, str]) -> xr.DataTr
     for role, jobs in plan.jobs.items():
         keys = {at: job.key for at, job in jobs.items()}
         times = {job.key: plan.footprints[job].schedule.times for job in set(jobs.values())}
-        groups[role] = assemble(scenario, keys, times, store, repeat_in_place=role != NOISY)
+        groups[role] = assemble(
+            scenario, keys, times, plan.extents, store, repeat_in_place=role != NOISY
+        )
 
     problems = [
         f"{_where(plan, role, at)} failed: {failures[job]}"

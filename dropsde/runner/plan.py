@@ -32,6 +32,7 @@ class Footprint:
     parameters: int
     working_bytes: int
     recorded_bytes: int
+    extents: dict[str, int]
 
     @classmethod
     def of(cls, job: Job) -> "Footprint":
@@ -45,7 +46,7 @@ class Footprint:
         masks = (schedule.examples_per_step or 1) if job.cell.noise_per_example else 1
         working = model.working_values + masks * model.width
         itemsize = model.dtype.itemsize
-        return cls(schedule, model.size, working * itemsize, recorded * itemsize)
+        return cls(schedule, model.size, working * itemsize, recorded * itemsize, model.extents)
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,14 @@ class Plan:
         distinct = dict.fromkeys(job for jobs in self.jobs.values() for job in jobs.values())
         self.footprints = {job: Footprint.of(job) for job in distinct}
         self._refuse_what_cannot_fit()
+
+    @property
+    def extents(self) -> dict[str, int]:
+        """The largest length of each of the measurements' own dimensions."""
+        found = (
+            pair for footprint in self.footprints.values() for pair in footprint.extents.items()
+        )
+        return dict(sorted(found))
 
     @property
     def recorded_bytes(self) -> int:
@@ -141,10 +150,8 @@ class Plan:
 
 
 def in_units(size: float) -> str:
-    for unit in ("kB", "MB", "GB", "TB"):
-        if (size := size / 1000) < 999.5:
-            break
-    return f"{size:.3g} {unit}"
+    power = min(4, max(1, int(math.log(size + 1, 999.5))))
+    return f"{size / 1000**power:.3g} {' kMGT'[power]}B"
 
 
 def _chunks(items: Sequence[T], most: int) -> list[tuple[T, ...]]:

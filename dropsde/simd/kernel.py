@@ -4,6 +4,7 @@ Kernels release the GIL and run on ordinary threads. numba's own `parallel=True`
 torch's thread count, and kills a forked child that uses it.
 """
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -35,7 +36,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An empty array on cache lines of its own, so that no vector or thread straddles two."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 2 * _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -10,7 +10,7 @@ from numpy.polynomial import chebyshev
 _NODES = 32
 
 
-def polynomial(function: Callable[[np.ndarray], np.ndarray], low: float, high: float) -> Any:
+def polynomial(function: Callable[[Any], Any], low: float, high: float) -> Any:
     """A vector version of `function` on [low, high]. The library's would run lane by lane."""
     middle, radius = (high + low) / 2, (high - low) / 2
 
@@ -22,7 +22,7 @@ def polynomial(function: Callable[[np.ndarray], np.ndarray], low: float, high: f
         coefficients = chebyshev.cheb2poly(series[: degree + 1])
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            def constant(number: float) -> Any:
+            def constant(number: Any) -> Any:
                 return values[0].type([float(number)] * vector.lanes)
 
             def multiply_add(first: Any, second: Any, addend: Any) -> Any:

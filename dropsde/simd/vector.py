@@ -9,7 +9,7 @@ vector's element type, so a literal never promotes float32 arithmetic to float64
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 8
+LANES, WIDE, RECORD = 8, 16, 4
 _INT32 = ir.IntType(32)
 # Multiplies and adds may fuse; nothing else is rearranged.
 _FUSE = ("contract",)
@@ -79,7 +79,9 @@ def _loader(lanes: int) -> Any:
 
 # `load(array, index)` reads along the last axis from `array[index]` on, with no bounds check.
 load = _loader(LANES)
-load_four = _loader(4)
+load_record = _loader(RECORD)
+# Two registers that work as one, and so share every scalar that is broadcast to them.
+load_wide = _loader(WIDE)
 
 
 @intrinsic
@@ -102,39 +104,66 @@ def full(typing: Any, array: Any, value: Any) -> Any:
 
 
 @intrinsic
-def pack(typing: Any, scalars: Any) -> Any:
-    """A vector with one lane for each number of a tuple."""
-    vector = Vector(scalars.dtype, len(scalars))
-
+def zero_like(typing: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = context.get_value_type(vector)(ir.Undefined)
-        for lane, scalar in enumerate(cgutils.unpack_tuple(builder, values[0])):
-            result = builder.insert_element(result, scalar, _INT32(lane))
-        return result
+        return values[0].type(None)
 
-    return vector(scalars), generate
+    return vector(vector), generate
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    lanes = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
+
+
+def _transpose(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Transpose the 4 x 4 matrix in each half of four vectors. No value crosses the halves."""
+    low, high = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
+    for _ in range(2):
+        pairs = (vectors[0], vectors[2]), (vectors[1], vectors[3])
+        vectors = [_shuffle(builder, *pair, lanes) for pair in pairs for lanes in (low, high)]
+    return vectors
 
 
 @intrinsic
-def gather(typing: Any, table: Any, rows: Any, first: Any, column: Any) -> Any:
-    """`table[rows[first + lane], column]` in each lane."""
-    vector = Vector(table.dtype)
+def store_records(typing: Any, table: Any, first: Any, fields: Any) -> Any:
+    """Write four vectors as eight records of a flat table, from record `first` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        records = builder.gep(_records(context, builder, table, values[0]), [values[1]])
+        for k, both in enumerate(_transpose(builder, cgutils.unpack_tuple(builder, values[2]))):
+            for half in (0, RECORD):
+                record = _shuffle(builder, both, both, range(half, half + RECORD))
+                builder.store(record, builder.gep(records, [_INT32(k + half)]), align=1)
+
+    return types.void(table, types.intp, fields), generate
+
+
+@intrinsic
+def gather_records(typing: Any, table: Any, numbers: Any, first: Any) -> Any:
+    """The four fields, as vectors, of the eight records `numbers[first:]` of a flat table."""
+    fields = types.UniTuple(Vector(table.dtype), RECORD)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def item(array_type: Any, value: Any, indices: list[Any]) -> Any:
-            array = context.make_array(array_type)(context, builder, value)
-            pointer = cgutils.get_item_pointer(context, builder, array_type, array, indices)
-            return builder.load(pointer)
+        records = _records(context, builder, table, values[0])
+        chosen = builder.gep(
+            context.make_array(numbers)(context, builder, values[1]).data, [values[2]]
+        )
+        picks = [builder.load(builder.gep(chosen, [_INT32(lane)])) for lane in range(LANES)]
+        loaded = [builder.load(builder.gep(records, [pick]), align=1) for pick in picks]
+        joined = [
+            _shuffle(builder, loaded[k], loaded[k + RECORD], range(LANES)) for k in range(RECORD)
+        ]
+        return context.make_tuple(builder, fields, _transpose(builder, joined))
 
-        result = context.get_value_type(vector)(ir.Undefined)
-        for lane in range(LANES):
-            row = item(rows, values[1], [builder.add(values[2], values[2].type(lane))])
-            row = context.cast(builder, row, rows.dtype, types.intp)
-            scalar = item(table, values[0], [row, values[3]])
-            result = builder.insert_element(result, scalar, _INT32(lane))
-        return result
+    return fields(table, numbers, types.intp), generate
 
-    return vector(table, rows, types.intp, types.intp), generate
+
+def _records(context: Any, builder: Any, table: Any, value: Any) -> Any:
+    record = context.get_value_type(Vector(table.dtype, RECORD))
+    return builder.bitcast(
+        context.make_array(table)(context, builder, value).data, record.as_pointer()
+    )
 
 
 @intrinsic
@@ -171,10 +200,8 @@ def total(typing: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         value, lanes = values[0], vector.lanes
         while lanes := lanes // 2:
-            low, high = (
-                builder.shuffle_vector(value, value, ir.VectorType(_INT32, lanes)(list(half)))
-                for half in (range(lanes), range(lanes, 2 * lanes))
-            )
+            low = _shuffle(builder, value, value, range(lanes))
+            high = _shuffle(builder, value, value, range(lanes, 2 * lanes))
             value = builder.fadd(low, high)
         return builder.extract_element(value, _INT32(0))
 

@@ -13,24 +13,35 @@ from dropsde.simd.kernel import aligned, inline
 from dropsde.simd.polynomial import polynomial
 from dropsde.simd.vector import (
     LANES,
+    RECORD,
+    WIDE,
     absolute,
     convert,
     full,
-    gather,
+    gather_records,
     load,
-    load_four,
-    pack,
+    load_record,
+    load_wide,
     padded,
     sqrt,
     store,
+    store_records,
     total,
     where,
+    zero_like,
 )
 
 # From this many rows on, sorting the angles beats counting the smaller ones.
-_SORT_FROM = 320
+_SORT_FROM = 450
+_BIN_BITS = 10
+_BINS = 2**_BIN_BITS
 # t / sin t as a function of cos t is smooth, unlike acos, and sin t is needed anyway.
 _angle_over_sine = polynomial(lambda cosine: 1 / np.sinc(np.arccos(cosine) / np.pi), 0, 1)
+
+
+def capacity(rows: int) -> int:
+    """The padded number of rows."""
+    return max(padded(rows), WIDE)
 
 
 class Scratch(NamedTuple):
@@ -38,21 +49,20 @@ class Scratch(NamedTuple):
 
     directions: np.ndarray  # (dim, row)
     weighted: np.ndarray  # (dim, row)
-    per_row: np.ndarray  # (3, row)
-    pairs: np.ndarray  # (row, lane)
-    sums: np.ndarray  # (row + 1, 4)
+    per_row: np.ndarray  # (2, row)
+    pairs: np.ndarray  # (2, row x lane)
+    terms: np.ndarray  # a record for each row
+    sums: np.ndarray  # a record for each rank
     ranks: np.ndarray  # (row)
     order: np.ndarray  # (2, row)
     bins: np.ndarray
 
     @classmethod
     def allocate(cls, dim: int, rows: int, dtype: Any) -> Self:
-        rows = padded(rows)
-        shapes = (dim, rows), (dim, rows), (3, rows), (rows, LANES), (rows + 1, 4)
-        counts = (rows,), (2, rows), (2, _BINS)
+        flat = (2, rows * WIDE), (rows * RECORD,), ((rows + 1) * RECORD,)
         return cls(
-            *(aligned(shape, dtype) for shape in shapes),
-            *(aligned(shape, np.int32) for shape in counts),
+            *(aligned(shape, dtype) for shape in ((dim, rows), (dim, rows), (2, rows), *flat)),
+            *(aligned(shape, np.int32) for shape in ((rows,), (2, rows), (_BINS,))),
         )
 
 
@@ -81,22 +91,25 @@ def planar_gradient(rows: Any, gains: Any, count: int, slope: Any, scratch: Scra
         linear_y += gain * y
     # A loop of its own: shorter chains let the processor overlap more vectors.
     for i in range(0, gains.size, LANES):
-        store(angles, i, load(folded, (1, i)) * _angle_over_sine(load(folded, (0, i))))
+        angle = load(folded, (1, i)) * _angle_over_sine(load(folded, (0, i)))
+        x, y = load(weighted, (0, i)), load(weighted, (1, i))
+        store(angles, i, angle)
+        store_records(scratch.terms, i, (x, y, angle * x, angle * y))
 
     if count < _SORT_FROM:
         _rank_by_counting(angles, count, ranks)
     else:
         _rank_by_sorting(angles, count, scratch)
-    _sum_below_each_rank(weighted, angles, ranks, count, sums)
+    _sum_below_each_rank(scratch.terms, ranks, count, sums)
 
-    sum_x, sum_y = full(rows, sums[count, 0]), full(rows, sums[count, 1])
+    whole = sums[count * RECORD :]
+    sum_x, sum_y = full(rows, whole[0]), full(rows, whole[1])
     constant_x = full(rows, total(linear_x)) * (math.pi / 2)
     constant_y = full(rows, total(linear_y)) * (math.pi / 2)
     for i in range(0, gains.size, LANES):
-        balance_x = 2 * gather(sums, ranks, i, 0) - sum_x
-        balance_y = 2 * gather(sums, ranks, i, 1) - sum_y
-        moment_x = 2 * gather(sums, ranks, i, 2) - sums[count, 2]
-        moment_y = 2 * gather(sums, ranks, i, 3) - sums[count, 3]
+        below = gather_records(sums, ranks, i)
+        balance_x, balance_y = 2 * below[0] - sum_x, 2 * below[1] - sum_y
+        moment_x, moment_y = 2 * below[2] - whole[2], 2 * below[3] - whole[3]
         x, y, angle = load(folded, (0, i)), load(folded, (1, i)), load(angles, i)
         radial = balance_x * y - balance_y * x
         along_x = sum_x * (math.pi / 2) - angle * balance_x + moment_x + radial * x
@@ -127,10 +140,6 @@ def _rank_by_counting(angles: Any, count: int, ranks: Any) -> None:
         store(ranks, starts[3], fourth_rank)
 
 
-_BIN_BITS = 10
-_BINS = 2**_BIN_BITS
-
-
 @inline
 def _rank_by_sorting(angles: Any, count: int, scratch: Scratch) -> None:
     """A radix sort on 30 bits of the angle, which stays linear however the units cluster.
@@ -138,7 +147,7 @@ def _rank_by_sorting(angles: Any, count: int, scratch: Scratch) -> None:
     Rows that it cannot tell apart are 4e-9 apart, and their order enters the gradient only
     through the square of that.
     """
-    keys, starts = scratch.ranks, scratch.bins[0]
+    keys, starts = scratch.ranks, scratch.bins
     source, target = scratch.order[0], scratch.order[1]
     for row in range(count):
         keys[row] = (angles[row] + 2.0) * 2.0**28 if abs(angles[row]) < 2 else 0
@@ -163,27 +172,26 @@ def _rank_by_sorting(angles: Any, count: int, scratch: Scratch) -> None:
 
 
 @inline
-def _sum_below_each_rank(weighted: Any, angles: Any, ranks: Any, count: int, sums: Any) -> None:
+def _sum_below_each_rank(terms: Any, ranks: Any, count: int, sums: Any) -> None:
     """Rows with equal angles share a rank. They exert nothing on each other, so any order holds."""
-    zero = sums.dtype.type(0)
-    running = pack((zero, zero, zero, zero))
+    running = zero_like(load_record(terms, 0))
     for rank in range(count + 1):
-        store(sums, (rank, 0), running)
+        store(sums, rank * RECORD, running)
     for row in range(count):
-        x, y, angle = weighted[0, row], weighted[1, row], angles[row]
-        above = ranks[row] + 1, 0
-        store(sums, above, load_four(sums, above) + pack((x, y, angle * x, angle * y)))
+        above = (ranks[row] + 1) * RECORD
+        store(sums, above, load_record(sums, above) + load_record(terms, row * RECORD))
     for rank in range(1, count + 1):
-        running += load_four(sums, (rank, 0))
-        store(sums, (rank, 0), running)
+        running += load_record(sums, rank * RECORD)
+        store(sums, rank * RECORD, running)
 
 
 @inline
 def pairwise_gradient(
     rows: Any, gains: Any, width: int, count: int, slope: Any, scratch: Scratch
 ) -> None:
-    """Any dimension: two small matrix products around the angles, a vector of units at a time."""
-    directions, weighted, pairs = scratch.directions, scratch.weighted, scratch.pairs
+    """Any dimension: two small matrix products around the angles, sixteen units at a time."""
+    directions, weighted = scratch.directions, scratch.weighted
+    pairs, sines = scratch.pairs[0], scratch.pairs[1]
     masses = scratch.per_row[0]
     dim = rows.shape[0]
     for i in range(0, gains.size, LANES):
@@ -197,58 +205,52 @@ def pairwise_gradient(
             store(directions, (axis, i), load(rows, (axis, i)) * inverse)
             store(weighted, (axis, i), load(rows, (axis, i)) * gain)
 
-    for i in range(0, width, LANES):
+    for start in range(0, width, WIDE):
+        i = min(start, gains.size - WIDE)
         _cosines(directions, i, count, pairs)
-        radial = full(rows, 0)
+        radial = zero_like(load_wide(pairs, 0))
         for j in range(count):
-            cosine = load(pairs, (j, 0))
+            cosine = load_wide(pairs, j * WIDE)
             sine = sqrt(absolute(1 - cosine * cosine))
-            acute = sine * _angle_over_sine(absolute(cosine))
-            store(pairs, (j, 0), where(cosine < 0, acute, math.pi - acute))
+            store(sines, j * WIDE, sine)
             radial += sine * masses[j]
+        # Apart from the roots, whose latency would stall the polynomial.
+        for j in range(count):
+            cosine = load_wide(pairs, j * WIDE)
+            acute = load_wide(sines, j * WIDE) * _angle_over_sine(absolute(cosine))
+            store(pairs, j * WIDE, where(cosine < 0, acute, math.pi - acute))
         _combine(pairs, weighted, count, slope, i)
-        scale = load(gains, i) * (1 / math.pi)
+        scale = load_wide(gains, i) * (1 / math.pi)
         for axis in range(dim):
-            pull = load(slope, (axis, i)) + radial * load(directions, (axis, i))
+            pull = load_wide(slope, (axis, i)) + radial * load_wide(directions, (axis, i))
             store(slope, (axis, i), scale * pull)
 
 
 @inline
 def _cosines(directions: Any, i: int, count: int, pairs: Any) -> None:
-    """Eight sums at once, as many as the multiply-add units need to stay busy."""
-    for j in range(0, count, 8):
-        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = full(pairs, 0)
+    """Four wide sums at once, as many as the multiply-add units need to stay busy."""
+    for j in range(0, count, 4):
+        s0 = s1 = s2 = s3 = zero_like(load_wide(pairs, 0))
         for axis in range(directions.shape[0]):
-            own, others = load(directions, (axis, i)), directions[axis, j:]
+            own, others = load_wide(directions, (axis, i)), directions[axis, j:]
             s0, s1 = s0 + own * others[0], s1 + own * others[1]
             s2, s3 = s2 + own * others[2], s3 + own * others[3]
-            s4, s5 = s4 + own * others[4], s5 + own * others[5]
-            s6, s7 = s6 + own * others[6], s7 + own * others[7]
-        for k, cosine in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
-            store(pairs, (j + k, 0), cosine)
+        for k, cosine in enumerate((s0, s1, s2, s3)):
+            store(pairs, (j + k) * WIDE, cosine)
 
 
 @inline
 def _combine(pairs: Any, weighted: Any, count: int, slope: Any, i: int) -> None:
-    """slope[:, i] = weighted @ pairs, four axes and two rows at a time for the same reason."""
+    """slope[:, i] = weighted @ pairs, four axes at a time for the same reason."""
     last = weighted.shape[0] - 1
     for axis in range(0, last + 1, 4):
         axes = axis, min(axis + 1, last), min(axis + 2, last), min(axis + 3, last)
-        w0, w1, w2, w3 = weighted[axes[0]], weighted[axes[1]], weighted[axes[2]], weighted[axes[3]]
-        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = full(pairs, 0)
-        # An odd count reads one padding row, whose weight is zero.
-        for half in range((count + 1) // 2):
-            j = 2 * half
-            even, odd = load(pairs, (j, 0)), load(pairs, (j + 1, 0))
-            s0, s1, s2, s3 = (
-                s0 + even * w0[j],
-                s1 + even * w1[j],
-                s2 + even * w2[j],
-                s3 + even * w3[j],
-            )
-            j += 1
-            s4, s5, s6, s7 = s4 + odd * w0[j], s5 + odd * w1[j], s6 + odd * w2[j], s7 + odd * w3[j]
-        for k, pull in enumerate((s0 + s4, s1 + s5, s2 + s6, s3 + s7)):
+        s0 = s1 = s2 = s3 = zero_like(load_wide(pairs, 0))
+        for j in range(count):
+            angles = load_wide(pairs, j * WIDE)
+            s0, s1 = s0 + angles * weighted[axes[0], j], s1 + angles * weighted[axes[1], j]
+            s2, s3 = s2 + angles * weighted[axes[2], j], s3 + angles * weighted[axes[3], j]
+        for k, pull in enumerate((s0, s1, s2, s3)):
             store(slope, (axes[k], i), pull)
 
 

@@ -11,7 +11,7 @@ from dropsde.engines.kernels.relu_gradients import (
     sample_gradient,
 )
 from dropsde.simd.kernel import aligned, inline, kernel
-from dropsde.simd.vector import LANES, absolute, full, load, padded, sqrt, store, where
+from dropsde.simd.vector import LANES, absolute, full, load, sqrt, store, where
 
 
 class Problem(NamedTuple):
@@ -44,7 +44,7 @@ class Workspace(NamedTuple):
 
     @classmethod
     def allocate(cls, dim: int, rows: int, dtype: Any) -> Self:
-        shapes = (2, dim, padded(rows)), (2, dim, padded(rows)), (padded(rows),)
+        shapes = (2, dim, rows), (2, dim, rows), (rows,)
         points, slopes, gains = (aligned(shape, dtype) for shape in shapes)
         points[:] = slopes[:] = 0
         return cls(points, slopes, gains, Scratch.allocate(dim, rows, dtype))

@@ -1,0 +1,48 @@
+"""Timing and memory, the same way for the product and for its peers."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+import psutil
+import torch
+
+
+def is_quick(description: str | None) -> bool:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="a tiny run that only shows it works")
+    quick = parser.parse_args().quick
+    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
+    return quick
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def best_seconds(actions: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[str, float]:
+    """Each action's best time after a warm-up. They take turns, so a slow spell hits them all."""
+    times = [{name: seconds(act) for name, act in actions.items()} for _ in range(rounds + 1)]
+    return {name: min(each[name] for each in times[1:]) for name in actions}
+
+
+def fresh_run(scenario: dict, out: str | None = None) -> tuple[float, float]:
+    """The seconds and the peak megabytes of `dropsde.run` in a process of its own."""
+    code = "import dropsde, json, sys; dropsde.run(*json.load(sys.stdin), quiet=True)"
+    started = time.perf_counter()
+    peak = 0
+    # Sampled, because the peak that the system reports starts from this process's own.
+    with psutil.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, text=True) as child:
+        child.stdin.write(json.dumps([scenario, out]))
+        child.stdin.close()
+        while child.poll() is None:
+            peak = max(peak, child.memory_info().rss)
+            time.sleep(0.005)
+    if child.returncode:
+        raise RuntimeError(f"the run ended with status {child.returncode}")
+    return time.perf_counter() - started, peak / 1e6

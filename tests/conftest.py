@@ -1,0 +1,21 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import scenario
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder, but for small.yaml."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "small.yaml").write_text(scenario(sweep={"noise.gamma": [0.1, 1]}).to_yaml())
+    return tmp_path

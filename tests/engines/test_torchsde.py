@@ -1,0 +1,109 @@
+"""Each test is one way in which a plain use of torchsde goes wrong."""
+
+import math
+import pickle
+
+import pytest
+import torch
+import torchsde
+
+import dropsde
+from dropsde.engines.batch import Batch
+from dropsde.engines.sde import DropoutSDE
+from dropsde.engines.torchsde_engine import TorchsdeEngine
+from dropsde.scenario.schedule import Schedule
+from tests.helpers import FLOW, OU, advanced, assert_close, last, run, scenario, student
+
+
+@pytest.fixture
+def drift_calls(monkeypatch):
+    calls, drift = [], DropoutSDE.f
+    monkeypatch.setattr(DropoutSDE, "f", lambda sde, t, y: calls.append((t, y)) or drift(sde, t, y))
+    return calls
+
+
+@pytest.mark.parametrize("decay", [0.1, 1, 2.5, 100])
+def test_the_noise_keeps_its_variance_at_any_step(decay, monkeypatch):
+    monkeypatch.setattr("dropsde.scenario.schedule.MAX_DECAY_PER_STEP", math.inf)
+    cell = scenario(model=student(width=20_000, samples=1), noise=OU | {"gamma": decay / 0.05})
+    assert Schedule.of(cell, 1).substeps == 1
+    assert float(advanced("torchsde", cell).eta.var()) == pytest.approx(0.25, rel=0.025)
+
+
+def test_twenty_thousand_steps_do_not_overflow_the_stack(monkeypatch):
+    monkeypatch.setattr(DropoutSDE, "f", lambda sde, t, y: torch.ones_like(y))
+    cell = scenario()
+    moved = advanced("torchsde", cell, [20_000]).weights - advanced("torchsde", cell, []).weights
+    assert_close(moved, 20_000)
+
+
+@pytest.mark.parametrize("duration", [1, 10])
+def test_a_step_of_a_tenth_takes_ten_steps_per_unit_time_and_one_probe(duration, drift_calls):
+    cell = scenario(dynamics=FLOW | {"dt": 0.1, "duration": duration})
+    advanced("torchsde", cell, [Schedule.of(cell, None).steps])
+    assert len(drift_calls) == 10 * duration + 1
+
+
+def test_the_path_does_not_depend_on_the_horizon_or_the_batch():
+    settings = {"engine": "torchsde", "record": {"points": 5, "spacing": "linear"}}
+    short = run(**settings)
+    long = run(**settings, replicas=3, dynamics=FLOW | {"duration": 4})
+    assert_close(long["weights"].isel(snapshot=2, replica=[0, 1]), last(short["weights"]), 1e-13)
+
+
+def test_the_scenarios_seed_decides_and_torchs_generator_is_left_alone():
+    torch.manual_seed(1)
+    before = torch.get_rng_state()
+    first = advanced("torchsde", scenario()).eta
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.manual_seed(2)
+    assert torch.equal(advanced("torchsde", scenario()).eta, first)
+    assert not torch.equal(advanced("torchsde", scenario(seed=1)).eta, first)
+
+
+def test_a_pickled_state_resumes_bit_for_bit():
+    cell = scenario()
+    state = pickle.loads(pickle.dumps(advanced("torchsde", cell, [10])))
+    TorchsdeEngine(Batch([cell], range(2))).advance(state, 20)
+    assert torch.equal(state.weights, advanced("torchsde", cell).weights)
+
+
+def test_float32_time_does_not_stall_late_in_a_run(drift_calls):
+    batch = Batch(
+        [scenario(precision="float32", dynamics=FLOW | {"dt": 1e-3, "duration": 1e5})], [0]
+    )
+    state = batch.start()
+    state.step = 40_000_000
+    TorchsdeEngine(batch).advance(state, 3)
+    assert [float(t) for t, _ in drift_calls[1:]] == [0, 1, 2]
+
+
+def test_snapshots_are_never_interpolated():
+    settings = {"dynamics": FLOW | {"dt": 0.3}, "record": {"points": 4, "spacing": "linear"}}
+    assert_close(run(engine="torchsde", **settings)["eta"], run(engine="fused", **settings)["eta"])
+
+
+def test_times_stay_on_the_cpu_and_no_graph_grows(drift_calls):
+    advanced("torchsde", scenario(model=student(samples=5)))
+    assert all(
+        t.is_cpu and t.dtype == torch.float64 and not y.requires_grad for t, y in drift_calls
+    )
+
+
+@pytest.mark.parametrize("method", ["euler", "srk"])
+def test_the_public_sde_works_with_a_users_own_solver(method):
+    sde = dropsde.sde(scenario(noise=OU | {"sigma": 0}))
+    end = torchsde.sdeint(sde, sde.y0, torch.tensor([0.0, 2.0]).double(), dt=2**-6, method=method)[
+        -1
+    ]
+    expected = last(run(noise="none", dynamics=FLOW | {"method": "heun", "dt": 0.01}))
+    assert_close(sde.split(end)[0].view(2, 10, 2), expected["weights"], 2e-3)
+    assert_close(sde.loss(end), expected["loss"], 1e-3)
+
+
+def test_the_public_sde_is_the_true_one_so_plain_euler_doubles_its_variance():
+    sde = dropsde.sde(scenario(replicas=500, dynamics=FLOW | {"rate": 1e-6}))
+    brownian = torchsde.BrownianInterval(0, 4, size=(500, 10), dtype=torch.float64, entropy=0)
+    for dt in (1, 2**-3):
+        end = torchsde.sdeint(sde, sde.y0, [0, 4], brownian, dt=dt, method="euler")[-1]
+        assert float(sde.split(end)[1].var()) == pytest.approx(0.25 / (1 - dt / 2), rel=0.06)

@@ -1,0 +1,97 @@
+"""Small scenarios and shortcuts that the tests share."""
+
+import numpy as np
+import torch
+from click.testing import CliRunner
+
+import dropsde
+from dropsde.cli import main
+from dropsde.engines.batch import Batch
+from dropsde.engines.choice import engine_class
+from dropsde.models.base import build_model
+
+OU = {"kind": "ou", "gamma": 1.0, "sigma": 0.5}
+BERNOULLI = {"kind": "bernoulli", "p": 0.2}
+NOISES = [
+    {"kind": "none"},
+    BERNOULLI,
+    {"kind": "gaussian", "sigma": 0.5},
+    OU,
+    {"kind": "telegraph", "p": 0.2, "gamma": 1.0},
+]
+FLOW = {"kind": "flow", "dt": 0.05, "duration": 2}
+DESCENT = {"kind": "descent", "lr": 0.05, "steps": 40}
+
+
+def student(**settings):
+    return {"kind": "student_teacher", "width": 10, "teacher": {"angles": [20, 80, 150]}} | settings
+
+
+def scenario(**settings):
+    defaults = {
+        "replicas": 2,
+        "model": student(),
+        "noise": OU,
+        "dynamics": FLOW,
+        "record": {"points": 5},
+        "precision": "float64",
+        "device": "cpu",
+        "baselines": [],
+        "analyses": [],
+    }
+    return dropsde.Scenario(**defaults | settings)
+
+
+def run(out=None, **settings):
+    return dropsde.run(scenario(**settings), out, quiet=True, figures=False)
+
+
+def last(variable):
+    return variable.isel(snapshot=-1)
+
+
+def model_and_weights(replicas=1, **settings):
+    model = build_model(scenario(**settings), range(replicas))
+    return model, model.initial_weights()[None]
+
+
+def no_noise(model):
+    return torch.zeros(1, 1, 1, model.width, dtype=model.dtype)
+
+
+def advanced(engine, cell, counts=(30,), variances=(), device="cpu"):
+    """The state of two replicas after an engine has advanced them by each count in turn."""
+    batch = Batch([cell], range(2), device, variances)
+    state, stepper = batch.start(), engine_class(engine, cell, device)(batch)
+    for count in counts:
+        stepper.advance(state, count)
+    return state
+
+
+def assert_close(actual, expected, tolerance=1e-10):
+    actual, expected = (
+        each.cpu() if torch.is_tensor(each) else each for each in (actual, expected)
+    )
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def mean_over_all_masks(model, weights, p):
+    """E L(w, eta) under Bernoulli noise, by enumeration."""
+    kept = torch.cartesian_prod(*[torch.tensor([0.0, 1.0], dtype=torch.float64)] * model.width)
+    chances = (kept * (1 - p) + (1 - kept) * p).prod(-1)
+    eta = (kept / (1 - p) - 1)[:, None, None, :]
+    return float(chances @ model.loss(weights.expand(len(kept), -1, -1), eta)[:, 0])
+
+
+def finite_differences(function, point, step=1e-6):
+    nudges = step * torch.eye(point.shape[-1], dtype=point.dtype)
+    return torch.tensor(
+        [float(function(point + d) - function(point - d)) / (2 * step) for d in nudges],
+        dtype=point.dtype,
+    )
+
+
+def command(*arguments):
+    return CliRunner().invoke(
+        main, [str(argument) for argument in arguments], catch_exceptions=False
+    )

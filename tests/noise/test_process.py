@@ -1,0 +1,55 @@
+import math
+
+import pytest
+import torch
+
+from dropsde.noise.process import NoiseProcess
+from dropsde.scenario.noise import Noise
+from tests.helpers import NOISES, assert_close
+
+UNITS = 100_000
+
+
+def process(noise, dt=1.0, dtype=torch.float64, width=UNITS):
+    return NoiseProcess([Noise.read(noise)], dt, 0, [0], width, dtype, torch.device("cpu"))
+
+
+def path_of(noise, steps, **settings):
+    generator = process(noise, **settings)
+    return generator.block(generator.start(), 0, steps)[0][0, 0, :steps, 0].double()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dt", [0.01, 0.1, 1, 2.5, 100])
+@pytest.mark.parametrize("noise", NOISES[1:], ids=lambda noise: noise["kind"])
+def test_mean_variance_and_autocorrelation_are_exact_at_any_step(noise, dt, dtype):
+    path = path_of(noise, 12, dt=dt, dtype=dtype)
+    rho = math.exp(-dt) if "gamma" in noise else 0
+    assert_close(path.mean(1), 0, 0.007)
+    assert_close(path.var(1) / 0.25, 1, 0.01)
+    assert_close((path * path[0]).mean(1) / 0.25, [rho**lag for lag in range(12)], 0.014)
+
+
+@pytest.mark.parametrize("noise", [NOISES[1], NOISES[4]])
+def test_two_point_noise_drops_or_rescales(noise):
+    assert path_of(noise, 3).unique().tolist() == [-1, 0.25]
+
+
+def test_slow_ou_noise_still_decays_in_float32():
+    generator = process({"kind": "ou", "gamma": 1e-8, "sigma": 1}, dtype=torch.float32, width=8)
+    assert generator.transition[0, 0] == pytest.approx(1e-8, rel=1e-7)
+    eta = generator.block(torch.full((1, 1, 8), 1.0), 0, 100)[1]
+    assert 0 < (eta - 1).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("noise", NOISES[1:], ids=lambda noise: noise["kind"])
+def test_the_tensor_code_for_other_devices_gives_the_kernels_noise(noise, monkeypatch):
+    expected = path_of(noise, 5, width=1100)
+    monkeypatch.setattr(NoiseProcess, "_fill_on_cpu", NoiseProcess._fill_with_tensors)
+    assert_close(path_of(noise, 5, width=1100), expected)
+
+
+def test_masks_per_example_are_independent():
+    generator = process(NOISES[1], width=20_000)
+    masks = generator.block(generator.start(), 0, 1, examples=3)[0][0, 0, 0]
+    assert_close(masks.corrcoef(), torch.eye(3), 0.03)

@@ -1,0 +1,91 @@
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import dropsde
+from tests.helpers import BERNOULLI, DESCENT, assert_close, last, run
+
+GRID = {"noise.gamma": [0.1, 1], "noise.sigma": [0.25, 0.5, 1]}
+
+
+@pytest.mark.parametrize("large_bytes", [2**25, 200])
+def test_results_open_with_plain_xarray(tmp_path, monkeypatch, large_bytes):
+    monkeypatch.setattr("dropsde.results.folder._LARGE_BYTES", large_bytes)
+    results = run(tmp_path, sweep=GRID, baselines=["noiseless", "averaged"])
+    xr.testing.assert_identical(dropsde.open_results(tmp_path), results)
+    for group in (None, "averaged"):
+        with xr.open_dataset(tmp_path / "results.nc", group=group) as stored:
+            assert stored["weights"].dims == (
+                "gamma",
+                "sigma",
+                "replica",
+                "snapshot",
+                "unit",
+                "dim",
+            )
+            assert stored["loss"].sel(gamma=1, sigma=0.5)["time"].dims == ("snapshot",)
+            assert stored["diverged"].dtype == bool
+    assert (results.attrs["format_version"], results.attrs["engine"]) == (1, "fused")
+
+
+def test_the_resolved_scenario_reproduces_the_run(tmp_path):
+    results = run(tmp_path, sweep=GRID)
+    xr.testing.assert_identical(dropsde.run(tmp_path / "scenario.yaml", quiet=True), results)
+
+
+def test_ragged_cells_are_padded_and_summarised_at_their_own_ends():
+    cases = {"flow": {}, "short": {"noise": BERNOULLI, "dynamics": DESCENT | {"steps": 2}}}
+    results = run(cases=cases, sweep={"model.width": [4, 6]})
+    assert results["time"].dims == ("case", "snapshot")
+    assert np.isnan(results["weights"].sel(width=4)[..., 4:, :]).all()
+    table = dropsde.summary(results).set_index(["width", "case"])
+    assert table.loc[(6, "short"), "time"] == 2
+    assert_close(table.loc[(6, "short"), "loss_mean"], results["loss"][1, 1, :, 2].mean())
+
+
+def test_the_summary_leaves_diverged_replicas_out():
+    results = run(replicas=4).copy(deep=True)
+    results["diverged"].values[0] = True
+    row = dropsde.summary(results).iloc[0]
+    assert (row["replicas"], row["diverged"]) == (3, 1)
+    assert_close(row["loss_mean"], last(results["loss"])[1:].mean())
+    assert row["loss_low"] < row["loss_mean"] < row["loss_high"]
+
+
+def test_a_case_name_stays_text_in_a_spreadsheet(tmp_path):
+    run(tmp_path, cases={"=1+1": {}, "plain": {}})
+    assert pd.read_csv(tmp_path / "summary.csv")["case"].tolist() == ["'=1+1", "plain"]
+
+
+def test_other_results_are_replaced_only_when_asked(tmp_path):
+    first = run(tmp_path)
+    with pytest.raises(dropsde.InputError, match="--overwrite"):
+        run(tmp_path, seed=1)
+    xr.testing.assert_identical(dropsde.open_results(tmp_path), first)
+    changed = dropsde.load(tmp_path / "scenario.yaml", {"seed": 1})
+    second = dropsde.run(changed, tmp_path, overwrite=True, quiet=True, figures=False)
+    assert not np.array_equal(second["loss"], first["loss"])
+
+
+def test_a_users_own_scenario_file_is_not_overwritten(tmp_path):
+    (tmp_path / "scenario.yaml").write_text("# mine")
+    with pytest.raises(dropsde.InputError, match="holds other files"):
+        run(tmp_path)
+
+
+def test_a_rerun_succeeds_while_the_results_are_open_elsewhere(tmp_path):
+    run(tmp_path)
+    with xr.open_dataset(tmp_path / "results.nc") as held:
+        run(tmp_path, replicas=3)
+        assert held["loss"].values.shape[0] == 2
+    assert dropsde.open_results(tmp_path).sizes["replica"] == 3
+
+
+def test_damaged_and_newer_files_get_a_message(tmp_path):
+    run().to_dataset().assign_attrs(format_version=99).to_netcdf(tmp_path / "results.nc")
+    with pytest.raises(dropsde.InputError, match=r"format version 99.*Upgrade"):
+        dropsde.open_results(tmp_path)
+    (tmp_path / "results.nc").write_bytes(b"junk")
+    with pytest.raises(dropsde.InputError, match="damaged"):
+        dropsde.open_results(tmp_path)

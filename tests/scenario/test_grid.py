@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+
+import dropsde
+from dropsde.scenario.loading import parse
+from dropsde.scenario.schedule import Schedule
+from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, scenario, student
+
+CASES = {
+    "ou": {},
+    "Fresh": {"noise": BERNOULLI, "dynamics": DESCENT},
+    "slow": {"noise.gamma": 0.01},
+}
+
+
+def test_a_block_of_another_kind_replaces_and_one_of_the_same_kind_merges():
+    cells = scenario(cases={"a": {"noise": BERNOULLI}, "b": {"noise": {"sigma": 2}}}).cells
+    assert cells[0,].noise.kind == "bernoulli"
+    assert (cells[1,].noise.gamma, cells[1,].noise.sigma) == (1, 2)
+
+
+def test_the_sweep_overrides_a_case_and_a_case_without_the_key_is_repeated():
+    cells = scenario(cases=CASES, sweep={"noise.gamma": [2, 3]}).cells
+    assert [cells[k, 2].noise.gamma for k in (0, 1)] == [2, 3]
+    assert cells[0, 1] == cells[1, 1]
+
+
+def test_an_override_beats_the_file_and_the_cases_that_have_the_key():
+    cells = scenario(cases=CASES).override({"noise.gamma": 7, "dynamics.steps": 3}).cells
+    assert [cells[k,].noise.gamma for k in (0, 2)] == [7, 7]
+    assert cells[1,].dynamics.steps == 3
+
+
+@pytest.mark.parametrize(
+    ("value", "labels"),
+    [
+        (5, (5,)),
+        ([5, 6], (5, 6)),
+        ({"from": 0.01, "to": 1, "points": 3, "spacing": "log"}, (0.01, 0.1, 1)),
+    ],
+)
+def test_an_override_of_a_swept_key_replaces_the_axis(value, labels):
+    swept = scenario(sweep={"noise.gamma": [1, 2]})
+    assert swept.override({"noise.gamma": value}).axes[0].labels == labels
+
+
+def test_an_override_that_no_cell_has_is_refused():
+    with pytest.raises(dropsde.InputError, match=r"noise\.sigmaa: unknown key"):
+        scenario(cases=CASES).override({"noise.sigmaa": 1})
+
+
+def test_setting_one_alternative_drops_the_other():
+    assert scenario().override({"model.teacher.units": 4}).model.teacher.angles is None
+
+
+def test_a_swept_key_need_not_be_given_twice():
+    swept = scenario(noise={"kind": "ou", "sigma": 1}, sweep={"noise": {"gamma": np.array([1, 2])}})
+    assert [cell.noise.gamma for cell in swept.cells.values()] == [1, 2]
+
+
+def test_axes_take_their_last_name_unless_it_collides():
+    sweep = {
+        "noise.gamma": [1],
+        "model.dim": [2],
+        "model.kind": ["student_teacher"],
+        "noise.kind": ["OU"],
+    }
+    names = [axis.name for axis in scenario(sweep=sweep).axes]
+    assert names == ["gamma", "model_dim", "model_kind", "noise_kind"]
+
+
+def test_the_resolved_text_gives_the_same_cells():
+    sweep = {"model.samples": [None, 20], "model.beta": [1, "sqrt_n"]}
+    original = scenario(cases=CASES, sweep=sweep).override({"noise.sigma": 0.1})
+    assert parse(original.to_yaml(), "", {}).cells == original.cells
+
+
+@pytest.mark.parametrize(("dt", "duration", "steps"), [(0.1, 1, 10), (0.01, 0.07, 7), (0.3, 1, 4)])
+def test_dt_shrinks_to_divide_the_duration(dt, duration, steps):
+    assert (
+        Schedule.of(scenario(dynamics=FLOW | {"dt": dt, "duration": duration}), None).steps == steps
+    )
+
+
+@pytest.mark.parametrize(("gamma", "substeps"), [(10, 1), (10.1, 2), (100, 10)])
+def test_fast_noise_takes_substeps_and_keeps_the_snapshot_times(gamma, substeps):
+    fast = Schedule.of(scenario(noise=OU | {"gamma": gamma}), None)
+    assert fast.steps == 40 * substeps
+    assert fast.times == Schedule.of(scenario(), None).times
+
+
+@pytest.mark.parametrize(
+    ("record", "snapshots"),
+    [
+        ({"points": 2}, (0, 100)),
+        ({"points": 4}, (0, 1, 10, 100)),
+        ({"points": 3, "spacing": "linear"}, (0, 50, 100)),
+        ({"points": 500, "spacing": "linear"}, tuple(range(101))),
+    ],
+)
+def test_snapshots_are_whole_steps_with_both_ends(record, snapshots):
+    assert (
+        Schedule.of(scenario(dynamics=DESCENT | {"steps": 100}, record=record), None).snapshots
+        == snapshots
+    )
+
+
+def test_decay_counts_in_the_unit_of_the_runs_length():
+    descent = {
+        "kind": "descent",
+        "lr": 1,
+        "epochs": 3,
+        "batch_size": 4,
+        "decay": {"factor": 0.1, "every": 2},
+    }
+    schedule = Schedule.of(scenario(model=student(samples=10), dynamics=descent), 10)
+    assert (schedule.steps, schedule.decay_every) == (9, 6)
