@@ -10,6 +10,11 @@ from collections.abc import Callable, Mapping
 import psutil
 import torch
 
+import dropsde
+from dropsde.results.cells import MemoryStore
+from dropsde.runner.execute import run_task
+from dropsde.runner.plan import Plan
+
 
 def is_quick(description: str | None) -> bool:
     parser = argparse.ArgumentParser(description=description)
@@ -29,6 +34,12 @@ def best_seconds(actions: Mapping[str, Callable[[], object]], rounds: int = 3) -
     """Each action's best time after a warm-up. They take turns, so a slow spell hits them all."""
     times = [{name: seconds(act) for name, act in actions.items()} for _ in range(rounds + 1)]
     return {name: min(each[name] for each in times[1:]) for name in actions}
+
+
+def run_loop(scenario: dict):
+    """All that a run does between its plan and its recordings: weights, noise, steps, measuring."""
+    tasks = Plan(dropsde.Scenario(**scenario)).tasks(MemoryStore())
+    return lambda: [run_task(task, MemoryStore()) for task in tasks]
 
 
 def fresh_run(scenario: dict, out: str | None = None) -> tuple[float, float]:

@@ -10,11 +10,8 @@ import torch
 
 import dropsde
 from benchmarks import student_peers as peers
-from benchmarks.measure import best_seconds, fresh_run, is_quick
+from benchmarks.measure import best_seconds, fresh_run, is_quick, run_loop
 from dropsde.models.base import build_model
-from dropsde.results.cells import MemoryStore
-from dropsde.runner.execute import run_task
-from dropsde.runner.plan import Plan
 
 GAMMAS, SIGMAS, DT = [1e-3, 1e-2, 0.1, 1, 10], [0.25, 0.5, 1], 0.05
 
@@ -32,12 +29,6 @@ def sweep(dim: int, width: int, steps: int, replicas: int = 8, device: str = "cp
         "analyses": [],
         "device": device,
     }
-
-
-def run_loop(scenario: dict):
-    """All that a run does between its plan and its recordings: weights, noise, steps, measuring."""
-    tasks = Plan(dropsde.Scenario(**scenario)).tasks(MemoryStore())
-    return lambda: [run_task(task, MemoryStore()) for task in tasks]
 
 
 def same_work(scenario: dict, steps: int) -> peers.Work:

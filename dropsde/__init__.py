@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dropsde.version import VERSION
 
 if TYPE_CHECKING:
+    from dropsde import theory
     from dropsde.api import check, run, sde
     from dropsde.errors import InputError
     from dropsde.report.gallery import plot
@@ -24,6 +25,7 @@ __all__ = [
     "run",
     "sde",
     "summary",
+    "theory",
 ]
 
 # Imported on first use, so that `--help` and a mistyped scenario do not wait for torch.
@@ -41,6 +43,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "theory":
+        return resolve_name("dropsde.theory:")
     if name not in _HOMES:
         raise AttributeError(f"module 'dropsde' has no attribute '{name}'")
     return resolve_name(f"dropsde.{_HOMES[name]}:{name}")

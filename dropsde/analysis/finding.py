@@ -17,6 +17,28 @@ def finding(estimates: xr.Dataset, title: str, status: Status, verdict: str) -> 
     return estimates.assign_attrs(title=title, status=status, verdict=verdict)
 
 
+def named(**estimates: xr.Dataset) -> xr.Dataset:
+    """Intervals side by side, as `name`, `name_low` and `name_high`."""
+    parts = {"mean": "", "low": "_low", "high": "_high"}
+    return xr.Dataset(
+        {
+            name + suffix: each[part].drop_vars("time", errors="ignore")
+            for name, each in estimates.items()
+            for part, suffix in parts.items()
+        }
+    )
+
+
+def where_least(values: xr.DataArray) -> Index:
+    """The cell with the least value. At least one must be a number."""
+    return tuple(map(int, np.unravel_index(np.nanargmin(values.values), values.shape)))
+
+
+def place(scenario: Scenario, at: Index) -> str:
+    """The words that point to a cell in a verdict, if there is more than one."""
+    return f" at {scenario.name_of(at)}" if len(scenario.cells) > 1 else ""
+
+
 def per_cell(
     scenario: Scenario, values: Mapping[Index, Any], dims: tuple[str, ...] = ()
 ) -> xr.DataArray:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import xarray as xr
 
+from dropsde.analysis.early_stopping import early_stopping
 from dropsde.analysis.finding import finding
 from dropsde.analysis.noise_check import noise_check
 from dropsde.analysis.torchsde_check import torchsde_check
@@ -15,6 +16,7 @@ from dropsde.runner.plan import Plan
 Analysis = Callable[[xr.DataTree, Plan], xr.Dataset | None]
 
 ANALYSES: dict[str, Analysis] = {
+    "early_stopping": early_stopping,
     "noise": noise_check,
     "torchsde": torchsde_check,
 }

@@ -7,6 +7,9 @@ from dropsde.scenario import Cell
 
 
 class Engine(ABC):
+    # Whether it makes per-example masks as it goes, so that no block has to hold them.
+    draws_own_masks = False
+
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
 

@@ -33,6 +33,12 @@ class Block:
     rows: np.ndarray | None  # (replica, step, example), or None for the whole training set
     sizes: np.ndarray  # (step): how many of the rows count
 
+    def all_rows(self) -> np.ndarray:
+        """`rows`, with the whole training set spelled out once for all replicas and steps."""
+        return (
+            np.arange(self.sizes[0], dtype=np.int32)[None, None] if self.rows is None else self.rows
+        )
+
 
 class Batch:
     """A grid of cells x replicas. The cells differ only in their noise levels and their speed.
@@ -55,6 +61,7 @@ class Batch:
         self.noise = NoiseProcess(
             noises, schedule.dt, cell.seed, replicas, model.width, model.dtype, model.device
         )
+        self.variances = np.array(variances or [0.0] * len(cells))
         self.variance = model.tensor(variances)[:, None] if any(variances) else None
         self.speeds = np.array([each.dynamics.speed for each in cells])
         self.masks_per_step = (schedule.examples_per_step or 1) if cell.noise_per_example else 1
@@ -66,10 +73,11 @@ class Batch:
         weights = self.model.initial_weights().expand(self.shape[0], -1, -1)
         return State(weights.clone(memory_format=torch.contiguous_format), self.noise.start())
 
-    def take(self, state: State, count: int) -> Block:
+    def take(self, state: State, count: int, per_example: bool = True) -> Block:
         """The next `count` steps. This moves the state's noise and step, but not its weights."""
         first, schedule = state.step, self.schedule
-        eta, state.eta = self.noise.block(state.eta, first, count, self.masks_per_step)
+        masks = self.masks_per_step if per_example else 1
+        eta, state.eta = self.noise.block(state.eta, first, count, masks)
         state.step += count
         decay = schedule.decay_factor ** (np.arange(first, state.step) // schedule.decay_every)
         step_sizes = np.outer(self.speeds * schedule.dt, decay)

@@ -16,6 +16,7 @@ _GENERAL = {
 }
 _FUSED = {
     ("student_teacher", "cpu"): "dropsde.engines.fused_student_teacher:FusedStudentTeacher",
+    ("matrix_completion", "cpu"): "dropsde.engines.fused_completion:FusedCompletion",
 }
 
 

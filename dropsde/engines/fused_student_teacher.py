@@ -20,9 +20,7 @@ class FusedStudentTeacher(Engine):
         readout, teacher_gains = np.zeros((2, capacity(count)), teacher.dtype)
         readout[: model.width] = model.readout.numpy()
         teacher_gains[model.width : count] = -1 / len(teacher)
-        variances = np.zeros(batch.shape[0], teacher.dtype)
-        if batch.variance is not None:
-            variances[:] = batch.variance.numpy()[:, 0]
+        variances = batch.variances.astype(teacher.dtype)
         heun, max_norm = batch.cell.uses_heun, batch.cell.max_norm or 0.0
         self._problem = Problem(teacher, readout, teacher_gains, variances, heun, max_norm)
 
@@ -42,9 +40,4 @@ class FusedStudentTeacher(Engine):
         model = self._model
         if model.examples is None:
             return None
-        rows = (
-            np.arange(model.examples, dtype=np.int32)[None, None]
-            if block.rows is None
-            else block.rows
-        )
-        return Sample(model.inputs.numpy(), model.labels.numpy(), rows, block.sizes)
+        return Sample(model.inputs.numpy(), model.labels.numpy(), block.all_rows(), block.sizes)

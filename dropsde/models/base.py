@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from dropsde.noise.stream import Purpose, Stream
 from dropsde.scenario import Cell
+
+_COORDINATES = 256
 
 
 class Model(ABC):
@@ -43,7 +46,7 @@ class Model(ABC):
     @property
     def extents(self) -> dict[str, int]:
         """The length of each dimension that the measurements name."""
-        return {"unit": self.width}
+        return {"unit": self.width, "coordinate": min(self.size, _COORDINATES)}
 
     @property
     def working_values(self) -> int:
@@ -90,15 +93,37 @@ class Model(ABC):
 
     def measure_once(self, weights: Tensor) -> dict[str, Tensor]:
         """What is stored once per path, given its final weights."""
-        return {}
+        if self.examples is None:
+            return {}
+        return {"examples": self.tensor(self.examples).expand(weights.shape[:2])}
+
+    def position(self, weights: Tensor) -> Tensor:
+        """The weights, or if they are many, a sketch of them that keeps distances within about 5%.
+
+        The sketch adds the weights up in 256 sums, each with random signs.
+        """
+        if self.size <= _COORDINATES:
+            return weights
+        sketch = weights.new_zeros((*weights.shape[:-1], _COORDINATES))
+        for part, signs in zip(weights.split(2**18, -1), self._signs.split(2**18), strict=True):
+            whole = torch.nn.functional.pad(part * signs, (0, -len(signs) % _COORDINATES))
+            sketch += whole.unflatten(-1, (-1, _COORDINATES)).sum(-2)
+        return sketch
+
+    @cached_property
+    def _signs(self) -> Tensor:
+        signs = Stream(self.cell.seed, Purpose.SKETCH).signs(self.size)
+        return torch.as_tensor(signs, device=self.device)
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=self.dtype, device=self.device)
 
+    def streams(self, purpose: Purpose) -> list[Stream]:
+        return [Stream(self.cell.seed, purpose, replica) for replica in self.replicas]
+
     def draw(self, purpose: Purpose, sample: Callable[[Stream], np.ndarray]) -> Tensor:
         """`sample` of each replica's stream, stacked."""
-        streams = (Stream(self.cell.seed, purpose, replica) for replica in self.replicas)
-        return self.tensor(np.stack([sample(stream) for stream in streams]))
+        return torch.stack([self.tensor(sample(stream)) for stream in self.streams(purpose)])
 
 
 def build_model(cell: Cell, replicas: Sequence[int], device: str = "cpu") -> Model:
@@ -115,3 +140,8 @@ def pick(values: Tensor, rows: Tensor | None) -> Tensor:
 def dead_fraction(energies: Tensor) -> Tensor:
     """The share of units whose output is at most 1% of the units' root mean square."""
     return (energies <= 1e-4 * energies.mean(-1, keepdim=True)).to(energies.dtype).mean(-1)
+
+
+def equalization(energies: Tensor) -> Tensor:
+    """The units' mean size over their root mean square: 1 when all contribute equally."""
+    return energies.sqrt().mean(-1) / energies.mean(-1).sqrt()

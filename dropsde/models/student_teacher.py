@@ -130,7 +130,8 @@ class StudentTeacherModel(Model):
         return measured
 
     def measure_once(self, weights: Tensor) -> dict[str, Tensor]:
-        return {"teacher_weights": self.teacher.expand(*weights.shape[:2], -1, -1)}
+        teacher = self.teacher.expand(*weights.shape[:2], -1, -1)
+        return super().measure_once(weights) | {"teacher_weights": teacher}
 
     def units(self, weights: Tensor) -> Tensor:
         """(..., unit, dim)"""

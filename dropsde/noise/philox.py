@@ -27,6 +27,12 @@ _sin_pi_root_over_root = polynomial(lambda square: np.pi * np.sinc(np.sqrt(squar
 _log_over_shortfall = polynomial(lambda x: np.log1p(x - 1) / (1 - x), 0.5, 1)
 
 
+@register_jitable
+def in_groups(count: int) -> int:
+    """`count` rounded up to whole groups."""
+    return (count + GROUP - 1) // GROUP * GROUP
+
+
 @register_jitable(forceinline=True)
 def philox(first: Any, second: Any, third: Any, fourth: Any, seed: int) -> tuple[Any, ...]:
     """Four words from four words, each held in 64 bits: in integers, tensors or vectors."""
@@ -86,7 +92,7 @@ def _log(x: Any) -> Any:
 
 def tensor_words(seed: int, purpose: int, replicas: Tensor, steps: Tensor, size: int) -> Tensor:
     """The same words as `fill_words`, on the tensors' device: (replica, step, whole groups)."""
-    counters = torch.arange(-(-size // GROUP) * LANES, device=steps.device).view(-1, LANES)
+    counters = torch.arange(in_groups(size) // 4, device=steps.device).view(-1, LANES)
     counters = counters.expand(len(replicas), len(steps), -1, -1)
     words = _words(counters, seed, purpose, replicas.view(-1, 1, 1, 1), steps.view(-1, 1, 1))
     return torch.stack(words, dim=-2).flatten(2)

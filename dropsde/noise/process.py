@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from dropsde.noise.philox import tensor_normals, tensor_words
 from dropsde.noise.stream import Purpose
-from dropsde.noise.transition import CHUNK, coefficients, fill_paths, tensor_step
+from dropsde.noise.transition import CHUNK, MaskSource, coefficients, fill_paths, tensor_step
 from dropsde.scenario.noise import Noise
 from dropsde.simd.kernel import aligned, share_out
 from dropsde.simd.vector import padded
@@ -65,6 +65,9 @@ class NoiseProcess:
             path[:, :, -1, : self.width].clone() if self.correlated else self._draw(step + count)
         )
         return path.unflatten(-1, (examples, -1)), after
+
+    def mask_source(self) -> MaskSource:
+        return MaskSource(self._law == "gaussian", self._fresh, self._seed, self._replicas)
 
     def normals(self, step: int, count: int) -> Tensor:
         """The standard normals (replica, step, unit) behind Gaussian noise at those steps."""

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from dropsde.noise.philox import GROUP, fill_words, words_to_normals
+from dropsde.noise.philox import fill_words, in_groups, words_to_normals
 from dropsde.simd.kernel import kernel
 
 
@@ -19,6 +19,9 @@ class Purpose(IntEnum):
     INPUTS = 3
     SHUFFLE = 4
     PROBE = 5
+    LABELS = 6
+    SPLIT = 7
+    SKETCH = 8
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,16 @@ class Stream:
     def uniform(self, count: int, step: int = 0) -> np.ndarray:
         return (self._words(count, step)[:count] + 0.5) * 2.0**-32 + 0.5
 
+    def signs(self, count: int) -> np.ndarray:
+        return self._words(-(-count // 4), 0).view(np.int8)[:count] >> 7 | 1
+
     def permutation(self, count: int, step: int = 0) -> np.ndarray:
         order = np.empty(count, np.int32)
         _shuffle(self._words(count, step), order)
         return order
 
     def _words(self, count: int, step: int) -> np.ndarray:
-        words = np.empty(-(-count // GROUP) * GROUP, np.int32)
+        words = np.empty(in_groups(count), np.int32)
         _fill(words, self.seed, int(self.purpose), self.replica, step)
         return words
 

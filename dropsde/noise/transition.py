@@ -6,17 +6,17 @@ rho = 0, and so is the first draw of correlated noise, which therefore starts st
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.noise.philox import GROUP, fill_words, words_to_normals
+from dropsde.noise.philox import GROUP, fill_words, in_groups, words_to_normals
 from dropsde.noise.stream import Purpose
 from dropsde.scenario.noise import Noise
 from dropsde.simd.kernel import inline, kernel
-from dropsde.simd.vector import LANES, full, load, store, where
+from dropsde.simd.vector import LANES, full, load, prefetch, store, where
 
 # Random numbers are made this many at a time and handed to every cell while still in cache.
 CHUNK = 32 * GROUP
@@ -72,7 +72,7 @@ def fill_paths(
             continue
         for first in range(0, size, CHUNK):
             count = min(CHUNK, size - first)
-            drawn = words[: (count + GROUP - 1) // GROUP * GROUP]
+            drawn = words[: in_groups(count)]
             fill_words(drawn, seed, _NOISE, replicas[replica], first_step + step, first)
             if gaussian:
                 words_to_normals(drawn, normals)
@@ -83,6 +83,43 @@ def fill_paths(
                     _gaussian(out, before, correlated, normals, table[0, cell], table[1, cell])
                 else:
                     _two_point(out, before, correlated, words, table[:, cell])
+
+
+class MaskSource(NamedTuple):
+    """Fresh masks for a kernel to make as it goes, where a block of them would not fit in cache.
+
+    To the kernel it is opaque, as are the buffers `words` and `normals`.
+    """
+
+    gaussian: bool
+    table: np.ndarray
+    seed: int
+    replicas: np.ndarray
+
+
+@inline
+def draw_for_step(source: MaskSource, replica: int, step: int, words: Any, normals: Any) -> None:
+    fill_words(words, source.seed, _NOISE, source.replicas[replica], step, 0)
+    if source.gaussian:
+        words_to_normals(words, normals)
+
+
+@inline
+def fill_mask(
+    out: Any, source: MaskSource, cell: int, words: Any, normals: Any, start: int
+) -> None:
+    if source.gaussian:
+        _gaussian(out, out, False, normals[start:], 1, source.table[1, cell])
+    else:
+        _two_point(out, out, False, words[start:], source.table[:, cell])
+
+
+@inline
+def prefetch_draws(source: MaskSource, words: Any, normals: Any, start: int, count: int) -> None:
+    if source.gaussian:
+        prefetch(normals, start, count)
+    else:
+        prefetch(words, start, count)
 
 
 @inline

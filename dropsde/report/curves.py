@@ -63,6 +63,22 @@ def curves(page: Page, names: Sequence[str]) -> Figure:
     return figure
 
 
+def cell_panels(page: Page, label: str) -> tuple[Page, Figure, np.ndarray, bool]:
+    """An empty panel against time for each cell of a thinned page, and whether that is log time."""
+    page = page.thinned(MAX_PANELS, 5)
+    figure, grid = panels(len(page.rows), len(page.columns), (2.1, 1.9), sharex=True, sharey="row")
+    logarithmic = all(cell.record.spacing == "log" for cell in page.cells)
+    if logarithmic:
+        grid[0, 0].set_xscale("log")
+        grid[0, 0].xaxis.set_minor_locator(NullLocator())
+    for top, bottom, title in zip(grid[0], grid[-1], page.columns.labels, strict=True):
+        top.set_title(title)
+        bottom.set_xlabel(page.time_label)
+    for axes, title in zip(grid[:, 0], page.rows.labels, strict=True):
+        axes.set_ylabel(f"{title}\n{label}".strip())
+    return page, figure, grid, logarithmic
+
+
 def band(axes: Axes, estimate: xr.Dataset, colour: Any, skip_start: bool = False) -> None:
     time, mean, low, high = (
         estimate[part].values[int(skip_start) :] for part in ("time", "mean", "low", "high")

@@ -15,6 +15,7 @@ from dropsde.errors import InputError
 from dropsde.files import replacing
 from dropsde.report.animation import write_animation
 from dropsde.report.curves import time_course
+from dropsde.report.factorization import induced_regularizer, learning_curves, rmse_table, spectrum
 from dropsde.report.finals import final_map, final_values
 from dropsde.report.noise import noise
 from dropsde.report.pages import Page, pages_of
@@ -28,6 +29,10 @@ _PER_PAGE: list[Callable[[Page], Figure | None]] = [
     time_course,
     final_values,
     final_map,
+    spectrum,
+    induced_regularizer,
+    learning_curves,
+    rmse_table,
 ]
 _PER_RUN: list[Callable[[xr.DataTree], Figure | None]] = [noise]
 

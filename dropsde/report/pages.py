@@ -137,15 +137,20 @@ class Page:
 
 
 def pages_of(results: xr.DataTree) -> list[Page]:
-    """gamma, or else the longest numeric axis, runs across. Axes beyond two make pages."""
+    """gamma, or else another noise setting, runs across. Axes beyond two make pages."""
     sides = [Side.along(axis) for axis in scenario_of(results).axes]
     varied = [side for side in sides if len(side) > 1]
-    varied.sort(key=lambda side: (side.symbol != _SYMBOLS["gamma"], not side.numeric, -len(side)))
+    varied.sort(key=_claim_to_run_across)
     columns, rows = [*varied, Side(), Side()][:2]
     others = [side for side in sides if side not in (rows, columns)]
     choices = list(itertools.product(*([Side(s.axis, (k,)) for k in s.positions] for s in others)))
     shown = np.unique(np.linspace(0, len(choices) - 1, MAX_PAGES).round().astype(int))
     return [Page(results, rows, columns, choices[k]) for k in shown]
+
+
+def _claim_to_run_across(side: Side) -> tuple[bool, bool, bool, int]:
+    key = side.axis.key if side.axis else ""
+    return key != "noise.gamma", not side.numeric, not key.startswith("noise."), -len(side)
 
 
 def at(data: Any, row: int, column: int) -> Any:

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
+from dropsde.data.source import load_data
 from dropsde.engines.choice import choose
 from dropsde.scenario import Cell
 from dropsde.scenario.noise import NO_NOISE
@@ -38,6 +39,9 @@ class Job:
         """Names the job's files. Defaults are left out, so that a new setting changes no key."""
         settings = self.cell.model_dump(mode="json", exclude_defaults=True)
         settings["device"] = self.cell.device.partition(":")[0]
+        if self.cell.data:
+            where = {"path": None, "name": None, "columns": None, "decimal": None}
+            settings["data"] |= where | {"checksum": load_data(self.cell.data).checksum}
         return digest([NUMERICS_VERSION, settings, self.variance])
 
 

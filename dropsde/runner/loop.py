@@ -7,7 +7,6 @@ from time import perf_counter
 import numpy as np
 
 from dropsde.engines.base import Engine
-from dropsde.engines.batch import Batch
 from dropsde.runner.checkpoint import Checkpoint
 from dropsde.runner.recording import Recording
 from dropsde.simd.vector import padded
@@ -32,7 +31,7 @@ def simulate(
         state, recording = batch.start(), Recording(batch)
         recording.add(0, state)
 
-    stride, longest = 1, _longest_block(batch)
+    stride, longest = 1, _longest_block(engine)
     while state.step < batch.schedule.steps and not recording.all_diverged:
         snapshot = bisect_right(snapshots, state.step)
         count = min(stride, snapshots[snapshot] - state.step)
@@ -48,8 +47,11 @@ def simulate(
     return recording.finish(state)
 
 
-def _longest_block(batch: Batch) -> int:
+def _longest_block(engine: Engine) -> int:
+    batch = engine.batch
     cells, replicas = batch.shape
-    per_step = cells * batch.masks_per_step * padded(batch.model.width)
+    per_step = (
+        cells * (1 if engine.draws_own_masks else batch.masks_per_step) * padded(batch.model.width)
+    )
     per_step += batch.cell.batch_size or 0
     return min(_BLOCK_STEPS, _BLOCK_VALUES[batch.model.device.type] // (replicas * per_step))

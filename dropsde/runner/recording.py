@@ -29,7 +29,11 @@ class Recording:
         if not finite.all():
             # Decompositions raise on NaN, which would take the healthy paths down as well.
             weights = torch.where(finite[..., None], weights, 0)
-        measured = self._to_host(self._batch.model.measure(weights, state.eta[:, :, None]))
+        model = self._batch.model
+        on_device = model.measure(weights, state.eta[:, :, None])
+        if "coordinate" in model.extents:
+            on_device["position"] = model.position(weights)
+        measured = self._to_host(on_device)
         start = self.arrays["loss"][:, :, 0] if snapshot else measured["loss"]
         bounded = measured["loss"] / _BLOW_UP <= np.maximum(start, 1)
         diverged = self.arrays["diverged"]

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from dropsde.errors import ScenarioError
+from dropsde.scenario.data import Data
 from dropsde.scenario.dynamics import Descent, Dynamics, Flow, Record
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.noise import NO_NOISE, Noise
@@ -17,6 +18,7 @@ MAX_STEPS = 10**12
 class Cell(Settings):
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(ModelSettings.read)]
+    data: Annotated[SerializeAsAny[Data] | None, BeforeValidator(Data.read)] = None
     noise: Annotated[SerializeAsAny[Noise], BeforeValidator(Noise.read)] = NO_NOISE
     dynamics: Annotated[SerializeAsAny[Dynamics], BeforeValidator(Dynamics.read)]
     record: Record = Record()
@@ -58,6 +60,7 @@ class Cell(Settings):
 
     @model_validator(mode="after")
     def _examples_exist_where_needed(self) -> Self:
+        self.model.check_data(self.data)
         needs_examples = {
             "dynamics.batch_size": self.batch_size,
             "dynamics.epochs": isinstance(self.dynamics, Descent) and self.dynamics.epochs,

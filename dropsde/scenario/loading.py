@@ -1,13 +1,13 @@
 """Reading a scenario file, with errors that name the file and the line."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario.origin import Origin
-from dropsde.scenario.scenario import Scenario, overridden
+from dropsde.scenario.scenario import Scenario, overridden, plain
 from dropsde.scenario.yaml_text import Document
 
 MAX_BYTES = 2**20
@@ -24,19 +24,36 @@ def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
         raise ScenarioError(f"{error.strerror}. {remedy}", place=source) from None
     if len(text) > MAX_BYTES:
         raise ScenarioError("is over 1 MiB, the limit for a scenario. Shorten it.", place=source)
-    return parse(text, source, overrides or {})
+    return parse(text, source, overrides or {}, Path(path).parent)
 
 
-def parse(text: bytes | str, source: str, overrides: Mapping[str, Any]) -> Scenario:
+def parse(
+    text: bytes | str, source: str, overrides: Mapping[str, Any], folder: Path = Path()
+) -> Scenario:
     document = Document(text, source)
     if not isinstance(document.value, dict):
         remedy = "`dropsde scenarios student_teacher` writes an example."
         raise ScenarioError(f"a scenario needs the keys model and dynamics. {remedy}", place=source)
     origin = Origin(source, document.lines, tuple(key.lower() for key in overrides))
     with origin.locating_errors():
-        scenario = Scenario(**overridden(document.value, overrides))
+        # A path typed in a shell is usually meant from there, if there is such a file.
+        changes = _anchored(plain(overrides), lambda path: path if path.exists() else folder / path)
+        scenario = Scenario(
+            **overridden(_anchored(plain(document.value), folder.joinpath), changes)
+        )
     scenario._origin = origin
     return scenario
+
+
+def _anchored(value: Any, place: Callable[[Path], Path], key: str = "") -> Any:
+    """`value` with every path in it made absolute, so that the resolved scenario runs anywhere."""
+    if isinstance(value, dict):
+        return {name: _anchored(item, place, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(item, place, key) for item in value]
+    if isinstance(value, str) and value and key.rpartition(".")[2] == "path":
+        return str(place(Path(os.path.expanduser(value))).absolute())  # noqa: PTH111
+    return value
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

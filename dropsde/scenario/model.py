@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dropsde.errors import ScenarioError
+from dropsde.scenario.data import Data
 from dropsde.scenario.settings import Count, Family
 
 
@@ -23,6 +25,8 @@ COMMON_MEASUREMENTS = {
     "test_loss": Measurement("test loss", log_scale=True),
     "regularizer": Measurement("regularizer $R$"),
     "penalty": Measurement("penalty $vR$"),
+    "position": Measurement("position in weight space", ("coordinate",)),
+    "examples": Measurement("training examples", evolves=False),
     "diverged": Measurement("diverged", evolves=False),
 }
 
@@ -30,6 +34,8 @@ COMMON_MEASUREMENTS = {
 class ModelSettings(Family):
     kinds: ClassVar[dict[str, str]] = {
         "student_teacher": "dropsde.scenario.student_teacher:StudentTeacher",
+        "matrix_sensing": "dropsde.scenario.factorization:MatrixSensing",
+        "matrix_completion": "dropsde.scenario.factorization:MatrixCompletion",
     }
     # The `Model` subclass that computes with these settings, as "module:name".
     implementation: ClassVar[str]
@@ -43,6 +49,11 @@ class ModelSettings(Family):
     def has_examples(self) -> bool:
         """Whether the loss is a mean over finitely many examples."""
         return True
+
+    def check_data(self, data: Data | None) -> None:
+        """Raise a `ScenarioError` unless the model can be trained with `data`."""
+        if data:
+            raise ScenarioError(f"this {self.kind} makes its own examples. Remove it.", "data")
 
     def is_logarithmic(self, name: str) -> bool:
         return name in self.measurements and self.measurements[name].log_scale

@@ -11,6 +11,8 @@ def merged(family: type[Settings], block: Block, changes: Block) -> Block:
     displaced: set[str] = set()
     if any(key.partition(".")[0] in settings.alternatives for key in changes):
         displaced |= set(settings.alternatives)
+    for key in changes:
+        displaced |= set(settings.displaces.get(key, "").split())
     if "kind" in changes:
         displaced |= family.variant(block).model_fields.keys() - settings.model_fields.keys()
     result = {key: value for key, value in block.items() if key not in displaced}

@@ -17,7 +17,7 @@ from dropsde.scenario.overrides import accepts, leaves, merged
 from dropsde.scenario.settings import Block, Whole, read_word
 
 BASELINES = ("noiseless", "averaged")
-ANALYSES = ("noise", "torchsde")
+ANALYSES = ("early_stopping", "noise", "torchsde")
 
 
 def _words(options: tuple[str, ...]) -> BeforeValidator:
@@ -136,6 +136,8 @@ def _completed(document: Block, grid: Grid) -> Block:
         _cell_keys(document), next(iter(grid.cases), None), dict.fromkeys(grid.sweep, 0)
     )
     document = {key: first[key] for key in ("model", "dynamics") if key in first} | document
+    if document["model"] == first["model"] and "data" in first:
+        document = {"data": first["data"]} | document
     for key, values in grid.sweep.items():
         if "." in key and accepts(Cell, document, key) and key not in leaves(document):
             document = merged(Scenario, document, {key: values[0]})

@@ -45,6 +45,8 @@ class Settings(BaseModel):
 
     # Keys of which exactly one is given. An override that sets one of them drops the others.
     alternatives: ClassVar[tuple[str, ...]] = ()
+    # Further keys, separated by spaces, that an override of a key drops.
+    displaces: ClassVar[dict[str, str]] = {}
 
     @classmethod
     def variant(cls, block: Block) -> type[Self]:
@@ -82,8 +84,11 @@ class Settings(BaseModel):
         block = dict(block)
         for key, value in block.items():
             annotation = cls.model_fields[key].annotation
-            if get_origin(annotation) is Literal:
-                block[key] = read_word(value, get_args(annotation), key)
+            words = [
+                each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal
+            ]
+            if words and value is not None and len(get_args(words[0])) > 1:
+                block[key] = read_word(value, get_args(words[0]), key)
         return block
 
     @model_validator(mode="after")

@@ -85,6 +85,49 @@ load_wide = _loader(WIDE)
 
 
 @intrinsic
+def load_partial(typing: Any, array: Any, index: Any, count: Any) -> Any:
+    """As `load`, but lanes from `count` on are zero and their memory is not touched."""
+    vector = Vector(array.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        limit = _broadcast(context, builder, values[2], count, Vector(types.int32))
+        wanted = builder.icmp_signed("<", limit.type(list(range(LANES))), limit)
+        address = _address(context, builder, signature, values, vector)
+        arguments = address, _INT32(1), wanted, context.get_value_type(vector)(None)
+        return _call(
+            builder,
+            f"llvm.masked.load.v{LANES}f{array.dtype.bitwidth}.p0",
+            arguments[3].type,
+            arguments,
+        )
+
+    return vector(array, index, count), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any, count: Any) -> Any:
+    """Ask for `count` values from `array[index]` on, without waiting. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, Vector(array.dtype))
+        first = builder.bitcast(address, cgutils.voidptr_t)
+        size = builder.mul(values[2], values[2].type(array.dtype.bitwidth // 8))
+        with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (offset, _):
+            # For reading, into every cache, as data.
+            arguments = builder.gep(first, [offset]), _INT32(0), _INT32(3), _INT32(1)
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+    return types.void(array, index, types.intp), generate
+
+
+def _call(builder: Any, symbol: str, result: Any, arguments: Any) -> Any:
+    function_type = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, function_type, symbol), arguments
+    )
+
+
+@intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[2], _address(context, builder, signature, values, vector), align=1)
@@ -211,10 +254,8 @@ def total(typing: Any, vector: Any) -> Any:
 def _llvm_function(name: str) -> Any:
     def apply(typing: Any, vector: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            function_type = ir.FunctionType(values[0].type, [values[0].type])
             symbol = f"llvm.{name}.v{vector.lanes}f{vector.dtype.bitwidth}"
-            function = cgutils.get_or_insert_function(builder.module, function_type, symbol)
-            return builder.call(function, values)
+            return _call(builder, symbol, values[0].type, values)
 
         return vector(vector), generate
 

@@ -1,0 +1,1 @@
+"""Reading data sets: one file per format, and their downloads."""
