@@ -11,14 +11,15 @@ from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose
 from dropsde.engines.sde import DropoutSDE
 from dropsde.errors import ScenarioError
+from dropsde.report.html import write_report
 from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
 from dropsde.runner.collect import collect
 from dropsde.runner.execute import run_here
-from dropsde.runner.plan import Plan
+from dropsde.runner.plan import Plan, Task
 from dropsde.scenario import Scenario, load
 from dropsde.terminal.closing import closing_text
-from dropsde.terminal.plan_text import aligned, describe_plan
+from dropsde.terminal.plan_text import aligned, describe_plan, describe_stability
 from dropsde.terminal.screen import progress_bar, show
 
 ScenarioLike = Scenario | Mapping[str, Any] | str | os.PathLike[str]
@@ -40,14 +41,16 @@ def run(
     """
     plan = _plan(scenario)
     if out is None:
-        results = _compute(plan, MemoryStore(), quiet)
+        store = MemoryStore()
+        results = _compute(plan, plan.tasks(store), store, quiet)
     else:
         folder, keys = ResultsFolder(out), [job.key for job in plan.footprints]
-        with folder.claimed(keys, plan.scenario.replicas, overwrite):
-            results = _compute(plan, folder.cells, quiet)
-            folder.save(results)
+        with folder.claimed(plan.scenario, keys, overwrite):
+            tasks = plan.tasks(folder.cells)
+            results = _compute(plan, tasks, folder.cells, quiet)
+            folder.save(results, reused_all=not tasks)
             folder.tidy(keys, overwrite)
-            _replace_figures(results, folder, figures, quiet)
+            _present(results, folder, figures, quiet)
     if not quiet:
         show(f"\n{closing_text(results)}" + (f"\n\nSaved in {out}" if out else ""))
     return results
@@ -55,7 +58,9 @@ def run(
 
 def check(scenario: ScenarioLike) -> None:
     """Validate a scenario and print its plan, without running it."""
-    show(describe_plan(_plan(scenario)))
+    plan = _plan(scenario)
+    show(describe_plan(plan))
+    show(describe_stability(plan))
 
 
 def sde(scenario: ScenarioLike) -> DropoutSDE:
@@ -73,7 +78,7 @@ def sde(scenario: ScenarioLike) -> DropoutSDE:
 
 def _as_scenario(scenario: ScenarioLike) -> Scenario:
     if isinstance(scenario, Scenario):
-        return scenario
+        return scenario.revalidated()
     return Scenario(**scenario) if isinstance(scenario, Mapping) else load(scenario)
 
 
@@ -83,13 +88,14 @@ def _plan(scenario: ScenarioLike) -> Plan:
         return Plan(scenario)
 
 
-def _compute(plan: Plan, store: CellStore, quiet: bool) -> xr.DataTree:
-    tasks = plan.tasks(store)
+def _compute(plan: Plan, tasks: list[Task], store: CellStore, quiet: bool) -> xr.DataTree:
     if not quiet:
         show(describe_plan(plan))
         paths = len(plan.footprints) * plan.scenario.replicas
         if reused := paths - sum(len(task.jobs) * len(task.replicas) for task in tasks):
             show(aligned({"resuming": f"{reused:,} of {paths:,} paths are already stored"}))
+        if store.has_checkpoints():
+            show(aligned({"resuming": "an interrupted batch goes on from its checkpoint"}))
     with progress_bar("Simulating", quiet) as report:
         failures = run_here(tasks, store, report)
     results = collect(plan, store, failures)
@@ -98,10 +104,11 @@ def _compute(plan: Plan, store: CellStore, quiet: bool) -> xr.DataTree:
     return results
 
 
-def _replace_figures(results: xr.DataTree, folder: ResultsFolder, draw: bool, quiet: bool) -> None:
-    folder.remove_figures()
+def _present(results: xr.DataTree, folder: ResultsFolder, draw: bool, quiet: bool) -> None:
     if draw:
         from dropsde.report.gallery import publish  # matplotlib is slow to import.
 
         with progress_bar("Drawing", quiet) as report:
             publish(results, folder, report)
+    elif not folder.report.exists():
+        write_report(results, folder)

@@ -102,7 +102,7 @@ def check(file: Path, **options: Any) -> None:
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--animate", is_flag=True, help="Also write the weights' motion as a GIF.")
 def plot(folder: Path, animate: bool) -> None:
-    """Redraw the figures from stored results."""
+    """Redraw the figures and the report from stored results."""
     from dropsde.report.gallery import publish
     from dropsde.results.folder import ResultsFolder, open_results
 

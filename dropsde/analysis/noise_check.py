@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from dropsde.analysis.finding import finding
+from dropsde.analysis.finding import finding, spread_over
 from dropsde.noise.process import NoiseProcess
 from dropsde.results import NOISY
 from dropsde.runner.job import Job
@@ -29,8 +29,8 @@ def noise_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     )
     if not distinct:
         return None
-    chosen = np.unique(np.linspace(0, len(distinct) - 1, MAX_PROCESSES).round().astype(int))
-    estimates = xr.concat([_measure(distinct[k], plan) for k in chosen], "process", data_vars="all")
+    measured = [_measure(job, plan) for job in spread_over(distinct, MAX_PROCESSES)]
+    estimates = xr.concat(measured, "process", data_vars="all")
 
     error = abs(estimates["autocorrelation"] - estimates["predicted"]) / estimates["standard_error"]
     agrees = float(error.max()) <= _ALLOWED_ERRORS

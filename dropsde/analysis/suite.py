@@ -4,9 +4,16 @@ from collections.abc import Callable
 
 import xarray as xr
 
+from dropsde.analysis.bounds import bounds
 from dropsde.analysis.early_stopping import early_stopping
 from dropsde.analysis.finding import finding
+from dropsde.analysis.long_run import long_run
 from dropsde.analysis.noise_check import noise_check
+from dropsde.analysis.rate import regularization_rate
+from dropsde.analysis.regularizer import explicit_regularizer
+from dropsde.analysis.settled import settled
+from dropsde.analysis.small_noise import small_noise
+from dropsde.analysis.step_check import step_check
 from dropsde.analysis.torchsde_check import torchsde_check
 from dropsde.results.tree import ANALYSIS
 from dropsde.runner.execute import describe_failure
@@ -16,7 +23,14 @@ from dropsde.runner.plan import Plan
 Analysis = Callable[[xr.DataTree, Plan], xr.Dataset | None]
 
 ANALYSES: dict[str, Analysis] = {
+    "regularizer": explicit_regularizer,
+    "long_run": long_run,
+    "rate": regularization_rate,
+    "small_noise": small_noise,
     "early_stopping": early_stopping,
+    "bounds": bounds,
+    "settled": settled,
+    "step": step_check,
     "noise": noise_check,
     "torchsde": torchsde_check,
 }

@@ -5,7 +5,7 @@ import xarray as xr
 
 from dropsde.analysis.finding import finding, per_cell
 from dropsde.engines.batch import Batch
-from dropsde.engines.choice import engine_class
+from dropsde.engines.choice import engine_class, probing_engine
 from dropsde.results import NOISY
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan, Task
@@ -49,19 +49,14 @@ def torchsde_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
 
 
 def _deviations(task: Task) -> list[float]:
-    cells = [
-        job.cell.model_copy(
-            update={"dynamics": job.cell.dynamics.model_copy(update={"method": "euler"})}
-        )
-        for job in task.jobs
-    ]
+    cells = [job.cell.with_dynamics(method="euler") for job in task.jobs]
     cell, steps = cells[0], task.footprint.schedule.steps
     steps = min(steps, STEPS, max(5, int(_SHARE_OF_RUN * steps)))
     batch = Batch(cells, task.replicas, cell.device)
     ends = []
-    for engine in ("torch" if cell.engine == "torchsde" else cell.engine, "torchsde"):
+    for engine in (probing_engine(batch), engine_class("torchsde", cell, cell.device)(batch)):
         state = batch.start()
-        engine_class(engine, cell, cell.device)(batch).advance(state, steps)
+        engine.advance(state, steps)
         ends.append(state.weights[:, 0].double())
     start = batch.start().weights[:, 0]
     # A path that hardly moves is compared on the scale of its rounding.

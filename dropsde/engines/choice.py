@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 import torch
 
 from dropsde.engines.base import Engine
+from dropsde.engines.batch import Batch
 from dropsde.errors import ScenarioError
 from dropsde.scenario import Cell
 
@@ -34,6 +35,14 @@ def engine_class(engine: str, cell: Cell, device: str) -> type[Engine]:
     if engine == "fused":
         return resolve_name(_FUSED[cell.model.kind, torch.device(device).type])
     return resolve_name(_GENERAL[engine])
+
+
+def probing_engine(batch: Batch) -> Engine:
+    """The batch's own engine, or torch in place of one that draws its noise itself."""
+    cell = batch.cell
+    own = engine_class(cell.engine, cell, cell.device)
+    draws_noise = cell.engine == "torchsde" or (own.draws_own_masks and cell.noise_per_example)
+    return (engine_class("torch", cell, cell.device) if draws_noise else own)(batch)
 
 
 def choose(cell: Cell) -> Choice:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dropsde.noise.stream import Purpose, Stream
 from dropsde.scenario import Cell
+from dropsde.theory import Bound
 
 _COORDINATES = 256
 
@@ -52,6 +53,11 @@ class Model(ABC):
     def working_values(self) -> int:
         """Roughly how many numbers one path needs for a step or a measurement."""
         return 8 * (self.size + (self.examples or 0) * self.width)
+
+    @property
+    def roughness(self) -> str | None:
+        """Why the loss lacks the three derivatives that the slow flow needs, if it does."""
+        return None
 
     @abstractmethod
     def initial_weights(self) -> Tensor:
@@ -96,6 +102,16 @@ class Model(ABC):
         if self.examples is None:
             return {}
         return {"examples": self.tensor(self.examples).expand(weights.shape[:2])}
+
+    def closed_form_optimum(
+        self, weights: Tensor, variance: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """The least L + vR, and the relative distance of each path's function from the minimiser."""
+        return None
+
+    def bounds(self, measured: dict[str, Any]) -> list[Bound]:
+        """The generalization bounds that apply, from one path's final measurements."""
+        return []
 
     def position(self, weights: Tensor) -> Tensor:
         """The weights, or if they are many, a sketch of them that keeps distances within about 5%.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from dropsde.models.factorization import FactorizationModel
 from dropsde.noise.stream import Purpose
 from dropsde.scenario.data import Ratings
 from dropsde.scenario.factorization import MatrixCompletion
+from dropsde.theory import Bound, completion_bound
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,18 @@ class CompletionModel(FactorizationModel):
         p, q = self.frequencies
         least = (p.amin((1, 2)) * q.amin((1, 2))).expand(weights.shape[:2])
         return super().measure_once(weights) | {"least_frequency": least}
+
+    def bounds(self, measured: dict[str, Any]) -> list[Bound]:
+        bound = completion_bound(
+            regularizer=measured["regularizer"],
+            width=self.width,
+            examples=self.examples or 1,
+            shape=self.shape,
+            largest_row_norm=measured["largest_row_norm"],
+            least_frequency=measured["least_frequency"],
+            target_norm=None if self.ratings else measured["target_singular_values"][0],
+        )
+        return [bound]
 
     def _outputs(self, weights: Tensor, rows: Tensor | None) -> Tensor:
         table, pairs = self.constrained(weights)[0], pick(self.train.pairs, rows)

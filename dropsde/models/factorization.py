@@ -37,7 +37,7 @@ class FactorizationModel(Model):
 
     @property
     def extents(self) -> dict[str, int]:
-        extents = super().extents | {"mode": min(self.width, *self.shape), "side": 2}
+        extents = super().extents | {"mode": min(self.width, *self.shape)}
         if self.size <= _RECORDED_SIZE:
             extents |= {"row": self.shape[0], "column": self.shape[1]}
         return extents
@@ -143,7 +143,6 @@ class FactorizationModel(Model):
     def measure_once(self, weights: Tensor) -> dict[str, Tensor]:
         paths = weights.shape[:2]
         measured = super().measure_once(weights)
-        measured["matrix_shape"] = self.tensor(self.shape).expand(*paths, -1)
         if self.settings.target:
             spectrum, modes = self.target[0].norm(dim=0), self.extents["mode"]
             spectrum = torch.nn.functional.pad(spectrum, (0, modes))[:modes]

@@ -3,12 +3,14 @@
 import math
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dropsde.models.base import pick
 from dropsde.models.factorization import FactorizationModel
 from dropsde.noise.stream import Purpose
+from dropsde.theory import shrinkage_optimum
 
 
 class SensingModel(FactorizationModel):
@@ -64,6 +66,19 @@ class SensingModel(FactorizationModel):
             by_u += variance[..., None, None] * v.square().sum(-2, keepdim=True) * u
             by_v += variance[..., None, None] * u.square().sum(-2, keepdim=True) * v
         return 2 * torch.cat([by_u, by_v], dim=-2).flatten(-2)
+
+    def closed_form_optimum(
+        self, weights: Tensor, variance: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        if self.examples is not None:
+            return None
+        matrix, (u, v) = self.matrix.cpu().numpy(), self.factors(weights)
+        optima = [shrinkage_optimum(matrix, self.width, each) for each in variance[:, 0].tolist()]
+        best = self.tensor(np.array(optima))[:, None]
+        penalty = variance * torch.linalg.matrix_norm(best, "nuc").square() / self.width
+        least = (best - self.matrix).square().sum((-2, -1)) + penalty
+        distance = torch.linalg.matrix_norm(u @ v.mT - best) / torch.linalg.matrix_norm(best)
+        return least.expand_as(distance), distance
 
     def _outputs(self, weights: Tensor, rows: Tensor | None) -> Tensor:
         """u_j' A v_j as (cell, replica, example, unit)."""

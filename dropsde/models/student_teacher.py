@@ -1,7 +1,8 @@
 """A shallow ReLU student, (beta / n) sum_i (1 + eta_i) relu(w_i . x), and its teacher."""
 
+import math
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from dropsde.models.base import Model, dead_fraction, pick
 from dropsde.noise.stream import Purpose, Stream
 from dropsde.scenario.student_teacher import StudentTeacher
-from dropsde.theory import relu_kernel
+from dropsde.theory import Bound, relu_kernel
+from dropsde.theory.bounds import relu_network_bounds
 
 
 class StudentTeacherModel(Model):
@@ -39,6 +41,14 @@ class StudentTeacherModel(Model):
         dim, teachers = self.settings.dim, self.settings.teacher.width
         per_row = 20 * dim + 4 * teachers + 8 * (self.examples or 0)
         return (self.width + teachers) * per_row + 2 * dim * (self.examples or 0)
+
+    @property
+    def roughness(self) -> str | None:
+        if self.examples is not None:
+            return None
+        return (
+            "L has no third derivative where rows are parallel; the rate analysis covers this model"
+        )
 
     @cached_property
     def teacher(self) -> Tensor:
@@ -130,8 +140,22 @@ class StudentTeacherModel(Model):
         return measured
 
     def measure_once(self, weights: Tensor) -> dict[str, Tensor]:
-        teacher = self.teacher.expand(*weights.shape[:2], -1, -1)
-        return super().measure_once(weights) | {"teacher_weights": teacher}
+        paths = weights.shape[:2]
+        measured = super().measure_once(weights)
+        measured["teacher_weights"] = self.teacher.expand(*paths, -1, -1)
+        if self.examples:
+            measured |= {
+                "amplitude_sum": (self.units(weights).norm(dim=-1) * self.readout.abs()).sum(-1)
+                / 2**0.5,
+                "whitened_input_norm": self.inputs.flatten(1).norm(dim=1).expand(paths),
+            }
+        return measured
+
+    def bounds(self, measured: dict[str, Any]) -> list[Bound]:
+        # Under Gaussian inputs the labels have no bound.
+        return relu_network_bounds(
+            measured, self.width, outputs=1, largest_label=math.inf, symmetric_inputs=True
+        )
 
     def units(self, weights: Tensor) -> Tensor:
         """(..., unit, dim)"""

@@ -89,6 +89,7 @@ def induced_regularizer(page: Page) -> Figure | None:
 
 
 def learning_curves(page: Page) -> Figure | None:
+    """Training error, test error and the gap between them."""
     return curves(page, ["rmse", "test_rmse", "rmse_gap"]) if "test_rmse" in page.runs else None
 
 

@@ -18,6 +18,7 @@ _MAX_ANNOTATED = 7
 
 
 def final_values(page: Page, names: Sequence[str] = ()) -> Figure | None:
+    """Values at the end of the run, with 95% intervals."""
     if not page.columns.axis:
         return None
     page = page.thinned(MAX_LINES, 200)
@@ -72,6 +73,7 @@ def _baseline(axes: Axes, x: np.ndarray, mean: xr.DataArray, page: Page, dashes:
 
 
 def final_map(page: Page) -> Figure | None:
+    """Mean final values over two axes of the sweep."""
     if not page.rows.axis:
         return None
     runs, names = page.runs, page.headline[:3]

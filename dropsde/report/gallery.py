@@ -17,15 +17,20 @@ from dropsde.report.animation import write_animation
 from dropsde.report.curves import time_course
 from dropsde.report.factorization import induced_regularizer, learning_curves, rmse_table, spectrum
 from dropsde.report.finals import final_map, final_values
+from dropsde.report.html import write_report
 from dropsde.report.noise import noise
 from dropsde.report.pages import Page, pages_of
 from dropsde.report.style import RC
+from dropsde.report.theory import bounds, collapse, noisy_loss, regularization_rate, slow_flow
 from dropsde.report.trajectories import has_trajectories, trajectories
 from dropsde.results.folder import ResultsFolder, open_results
 
-# A figure's function answers None where it has nothing to show. Its name names the file.
+# A figure's function answers None where it has nothing to show. Its name names the file, and
+# its docstring is its caption.
 _PER_PAGE: list[Callable[[Page], Figure | None]] = [
     trajectories,
+    slow_flow,
+    regularization_rate,
     time_course,
     final_values,
     final_map,
@@ -33,6 +38,9 @@ _PER_PAGE: list[Callable[[Page], Figure | None]] = [
     induced_regularizer,
     learning_curves,
     rmse_table,
+    bounds,
+    noisy_loss,
+    collapse,
 ]
 _PER_RUN: list[Callable[[xr.DataTree], Figure | None]] = [noise]
 
@@ -51,25 +59,26 @@ def publish(
     report: Callable[[float], None] = lambda share: None,
     animate: bool = False,
 ) -> list[Path]:
-    """Save every figure as PNG and PDF, and return the files."""
+    """Save every figure as PNG and PDF, write the report, and return the files."""
     animated = {
         name: page for name, page in _named_pages(results) if animate and has_trajectories(page)
     }
     if animate and not animated:
         raise InputError(f"{folder.path} has no student weights to animate. Leave out --animate.")
-    written = []
+    written, captioned = [], []
     drawings = _drawings(results)
     with _styled():
         for done, (name, draw) in enumerate(drawings.items()):
             report(done / len(drawings))
             if figure := draw():
                 written += _save(figure, folder.figures / name)
+                captioned.append((written[-2], draw.func.__doc__ or ""))
         for suffix, page in animated.items():
             written.append(folder.figures / f"trajectories{suffix}.gif")
             with replacing(written[-1]) as temporary:
                 write_animation(page, temporary)
     folder.list_figures(written)
-    return written
+    return [*written, write_report(results, folder, captioned)]
 
 
 def _named_pages(results: xr.DataTree) -> list[tuple[str, Page]]:
@@ -78,8 +87,8 @@ def _named_pages(results: xr.DataTree) -> list[tuple[str, Page]]:
     return [(f"_{k + 1}" if len(pages) > 1 else "", page) for k, page in enumerate(pages)]
 
 
-def _drawings(results: xr.DataTree) -> dict[str, Callable[[], Figure | None]]:
-    drawings: dict[str, Callable[[], Figure | None]] = {
+def _drawings(results: xr.DataTree) -> dict[str, partial[Figure | None]]:
+    drawings: dict[str, partial[Figure | None]] = {
         draw.__name__ + suffix: partial(draw, page)
         for draw in _PER_PAGE
         for suffix, page in _named_pages(results)

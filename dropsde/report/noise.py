@@ -9,6 +9,7 @@ from dropsde.results.tree import findings_of
 
 
 def noise(results: xr.DataTree) -> Figure | None:
+    """Sample paths of the noise, and its measured autocorrelation against theory."""
     found = findings_of(results).get("noise")
     if found is None or "path" not in found:
         return None

@@ -9,6 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
+from dropsde.errors import InputError
 from dropsde.report.style import as_text, colours
 from dropsde.results.tree import baselines_of, findings_of, headline_of, scenario_of
 from dropsde.scenario import Cell
@@ -27,10 +28,14 @@ class Side:
     positions: tuple[int, ...] = (0,)
 
     @classmethod
-    def along(cls, axis: Axis) -> Self:
-        side = cls(axis, tuple(range(len(axis.labels))))
-        order = sorted(side.positions, key=axis.labels.__getitem__)
-        return cls(axis, tuple(order)) if side.numeric else side
+    def along(cls, axis: Axis, results: xr.DataTree) -> Self:
+        """By label, since the results may be a selection from the sweep, in any order."""
+        if axis.name not in results.coords:
+            raise InputError(f"The results lack their {axis.name} labels. Select with drop=False.")
+        present = np.atleast_1d(results[axis.name].values).tolist()
+        if not isinstance(present[0], str):
+            present.sort()
+        return cls(axis, tuple(map(axis.labels.index, present)))
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -123,14 +128,18 @@ class Page:
 
     def select(self, data: xr.Dataset) -> xr.Dataset:
         """This page's part of `data`, with the dimensions `page_row` and `page_column`."""
-        data = data.isel({side.axis.name: side.positions[0] for side in self.rest if side.axis})
+        single = {side.axis.name: side.values[0] for side in self.rest if side.axis}
+        data = data.sel({name: label for name, label in single.items() if name in data.dims})
         sides = {"page_row": self.rows, "page_column": self.columns}
         picks = {
-            side.axis.name: xr.Variable(dim, list(side.positions))
+            side.axis.name: xr.DataArray(side.values, dims=dim)
             for dim, side in sides.items()
             if side.axis
         }
-        return data.isel(picks).expand_dims([dim for dim, side in sides.items() if not side.axis])
+        return data.sel(picks).expand_dims([dim for dim, side in sides.items() if not side.axis])
+
+    def transposed(self) -> Self:
+        return replace(self, rows=self.columns, columns=self.rows)
 
     def thinned(self, rows: int, columns: int) -> Self:
         return replace(self, rows=self.rows.thinned(rows), columns=self.columns.thinned(columns))
@@ -138,7 +147,7 @@ class Page:
 
 def pages_of(results: xr.DataTree) -> list[Page]:
     """gamma, or else another noise setting, runs across. Axes beyond two make pages."""
-    sides = [Side.along(axis) for axis in scenario_of(results).axes]
+    sides = [Side.along(axis, results) for axis in scenario_of(results).axes]
     varied = [side for side in sides if len(side) > 1]
     varied.sort(key=_claim_to_run_across)
     columns, rows = [*varied, Side(), Side()][:2]

@@ -38,6 +38,7 @@ class Drawn:
 
 
 def trajectories(page: Page) -> Figure | None:
+    """One replica's units, scaled by beta. The baselines, on grey, start from the same weights."""
     return draw_grid(page)[0] if has_trajectories(page) else None
 
 

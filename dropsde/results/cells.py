@@ -23,6 +23,9 @@ class CellStore(ABC):
     def pieces(self, key: str) -> Iterator[Arrays]:
         """What was saved under `key`, each piece with its `replica` numbers."""
 
+    def has_checkpoints(self) -> bool:
+        return False
+
     def finished(self, key: str) -> set[int]:
         return {replica for piece in self.pieces(key) for replica in piece["replica"].tolist()}
 
@@ -41,6 +44,7 @@ class MemoryStore(CellStore):
 class FolderStore(CellStore):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.unfinished = folder / "unfinished"
 
     def save(self, key: str, replicas: Sequence[int], arrays: Arrays) -> None:
         path = self.folder / key / f"{replicas[0]}-{replicas[-1]}.npz"
@@ -50,7 +54,10 @@ class FolderStore(CellStore):
         return filter(None, map(read_arrays, sorted((self.folder / key).glob("[0-9]*.npz"))))
 
     def checkpoint_path(self, key: str) -> Path:
-        return self.folder / "unfinished" / f"{key}.npz"
+        return self.unfinished / f"{key}.npz"
+
+    def has_checkpoints(self) -> bool:
+        return any(self.unfinished.glob("[0-9a-f]*.npz"))
 
     def keep_only(self, keys: Iterable[str]) -> None:
         for key in {path.name for path in self.folder.glob("[0-9a-f]" * 16)} - set(keys):

@@ -1,5 +1,6 @@
 """The results folder."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -15,26 +16,34 @@ from dropsde.errors import InputError
 from dropsde.files import replacing
 from dropsde.results import FORMAT_VERSION
 from dropsde.results.cells import FolderStore
+from dropsde.results.notebook import Results
 from dropsde.results.summary import as_csv, summary
+from dropsde.scenario import Scenario
+from dropsde.scenario.overrides import leaves
+from dropsde.scenario.yaml_text import Document
 
 RESULTS_FILE = "results.nc"
 _LARGE_BYTES = 2**25
+_REMEDY = "Choose another folder with --out, or replace them with --overwrite."
 
 
 class ResultsFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.cells = FolderStore(self.path / "cells")
+        self._claim = self.cells.unfinished / "claim.json"
+        self.report = self.path / "report.html"
         self.figures = self.path / "figures"
         self._figure_list = self.figures / ".drawn"
 
     @contextmanager
-    def claimed(self, keys: Iterable[str], replicas: int, overwrite: bool) -> Iterator[None]:
+    def claimed(self, scenario: Scenario, keys: Iterable[str], overwrite: bool) -> Iterator[None]:
         """Hold the folder for one run of the jobs `keys`."""
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Give a folder for the results.")
+        claim = {"scenario": scenario.to_yaml(), "cell_keys": " ".join(keys)}
         if not overwrite:
-            self._refuse_to_lose(set(keys), replicas)
+            self._refuse_strangers()
         self.cells.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.cells.folder / "lock", blocking=False)
         try:
@@ -43,14 +52,23 @@ class ResultsFolder:
             remedy = "Wait for it, or choose another folder with --out."
             raise InputError(f"{self.path}: another run is writing here. {remedy}") from None
         try:
-            # Again, because a run may have ended here since the first look.
             if not overwrite:
-                self._refuse_to_lose(set(keys), replicas)
+                self._refuse_to_lose(claim)
+            with replacing(self._claim) as temporary:
+                temporary.write_text(json.dumps(claim), encoding="utf-8")
             yield
         finally:
             lock.release()
 
-    def save(self, results: xr.DataTree) -> None:
+    def save(self, results: xr.DataTree, reused_all: bool) -> None:
+        """Figures and a report that show anything else are removed."""
+        resolved = self.path / "scenario.yaml"
+        if not (
+            reused_all
+            and resolved.exists()
+            and resolved.read_bytes() == results.attrs["scenario"].encode()
+        ):
+            self._remove_figures()
         with replacing(self.path / RESULTS_FILE) as temporary:
             _write_netcdf(results, temporary)
         texts = {
@@ -63,7 +81,7 @@ class ResultsFolder:
 
     def tidy(self, keys: Iterable[str], overwritten: bool) -> None:
         """Remove what no later run can use, now that the results are saved."""
-        shutil.rmtree(self.cells.checkpoint_path("").parent, ignore_errors=True)
+        shutil.rmtree(self.cells.unfinished, ignore_errors=True)
         if overwritten:
             self.cells.keep_only(keys)
 
@@ -73,26 +91,43 @@ class ResultsFolder:
             names = dict.fromkeys([*self._listed_figures(), *(path.name for path in paths)])
             temporary.write_text("\n".join(names), encoding="utf-8")
 
-    def remove_figures(self) -> None:
+    def _remove_figures(self) -> None:
         for name in self._listed_figures():
             (self.figures / Path(name).name).unlink(missing_ok=True)
         self._figure_list.unlink(missing_ok=True)
+        self.report.unlink(missing_ok=True)
 
     def _listed_figures(self) -> list[str]:
         listed = self._figure_list
         return listed.read_text(encoding="utf-8").splitlines() if listed.exists() else []
 
-    def _refuse_to_lose(self, keys: set[str], replicas: int) -> None:
-        remedy = "Choose another folder with --out, or replace them with --overwrite."
-        if (self.path / RESULTS_FILE).exists():
-            with _opened(self.path / RESULTS_FILE, remedy) as stored:
-                kept = set(stored.attrs["cell_keys"].split()) <= keys
-                if not kept or stored.sizes["replica"] > replicas:
-                    raise InputError(f"{self.path} holds the results of other settings. {remedy}")
-        elif not self.cells.folder.exists():
+    def _refuse_strangers(self) -> None:
+        if not (self.cells.folder.exists() or (self.path / RESULTS_FILE).exists()):
             for name in ("scenario.yaml", "summary.csv", "report.html"):
                 if (self.path / name).exists():
-                    raise InputError(f"{self.path} holds other files, such as {name}. {remedy}")
+                    raise InputError(f"{self.path} holds other files, such as {name}. {_REMEDY}")
+
+    def _refuse_to_lose(self, claim: dict[str, str]) -> None:
+        held, wanted = {}, set(claim["cell_keys"].split())
+        if (self.path / RESULTS_FILE).exists():
+            with _opened(self.path / RESULTS_FILE, _REMEDY) as stored:
+                held["the results"] = {name: stored.attrs[name] for name in claim}
+        if self._claim.exists():
+            unfinished = json.loads(self._claim.read_bytes())
+            saved = any(
+                (self.cells.folder / key).exists() for key in unfinished["cell_keys"].split()
+            )
+            if saved or self.cells.has_checkpoints():
+                held["an unfinished run"] = unfinished
+        for what, other in held.items():
+            old, new = (leaves(Document(each["scenario"], "").value) for each in (other, claim))
+            if (
+                not wanted.issuperset(other["cell_keys"].split())
+                or old["replicas"] > new["replicas"]
+            ):
+                changed = [key for key in old | new if old.get(key) != new.get(key)]
+                cause = ", ".join(changed[:3]) or "the data, the engine or the version"
+                raise InputError(f"{self.path} holds {what} of other settings ({cause}). {_REMEDY}")
 
 
 def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
@@ -101,7 +136,7 @@ def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder that `dropsde run` has finished.")
     with _opened(path, "Run the scenario again with --overwrite.") as results:
-        return results.load()
+        return Results.from_dict(results.load().to_dict())
 
 
 @contextmanager

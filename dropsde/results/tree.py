@@ -1,13 +1,26 @@
 """Finding things in a tree of results."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 
 import xarray as xr
 
 from dropsde.scenario import Scenario
+from dropsde.scenario.grid import Axis
 from dropsde.scenario.loading import parse
 
 ANALYSIS = "analysis"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: str
+    title: str
+    text: str
+
+    @property
+    def mark(self) -> str:
+        return {"pass": "ok", "warn": "warning"}.get(self.status, self.status)
 
 
 def scenario_of(results: xr.DataTree) -> Scenario:
@@ -15,7 +28,32 @@ def scenario_of(results: xr.DataTree) -> Scenario:
 
 
 def baselines_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
-    return {name: node.to_dataset() for name, node in results.children.items() if name != ANALYSIS}
+    """Those that have any values. One that was declined has none."""
+    groups = {
+        name: node.to_dataset() for name, node in results.children.items() if name != ANALYSIS
+    }
+    return {name: each for name, each in groups.items() if each["loss"].notnull().any()}
+
+
+def verdicts_of(results: xr.DataTree) -> list[Verdict]:
+    """Problems, then the analyses in their order, then the baselines that were declined."""
+    problems = results.attrs.get("problems", "").splitlines()
+    findings = [each.attrs for each in findings_of(results).values()]
+    return [
+        *(Verdict("problem", "Run", line) for line in problems),
+        *(Verdict(each["status"], each["title"], each["verdict"]) for each in findings),
+        *(
+            Verdict("note", f"Baseline {name}", node.attrs["declined"])
+            for name, node in results.children.items()
+            if "declined" in node.attrs
+        ),
+    ]
+
+
+def strength_axis(scenario: Scenario) -> Axis | None:
+    """The axis that sweeps the noise's variance over at least two values above zero."""
+    axes = (axis for axis in scenario.axes if axis.key in ("noise.sigma", "noise.p"))
+    return next((axis for axis in axes if sum(map(bool, axis.labels)) > 1), None)
 
 
 def findings_of(results: xr.DataTree) -> dict[str, xr.Dataset]:

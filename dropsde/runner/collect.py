@@ -1,6 +1,7 @@
 """From the jobs' recordings to the labelled results."""
 
 import platform
+from collections import Counter
 from collections.abc import Iterable
 from importlib.metadata import version
 
@@ -10,6 +11,7 @@ import xarray as xr
 from dropsde.results import FORMAT_VERSION, NOISY
 from dropsde.results.assemble import assemble
 from dropsde.results.cells import CellStore
+from dropsde.results.notebook import Results
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
@@ -29,6 +31,9 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, str]) -> xr.DataTr
             scenario, keys, times, plan.extents, store, repeat_in_place=role != NOISY
         )
 
+        if reasons := _reasons_to_decline(set(keys.values()), store, role):
+            groups[role].attrs["declined"] = reasons
+
     problems = [
         f"{_where(plan, role, at)} failed: {failures[job]}"
         for role, jobs in plan.jobs.items()
@@ -47,8 +52,24 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, str]) -> xr.DataTr
         "cell_keys": " ".join(job.key for job in plan.footprints),
         "problems": "\n".join(problems),
     }
-    return xr.DataTree.from_dict(
+    return Results.from_dict(
         {"/" if role == NOISY else role: data for role, data in groups.items()}
+    )
+
+
+def _reasons_to_decline(keys: set[str], store: CellStore, role: str) -> str:
+    if role not in ("katzenberger", "limit"):
+        return ""
+    reasons = Counter(
+        reason
+        for key in keys
+        for piece in store.pieces(key)
+        for reason in piece["declined"].tolist()
+    )
+    return " ".join(
+        f"For {count} of {reasons.total()} paths, {reason}."
+        for reason, count in sorted(reasons.items())
+        if reason
     )
 
 

@@ -14,12 +14,16 @@ Report = Callable[[float], None]
 
 
 def run_task(task: Task, store: CellStore, report: Report = lambda share: None) -> None:
-    cell = task.jobs[0].cell
-    engine = engine_class(cell.engine, cell, cell.device)(task.batch())
-    checkpoint = None
+    cell, checkpoint = task.jobs[0].cell, None
     if isinstance(store, FolderStore):
         checkpoint = Checkpoint(store.checkpoint_path(task.key))
-    arrays = simulate(engine, checkpoint, report)
+    if task.jobs[0].theory:
+        from dropsde.runner.slow_flow import follow_slow_flow  # scipy's solvers are slow to import.
+
+        arrays = follow_slow_flow(task)
+    else:
+        engine = engine_class(cell.engine, cell, cell.device)(task.batch())
+        arrays = simulate(engine, checkpoint, report)
     for position, job in enumerate(task.jobs):
         store.save(
             job.key, task.replicas, {name: array[position] for name, array in arrays.items()}

@@ -8,7 +8,7 @@ from functools import cached_property
 from dropsde.data.source import load_data
 from dropsde.engines.choice import choose
 from dropsde.scenario import Cell
-from dropsde.scenario.noise import NO_NOISE
+from dropsde.scenario.noise import NO_NOISE, Gaussian
 
 # Raise this when the same settings give other numbers, so that stored cells are not reused.
 NUMERICS_VERSION = 1
@@ -20,15 +20,29 @@ class Job:
 
     cell: Cell
     variance: float = 0.0
+    # The name of a slow-flow baseline, which is computed and not simulated.
+    theory: str = ""
 
     @classmethod
     def noisy(cls, cell: Cell) -> "Job":
+        cell = cell.in_real_time()
         if cell.noise.variance == 0 and not cell.noise.correlated:
             cell = cell.model_copy(update={"noise": NO_NOISE})
-        return cls(_placed(cell))
+        by_default = cell.model_copy(
+            update={"noise": cell.noise.model_copy(update={"per": "auto"})}
+        )
+        return cls(
+            _placed(by_default if by_default.noise_per_example == cell.noise_per_example else cell)
+        )
 
     @classmethod
     def baseline(cls, name: str, cell: Cell) -> "Job":
+        cell = cell.in_real_time()
+        if name in ("katzenberger", "limit"):
+            averaged = Gaussian(kind="gaussian", sigma=cell.noise.variance**0.5)
+            exact = {"precision": "float64", "engine": "torch", "device": "cpu"}
+            noise = cell.noise if name == "limit" else averaged
+            return cls(cell.model_copy(update=exact | {"noise": noise}), theory=name)
         # Without noise there is no SDE to integrate.
         engine = "torch" if cell.engine == "torchsde" else cell.engine
         quiet = _placed(cell.model_copy(update={"noise": NO_NOISE, "engine": engine}))
@@ -42,7 +56,7 @@ class Job:
         if self.cell.data:
             where = {"path": None, "name": None, "columns": None, "decimal": None}
             settings["data"] |= where | {"checksum": load_data(self.cell.data).checksum}
-        return digest([NUMERICS_VERSION, settings, self.variance])
+        return digest([NUMERICS_VERSION, settings, self.variance, self.theory])
 
 
 def digest(value: object) -> str:

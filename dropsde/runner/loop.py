@@ -7,6 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from dropsde.engines.base import Engine
+from dropsde.engines.batch import State
 from dropsde.runner.checkpoint import Checkpoint
 from dropsde.runner.recording import Recording
 from dropsde.simd.vector import padded
@@ -45,6 +46,12 @@ def simulate(
             checkpoint.save_if_due(state, recording)
         report(state.step / batch.schedule.steps)
     return recording.finish(state)
+
+
+def advance_to(engine: Engine, state: State, step: int) -> None:
+    """Advance without recording, for the short experiments that analyses make."""
+    while state.step < step:
+        engine.advance(state, max(1, min(_longest_block(engine), step - state.step)))
 
 
 def _longest_block(engine: Engine) -> int:

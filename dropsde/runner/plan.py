@@ -21,6 +21,7 @@ from dropsde.scenario.schedule import Schedule
 
 # Larger batches are no faster on a CPU, and an interruption would catch more of them unfinished.
 CPU_BATCH_BYTES = 2**27
+MAX_HESSIAN_PARAMETERS = 256
 T = TypeVar("T")
 
 
@@ -45,6 +46,9 @@ class Footprint:
         )
         masks = (schedule.examples_per_step or 1) if job.cell.noise_per_example else 1
         working = model.working_values + masks * model.width
+        if job.theory:
+            # A Hessian takes a copy of the path for each parameter; a large model is declined.
+            working *= model.size if model.size <= MAX_HESSIAN_PARAMETERS else 1
         itemsize = model.dtype.itemsize
         return cls(schedule, model.size, working * itemsize, recorded * itemsize, model.extents)
 
@@ -122,10 +126,11 @@ class Plan:
     def _batch_key(self, job: Job) -> Hashable:
         """Equal for jobs that differ only in their noise levels and their speed."""
         cell = job.cell
-        dynamics = cell.dynamics.model_copy(update={cell.dynamics.speed_key: 1.0})
-        rest = cell.model_copy(update={"noise": None, "dynamics": dynamics})
+        rest = cell.with_dynamics(**{cell.dynamics.speed_key: 1.0}).model_copy(
+            update={"noise": None}
+        )
         noise = cell.noise.law, cell.noise.correlated, cell.noise_per_example
-        return rest, noise, self.footprints[job].schedule, job.variance > 0
+        return rest, noise, self.footprints[job].schedule, job.variance > 0, job.theory
 
     def _split(self, jobs: list[Job], replicas: tuple[int, ...]) -> Iterable[Task]:
         footprint, device = self.footprints[jobs[0]], jobs[0].cell.device

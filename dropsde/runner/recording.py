@@ -6,8 +6,8 @@ from torch import Tensor
 
 from dropsde.engines.batch import Batch, State
 
-# A loss this many times its start is a blow-up that has merely not overflowed yet.
-_BLOW_UP = 1e8
+# A loss this many times its start, or this many times 1, is a blow-up that has merely not overflowed yet.
+BLOW_UP = 1e4
 
 
 class Recording:
@@ -35,7 +35,7 @@ class Recording:
             on_device["position"] = model.position(weights)
         measured = self._to_host(on_device)
         start = self.arrays["loss"][:, :, 0] if snapshot else measured["loss"]
-        bounded = measured["loss"] / _BLOW_UP <= np.maximum(start, 1)
+        bounded = measured["loss"] / BLOW_UP <= np.maximum(start, 1)
         diverged = self.arrays["diverged"]
         diverged |= ~(finite.cpu().numpy() & bounded & np.isfinite(measured["loss"]))
         for name, values in measured.items():

@@ -51,6 +51,23 @@ class Cell(Settings):
             return self.batch_size is not None
         return self.noise.per == "example"
 
+    @property
+    def slow_rate(self) -> float:
+        """Slow time per unit of time."""
+        return self.dynamics.speed * self.noise.variance
+
+    def with_dynamics(self, **changes: object) -> Self:
+        return self.model_copy(update={"dynamics": self.dynamics.model_copy(update=changes)})
+
+    def in_real_time(self) -> Self:
+        """The cell with its length spelled out, as its baselines need, whose noise is gone."""
+        if self.dynamics.slow_duration is None:
+            return self
+        length = self.dynamics.slow_duration / self.slow_rate
+        if isinstance(self.dynamics, Flow):
+            return self.with_dynamics(slow_duration=None, duration=length)
+        return self.with_dynamics(slow_duration=None, steps=max(1, round(length)))
+
     @field_validator("device", mode="before")
     @classmethod
     def _read_device(cls, device: object) -> str:
@@ -74,12 +91,15 @@ class Cell(Settings):
 
     @model_validator(mode="after")
     def _run_is_finite(self) -> Self:
-        if isinstance(flow := self.dynamics, Flow):
+        if (slow := self.dynamics.slow_duration) and self.slow_rate * MAX_STEPS < slow:
+            problem = "slow time needs noise with a variance well above 0. Give the real length."
+            raise ScenarioError(problem, "dynamics.slow_duration")
+        if isinstance(flow := self.in_real_time().dynamics, Flow):
             rates = {"dynamics.dt": 1 / flow.dt}
             if self.noise.correlated:
                 rates["noise.gamma"] = 2 * self.noise.decay_rate
             for key, steps_per_time in rates.items():
-                if flow.duration * steps_per_time > MAX_STEPS:
+                if (flow.duration or 0) * steps_per_time > MAX_STEPS:
                     problem = f"this needs over {MAX_STEPS:.0e} steps. Shorten dynamics.duration."
                     raise ScenarioError(problem, key)
         return self

@@ -16,6 +16,12 @@ class Dynamics(Family):
     speed_key: ClassVar[str]
     step_key: ClassVar[str]
 
+    slow_duration: Positive | None = None
+
+    @property
+    def length_key(self) -> str:
+        return next(key for key in self.alternatives if getattr(self, key) is not None)
+
     @property
     def speed(self) -> float:
         """The weights move by `speed * gradient` per unit of time."""
@@ -25,10 +31,11 @@ class Dynamics(Family):
 class Flow(Dynamics):
     speed_key = "rate"
     step_key = "dt"
+    alternatives = ("duration", "slow_duration")
 
     rate: Positive = 1.0
     dt: Positive
-    duration: Positive
+    duration: Positive | None = None
     method: Literal["euler", "heun"] = "euler"
 
 
@@ -40,7 +47,7 @@ class Decay(Settings):
 class Descent(Dynamics):
     speed_key = "lr"
     step_key = "lr"
-    alternatives = ("steps", "epochs")
+    alternatives = ("steps", "epochs", "slow_duration")
 
     lr: Positive
     steps: Count | None = None

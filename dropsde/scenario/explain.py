@@ -42,6 +42,8 @@ def _explain(finding: ErrorDetails) -> ScenarioError:
         problem = "has too few values. Add some."
     elif needed := _NEEDS.get(finding["type"].partition("_")[0]):
         problem = f"needs {needed}, not {given}."
+        if isinstance(finding["input"], list) and "number" in needed:
+            problem += " To run several values, put the key under sweep."
     else:
         problem = f"{finding['msg'].replace('Input should', 'must')}, not {given}."
     return ScenarioError(problem, ".".join(path))

@@ -74,7 +74,6 @@ class Factorization(ModelSettings):
         "rmse_gap": Measurement("test minus training RMSE"),
         "recovery_error": Measurement("recovery error", log_scale=True),
         "largest_row_norm": Measurement("largest row norm"),
-        "matrix_shape": Measurement("rows and columns", ("side",), evolves=False),
         "least_frequency": Measurement("least sampling probability", evolves=False),
     }
 

@@ -5,15 +5,23 @@ import json
 import math
 from collections import Counter
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import reduce
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from dropsde.errors import ScenarioError, suggest
+from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.explain import explained
-from dropsde.scenario.overrides import accepts, is_within, known_keys, leaves, merged
+from dropsde.scenario.overrides import (
+    accepts,
+    is_within,
+    known_keys,
+    leaves,
+    merged,
+    takes_whole_numbers,
+)
 from dropsde.scenario.settings import Block, Number, Settings, Whole
 
 MAX_CELLS = 20_000
@@ -71,6 +79,18 @@ def _read_axis(values: Any) -> object:
 class Grid(Settings):
     sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1), BeforeValidator(_read_axis)]]
     cases: dict[str, Annotated[Block, BeforeValidator(lambda case: {} if case is None else case)]]
+
+    @classmethod
+    def of(cls, document: Block) -> Self:
+        blocks = {
+            key: {} if document.get(key) is None else document[key] for key in cls.model_fields
+        }
+        grid = cls.model_validate(blocks)
+        cells = [merged(Cell, document, case) for case in grid.cases.values()] or [document]
+        for key, values in blocks["sweep"].items():
+            if is_range(values) and any(takes_whole_numbers(Cell, cell, key) for cell in cells):
+                grid.sweep[key] = tuple(dict.fromkeys(map(round, grid.sweep[key])))
+        return grid
 
     @field_validator("sweep", mode="before")
     @classmethod
@@ -157,7 +177,9 @@ class Grid(Settings):
         parent, _, name = key.rpartition(".")
         siblings = [other for other in known if other.rpartition(".")[0] == parent]
         namesakes = [other for other in known if other.endswith(f".{name}")]
-        remedy = suggest(key, namesakes or siblings or known)
+        close = namesakes or get_close_matches(key, siblings or known, cutoff=0.85)
+        remedy = f"Remove it, as --set sweep.{key}=null does."
+        remedy = f"Did you mean '{close[0]}'?" if close else remedy
         return ScenarioError(f"no cell has this setting to sweep. {remedy}", f"sweep.{key}")
 
     def _dimension_names(self, cells: list[Cell]) -> dict[str, str]:

@@ -1,13 +1,16 @@
 """Reading a scenario file, with errors that name the file and the line."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from dropsde.errors import ScenarioError
+from dropsde.scenario.assignment import overridden
 from dropsde.scenario.origin import Origin
-from dropsde.scenario.scenario import Scenario, overridden, plain
+from dropsde.scenario.plain import plain
+from dropsde.scenario.scenario import Scenario
 from dropsde.scenario.yaml_text import Document
 
 MAX_BYTES = 2**20
@@ -20,7 +23,7 @@ def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
         with Path(path).open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
-        remedy = "Check the path; `dropsde scenarios` lists the bundled ones."
+        remedy = "Check the path, or copy a bundled scenario here with `dropsde scenarios NAME`."
         raise ScenarioError(f"{error.strerror}. {remedy}", place=source) from None
     if len(text) > MAX_BYTES:
         raise ScenarioError("is over 1 MiB, the limit for a scenario. Shorten it.", place=source)
@@ -64,5 +67,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         source = f"--set {assignment}"
         if not (equals and key.strip() and text.strip()):
             raise ScenarioError("write KEY=VALUE, such as noise.sigma=0.5.", place=source)
+        if re.fullmatch(r"[\d.eE+-]+(, ?[\d.eE+-]+)+", text.strip()):
+            raise ScenarioError(f"write a decimal point, or a list as [{text}].", place=source)
         overrides[key.strip()] = Document(text, source).value
     return overrides

@@ -29,6 +29,10 @@ COMMON_MEASUREMENTS = {
     "examples": Measurement("training examples", evolves=False),
     "diverged": Measurement("diverged", evolves=False),
 }
+BOUND_MEASUREMENTS = {
+    "amplitude_sum": Measurement("sum of the units' root mean square outputs", evolves=False),
+    "whitened_input_norm": Measurement("norm of the whitened inputs", evolves=False),
+}
 
 
 class ModelSettings(Family):

@@ -45,6 +45,14 @@ def known_keys(family: type[Settings], block: Block) -> Iterator[str]:
             yield from (f"{name}.{key}" for key in inner)
 
 
+def takes_whole_numbers(family: type[Settings], block: Block, key: str) -> bool:
+    settings = family.variant(block)
+    name, _, rest = key.partition(".")
+    if rest and (nested := settings.nested(name)):
+        return takes_whole_numbers(nested, _as_block(nested, block.get(name)), rest)
+    return int in settings.types_of(key)
+
+
 def leaves(block: Block) -> Block:
     """The values of a nested block by their dotted keys."""
     found: Block = {}

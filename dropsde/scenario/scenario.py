@@ -1,6 +1,5 @@
 """A whole experiment: a grid of cells, with its replicas, baselines and analyses."""
 
-import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Self
@@ -9,15 +8,28 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario import yaml_text
+from dropsde.scenario.assignment import overridden
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.explain import explained
-from dropsde.scenario.grid import Axis, Grid, Index, is_range
+from dropsde.scenario.grid import Axis, Grid, Index
 from dropsde.scenario.origin import Origin
 from dropsde.scenario.overrides import accepts, leaves, merged
+from dropsde.scenario.plain import plain
 from dropsde.scenario.settings import Block, Whole, read_word
 
-BASELINES = ("noiseless", "averaged")
-ANALYSES = ("early_stopping", "noise", "torchsde")
+BASELINES = ("noiseless", "averaged", "katzenberger", "limit")
+ANALYSES = (
+    "regularizer",
+    "long_run",
+    "rate",
+    "small_noise",
+    "early_stopping",
+    "bounds",
+    "settled",
+    "step",
+    "noise",
+    "torchsde",
+)
 
 
 def _words(options: tuple[str, ...]) -> BeforeValidator:
@@ -41,16 +53,18 @@ class Scenario(Cell):
 
     _axes: tuple[Axis, ...] = PrivateAttr()
     _cells: dict[Index, Cell] = PrivateAttr()
+    _expanded_from: Block = PrivateAttr()
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
     def __init__(self, /, **document: Any) -> None:
         document = plain(document)
         with explained():
             self.refuse_unknown_keys(document)
-            grid = _grid(document)
+            grid = Grid.of(document)
             axes, cells = grid.expand(_cell_keys(document))
             super().__init__(**_completed(document, grid) | dict(grid))
         self._axes, self._cells = axes, cells
+        self._expanded_from = self.model_dump(exclude_none=True)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -73,6 +87,11 @@ class Scenario(Cell):
         """A copy with dotted keys set, as `--set` sets them."""
         return type(self)(**overridden(self.model_dump(exclude_none=True), changes))
 
+    def revalidated(self) -> Self:
+        """Itself, unless `model_copy` or an edit of `sweep` has left its cells behind."""
+        document = self.model_dump(exclude_none=True, warnings=False)
+        return self if document == self._expanded_from else type(self)(**document)
+
     def locating_errors(self) -> AbstractContextManager[None]:
         """Within this, an error about a key gains the file and line that the key came from."""
         return self._origin.locating_errors()
@@ -82,48 +101,6 @@ class Scenario(Cell):
         document = self.model_dump(mode="json", exclude_none=True)
         # A null inside a case or a sweep is an override, and stays.
         return yaml_text.write(document | plain({"sweep": self.sweep, "cases": self.cases}))
-
-
-def overridden(document: Block, changes: Mapping[str, Any]) -> Block:
-    """`document` with `changes` applied over its base, its cases and its sweep."""
-    document = plain(document)
-    for key, value in plain(dict(changes)).items():
-        with explained():
-            document = _set(document, key, value)
-    return document
-
-
-def _set(document: Block, key: str, value: Any) -> Block:
-    section, _, rest = key.partition(".")
-    if key in Scenario.model_fields.keys() - Cell.model_fields.keys():
-        return document | {key: value}
-    grid = _grid(document)
-    sweep, cases = dict(grid.sweep), dict(grid.cases)
-    if section == "sweep":
-        return document | {"sweep": sweep | {rest: value}}
-    if section == "cases":
-        name, _, inner = rest.partition(".")
-        case = cases.get(name, {}) | {inner: value} if inner else value
-        return document | {"cases": cases | {name: case}}
-
-    for swept, leaf in ({key: value} if key in sweep else leaves({key: value})).items():
-        if swept in sweep:
-            if isinstance(leaf, list) or is_range(leaf):
-                return document | {"sweep": sweep | {swept: leaf}}
-            sweep[swept] = (leaf,)
-    # A case may lack the key, as it may lack a swept one. If all do, validation says so.
-    takers = [name for name in cases if accepts(Cell, merged(Cell, document, cases[name]), key)]
-    for name in takers:
-        if any(typed.partition(".")[0] == section for typed in cases[name]):
-            cases[name] = {k: v for k, v in cases[name].items() if k != key} | {key: value}
-    if accepts(Cell, document, key) or not (takers or key in sweep):
-        document = merged(Scenario, document, {key: value})
-    return document | {"sweep": sweep, "cases": cases}
-
-
-def _grid(document: Block) -> Grid:
-    blocks = {key: document.get(key) for key in Grid.model_fields}
-    return Grid.model_validate({k: {} if block is None else block for k, block in blocks.items()})
 
 
 def _cell_keys(document: Block) -> Block:
@@ -140,30 +117,5 @@ def _completed(document: Block, grid: Grid) -> Block:
         document = {"data": first["data"]} | document
     for key, values in grid.sweep.items():
         if "." in key and accepts(Cell, document, key) and key not in leaves(document):
-            document = merged(Scenario, document, {key: values[0]})
+            document = merged(Cell, document, {key: values[0]})
     return document
-
-
-def plain(value: Any, path: str = "") -> Any:
-    """Plain lists and dicts, with every key in lower case except the names of cases."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, list | tuple | range):
-        return [plain(item, path) for item in value]
-    if hasattr(value, "model_dump"):
-        value = value.model_dump(exclude_none=True)
-    if not isinstance(value, Mapping):
-        return value
-    block: Block = {}
-    for typed, item in value.items():
-        key = (
-            str(typed)
-            if path == "cases." or str(typed).startswith("cases.")
-            else str(typed).lower()
-        )
-        if key in block:
-            raise ScenarioError("is given twice. Remove one.", path + key)
-        block[key] = plain(item, f"{path}{key}.")
-    return block

@@ -35,7 +35,9 @@ class Schedule:
 
     @classmethod
     def of(cls, cell: Cell, examples: int | None) -> Self:
+        cell = cell.in_real_time()
         if isinstance(flow := cell.dynamics, Flow):
+            assert flow.duration
             steps = _pieces(flow.duration, flow.dt)
             decay = cell.noise.decay_rate * flow.duration / steps
             substeps = _pieces(decay, MAX_DECAY_PER_STEP) if cell.noise.correlated else 1

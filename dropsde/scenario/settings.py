@@ -2,7 +2,8 @@
 
 import re
 from pkgutil import resolve_name
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -54,14 +55,19 @@ class Settings(BaseModel):
         return cls
 
     @classmethod
+    def types_of(cls, key: str) -> list[Any]:
+        """The types that `key` may have."""
+        annotation = cls.model_fields[key].annotation if key in cls.model_fields else None
+        options = (
+            get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+        )
+        return [get_args(each)[0] if get_origin(each) is Annotated else each for each in options]
+
+    @classmethod
     def nested(cls, key: str) -> "type[Settings] | None":
         """The class of the block under `key`, if a block belongs there."""
-        annotation = cls.model_fields[key].annotation if key in cls.model_fields else None
-        for option in (annotation, *get_args(annotation)):
-            option = get_args(option)[0] if get_origin(option) is Annotated else option
-            if isinstance(option, type) and issubclass(option, Settings):
-                return option
-        return None
+        classes = (each for each in cls.types_of(key) if isinstance(each, type))
+        return next((each for each in classes if issubclass(each, Settings)), None)
 
     @classmethod
     def refuse_unknown_keys(cls, block: Block) -> None:
@@ -83,11 +89,8 @@ class Settings(BaseModel):
         cls.refuse_unknown_keys(block)
         block = dict(block)
         for key, value in block.items():
-            annotation = cls.model_fields[key].annotation
-            words = [
-                each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal
-            ]
-            if words and value is not None and len(get_args(words[0])) > 1:
+            words = [each for each in cls.types_of(key) if get_origin(each) is Literal]
+            if words and value is not None and float not in cls.types_of(key):
                 block[key] = read_word(value, get_args(words[0]), key)
         return block
 

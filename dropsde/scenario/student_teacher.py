@@ -12,7 +12,12 @@ from pydantic import (
 )
 
 from dropsde.errors import ScenarioError
-from dropsde.scenario.model import COMMON_MEASUREMENTS, Measurement, ModelSettings
+from dropsde.scenario.model import (
+    BOUND_MEASUREMENTS,
+    COMMON_MEASUREMENTS,
+    Measurement,
+    ModelSettings,
+)
 from dropsde.scenario.settings import Count, Matrix, Number, Positive, Settings
 
 
@@ -37,16 +42,20 @@ class StudentInit(Settings):
 
 class StudentTeacher(ModelSettings):
     implementation = "dropsde.models.student_teacher:StudentTeacherModel"
-    measurements: ClassVar[dict[str, Measurement]] = COMMON_MEASUREMENTS | {
-        "weights": Measurement("student weights", ("unit", "dim")),
-        "eta": Measurement("noise", ("unit",)),
-        "teacher_weights": Measurement("teacher weights", ("teacher", "dim"), evolves=False),
-        "norm_spread": Measurement("spread of norms (std / mean)"),
-        "teacher_angle": Measurement("angle to the teacher (degrees)"),
-        "units_per_teacher": Measurement("units per teacher", ("teacher",)),
-        "dead_fraction": Measurement("dead fraction"),
-        "displacement": Measurement("relative displacement", log_scale=True),
-    }
+    measurements: ClassVar[dict[str, Measurement]] = (
+        COMMON_MEASUREMENTS
+        | BOUND_MEASUREMENTS
+        | {
+            "weights": Measurement("student weights", ("unit", "dim")),
+            "eta": Measurement("noise", ("unit",)),
+            "teacher_weights": Measurement("teacher weights", ("teacher", "dim"), evolves=False),
+            "norm_spread": Measurement("spread of norms (std / mean)"),
+            "teacher_angle": Measurement("angle to the teacher (degrees)"),
+            "units_per_teacher": Measurement("units per teacher", ("teacher",)),
+            "dead_fraction": Measurement("dead fraction"),
+            "displacement": Measurement("relative displacement", log_scale=True),
+        }
+    )
     headline = ("norm_spread", "regularizer", "loss", "test_loss", "teacher_angle")
 
     dim: Count = 2

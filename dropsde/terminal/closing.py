@@ -6,10 +6,9 @@ import pandas as pd
 import xarray as xr
 
 from dropsde.results.summary import summary
-from dropsde.results.tree import findings_of, headline_of, scenario_of
+from dropsde.results.tree import headline_of, scenario_of, verdicts_of
 
 MAX_ROWS = 40
-_MARKS = {"pass": "ok", "warn": "WARNING", "note": "note"}
 
 
 def closing_text(results: xr.DataTree) -> str:
@@ -26,11 +25,7 @@ def closing_text(results: xr.DataTree) -> str:
     ]
     if len(table) > MAX_ROWS:
         lines.append(f"... and {len(table) - MAX_ROWS} more cells")
-    verdicts = [
-        f"{_MARKS[found.attrs['status']]:<9}{found.attrs['title']}: {found.attrs['verdict']}"
-        for found in findings_of(results).values()
-    ]
-    verdicts += [f"{'PROBLEM':<9}{line}" for line in results.attrs["problems"].splitlines()]
+    verdicts = [f"{each.mark:<9}{each.title}: {each.text}" for each in verdicts_of(results)]
     return "\n".join([*lines, "", *verdicts] if verdicts else lines)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dropsde.engines.choice import choose
 from dropsde.results import NOISY
 from dropsde.runner.plan import Plan, in_units
+from dropsde.runner.stability import stable_step
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.schedule import MAX_DECAY_PER_STEP
 
@@ -23,6 +24,24 @@ def describe_plan(plan: Plan) -> str:
         "time scales": _time_scales(plan),
     }
     return aligned(lines)
+
+
+def describe_stability(plan: Plan) -> str:
+    """By the cell that is nearest its limit, among the first and the last few."""
+    jobs = list(dict.fromkeys(plan.jobs[NOISY].values()))
+    limits = {job: stable_step(job) for job in dict.fromkeys(jobs[:4] + jobs[-4:])}
+    steps = {
+        job: plan.footprints[job].schedule.dt
+        if isinstance(job.cell.dynamics, Flow)
+        else job.cell.dynamics.speed
+        for job in limits
+    }
+    job = max(limits, key=lambda job: steps[job] / limits[job])
+    key = job.cell.dynamics.step_key
+    text = f"{key} {steps[job]:.3g} against a limit of about {limits[job]:.2g} at the start"
+    return aligned(
+        {"stability": text + (f"; lower dynamics.{key}" if steps[job] > limits[job] else "")}
+    )
 
 
 def aligned(lines: dict[str, str]) -> str:
@@ -50,8 +69,7 @@ def _time_scales(plan: Plan) -> str:
     text = f"the run lasts {span((schedule.duration for _, schedule in runs), 'g')}"
     if memories := [1 / cell.noise.decay_rate for cell, _ in runs if cell.noise.correlated]:
         text += f"; the noise forgets in {span(memories)}"
-    rates = [cell.dynamics.speed * cell.noise.variance for cell, _ in runs]
-    if slow_times := [1 / rate for rate in rates if rate]:
+    if slow_times := [1 / cell.slow_rate for cell, _ in runs if cell.slow_rate]:
         text += f"; one slow time is {span(slow_times)}"
     return text
 

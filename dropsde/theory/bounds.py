@@ -1,8 +1,9 @@
 """Generalization bounds, each with how far it can be trusted. R is free of the variance."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Standing = Literal["valid", "up to constants", "as stated, known to fail"]
 
@@ -58,3 +59,89 @@ def completion_bound(
 
 def _confidence(examples: int, delta: float) -> float:
     return math.sqrt(math.log(2 / delta) / (2 * examples))
+
+
+def rademacher_as_stated(*, regularizer: float, width: int, examples: int, outputs: int) -> Bound:
+    """Lemma 1 of the same paper. Its proof swaps a supremum and an expectation."""
+    terms = {"complexity": math.sqrt(width * regularizer / examples)}
+    return Bound(
+        "Lemma 1", "as stated, known to fail", terms, {"there is one output": outputs == 1}
+    )
+
+
+def network_bound(
+    *,
+    regularizer: float,
+    width: int,
+    examples: int,
+    outputs: int,
+    largest_label: float,
+    delta: float = 0.05,
+) -> Bound:
+    """Theorem 2 of the same paper, which rests on Lemma 1."""
+    capacity = 2 * regularizer * width
+    scale = 1 + math.sqrt(capacity)
+    return Bound(
+        "Theorem 2",
+        "as stated, known to fail",
+        {
+            "complexity": scale * math.sqrt(capacity / examples),
+            "confidence": scale**2 * _confidence(examples, delta),
+        },
+        {"there is one output": outputs == 1, "labels lie in [-1, 1]": largest_label <= 1},
+    )
+
+
+def two_layer_bound(
+    *,
+    amplitude_sum: float,
+    whitened_input_norm: float,
+    examples: int,
+    largest_label: float,
+    symmetric_inputs: bool | None,
+    delta: float = 0.05,
+) -> Bound:
+    """For a two-layer ReLU network with one output and no biases, clipped to [-1, 1].
+
+    `amplitude_sum` is the sum of the units' root mean square outputs.
+    """
+    complexity = 16 * math.sqrt(2) * amplitude_sum * whitened_input_norm / examples
+    return Bound(
+        "Two-layer ReLU",
+        "valid",
+        {"complexity": complexity, "confidence": 12 * _confidence(examples, delta)},
+        {
+            "labels lie in [-1, 1]": largest_label <= 1,
+            "the inputs are symmetric": symmetric_inputs,
+            "the level was fixed before training": False,
+        },
+    )
+
+
+def relu_network_bounds(
+    measured: Mapping[str, Any],
+    width: int,
+    outputs: int,
+    largest_label: float,
+    symmetric_inputs: bool | None,
+) -> list[Bound]:
+    """Those that apply to one path's measurements. Only two-layer networks have whitened inputs."""
+    examples = round(measured["examples"])
+    shared = {
+        "regularizer": measured["regularizer"],
+        "width": width,
+        "examples": examples,
+        "outputs": outputs,
+    }
+    bounds = [rademacher_as_stated(**shared), network_bound(**shared, largest_label=largest_label)]
+    if math.isfinite(measured.get("whitened_input_norm", math.nan)):
+        norms = {name: measured[name] for name in ("amplitude_sum", "whitened_input_norm")}
+        bounds.append(
+            two_layer_bound(
+                **norms,
+                examples=examples,
+                largest_label=largest_label,
+                symmetric_inputs=symmetric_inputs,
+            )
+        )
+    return bounds

@@ -54,3 +54,10 @@ def test_plot_redraws_from_the_folder_and_animates(tmp_path):
     assert (tmp_path / "figures/trajectories.pdf").read_bytes().startswith(b"%PDF")
     with Image.open(tmp_path / "figures/trajectories.gif") as animation:
         assert animation.n_frames == 5
+
+
+def test_a_selection_from_the_results_is_drawn_by_its_labels():
+    results = run(sweep={"noise.gamma": [10, 1, 0.1], "noise.sigma": [1, 0.5]})
+    line = dropsde.plot(results.sel(gamma=[0.1, 10], sigma=0.5))["final_values"].axes[0].lines[0]
+    expected = last(results["norm_spread"]).sel(gamma=[0.1, 10], sigma=0.5).mean("replica")
+    assert_close(line.get_xydata().T, [[0.1, 10], expected])

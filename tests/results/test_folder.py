@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 
 import dropsde
-from tests.helpers import BERNOULLI, DESCENT, assert_close, last, run
+from tests.helpers import BERNOULLI, DESCENT, assert_close, command, last, run
 
 GRID = {"noise.gamma": [0.1, 1], "noise.sigma": [0.25, 0.5, 1]}
 
@@ -89,3 +89,13 @@ def test_damaged_and_newer_files_get_a_message(tmp_path):
     (tmp_path / "results.nc").write_bytes(b"junk")
     with pytest.raises(dropsde.InputError, match="damaged"):
         dropsde.open_results(tmp_path)
+
+
+def test_figures_stay_for_as_long_as_they_show_the_results(tmp_path):
+    run(tmp_path)
+    command("plot", tmp_path)
+    (tmp_path / "figures/mine.png").touch()
+    run(tmp_path)
+    assert (tmp_path / "figures/trajectories.png").exists()
+    run(tmp_path, replicas=3)
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["mine.png"]

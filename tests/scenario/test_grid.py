@@ -115,3 +115,42 @@ def test_decay_counts_in_the_unit_of_the_runs_length():
     }
     schedule = Schedule.of(scenario(model=student(samples=10), dynamics=descent), 10)
     assert (schedule.steps, schedule.decay_every) == (9, 6)
+
+
+def test_a_block_override_sets_each_of_its_keys():
+    swept = scenario(cases=CASES, sweep={"noise.gamma": [1, 2], "noise.sigma": [1, 2]})
+    changed = swept.override({"noise": {"gamma": [3, 4], "sigma": 0.1}})
+    assert [axis.labels for axis in changed.axes[:2]] == [(3, 4), (0.1,)]
+    assert scenario().override({"noise": BERNOULLI}).noise == scenario(noise=BERNOULLI).noise
+
+
+@pytest.mark.parametrize(
+    ("sweep", "changes"),
+    [
+        ({"noise": [OU, BERNOULLI]}, {"noise.sigma": 1}),
+        ({"model.teacher.units": [1, 2]}, {"model.teacher.angles": [0]}),
+    ],
+)
+def test_an_override_that_the_sweep_would_undo_is_refused(sweep, changes):
+    with pytest.raises(dropsde.InputError, match="would undo this"):
+        scenario(sweep=sweep).override(changes)
+    assert not scenario(sweep=sweep).override({f"sweep.{next(iter(sweep))}": None} | changes).axes
+
+
+def test_a_range_over_whole_numbers_is_rounded():
+    widths = {"from": 10, "to": 100, "points": 3, "spacing": "log"}
+    assert scenario(sweep={"model.width": widths}).axes[0].labels == (10, 32, 100)
+
+
+def test_a_copy_with_other_settings_runs_those_settings():
+    copy = scenario().model_copy(update={"seed": 5})
+    losses = (dropsde.run(each, quiet=True)["loss"] for each in (copy, scenario(seed=5)))
+    assert np.array_equal(*losses)
+
+
+@pytest.mark.parametrize(
+    "dynamics", [{"kind": "flow", "dt": 1, "rate": 0.1}, {"kind": "descent", "lr": 0.1}]
+)
+def test_a_duration_in_slow_time_scales_with_the_variance(dynamics):
+    swept = scenario(dynamics=dynamics | {"slow_duration": 2}, sweep={"noise.sigma": [0.5, 1]})
+    assert [Schedule.of(cell, None).duration for cell in swept.cells.values()] == [80, 20]

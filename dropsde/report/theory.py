@@ -1,0 +1,175 @@
+"""Figures that hold the runs against theory."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from dropsde.report.curves import band, curves
+from dropsde.report.finals import error_bars
+from dropsde.report.pages import Page, at, constant_along
+from dropsde.report.style import DASHES, MUTED, key, legend_below, log_y_if_wide, panels
+from dropsde.results.statistics import healthy, interval
+from dropsde.results.tree import scenario_of, strength_axis
+
+_SPECTRUM = "#e5e7eb"
+
+
+def estimate(found: xr.Dataset, name: str) -> xr.Dataset:
+    return xr.Dataset(
+        {"mean": found[name], "low": found[f"{name}_low"], "high": found[f"{name}_high"]}
+    )
+
+
+def regularization_rate(page: Page) -> Figure | None:
+    """The measured rate through its prediction, with the Hessian's spectrum on the gamma axis."""
+    page = page.thinned(5, 20)
+    found = page.finding("rate")
+    if found is None or not page.columns.axis or found["measured"].isnull().all():
+        return None
+    figure, ((axes,),) = panels(1, 1, (4.6, 2.8))
+    x = page.columns.as_x_axis(axes)
+    handles: list[Artist] = []
+    shared = constant_along(found["predicted"].round(6), "page_row")
+    for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
+        error_bars(axes, x, estimate(found, "measured").isel(page_row=row), colour, joined=False)
+        if row == 0 or not shared:
+            predicted = found["predicted"].isel(page_row=row)
+            style = "-" if page.columns.numeric else "_"
+            axes.plot(
+                x,
+                predicted,
+                style,
+                color="black" if shared else colour,
+                linewidth=0.9,
+                markersize=20,
+                zorder=1,
+            )
+        handles.append(key(label or "simulation", color=colour, marker="o", linestyle=""))
+    handles.append(key("theory, no fit", color="black", linewidth=0.9))
+    if "miss_of_limit" not in found or "miss_of_katzenberger" in found:
+        axes.axhline(1, color=MUTED, linestyle=DASHES["katzenberger"], linewidth=0.9)
+        handles.append(
+            key(
+                r"$\gamma \to \infty$", color=MUTED, linestyle=DASHES["katzenberger"], linewidth=0.9
+            )
+        )
+    if page.columns.axis.key == "noise.gamma" and "curvatures" in found:
+        marks = found["curvatures"].values
+        marks = np.unique(marks[np.isfinite(marks)])
+        axes.axvspan(marks[0], marks[-1], color=_SPECTRUM, linewidth=0, zorder=0)
+        axes.vlines(
+            marks, 0, 0.04, transform=axes.get_xaxis_transform(), color=MUTED, linewidth=0.8
+        )
+        handles.append(
+            Patch(color=_SPECTRUM, label="rate \N{MULTIPLICATION SIGN} Hessian spectrum")
+        )
+    # Error bars of runs too short to show a rate would dwarf the rest.
+    top = 1.25 * float(np.nanmax([found["predicted"].max(), 1]))
+    axes.set_ylim(max(axes.get_ylim()[0], -0.2), min(axes.get_ylim()[1], top))
+    axes.set_ylabel(f"relative {found.attrs['quantity']}")
+    legend_below(figure, handles, page.title)
+    return figure
+
+
+def slow_flow(page: Page) -> Figure | None:
+    """R along the run, through the slow flow at each gamma."""
+    if not page.baselines.keys() & {"limit", "katzenberger"}:
+        return None
+    return curves(page, ["regularizer"], size=(4.6, 2.8))
+
+
+def collapse(page: Page) -> Figure | None:
+    """R against slow time, a colour for each noise strength."""
+    strength = strength_axis(scenario_of(page.results))
+    if page.finding("small_noise") is None or strength not in (page.rows.axis, page.columns.axis):
+        return None
+    page = (page if page.rows.axis == strength else page.transposed()).thinned(6, 4)
+    wide = len(page.columns) == 1
+    figure, (grid,) = panels(1, len(page.columns), (4.6, 2.8) if wide else (2.2, 2.1), sharey=True)
+    estimates = interval(healthy(page.runs, "regularizer"))
+    for column, axes in enumerate(grid):
+        ends = []
+        for row, colour in enumerate(page.rows.colours):
+            if rate := page.cell(row, column).slow_rate:
+                curve = at(estimates, row, column)
+                band(axes, curve.assign_coords(time=curve["time"] * rate), colour)
+                ends.append(float(curve["time"].max()) * rate)
+        axes.set(
+            xlim=(0, min(ends, default=1)),
+            xlabel=r"slow time $s$",
+            title=page.columns.labels[column],
+        )
+    late = estimates.where(estimates["time"] >= 0.02 * estimates["time"].max("snapshot"))
+    low, high = (
+        float(late[part].fillna(late["mean"]).quantile(k)) for k, part in enumerate(("low", "high"))
+    )
+    if high > low:
+        grid[0].set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
+    grid[0].set_ylabel("regularizer $R$")
+    labelled = zip(page.rows.labels, page.rows.colours, strict=True)
+    legend_below(figure, [key(label, color=colour) for label, colour in labelled], page.title)
+    return figure
+
+
+def noisy_loss(page: Page) -> Figure | None:
+    """Late in the run: the loss, the noisy loss, and the L + vR that fixed weights would feel."""
+    page = page.thinned(4, 20)
+    tails, felt = page.finding("long_run"), page.finding("regularizer")
+    if (
+        tails is None
+        or felt is None
+        or not page.columns.axis
+        or page.columns.axis.key != "noise.gamma"
+    ):
+        return None
+    figure, (grid,) = panels(1, len(page.rows), sharey=True)
+    lines = {
+        "loss $L$": (estimate(tails, "tail_loss"), "#0072b2"),
+        r"noisy loss $L(w, \eta)$": (estimate(felt, "noisy_loss"), "#d55e00"),
+        "$L + vR$": (estimate(tails, "tail_objective"), MUTED),
+    }
+    for row, axes in enumerate(grid):
+        x = page.columns.as_x_axis(axes)
+        for values, colour in lines.values():
+            error_bars(axes, x, values.isel(page_row=row), colour, joined=True)
+        axes.set_title(page.rows.labels[row])
+    log_y_if_wide(
+        grid[0], [values["mean"].transpose("page_row", ...).values for values, _ in lines.values()]
+    )
+    grid[0].set_ylabel("mean over the last half")
+    legend_below(
+        figure,
+        [key(label, color=colour, marker="o") for label, (_, colour) in lines.items()],
+        page.title,
+    )
+    return figure
+
+
+def bounds(page: Page) -> Figure | None:
+    """The measured gap, and each bound with its standing."""
+    page = page.thinned(5, 20)
+    found = page.finding("bounds")
+    if found is None or not page.columns.axis:
+        return None
+    shown = {"measured gap\n(test minus training loss)": estimate(found, "gap")}
+    for name, standing in zip(
+        found["bound"].values,
+        found["standing"].values.reshape(-1, found.sizes["bound"])[0],
+        strict=True,
+    ):
+        shown[f"{name}\n({standing})"] = estimate(found, "value").sel(bound=name)
+    figure, (grid,) = panels(1, len(shown), (2.3, 2.2))
+    for axes, (title, values) in zip(grid, shown.items(), strict=True):
+        x = page.columns.as_x_axis(axes)
+        for row, colour in enumerate(page.rows.colours):
+            error_bars(axes, x, values.isel(page_row=row), colour, page.columns.numeric)
+        axes.set_title(title)
+    labelled = zip(page.rows.labels, page.rows.colours, strict=True)
+    legend_below(
+        figure,
+        [key(label, color=colour, marker="o") for label, colour in labelled if label],
+        page.title,
+    )
+    return figure

@@ -1,0 +1,89 @@
+"""What `--set KEY=VALUE` does: it overrides the file, its cases and its sweep."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dropsde.errors import ScenarioError
+from dropsde.scenario.cell import Cell
+from dropsde.scenario.explain import explained
+from dropsde.scenario.grid import Grid, is_range
+from dropsde.scenario.overrides import accepts, is_within, known_keys, leaves, merged
+from dropsde.scenario.plain import plain
+from dropsde.scenario.settings import Block
+
+_SCENARIO_KEYS = ("replicas", "baselines", "analyses", "sweep", "cases")
+
+
+def overridden(document: Block, changes: Mapping[str, Any]) -> Block:
+    document = plain(document)
+    with explained():
+        for key, value in plain(dict(changes)).items():
+            document = _set(document, key, value)
+    return document
+
+
+def _set(document: Block, key: str, value: Any) -> Block:
+    if key in _SCENARIO_KEYS:
+        return document | {key: value}
+    grid = Grid.of(document)
+    sweep: Block = dict(grid.sweep)
+    cases = dict(grid.cases)
+    section, _, rest = key.partition(".")
+    if section == "sweep":
+        axes = sweep | {rest: value}
+        return document | {"sweep": {name: axis for name, axis in axes.items() if axis is not None}}
+    if section == "cases":
+        typed, _, inner = rest.partition(".")
+        name = next(
+            (name for name in (typed, *cases) if name in cases and name.lower() == typed.lower()),
+            typed,
+        )
+        return document | {
+            "cases": cases | {name: cases.get(name, {}) | {inner: value} if inner else value}
+        }
+
+    if key in sweep and (isinstance(value, list) or is_range(value)):
+        return document | {"sweep": sweep | {key: value}}
+    if isinstance(value, dict) and value and key not in sweep:
+        # A block is its keys one by one, after its kind has replaced any block of another.
+        if "kind" in value:
+            document = _set_one(document, key, {"kind": value["kind"]}, grid)
+        for inner, item in value.items():
+            document = _set(document, f"{key}.{inner}", item)
+        return document
+    return _set_one(document, key, value, grid)
+
+
+def _set_one(document: Block, key: str, value: Any, grid: Grid) -> Block:
+    sweep, cases = dict(grid.sweep), dict(grid.cases)
+    blocks = {name: merged(Cell, document, case) for name, case in cases.items()}
+    if key in sweep:
+        sweep[key] = (value,)
+    for swept in sweep.keys() - {key}:
+        if is_within(key, swept) or _displaces(document, swept, key):
+            remedy = f"Remove that axis first, with --set sweep.{swept}=null."
+            raise ScenarioError(f"the sweep over {swept} would undo this. {remedy}", key)
+
+    # A case may lack the key, as it may lack a swept one.
+    takers = [name for name, block in blocks.items() if accepts(Cell, block, key)]
+    for name in takers:
+        if any(is_within(typed, key.partition(".")[0]) for typed in cases[name]):
+            kept = {typed: old for typed, old in cases[name].items() if typed != key}
+            cases[name] = kept | {key: value}
+    if accepts(Cell, document, key) or not (takers or key in sweep):
+        known = [name for block in (document, *blocks.values()) for name in known_keys(Cell, block)]
+        if key not in known and (meant := [name for name in known if name.endswith(f".{key}")]):
+            raise ScenarioError(f"unknown key. Did you mean '{meant[0]}'?", key)
+        document = merged(Cell, document, {key: value})
+    return document | {"sweep": sweep, "cases": cases}
+
+
+def _displaces(document: Block, swept: str, key: str) -> bool:
+    """Whether setting `swept` drops `key`, as `steps` drops `epochs`."""
+    with_key = merged(Cell, document, {key: 0})
+    alternatives = swept.rpartition(".")[0] == key.rpartition(".")[0] and not swept.endswith("kind")
+    return (
+        alternatives
+        and key in leaves(with_key)
+        and key not in leaves(merged(Cell, with_key, {swept: 0}))
+    )
