@@ -19,6 +19,7 @@ lint: .venv/has-dev
 benchmark: .venv/has-benchmark
 	$(BIN)/python -m benchmarks.student_teacher $(FLAGS)
 	$(BIN)/python -m benchmarks.completion $(FLAGS)
+	$(BIN)/python -m benchmarks.cnn $(FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -63,8 +63,8 @@ def by_hand(u, v, users, items, labels, gains):
     v.index_add_(0, items, left.mul_(pull))
 
 
-def pytorch_loop(step, scenario: dict, steps: int):
-    """One replica of the sweep. Its cells share each batch and its random numbers, as ours do."""
+def pytorch_loop(step, scenario: dict, steps: int, shared: bool):
+    """One replica of the sweep. With `shared`, its cells share their random numbers, as ours do."""
     model = build_model(dropsde.Scenario(**scenario).cells[0,], [0])
     users, items = model.train.pairs[0].long().T.contiguous()
     items, labels = items - model.shape[0], model.train.labels[0]
@@ -74,16 +74,11 @@ def pytorch_loop(step, scenario: dict, steps: int):
 
     def run():
         for rows in order[: steps * BATCH].split(BATCH):
-            batch, uniforms = (
-                (users[rows], items[rows], labels[rows]),
-                torch.rand(BATCH, model.width),
-            )
-            for p, factors in zip(RATES, cells, strict=True):
-                step(
-                    *factors,
-                    *batch,
-                    torch.ge(uniforms, p, out=torch.empty_like(uniforms)).div_(1 - p),
-                )
+            batch, gains = (users[rows], items[rows], labels[rows]), torch.empty(BATCH, model.width)
+            for cell, p in enumerate(RATES):
+                if cell == 0 or not shared:
+                    uniforms = torch.rand(BATCH, model.width)
+                step(*cells[cell], *batch, torch.ge(uniforms, p, out=gains).div_(1 - p))
 
     return run
 
@@ -98,14 +93,18 @@ def ratings_seen(scenario: dict) -> float:
 def compare(name: str, path: Path, steps: int) -> None:
     scenario, peer_steps = sweep(path, 70, steps), max(2, steps // 25)
     peers = {
-        step.__name__: pytorch_loop(step, scenario, peer_steps) for step in (by_autograd, by_hand)
+        f"{step.__name__}, {'shared' if shared else 'own'} masks": pytorch_loop(
+            step, scenario, peer_steps, shared
+        )
+        for step in (by_autograd, by_hand)
+        for shared in (False, True)
     }
     times = best_seconds({"dropsde": run_loop(scenario)} | peers, rounds=2)
     own = ratings_seen(scenario) / times.pop("dropsde") / 1e6
-    print(f"\n{name}, width 70: million ratings a second\n  {'dropsde':<14}{own:7.2f}")
+    print(f"\n{name}, width 70: million ratings a second\n  {'dropsde':<28}{own:7.2f}")
     for peer, time in times.items():
         rate = peer_steps * BATCH * len(RATES) / time / 1e6
-        print(f"  {peer:<14}{rate:7.2f}{own / rate:8.1f} x")
+        print(f"  {peer:<28}{rate:7.2f}{own / rate:8.1f} x")
 
 
 def at_scale(small: Path, large: Path, steps: int) -> None:

@@ -7,8 +7,9 @@ from dropsde.version import VERSION
 
 if TYPE_CHECKING:
     from dropsde import theory
-    from dropsde.api import check, run, sde
+    from dropsde.api import check, run, sde, trained_module
     from dropsde.errors import InputError
+    from dropsde.noise.layer import NoiseLayer
     from dropsde.report.gallery import plot
     from dropsde.results.folder import open_results
     from dropsde.results.summary import summary
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "InputError",
+    "NoiseLayer",
     "Scenario",
     "check",
     "load",
@@ -26,11 +28,13 @@ __all__ = [
     "sde",
     "summary",
     "theory",
+    "trained_module",
 ]
 
 # Imported on first use, so that `--help` and a mistyped scenario do not wait for torch.
 _HOMES = {
     "InputError": "errors",
+    "NoiseLayer": "noise.layer",
     "Scenario": "scenario",
     "check": "api",
     "load": "scenario",
@@ -38,6 +42,7 @@ _HOMES = {
     "plot": "report.gallery",
     "run": "api",
     "sde": "api",
+    "trained_module": "api",
     "summary": "results.summary",
 }
 

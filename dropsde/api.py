@@ -4,16 +4,20 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import xarray as xr
 
 from dropsde.analysis.suite import analyse
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose
 from dropsde.engines.sde import DropoutSDE
-from dropsde.errors import ScenarioError
+from dropsde.errors import InputError, ScenarioError
+from dropsde.models.base import build_model
+from dropsde.models.network import NetworkModel
 from dropsde.report.html import write_report
 from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
+from dropsde.results.tree import scenario_of
 from dropsde.runner.collect import collect
 from dropsde.runner.execute import run_here
 from dropsde.runner.plan import Plan, Task
@@ -31,6 +35,7 @@ def run(
     *,
     figures: bool = True,
     overwrite: bool = False,
+    allow_code: bool = False,
     quiet: bool = False,
 ) -> xr.DataTree:
     """Simulate a scenario, given as a `Scenario`, a dict or the path of a file.
@@ -39,7 +44,7 @@ def run(
     results and figures are also saved in that folder, and what is already there is reused.
     Diverged replicas and failed cells are listed in `attrs["problems"]`.
     """
-    plan = _plan(scenario)
+    plan = _plan(scenario, allow_code)
     if out is None:
         store = MemoryStore()
         results = _compute(plan, plan.tasks(store), store, quiet)
@@ -56,16 +61,16 @@ def run(
     return results
 
 
-def check(scenario: ScenarioLike) -> None:
+def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
     """Validate a scenario and print its plan, without running it."""
-    plan = _plan(scenario)
+    plan = _plan(scenario, allow_code)
     show(describe_plan(plan))
     show(describe_stability(plan))
 
 
-def sde(scenario: ScenarioLike) -> DropoutSDE:
+def sde(scenario: ScenarioLike, *, allow_code: bool = False) -> DropoutSDE:
     """The SDE of a one-cell scenario with OU noise and a flow, for `torchsde.sdeint`."""
-    scenario = _as_scenario(scenario)
+    scenario = _as_scenario(scenario, allow_code)
     cell, *others = scenario.cells.values()
     if others:
         remedy = 'Pick one, as in scenario.override({"sweep": {}, "cases": {}}).'
@@ -76,14 +81,53 @@ def sde(scenario: ScenarioLike) -> DropoutSDE:
     return DropoutSDE.in_continuous_time(Batch([cell], range(scenario.replicas), device))
 
 
-def _as_scenario(scenario: ScenarioLike) -> Scenario:
-    if isinstance(scenario, Scenario):
-        return scenario.revalidated()
-    return Scenario(**scenario) if isinstance(scenario, Mapping) else load(scenario)
+def trained_module(
+    results: xr.DataTree,
+    *,
+    replica: int = 0,
+    baseline: str | None = None,
+    allow_code: bool = False,
+    **cell: Any,
+) -> torch.nn.Module:
+    """A network with its final weights, from a run with `record: {weights: true}`.
+
+    Name the cell by its labels, as in `trained_module(results, p=0.5, width=128)`.
+    """
+    scenario = _as_scenario(scenario_of(results), allow_code)
+    at = scenario.index_of(cell)
+    model = build_model(scenario.cells[at], [replica])
+    runs = (results.children[baseline] if baseline else results).to_dataset()
+    if not isinstance(model, NetworkModel) or "parameter" not in model.extents:
+        raise InputError("These results hold no network. Run one with record: {weights: true}.")
+    labels = {
+        axis.name: axis.labels[k]
+        for axis, k in zip(scenario.axes, at, strict=True)
+        if axis.name in runs.dims
+    }
+    return model.module(
+        model.tensor(
+            runs["parameters"].sel(labels | {"replica": replica}).values[: model.size].copy()
+        )
+    )
 
 
-def _plan(scenario: ScenarioLike) -> Plan:
-    scenario = _as_scenario(scenario)
+def _as_scenario(given: ScenarioLike, allow_code: bool) -> Scenario:
+    if isinstance(given, Scenario):
+        scenario = given.revalidated()
+    else:
+        scenario = Scenario(**given) if isinstance(given, Mapping) else load(given)
+    with scenario.locating_errors():
+        for cell in scenario.cells.values():
+            if cell.model.code_file and not allow_code:
+                remedy = "If you trust it, add --allow-code (from Python, allow_code=True)."
+                raise ScenarioError(
+                    f"this runs the code in {cell.model.code_file}. {remedy}", "model"
+                )
+    return scenario
+
+
+def _plan(scenario: ScenarioLike, allow_code: bool) -> Plan:
+    scenario = _as_scenario(scenario, allow_code)
     with scenario.locating_errors():
         return Plan(scenario)
 

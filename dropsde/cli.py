@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -36,6 +37,7 @@ class _Commands(click.Group):
             _stop("Interrupted. The same command resumes.", INTERRUPTED)
         finally:
             signal.signal(signal.SIGTERM, previous)
+            gc.unfreeze()
 
 
 def _stop(message: str, status: int) -> NoReturn:
@@ -45,6 +47,9 @@ def _stop(message: str, status: int) -> NoReturn:
 
 def _scenario_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
+        click.option(
+            "--allow-code", is_flag=True, help="Let the scenario run its own Python file."
+        ),
         click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N."),
         click.option("--engine", metavar="E", help="auto, fused, torch or torchsde."),
         click.option(
@@ -78,24 +83,29 @@ def main() -> None:
 @click.option("--out", metavar="DIR", help="The results folder.  [default: runs/<file stem>]")
 @click.option("--no-figures", is_flag=True, help="Save the results and draw nothing.")
 @click.option("--overwrite", is_flag=True, help="Replace the results of other settings.")
-def run(file: Path, out: str | None, no_figures: bool, overwrite: bool, **options: Any) -> None:
+def run(
+    file: Path, out: str | None, no_figures: bool, overwrite: bool, allow_code: bool, **options: Any
+) -> None:
     """Run a scenario, or resume it."""
     scenario = _load(file, **options)
     from dropsde import api
 
+    gc.freeze()  # The libraries just loaded would be searched for garbage again and again.
     folder = out or Path("runs") / file.stem
-    results = api.run(scenario, folder, figures=not no_figures, overwrite=overwrite)
+    results = api.run(
+        scenario, folder, figures=not no_figures, overwrite=overwrite, allow_code=allow_code
+    )
     sys.exit(PROBLEM if results.attrs["problems"] else 0)
 
 
 @main.command()
 @_scenario_options
-def check(file: Path, **options: Any) -> None:
+def check(file: Path, allow_code: bool, **options: Any) -> None:
     """Validate a scenario and print its plan."""
     scenario = _load(file, **options)
     from dropsde import api
 
-    api.check(scenario)
+    api.check(scenario, allow_code=allow_code)
 
 
 @main.command()

@@ -5,6 +5,7 @@ import torch
 from click.testing import CliRunner
 
 import dropsde
+from benchmarks.cnn import write_images
 from dropsde.cli import main
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import engine_class
@@ -95,3 +96,15 @@ def command(*arguments):
     return CliRunner().invoke(
         main, [str(argument) for argument in arguments], catch_exceptions=False
     )
+
+
+def write_idx(folder, side=16, count=12, seed=0):
+    """A tiny set of random images, the same for training and testing."""
+    random = np.random.default_rng(seed)
+    pixels, labels = (
+        random.integers(0, 256, (count, side, side), np.uint8),
+        random.integers(0, 10, count, np.uint8),
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    write_images(folder, pixels, labels)
+    return pixels, labels

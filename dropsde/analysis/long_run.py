@@ -88,6 +88,7 @@ def _nearest(estimates: dict[str, xr.Dataset]) -> str:
     table = np.array(list(distances.values()))
     nearest = np.nan_to_num(table, nan=np.inf).argmin(0)[np.isfinite(table).any(0)]
     counts = zip(distances, np.bincount(nearest, minlength=len(table)), strict=True)
+    listed = ", ".join(f"{count} {name}" for name, count in counts if count)
     return f"Cells by their nearest baseline: {listed}."
 
 

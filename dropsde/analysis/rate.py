@@ -1,30 +1,25 @@
 """Does the noise regularize as fast as the slow flow predicts? The prediction has no fitted number."""
 
-import numpy as np
-import torch
 import xarray as xr
 
+from dropsde.analysis.displacement import displacement, marks
 from dropsde.analysis.equalization_probe import can_probe, probe
 from dropsde.analysis.finding import finding, named, per_cell, place, spread_over, where_least
-from dropsde.analysis.weights import length, positions
-from dropsde.models.base import build_model
 from dropsde.results import NOISY
-from dropsde.results.statistics import final, interval
+from dropsde.results.statistics import interval
 from dropsde.results.tree import baselines_of
 from dropsde.runner.plan import Plan
-from dropsde.theory.slow_flow import derivatives
 
 MAX_CELLS, MAX_REPLICAS = 24, 32
 # The theory is first order in v, and a rate needs some decay to be measured from.
 SMALL_VARIANCE, _LEAST_E_FOLDINGS = 0.1, 0.1
 TOLERANCE = 0.1
-_MARKS = 12
 
 
 def regularization_rate(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     """`measured` and `predicted` rates, relative to that of noise which is infinitely fast."""
     has_limit = "limit" in baselines_of(results)
-    estimates = _displacement(results, plan) if has_limit else _equalization(plan)
+    estimates = displacement(results, plan) if has_limit else _equalization(plan)
     if estimates is None:
         return None
     scenario = plan.scenario
@@ -71,52 +66,9 @@ def _equalization(plan: Plan) -> xr.Dataset | None:
             e_foldings=per_cell(scenario, {at: each.e_foldings for at, each in probes.items()}),
             curvatures=per_cell(
                 scenario,
-                {at: _marks(each.curvatures) for at, each in probes.items()},
+                {at: marks(each.curvatures) for at, each in probes.items()},
                 ("eigenvalue",),
             ),
         )
         .assign_attrs(quantity="norm-equalization rate")
     )
-
-
-def _displacement(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
-    """How far the run got in the direction in which `limit` moves.
-
-    `miss_of_<baseline>` is the length of the mean error over that of the predicted displacement.
-    """
-    baselines = baselines_of(results)
-    own, limit = positions(results.to_dataset()), positions(baselines["limit"])
-    if own is None or limit is None:
-        return None
-    start = limit.isel(snapshot=0, drop=True)
-    moved, predicted = final(own) - start, {"limit": final(limit) - start}
-    if "katzenberger" in baselines and (other := positions(baselines["katzenberger"])) is not None:
-        predicted["katzenberger"] = final(other) - start
-    distance = length(predicted["limit"])
-    distance = distance.where(distance > 1e-9 * length(start))
-    unit = length(predicted.get("katzenberger", predicted["limit"])).mean("replica")
-    along = (moved * predicted["limit"]).sum("coordinate", skipna=False) / distance
-    estimates = named(measured=interval(along / unit))
-    estimates["predicted"] = distance.mean("replica") / unit
-    for name, expected in predicted.items():
-        estimates[f"miss_of_{name}"] = length((moved - expected).mean("replica")) / length(
-            expected
-        ).mean("replica")
-
-    curvatures = {}
-    for at in spread_over(list(plan.scenario.cells), MAX_CELLS):
-        cell = plan.jobs["limit"][at].cell
-        model = build_model(cell, [0])
-        point = model.tensor(start.values[at][0, : model.size]).view(1, 1, -1)
-        if point.isfinite().all() and point.shape[-1] == model.size:
-            spectrum = torch.linalg.eigvalsh(derivatives(model.loss, point, model.width)[0])
-            curvatures[at] = _marks(cell.dynamics.speed * spectrum.numpy().ravel())
-    if curvatures:
-        estimates["curvatures"] = per_cell(plan.scenario, curvatures, ("eigenvalue",))
-    return estimates.assign_attrs(quantity="displacement along the manifold")
-
-
-def _marks(curvatures: np.ndarray) -> np.ndarray:
-    """A fixed number of the non-zero eigenvalues, from the least to the largest."""
-    stiff = curvatures[curvatures > 1e-4 * curvatures.max()]
-    return np.quantile(stiff, np.linspace(0, 1, _MARKS), method="nearest")

@@ -30,6 +30,8 @@ def final_weights(runs: xr.Dataset, at: Index, model: Model) -> np.ndarray | Non
     if "dim" in model.extents and "weights" in cell:
         units = final(cell["weights"]).values[:, : model.width, : model.extents["dim"]]
         return units.reshape(len(units), -1)
+    if "parameter" in model.extents and "parameters" in cell:
+        return cell["parameters"].values[:, : model.size]
     if model.extents.get("coordinate") == model.size and "position" in cell:
         return final(cell["position"]).values[:, : model.size]
     return None

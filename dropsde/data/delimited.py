@@ -54,6 +54,9 @@ class Delimited:
         )
         self.header = row if is_header(row) or not _has_number(row) else None
         self.width = len(self.header or ()) or self.width
+        self.filled_width = max(
+            k + 1 for _, each in full for k, field in enumerate(each[: self.width]) if field
+        )
         self._skipped = first + bool(self.header)
 
     def position(self, column: int | str, key: str) -> int:
@@ -88,7 +91,8 @@ class Delimited:
                     skiprows=self._skipped,
                     skip_blank_lines=False,
                     skipinitialspace=True,
-                    dtype=dict.fromkeys([*positions, self.width], "category"),
+                    # Not as categories, which pandas would turn into numbers: 007 into 7.
+                    dtype=dict.fromkeys([*positions, self.width], object),
                     keep_default_na=False,
                     na_values=[""],
                     encoding="utf-8-sig",
@@ -96,7 +100,7 @@ class Delimited:
         except UnicodeDecodeError:
             self._refuse_encoding()
         except (pd.errors.ParserError, pd.errors.ParserWarning, TypeError):
-            frame = self._read_slowly(positions)
+            frame = self._read_slowly()
         for position in positions:
             frame[position] = _stripped(frame[position])
         frame = frame.dropna(how="all") if frame[positions[0]].hasnans else frame
@@ -228,12 +232,11 @@ class Delimited:
                 remedy = "Mend the row, and quote any value that holds the separator."
                 raise InputError(f"{self.source}, line {line}: {problem} {remedy}")
 
-    def _read_slowly(self, positions: Sequence[int]) -> pd.DataFrame:
+    def _read_slowly(self) -> pd.DataFrame:
         """For what pandas refuses: a faulty row to name, or merely many trailing separators."""
         self._check_widths()
         rows = [[field or None for field in row[: self.width]] for _, row in self._rows()]
-        frame = pd.DataFrame(rows).reindex(columns=range(self.width + 1))
-        return frame.astype(dict.fromkeys(positions, "category"))
+        return pd.DataFrame(rows).reindex(columns=range(self.width + 1))
 
 
 def simplified(name: str) -> str:
@@ -250,9 +253,9 @@ def _has_number(row: list[str]) -> bool:
 
 
 def _stripped(column: pd.Series) -> pd.Series:
-    texts = column.cat.categories.astype(str).str.strip()
-    codes, distinct = pd.factorize(texts.where(texts != ""))
-    merged = pd.Categorical.from_codes(
-        np.append(codes, -1).astype(np.int32)[column.cat.codes], distinct
-    )
-    return pd.Series(merged, column.index)
+    """As categories, so that each distinct text is handled once however many rows there are."""
+    codes, typed = pd.factorize(column)
+    texts = typed.astype(str).str.strip()
+    merged, distinct = pd.factorize(texts.where(texts != ""))
+    codes = np.append(merged, -1).astype(np.int32)[codes]
+    return pd.Series(pd.Categorical.from_codes(codes, distinct), column.index)

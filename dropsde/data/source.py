@@ -45,9 +45,9 @@ def until_changed(read: Callable[..., Any]) -> Callable[..., Any]:
     return read_if_changed
 
 
-def existing(path: str) -> Path:
+def existing(path: str, key: str = "data.path") -> Path:
     if not Path(path).exists():
-        raise InputError(f"{path} does not exist. Check data.path.")
+        raise InputError(f"{path} does not exist. Check {key}.")
     return Path(path)
 
 

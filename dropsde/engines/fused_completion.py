@@ -12,7 +12,10 @@ from dropsde.models.completion import CompletionModel
 from dropsde.noise.philox import in_groups
 from dropsde.scenario import Cell
 from dropsde.simd.kernel import aligned, share_out
-from dropsde.simd.vector import WIDE, padded
+from dropsde.simd.vector import LANES, WIDE, padded
+
+# The kernel is compiled anew for each number of vectors in a row.
+MAX_WIDTH = 1024
 
 
 class FusedCompletion(Engine):
@@ -30,6 +33,7 @@ class FusedCompletion(Engine):
             labels,
             model.width,
             live,
+            tuple(range(0, live.size, LANES)),
             batch.variances.astype(dtype),
             batch.cell.max_norm or 0.0,
         )
@@ -42,6 +46,8 @@ class FusedCompletion(Engine):
     def declines(cell: Cell) -> str | None:
         if not cell.model.has_examples:
             return "its kernel needs samples"
+        if cell.model.width > MAX_WIDTH:
+            return f"its kernel takes widths up to {MAX_WIDTH}"
         return "its kernel has no Heun step" if cell.uses_heun else None
 
     def advance(self, state: State, count: int) -> None:

@@ -33,11 +33,12 @@ class TorchEngine(Engine):
         self, weights: Tensor, eta: Tensor, next_eta: Tensor, step_size: Tensor, rows: Tensor | None
     ) -> None:
         batch, model = self.batch, self.batch.model
-        slope = model.gradient(weights, eta, rows, batch.variance)
         if batch.cell.uses_heun:
-            ahead = weights - step_size * slope
-            slope = (slope + model.gradient(ahead, next_eta, rows, batch.variance)) / 2
-        weights.addcmul_(step_size, slope, value=-1)
+            slope = model.gradient(weights, eta, rows, batch.variance)
+            slope += model.gradient(weights - step_size * slope, next_eta, rows, batch.variance)
+            weights.addcmul_(step_size, slope, value=-0.5)
+        else:
+            model.descend(weights, step_size, eta, rows, batch.variance)
         if limit := batch.cell.max_norm:
             for vectors in model.constrained(weights):
                 vectors *= limit / vectors.norm(dim=-1, keepdim=True).clamp_min(limit)

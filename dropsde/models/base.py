@@ -30,9 +30,12 @@ class Model(ABC):
     def __init__(self, cell: Cell, replicas: Sequence[int], device: torch.device) -> None:
         self.cell = cell
         self.replicas = replicas
-        self.width = cell.model.width
         self.dtype: torch.dtype = getattr(torch, cell.precision)
         self.device = device
+
+    @property
+    def width(self) -> int:
+        return self.cell.model.width
 
     @property
     @abstractmethod
@@ -47,7 +50,8 @@ class Model(ABC):
     @property
     def extents(self) -> dict[str, int]:
         """The length of each dimension that the measurements name."""
-        return {"unit": self.width, "coordinate": min(self.size, _COORDINATES)}
+        kept = {"parameter": self.size} if self.cell.record.weights else {}
+        return {"unit": self.width, "coordinate": min(self.size, _COORDINATES)} | kept
 
     @property
     def working_values(self) -> int:
@@ -85,6 +89,17 @@ class Model(ABC):
                 objective = objective + variance * self.energies(weights, rows).sum(-1)
             return torch.autograd.grad(objective.sum(), weights)[0]
 
+    def descend(
+        self,
+        weights: Tensor,
+        step_size: Tensor,
+        eta: Tensor,
+        rows: Tensor | None,
+        variance: Tensor | None,
+    ) -> None:
+        """One gradient step in place. `step_size` is (cell, 1, 1)."""
+        weights.addcmul_(step_size, self.gradient(weights, eta, rows, variance), value=-1)
+
     def constrained(self, weights: Tensor) -> list[Tensor]:
         """Views of `weights` whose vectors along the last axis `max_norm` limits."""
         return [weights]
@@ -99,9 +114,10 @@ class Model(ABC):
 
     def measure_once(self, weights: Tensor) -> dict[str, Tensor]:
         """What is stored once per path, given its final weights."""
-        if self.examples is None:
-            return {}
-        return {"examples": self.tensor(self.examples).expand(weights.shape[:2])}
+        measured = {"parameters": weights} if "parameter" in self.extents else {}
+        if self.examples:
+            measured["examples"] = self.tensor(self.examples).expand(weights.shape[:2])
+        return measured
 
     def closed_form_optimum(
         self, weights: Tensor, variance: Tensor

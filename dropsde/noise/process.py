@@ -46,7 +46,7 @@ class NoiseProcess:
 
     def start(self) -> Tensor:
         """eta at step 0 as (cell, replica, unit), from the stationary law."""
-        return self._draw(0)
+        return self.draw(0)
 
     def block(self, eta: Tensor, step: int, count: int, examples: int = 1) -> tuple[Tensor, Tensor]:
         """The noise of `count` steps from `eta` at `step`, and eta at the step after them.
@@ -61,9 +61,7 @@ class NoiseProcess:
         if self.correlated:
             path[:, :, 0] = pad(eta, (0, padded(self.width) - self.width))
         self._fill(path, step, self.correlated)
-        after = (
-            path[:, :, -1, : self.width].clone() if self.correlated else self._draw(step + count)
-        )
+        after = path[:, :, -1, : self.width].clone() if self.correlated else self.draw(step + count)
         return path.unflatten(-1, (examples, -1)), after
 
     def mask_source(self) -> MaskSource:
@@ -74,7 +72,8 @@ class NoiseProcess:
         words = self._words(step, count, self.width)
         return tensor_normals(words, self._like.dtype)[..., : self.width]
 
-    def _draw(self, step: int) -> Tensor:
+    def draw(self, step: int) -> Tensor:
+        """The independent, stationary draw (cell, replica, unit) at a step."""
         path = self._like.new_zeros((*self._shape, 1, padded(self.width)))
         self._fill(path, step, correlated=False)
         return path[:, :, 0, : self.width].clone()

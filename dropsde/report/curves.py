@@ -22,12 +22,12 @@ def time_course(page: Page) -> Figure:
     return curves(page, list(names))
 
 
-def curves(page: Page, names: Sequence[str], size: tuple[float, float] = (2.6, 2.2)) -> Figure:
+def curves(page: Page, names: Sequence[str]) -> Figure:
     """A panel for each variable and each of the page's rows; a colour for each column."""
     page = page.thinned(MAX_PANELS, MAX_LINES)
     runs, baselines = page.runs, page.baselines
     if len(page.rows) == 1:
-        figure, grid = panels(1, len(names), size, sharex=True)
+        figure, grid = panels(1, len(names), sharex=True)
         grid = grid.T
     else:
         figure, grid = panels(len(names), len(page.rows), (2.6, 1.9), sharex=True, sharey="row")

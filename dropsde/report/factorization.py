@@ -141,7 +141,7 @@ def rmse_table(page: Page) -> Figure | None:
 
 def _published(page: Page, row: int) -> list[str]:
     cell = page.cell(row, 0)
-    source = str(cell.data and (getattr(cell.data, "name", None) or cell.data.path)).lower()
+    source = str(getattr(cell.data, "name", None) or getattr(cell.data, "path", "")).lower()
     if (
         "ml-10m" not in source
         or cell.model.width not in _PUBLISHED

@@ -18,10 +18,18 @@ from dropsde.report.curves import time_course
 from dropsde.report.factorization import induced_regularizer, learning_curves, rmse_table, spectrum
 from dropsde.report.finals import final_map, final_values
 from dropsde.report.html import write_report
+from dropsde.report.networks import capacity, path_norm, principal_components
 from dropsde.report.noise import noise
 from dropsde.report.pages import Page, pages_of
 from dropsde.report.style import RC
-from dropsde.report.theory import bounds, collapse, noisy_loss, regularization_rate, slow_flow
+from dropsde.report.theory import (
+    bounds,
+    collapse,
+    noisy_loss,
+    optimum,
+    regularization_rate,
+    slow_flow,
+)
 from dropsde.report.trajectories import has_trajectories, trajectories
 from dropsde.results.folder import ResultsFolder, open_results
 
@@ -38,6 +46,10 @@ _PER_PAGE: list[Callable[[Page], Figure | None]] = [
     induced_regularizer,
     learning_curves,
     rmse_table,
+    capacity,
+    path_norm,
+    principal_components,
+    optimum,
     bounds,
     noisy_loss,
     collapse,

@@ -32,7 +32,7 @@ class Side:
         """By label, since the results may be a selection from the sweep, in any order."""
         if axis.name not in results.coords:
             raise InputError(f"The results lack their {axis.name} labels. Select with drop=False.")
-        present = np.atleast_1d(results[axis.name].values).tolist()
+        present = np.atleast_1d(results.coords[axis.name].values).tolist()
         if not isinstance(present[0], str):
             present.sort()
         return cls(axis, tuple(map(axis.labels.index, present)))

@@ -1,6 +1,7 @@
 """The look that all figures share, sized for the full width of a printed page."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -79,9 +80,11 @@ def key(label: str, **style: Any) -> Line2D:
 def legend_below(figure: Figure, handles: list[Any], title: str = "") -> None:
     """Finish a figure: its legend in as few rows as fit, and its title if it has one."""
     if handles:
-        longest = max(len(handle.get_label().replace("\\", "")) for handle in handles)
-        fit = max(1, int(figure.get_figwidth() / (0.55 + 0.045 * longest)))
-        columns = math.ceil(len(handles) / math.ceil(len(handles) / fit))
+        lengths = [
+            len(re.sub(r"\\[a-z]+", "x", each.get_label()).replace("$", "")) for each in handles
+        ]
+        inches = sum(0.5 + 0.058 * length for length in lengths)
+        columns = math.ceil(len(handles) / math.ceil(inches / (0.95 * figure.get_figwidth())))
         figure.legend(handles=handles, loc="outside lower center", ncols=columns, columnspacing=1.2)
     if title:
         figure.suptitle(title)

@@ -6,7 +6,7 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from dropsde.report.curves import band, curves
+from dropsde.report.curves import band
 from dropsde.report.finals import error_bars
 from dropsde.report.pages import Page, at, constant_along
 from dropsde.report.style import DASHES, MUTED, key, legend_below, log_y_if_wide, panels
@@ -74,10 +74,38 @@ def regularization_rate(page: Page) -> Figure | None:
 
 
 def slow_flow(page: Page) -> Figure | None:
-    """R along the run, through the slow flow at each gamma."""
-    if not page.baselines.keys() & {"limit", "katzenberger"}:
+    """How far the weights have moved along the zero-loss manifold, through the slow flow."""
+    page = page.thinned(3, 7)
+    found = page.finding("rate")
+    if found is None or "progress" not in found:
         return None
-    return curves(page, ["regularizer"], size=(4.6, 2.8))
+    figure, (grid,) = panels(1, len(page.rows), (4.6, 2.8) if len(page.rows) == 1 else (2.6, 2.4))
+    theories = [name for name in ("limit", "katzenberger") if f"progress_of_{name}" in found]
+    for row, axes in enumerate(grid):
+        for column, colour in enumerate(page.columns.colours):
+            cell = at(found, row, column)
+            time = cell["stage_time"].values
+            error_bars(axes, time, estimate(cell, "progress"), colour, joined=False)
+            for name in theories:
+                line = np.append(0, time), np.append(0, cell[f"progress_of_{name}"])
+                axes.plot(
+                    *line,
+                    color=colour if name == "limit" else "black",
+                    linestyle=DASHES[name],
+                    linewidth=0.9,
+                )
+        axes.set(xlabel=page.time_label, title=page.rows.labels[row])
+    grid[0].set_ylabel("displacement along the manifold")
+    labelled = zip(page.columns.labels, page.columns.colours, strict=True)
+    handles = [
+        key(label or "simulation", color=colour, marker="o", linestyle="")
+        for label, colour in labelled
+    ]
+    handles += [
+        key(name, color="black", linestyle=DASHES[name], linewidth=0.9) for name in theories
+    ]
+    legend_below(figure, handles, page.title)
+    return figure
 
 
 def collapse(page: Page) -> Figure | None:
@@ -144,6 +172,30 @@ def noisy_loss(page: Page) -> Figure | None:
         [key(label, color=colour, marker="o") for label, (_, colour) in lines.items()],
         page.title,
     )
+    return figure
+
+
+def optimum(page: Page) -> Figure | None:
+    """L + vR over the last half of the run, and its least value: in closed form where there is one."""
+    page = page.thinned(5, 20)
+    found = page.finding("long_run")
+    if (
+        found is None
+        or "optimum" not in found
+        or not page.columns.axis
+        or page.columns.axis.key == "noise.gamma"
+    ):
+        return None
+    figure, ((axes,),) = panels(1, 1, (4.6, 2.8))
+    x, handles = page.columns.as_x_axis(axes), []
+    for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
+        error_bars(
+            axes, x, estimate(found, "tail_objective").isel(page_row=row), colour, joined=False
+        )
+        axes.plot(x, found["optimum"].isel(page_row=row), color=colour, linewidth=0.8)
+        handles.append(key(label or "simulation", color=colour, marker="o", linestyle=""))
+    axes.set_ylabel("$L + vR$")
+    legend_below(figure, [*handles, key("optimum", color="black", linewidth=0.8)], page.title)
     return figure
 
 

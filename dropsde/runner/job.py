@@ -56,6 +56,8 @@ class Job:
         if self.cell.data:
             where = {"path": None, "name": None, "columns": None, "decimal": None}
             settings["data"] |= where | {"checksum": load_data(self.cell.data).checksum}
+        if code := self.cell.model.code_file:
+            settings["code"] = hashlib.sha256(code.read_bytes()).hexdigest()
         return digest([NUMERICS_VERSION, settings, self.variance, self.theory])
 
 

@@ -135,10 +135,15 @@ class Plan:
     def _split(self, jobs: list[Job], replicas: tuple[int, ...]) -> Iterable[Task]:
         footprint, device = self.footprints[jobs[0]], jobs[0].cell.device
         budget = CPU_BATCH_BYTES if device == "cpu" else torch.cuda.mem_get_info(device)[0] // 2
-        paths = max(1, budget // (footprint.working_bytes + footprint.recorded_bytes))
+        each = footprint.working_bytes + footprint.recorded_bytes
+        paths = max(1, budget // each)
         # Cells share random numbers and data, so replicas are split first; but not so far that
         # every path is saved in a file of its own.
-        replicas_at_once = max(paths // len(jobs), min(8, math.isqrt(paths)))
+        replicas_at_once = max(1, paths // len(jobs), min(8, paths // 16))
+        if jobs[0].cell.engine == "fused" and paths < 2 * (threads := torch.get_num_threads()):
+            # A kernel gives each thread whole paths, so even large ones must come several at once.
+            paths = max(paths, min(2 * threads, psutil.virtual_memory().total // 8 // each))
+            replicas_at_once = max(1, min(threads, paths // len(jobs)))
         for some_replicas in _chunks(replicas, replicas_at_once):
             for some_jobs in _chunks(jobs, paths // len(some_replicas)):
                 yield Task(some_jobs, some_replicas, footprint)

@@ -1,6 +1,7 @@
 """The baselines `katzenberger` and `limit`: the slow flow, on the run's own time axis."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -80,32 +81,39 @@ def _reach_manifold(batch: Batch, state: State) -> tuple[Manifold, np.ndarray]:
             break
     state.weights = state.weights.nan_to_num(0, 0, 0)
 
-    def manifold(across: Tensor) -> Manifold:
-        def gradient(weights: Tensor) -> Tensor:
-            return model.gradient(weights, silence)
-
-        return Manifold(
-            model.loss, gradient, lambda w: model.energies(w).sum(-1), model.width, across
-        )
-
-    def spectrum() -> Tensor:
-        values = torch.linalg.eigvalsh(
-            derivatives(model.loss, state.weights, model.width)[0].nan_to_num(0, 0, 0)
-        )
-        return values / values[..., -1:]
-
     reached = loss < 1e-6 * start
-    state.weights = torch.where(
-        reached[..., None], manifold(spectrum() > _GAP).retract(state.weights), state.weights
-    )
-    relative = spectrum()
+    near = manifold_at(model, state.weights).retract(state.weights)
+    state.weights = torch.where(reached[..., None], near, state.weights)
+    relative = _relative_spectrum(model, state.weights)
     blurred = torch.where(relative > _GAP, 0, relative.abs()).amax(-1)
     declined = np.full(batch.shape, "", object)
     declined[(blurred > _ZERO).numpy()] = (
         f"H has no spectral gap: it has eigenvalues between {_ZERO:g} and {_GAP:g} of its largest"
     )
     declined[~reached.numpy()] = "noiseless descent reaches no zero-loss point"
-    return manifold((relative > _GAP) & torch.as_tensor(declined == "")[..., None]), declined
+    manifold = manifold_at(model, state.weights)
+    return replace(
+        manifold, across=manifold.across & torch.as_tensor(declined == "")[..., None]
+    ), declined
+
+
+def manifold_at(model: Model, weights: Tensor) -> Manifold:
+    """The zero-loss manifold through `weights`."""
+    silence = weights.new_zeros((1, 1, 1, model.width))
+    return Manifold(
+        model.loss,
+        lambda point: model.gradient(point, silence.expand(*point.shape[:2], -1, -1)),
+        lambda point: model.energies(point).sum(-1),
+        model.width,
+        _relative_spectrum(model, weights) > _GAP,
+    )
+
+
+def _relative_spectrum(model: Model, weights: Tensor) -> Tensor:
+    values = torch.linalg.eigvalsh(
+        derivatives(model.loss, weights, model.width)[0].nan_to_num(0, 0, 0)
+    )
+    return values / values[..., -1:]
 
 
 def _integrate(task: Task, manifold: Manifold, start: Tensor, usable: Tensor) -> list[Tensor]:

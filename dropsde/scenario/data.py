@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator, Field, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
 from dropsde.scenario.settings import Count, Family, Number, Settings
 
@@ -13,24 +13,32 @@ FilePath = Annotated[
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 # A name from the header, or a position counted from 1.
 Column = StrictInt | str
+Columns = Annotated[
+    tuple[Column, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda given: [given] if isinstance(given, int | str) else given),
+]
 
 
 class Data(Family):
     kinds: ClassVar[dict[str, str]] = {
         "ratings": "dropsde.scenario.data:Ratings",
+        "table": "dropsde.scenario.data:Table",
+        "arrays": "dropsde.scenario.data:Arrays",
+        "fashion_mnist": "dropsde.scenario.data:Idx",
+        "mnist": "dropsde.scenario.data:Idx",
+        "cifar10": "dropsde.scenario.data:Cifar",
     }
     # The function that reads these settings' files, as "module:name".
     reader: ClassVar[str]
 
-    path: FilePath | None = None
     train_limit: Count | None = None
 
 
-class DelimitedData(Data):
-    """One file of rows, from which each replica holds out its own random test set."""
+class SplitData(Data):
+    """One set of rows, from which each replica holds out its own random test set."""
 
     test_fraction: Fraction = 0.1
-    decimal: Literal["auto", "point", "comma"] = "auto"
 
     def split_sizes(self, rows: int) -> tuple[int, int]:
         """The numbers of training and of test examples."""
@@ -38,6 +46,10 @@ class DelimitedData(Data):
             min(rows - 1, max(1, round(self.test_fraction * rows))) if self.test_fraction else 0
         )
         return min(rows - held_out, self.train_limit or rows), held_out
+
+
+class DelimitedData(SplitData):
+    decimal: Literal["auto", "point", "comma"] = "auto"
 
 
 class RatingColumns(Settings):
@@ -50,6 +62,40 @@ class Ratings(DelimitedData):
     reader = "dropsde.data.ratings:load_ratings"
     alternatives = ("path", "name")
 
+    path: FilePath | None = None
     name: Literal["ml-latest-small", "ml-100k", "ml-1m", "ml-10m"] | None = None
     columns: RatingColumns = RatingColumns()
     center: bool = True
+
+
+class Table(DelimitedData):
+    reader = "dropsde.data.table:load_table"
+
+    path: FilePath
+    # Left out: the last column is the target, and all others are inputs.
+    target: Columns | None = None
+    inputs: Columns | None = None
+    standardize: bool = True
+
+
+class Arrays(SplitData):
+    """From Python: `x` and `y` are arrays or tensors with a row per example."""
+
+    reader = "dropsde.data.table:load_arrays"
+
+    x: str
+    y: str
+    standardize: bool = False
+
+
+class Images(Data):
+    path: FilePath | None = None
+    test_limit: Count | None = None
+
+
+class Idx(Images):
+    reader = "dropsde.data.idx:load_idx"
+
+
+class Cifar(Images):
+    reader = "dropsde.data.cifar:load_cifar"

@@ -60,3 +60,4 @@ class Descent(Dynamics):
 class Record(Settings):
     points: Annotated[Whole, Field(ge=2, le=10**6)] = 200
     spacing: Literal["log", "linear"] = "log"
+    weights: bool = False

@@ -82,7 +82,7 @@ class Grid(Settings):
 
     @classmethod
     def of(cls, document: Block) -> Self:
-        blocks = {
+        blocks: Block = {
             key: {} if document.get(key) is None else document[key] for key in cls.model_fields
         }
         grid = cls.model_validate(blocks)

@@ -8,6 +8,7 @@ from typing import Any
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario.assignment import overridden
+from dropsde.scenario.objects import is_object
 from dropsde.scenario.origin import Origin
 from dropsde.scenario.plain import plain
 from dropsde.scenario.scenario import Scenario
@@ -54,7 +55,8 @@ def _anchored(value: Any, place: Callable[[Path], Path], key: str = "") -> Any:
         return {name: _anchored(item, place, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchored(item, place, key) for item in value]
-    if isinstance(value, str) and value and key.rpartition(".")[2] == "path":
+    names_file = key.rpartition(".")[2] in ("path", "features", "loss")
+    if names_file and isinstance(value, str) and value and not is_object(value):
         return str(place(Path(os.path.expanduser(value))).absolute())  # noqa: PTH111
     return value
 

@@ -1,6 +1,7 @@
 """What the settings of every model have in common."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from dropsde.errors import ScenarioError
@@ -26,6 +27,7 @@ COMMON_MEASUREMENTS = {
     "regularizer": Measurement("regularizer $R$"),
     "penalty": Measurement("penalty $vR$"),
     "position": Measurement("position in weight space", ("coordinate",)),
+    "parameters": Measurement("final weights", ("parameter",), evolves=False),
     "examples": Measurement("training examples", evolves=False),
     "diverged": Measurement("diverged", evolves=False),
 }
@@ -40,6 +42,11 @@ class ModelSettings(Family):
         "student_teacher": "dropsde.scenario.student_teacher:StudentTeacher",
         "matrix_sensing": "dropsde.scenario.factorization:MatrixSensing",
         "matrix_completion": "dropsde.scenario.factorization:MatrixCompletion",
+        "linear": "dropsde.scenario.network:Linear",
+        "mlp": "dropsde.scenario.network:MLP",
+        "cnn": "dropsde.scenario.network:CNN",
+        "alexnet": "dropsde.scenario.network:AlexNet",
+        "custom": "dropsde.scenario.network:Custom",
     }
     # The `Model` subclass that computes with these settings, as "module:name".
     implementation: ClassVar[str]
@@ -53,6 +60,11 @@ class ModelSettings(Family):
     def has_examples(self) -> bool:
         """Whether the loss is a mean over finitely many examples."""
         return True
+
+    @property
+    def code_file(self) -> Path | None:
+        """The user's file that building the model would run."""
+        return None
 
     def check_data(self, data: Data | None) -> None:
         """Raise a `ScenarioError` unless the model can be trained with `data`."""

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from dropsde.errors import ScenarioError
+from dropsde.scenario.objects import OBJECT_KEYS, name_for
 from dropsde.scenario.settings import Block
 
 
 def plain(value: Any, path: str = "") -> Any:
     """Plain lists and dicts, with every key in lower case except the names of cases."""
+    if path.endswith(tuple(f".{key}." for key in OBJECT_KEYS)) and not _is_typed(value, path):
+        return name_for(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, os.PathLike):
@@ -31,3 +34,9 @@ def plain(value: Any, path: str = "") -> Any:
             raise ScenarioError("is given twice. Remove one.", path + key)
         block[key] = plain(item, f"{path}{key}.")
     return block
+
+
+def _is_typed(value: Any, path: str) -> bool:
+    """Whether it is text, a case of that name, or an axis of a sweep, and so no Python object."""
+    is_axis = path.startswith("sweep.") and isinstance(value, list | tuple)
+    return value is None or is_axis or isinstance(value, str | Mapping)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
 
-from dropsde.errors import ScenarioError
+from dropsde.errors import ScenarioError, suggest
 from dropsde.scenario import yaml_text
 from dropsde.scenario.assignment import overridden
 from dropsde.scenario.cell import Cell
@@ -17,6 +17,7 @@ from dropsde.scenario.overrides import accepts, leaves, merged
 from dropsde.scenario.plain import plain
 from dropsde.scenario.settings import Block, Whole, read_word
 
+_BLOCKS = ("model", "data", "noise", "dynamics")
 BASELINES = ("noiseless", "averaged", "katzenberger", "limit")
 ANALYSES = (
     "regularizer",
@@ -53,6 +54,7 @@ class Scenario(Cell):
 
     _axes: tuple[Axis, ...] = PrivateAttr()
     _cells: dict[Index, Cell] = PrivateAttr()
+    _incomplete: Block = PrivateAttr()
     _expanded_from: Block = PrivateAttr()
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
@@ -62,9 +64,19 @@ class Scenario(Cell):
             self.refuse_unknown_keys(document)
             grid = Grid.of(document)
             axes, cells = grid.expand(_cell_keys(document))
-            super().__init__(**_completed(document, grid) | dict(grid))
-        self._axes, self._cells = axes, cells
-        self._expanded_from = self.model_dump(exclude_none=True)
+            base, incomplete = _with_swept_keys(document, grid), {}
+            try:
+                Cell.model_validate(_cell_keys(base))
+            except ValidationError:
+                if not grid.cases and not any("." not in key for key in grid.sweep):
+                    raise
+                # Only the cases complete it. The first cell stands in, but is never written out.
+                incomplete = {key: document.get(key) for key in _BLOCKS}
+                first = next(iter(cells.values()))
+                base |= {key: getattr(first, key) for key in _BLOCKS}
+            super().__init__(**base | dict(grid))
+        self._axes, self._cells, self._incomplete = axes, cells, incomplete
+        self._expanded_from = self._document()
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -83,13 +95,26 @@ class Scenario(Cell):
             for axis, label in zip(self.axes, labels, strict=True)
         )
 
+    def index_of(self, labels: Mapping[str, Any]) -> Index:
+        """The cell with these labels. An axis of length one may be left out."""
+        names = [axis.name for axis in self.axes]
+        for name in labels.keys() - set(names):
+            raise ScenarioError(f"is not an axis. {suggest(name, names)}", name)
+        at = []
+        for axis in self.axes:
+            label = labels.get(axis.name, axis.labels[0] if len(axis.labels) == 1 else None)
+            if label not in axis.labels:
+                raise ScenarioError(f"needs one of {', '.join(map(str, axis.labels))}.", axis.name)
+            at.append(axis.labels.index(label))
+        return tuple(at)
+
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, as `--set` sets them."""
-        return type(self)(**overridden(self.model_dump(exclude_none=True), changes))
+        return type(self)(**overridden(self._document(), changes))
 
     def revalidated(self) -> Self:
         """Itself, unless `model_copy` or an edit of `sweep` has left its cells behind."""
-        document = self.model_dump(exclude_none=True, warnings=False)
+        document = self._document()
         return self if document == self._expanded_from else type(self)(**document)
 
     def locating_errors(self) -> AbstractContextManager[None]:
@@ -98,23 +123,21 @@ class Scenario(Cell):
 
     def to_yaml(self) -> str:
         """The scenario with every default and range written out."""
-        document = self.model_dump(mode="json", exclude_none=True)
+        return yaml_text.write(self._document())
+
+    def _document(self) -> Block:
         # A null inside a case or a sweep is an override, and stays.
-        return yaml_text.write(document | plain({"sweep": self.sweep, "cases": self.cases}))
+        grid = {"sweep": self.sweep, "cases": self.cases}
+        document = self.model_dump(exclude_none=True, warnings=False) | self._incomplete | grid
+        return plain({key: value for key, value in document.items() if value is not None})
 
 
 def _cell_keys(document: Block) -> Block:
     return {key: value for key, value in document.items() if key in Cell.model_fields}
 
 
-def _completed(document: Block, grid: Grid) -> Block:
-    """Fill in what only the cases or the sweep give, so that nobody has to type it twice."""
-    first, _ = grid.at(
-        _cell_keys(document), next(iter(grid.cases), None), dict.fromkeys(grid.sweep, 0)
-    )
-    document = {key: first[key] for key in ("model", "dynamics") if key in first} | document
-    if document["model"] == first["model"] and "data" in first:
-        document = {"data": first["data"]} | document
+def _with_swept_keys(document: Block, grid: Grid) -> Block:
+    """Fill in what only the sweep gives, so that nobody has to type it twice."""
     for key, values in grid.sweep.items():
         if "." in key and accepts(Cell, document, key) and key not in leaves(document):
             document = merged(Cell, document, {key: values[0]})

@@ -33,7 +33,7 @@ class Document:
             raise self._syntax_error(error) from None
         except YAMLError:
             raise ScenarioError("is not UTF-8 text. Save it as UTF-8.", place=source) from None
-        self.value = None if root is None else self._read(root, ())
+        self.value: Any = None if root is None else self._read(root, ())
 
     def _read(self, node: Node, path: tuple[str, ...]) -> Any:
         # Aliases can nest and multiply far beyond the size of the text.

@@ -112,6 +112,7 @@ def prefetch(typing: Any, array: Any, index: Any, count: Any) -> Any:
         address = _address(context, builder, signature, values, Vector(array.dtype))
         first = builder.bitcast(address, cgutils.voidptr_t)
         size = builder.mul(values[2], values[2].type(array.dtype.bitwidth // 8))
+        size = builder.add(size, size.type(32))  # The start may lie anywhere within its line.
         with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (offset, _):
             # For reading, into every cache, as data.
             arguments = builder.gep(first, [offset]), _INT32(0), _INT32(3), _INT32(1)

@@ -154,3 +154,10 @@ def test_a_copy_with_other_settings_runs_those_settings():
 def test_a_duration_in_slow_time_scales_with_the_variance(dynamics):
     swept = scenario(dynamics=dynamics | {"slow_duration": 2}, sweep={"noise.sigma": [0.5, 1]})
     assert [Schedule.of(cell, None).duration for cell in swept.cells.values()] == [80, 20]
+
+
+def test_what_only_the_cases_give_does_not_leak_between_them():
+    cases = {"a": {"model": student(mirrored=True)}, "b": {"model": student()}}
+    original = dropsde.Scenario(dynamics=FLOW, cases=cases)
+    for copy in (parse(original.to_yaml(), "", {}), original.override({"seed": 0})):
+        assert [cell.model.mirrored for cell in copy.cells.values()] == [True, False]

@@ -17,7 +17,7 @@ from dropsde.simd.kernel import aligned, inline, kernel
 from dropsde.simd.vector import LANES, full, load, prefetch, store, total, where
 
 # Ratings ahead whose rows are asked for, since they come from far caches or from memory.
-_AHEAD = 4
+_AHEAD = 6
 
 
 class Problem(NamedTuple):
@@ -25,6 +25,8 @@ class Problem(NamedTuple):
     labels: np.ndarray  # (replica, example)
     width: int
     live: np.ndarray  # (padded unit): 1 for a unit, 0 for padding
+    # Where each vector of a row starts. As a tuple, its length is known to the compiler.
+    offsets: tuple[int, ...]
     variances: np.ndarray  # (cell)
     max_norm: float  # 0 for none
 
@@ -103,6 +105,11 @@ def advance_paths(
 
 
 @inline
+def _units(problem: Problem) -> int:
+    return len(problem.offsets) * LANES
+
+
+@inline
 def _group(pairs: Any, labels: Any, chosen: Any, work: Workspace) -> int:
     """Order the batch by item through linked lists, give each user a slot, and count those."""
     links, marks = work.links, work.marks
@@ -144,21 +151,23 @@ def _move_items(
     variance, item_change = problem.variances[cell], work.vectors[1]
     for rating in range(size):
         coming = ratings[min(rating + _AHEAD, size - 1)]
-        prefetch(table, coming[0] * width, width)
-        prefetch(table, coming[1] * width, width)
+        prefetch(table, coming[0] * width, _units(problem))
+        prefetch(table, coming[1] * width, _units(problem))
         u, item, position = ratings[rating, 0] * width, ratings[rating, 1], ratings[rating, 3]
         v, user_change = item * width, work.changes[ratings[rating, 2]]
         if masks is not None:
-            prefetch_draws(masks, work.words, work.normals, coming[3] * live.size, live.size)
-            eta = work.vectors[0]
-            fill_mask(eta, masks, cell, work.words, work.normals, position * live.size)
+            prefetch_draws(
+                masks, work.words, work.normals, coming[3] * _units(problem), _units(problem)
+            )
+            eta = work.vectors[0][: _units(problem)]
+            fill_mask(eta, masks, cell, work.words, work.normals, position * _units(problem))
 
         prediction = full(live, 0)
-        for unit in range(0, live.size, LANES):
+        for unit in range(0, _units(problem), LANES):
             gain = load(live, unit) * load(eta, unit) + load(live, unit)
             prediction += load(table, u + unit) * load(table, v + unit) * gain
         pull = (total(prediction) - work.labels[position]) * scale
-        for unit in range(0, live.size, LANES):
+        for unit in range(0, _units(problem), LANES):
             user_row, item_row = load(table, u + unit), load(table, v + unit)
             factor = load(eta, unit) * pull + pull
             if variance:
@@ -173,7 +182,7 @@ def _move_items(
 @inline
 def _apply(table: Any, row: int, change: Any, problem: Problem) -> None:
     start = row * problem.width
-    for unit in range(0, change.size, LANES):
+    for unit in range(0, _units(problem), LANES):
         store(table, start + unit, load(table, start + unit) + load(change, unit))
         store(change, unit, full(change, 0))
     if problem.max_norm:
@@ -184,11 +193,11 @@ def _apply(table: Any, row: int, change: Any, problem: Problem) -> None:
 def _limit_norm(table: Any, row: int, problem: Problem) -> None:
     start, live = row * problem.width, problem.live
     squares = full(live, 0)
-    for unit in range(0, live.size, LANES):
+    for unit in range(0, _units(problem), LANES):
         squares += load(table, start + unit) * load(table, start + unit) * load(live, unit)
     norm = np.sqrt(total(squares))
     if norm > problem.max_norm:
-        for unit in range(0, live.size, LANES):
+        for unit in range(0, _units(problem), LANES):
             values = load(table, start + unit)
             store(
                 table,

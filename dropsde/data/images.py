@@ -1,0 +1,28 @@
+"""Labelled images, whatever their file format."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dropsde.data.source import DataSet
+from dropsde.errors import InputError
+
+CLASSES = 10
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet(DataSet):
+    """Pixels are bytes, as (image, channel, row, column)."""
+
+    train_images: np.ndarray
+    train_labels: np.ndarray
+    test_images: np.ndarray
+    test_labels: np.ndarray
+
+
+def checked_labels(labels: np.ndarray, source: object) -> np.ndarray:
+    if not len(labels) or labels.min() < 0 or labels.max() >= CLASSES:
+        raise InputError(
+            f"{source} does not hold labels from 0 to {CLASSES - 1}. Get the file again."
+        )
+    return labels.astype(np.int64)

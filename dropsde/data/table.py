@@ -1,0 +1,115 @@
+"""Regression data: a table of numbers, an npz file, or arrays from Python."""
+
+import zipfile
+import zlib
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dropsde.data.delimited import Delimited, simplified
+from dropsde.data.source import DataSet, existing, refuse_if_huge, until_changed
+from dropsde.errors import InputError
+from dropsde.scenario.data import Arrays, Column, Table
+from dropsde.scenario.objects import object_called
+
+Columns = tuple[Column, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(DataSet):
+    inputs: np.ndarray  # (example, ...)
+    targets: np.ndarray  # (example, output)
+
+
+def load_table(settings: Table) -> Regression:
+    path = existing(settings.path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Point data.path at a CSV or npz file.")
+    if path.suffix.lower() == ".npz":
+        return _read_npz((path,), settings.inputs, settings.target)
+    return _read_text((path,), settings.inputs, settings.target, settings.decimal)
+
+
+@lru_cache(maxsize=4)
+def load_arrays(settings: Arrays) -> Regression:
+    return _checked(object_called(settings.x), object_called(settings.y), "data.x and data.y")
+
+
+@until_changed
+def _read_text(files: tuple[Path], inputs: Columns, target: Columns, decimal: str) -> Regression:
+    refuse_if_huge(files[0], files[0].stat().st_size)
+    named = {
+        simplified(name) for name in (*(inputs or ()), *(target or ())) if isinstance(name, str)
+    }
+    table = Delimited(
+        files[0].read_bytes(),
+        str(files[0]),
+        2,
+        lambda row: bool(named) and named <= set(map(simplified, row)),
+    )
+    # A column without a name is a row index, or what a trailing separator leaves.
+    usable = [k for k in range(table.filled_width) if not table.header or table.header[k]]
+    outputs = [table.position(each, "data.target") for each in target] if target else usable[-1:]
+    features = [table.position(each, "data.inputs") for each in inputs or ()]
+    features = features or [k for k in usable if k not in outputs]
+    if not features or len({*features, *outputs}) < len(features) + len(outputs):
+        raise InputError(
+            f"{files[0]}: inputs and target need columns of their own. Check data.inputs."
+        )
+    try:
+        columns = table.numbers(table.read(features + outputs), decimal)
+    except InputError as error:
+        hint = (
+            ""
+            if inputs or "data.decimal" in str(error)
+            else " To leave a column out, list the others in data.inputs."
+        )
+        raise InputError(f"{error}{hint}") from None
+    return Regression(np.stack(columns[: len(features)], 1), np.stack(columns[len(features) :], 1))
+
+
+@until_changed
+def _read_npz(files: tuple[Path], inputs: Columns, target: Columns) -> Regression:
+    path = files[0]
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            members = archive.zip.infolist() if archive.zip else []
+            refuse_if_huge(path, sum(member.file_size for member in members))
+            stored = {name.lower(): name for name in archive.files}
+            sides = []
+            for key, names in {"inputs": inputs or ("x",), "target": target or ("y",)}.items():
+                if missing := [name for name in names if str(name).lower() not in stored]:
+                    problem = f"has no array '{missing[0]}', only {', '.join(archive.files)}."
+                    raise InputError(f"{path} {problem} Name one in data.{key}.")
+                arrays = [archive[stored[str(name).lower()]] for name in names]
+                sides.append(arrays[0] if len(arrays) == 1 else np.column_stack(arrays))
+    except InputError:
+        raise
+    except (ValueError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{path} is damaged, or holds more than numbers. Save it with numpy.savez."
+        ) from None
+    return _checked(sides[0], sides[1], str(path))
+
+
+def _checked(inputs: Any, targets: Any, source: str) -> Regression:
+    x, y = (
+        np.asarray(each.detach().cpu() if hasattr(each, "detach") else each)
+        for each in (inputs, targets)
+    )
+    if not {x.dtype.kind, y.dtype.kind} <= set("biuf") or min(x.ndim, y.ndim, x.size, y.size) == 0:
+        raise InputError(f"{source}: needs arrays of real numbers, with a row per example.")
+    if len(x) != len(y):
+        raise InputError(
+            f"{source}: there are {len(x):,} inputs but {len(y):,} targets. Match them."
+        )
+    x, y = (x[:, None] if x.ndim == 1 else x).astype(float), y.reshape(len(y), -1).astype(float)
+    finite = np.isfinite(x).reshape(len(x), -1).all(1) & np.isfinite(y).all(1)
+    if not finite.all():
+        raise InputError(
+            f"{source}: the example at index {finite.argmin()} has NaN or infinity. Remove it."
+        )
+    return Regression(x, y)

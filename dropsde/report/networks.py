@@ -1,0 +1,108 @@
+"""Figures of networks, and of any model too large to draw unit by unit."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from dropsde.report.curves import band, cell_panels
+from dropsde.report.finals import final_values
+from dropsde.report.pages import Page, at, constant_along
+from dropsde.report.style import DASHES, key, legend_below, panels
+from dropsde.results.statistics import healthy, interval
+from dropsde.scenario.network import MLP
+
+
+def capacity(page: Page) -> Figure | None:
+    """Losses, their gap and Lemma 1's expression against the width. The lemma is known to fail."""
+    if page.rows.axis and page.rows.axis.key == "model.width":
+        page = page.transposed()
+    if "gap" not in page.runs or not page.columns.axis or page.columns.axis.key != "model.width":
+        return None
+    return final_values(page, ["loss", "test_loss", "gap", "rademacher_as_stated"])
+
+
+def path_norm(page: Page) -> Figure | None:
+    """R beside half the squared path norm, which is its mean under symmetric, isotropic inputs."""
+    models = [cell.model for cell in page.cells]
+    two_layers = all(
+        isinstance(each, MLP)
+        and each.samples
+        and each.activation == "relu"
+        and len(each.hidden_widths) == 1
+        and not each.bias
+        for each in models
+    )
+    if not two_layers or "path_norm" not in page.runs:
+        return None
+    page, figure, grid, logarithmic = cell_panels(page, "regularizer")
+    lines = {
+        "$R$ on the training set": (healthy(page.runs, "regularizer"), "#0072b2"),
+        "(path norm)$^2$ / 2": (healthy(page.runs, "path_norm") ** 2 / 2, "#d55e00"),
+    }
+    for values, colour in lines.values():
+        estimates = interval(values)
+        for place, axes in np.ndenumerate(grid):
+            band(axes, at(estimates, *place), colour, logarithmic)
+    legend_below(
+        figure, [key(label, color=colour) for label, (_, colour) in lines.items()], page.title
+    )
+    return figure
+
+
+def principal_components(page: Page) -> Figure | None:
+    """The first replica's weights on the two leading principal components of the paths shown."""
+    page = page.thinned(4, 7)
+    runs = page.runs
+    if "position" not in runs or runs.sizes["coordinate"] < 2 or runs.sizes["snapshot"] < 3:
+        return None
+    # Models of different sizes share no space.
+    if len({cell.model for cell in page.cells[: len(page.columns)]}) > 1:
+        return None
+    figure, (grid,) = panels(1, len(page.rows), (2.6, 2.4) if len(page.rows) > 1 else (4, 3))
+    baselines = {name: each for name, each in page.baselines.items() if "position" in each}
+    for row, axes in enumerate(grid):
+        paths = []
+        for name, group in {"": runs, **baselines}.items():
+            position = group["position"].isel(page_row=row, replica=0)
+            shared = bool(name) and constant_along(position, "page_column")
+            for column, colour in enumerate(["black"] if shared else page.columns.colours):
+                values = (
+                    position.isel(page_column=column).dropna("snapshot", how="all").fillna(0).values
+                )
+                if len(values):
+                    paths.append(
+                        (
+                            values,
+                            {
+                                "color": colour,
+                                "linestyle": DASHES.get(name, "solid"),
+                                "linewidth": 0.8 if name else 1.2,
+                            },
+                        )
+                    )
+        if not paths:
+            continue
+        points = np.concatenate([values for values, _ in paths])
+        # No more points than it takes to find two directions.
+        some = points[:: len(points) // 500 + 1] - points.mean(0)
+        _, spread, directions = np.linalg.svd(some, full_matrices=False)
+        shares = np.append(spread**2 / max((spread**2).sum(), 1e-30), 0)
+        plane = directions[[0, min(1, len(directions) - 1)]].T
+        for values, style in paths:
+            axes.plot(*((values - points[0]) @ plane).T, marker="o", markevery=[-1], **style)
+        axes.plot(0, 0, "k+")
+        axes.set(
+            title=page.rows.labels[row],
+            xlabel=f"first component ({shares[0]:.0%})",
+            ylabel=f"second component ({shares[1]:.0%})",
+        )
+    labelled = zip(page.columns.labels, page.columns.colours, strict=True)
+    handles = [key(label or "simulation", color=colour) for label, colour in labelled]
+    handles += [
+        key(name, color="black", linestyle=DASHES[name], linewidth=0.8) for name in baselines
+    ]
+    legend_below(
+        figure,
+        [*handles, key("start", color="black", marker="+", linestyle="", markersize=6)],
+        page.title,
+    )
+    return figure

@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+
+from dropsde.theory.equalization import cluster_spectrum, flow_slowdown
+from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, assert_close, last, run, student
+
+U, V = np.array([[1.2, 0.1, 0.2], [0, 0.8, 0.1]]), np.array([[1, 0.1, 0.2], [0.2, 0.8, 0.15]])
+SENSING = {
+    "kind": "matrix_sensing",
+    "width": 3,
+    "target": {"matrix": U @ V.T},
+    "init": {"u": U, "v": V},
+}
+THEORY = {"model": SENSING, "baselines": ["limit", "katzenberger"]}
+
+
+def test_limit_predicts_the_displacement_where_katzenberger_misses():
+    results = run(
+        **THEORY,
+        replicas=512,
+        precision="float32",
+        noise={"kind": "ou", "sigma": 0.05},
+        dynamics={"kind": "flow", "method": "heun", "dt": 0.02, "slow_duration": 0.25},
+        cases={
+            "slow": {"noise.gamma": 0.5, "dynamics.dt": 0.05, "noise.sigma": 0.025},
+            "middle": {"noise.gamma": 5},
+            "fast": {"noise.gamma": 50, "dynamics.dt": 0.005},
+        },
+        analyses=["rate"],
+    )
+    found = results["analysis/rate"]
+    assert (found["miss_of_limit"] < 0.02).all()
+    assert found["miss_of_katzenberger"].sel(case="slow") > 0.8
+    assert found.attrs["status"] == "pass"
+
+
+@pytest.mark.parametrize("noise", [OU | {"gamma": 0.5}, {"kind": "gaussian"}])
+def test_limit_predicts_descent_with_a_large_step(noise):
+    dynamics = {"kind": "descent", "lr": 0.1, "slow_duration": 0.25}
+    results = run(
+        **THEORY, replicas=256, noise=noise | {"sigma": 0.04}, dynamics=dynamics, analyses=["rate"]
+    )
+    assert (
+        results["analysis/rate/miss_of_limit"]
+        < 0.02
+        < results["analysis/rate/miss_of_katzenberger"]
+    )
+
+
+def test_the_two_meet_at_large_gamma():
+    tiny = {"kind": "flow", "dt": 0.05, "duration": 0.05}
+    results = run(**THEORY, replicas=1, noise=OU | {"gamma": 2000, "sigma": 0.5}, dynamics=tiny)
+    limit, katzenberger = (
+        last(results[name]["position"]) - results[name]["position"][0, 0]
+        for name in THEORY["baselines"]
+    )
+    assert np.linalg.norm(limit - katzenberger) < 0.005 * np.linalg.norm(limit)
+
+
+def test_with_one_output_limit_is_katzenberger_slowed_by_a_known_factor():
+    scalar = SENSING | {
+        "width": 2,
+        "target": {"matrix": [[1]]},
+        "init": {"u": [[1, 0.5]], "v": [[0.8, 0.4]]},
+    }
+    results = run(**THEORY | {"model": scalar}, replicas=1, noise=OU | {"sigma": 0.01, "gamma": 3})
+    limit, katzenberger = (
+        np.linalg.norm(results[name]["position"].diff("snapshot").sum("snapshot"))
+        for name in THEORY["baselines"]
+    )
+    assert limit / katzenberger == pytest.approx(3 / (3 + 2 * (1 + 0.25 + 0.64 + 0.16)), rel=1e-3)
+
+
+def test_the_flows_start_where_noiseless_descent_ends_and_reach_the_induced_regularizer():
+    model = SENSING | {"init": {"std": 0.6}}
+    dynamics = DESCENT | {"steps": 3000}
+    results = run(
+        model=model, noise=BERNOULLI, dynamics=dynamics, baselines=["noiseless", "katzenberger"]
+    )
+    flow = results["katzenberger"]
+    assert_close(flow["position"].isel(snapshot=0), last(results["noiseless/position"]), 1e-7)
+    assert flow["loss"].max() < 1e-16
+    assert_close(last(flow["regularizer"] / flow["induced_regularizer"]), 1, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (SENSING | {"width": 1, "init": {"std": 0.5}}, "no zero-loss point"),
+        (SENSING | {"width": 100, "init": {"std": 0.1}}, "too many"),
+        (
+            SENSING
+            | {
+                "target": {"matrix": [[1, 0], [0, 1e-6]]},
+                "init": {"u": [[1, 0, 0], [0, 1e-3, 0]], "v": [[1, 0, 0], [0, 1e-3, 0]]},
+            },
+            "no spectral gap",
+        ),
+        (student(), "no third derivative"),
+    ],
+)
+def test_where_theory_does_not_apply_the_run_goes_on_and_says_why(model, reason):
+    results = run(model=model, baselines=["limit"], analyses=["rate", "long_run"])
+    assert reason in results["limit"].attrs["declined"]
+    assert results["loss"].notnull().all()
+    assert not results.attrs["problems"]
+
+
+def test_the_predicted_equalization_has_its_reference_values():
+    angles = np.radians([20, 80, 150])
+    spectrum = cluster_spectrum(
+        np.stack([np.cos(angles), np.sin(angles)], 1), np.array([17, 16, 17]), 50**-0.5
+    )
+    assert_close(
+        [flow_slowdown(*spectrum, 1, gamma) for gamma in (0.01, 0.1, 1, 10)],
+        [0.025, 0.164, 0.626, 0.941],
+        1e-3,
+    )
+
+
+def test_the_students_rate_matches_its_prediction_from_slow_to_fast_noise():
+    settings = {
+        "model": student(width=50),
+        "replicas": 16,
+        "noise": OU | {"sigma": 0.125},
+        "analyses": ["rate"],
+    }
+    cases = {"slow": {"noise.gamma": 0.01, "dynamics.dt": 0.25, "dynamics.duration": 30_000}}
+    cases |= {str(gamma): {"noise.gamma": gamma} for gamma in (0.1, 1, 10)}
+    found = run(**settings, precision="float32", dynamics=FLOW | {"duration": 4000}, cases=cases)[
+        "analysis/rate"
+    ]
+    np.testing.assert_allclose(found["measured"], found["predicted"], rtol=0.1)
+    assert found.attrs["status"] == "pass"

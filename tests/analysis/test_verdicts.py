@@ -1,0 +1,175 @@
+"""Each verdict says yes where it should, and no where it must."""
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+
+from dropsde.models.completion import CompletionModel
+from dropsde.models.sensing import SensingModel
+from dropsde.noise.halving import EverySecondValue, HeldTwice
+from dropsde.results.tails import tail_interval
+from dropsde.theory import Bound
+from tests.analysis.test_slow_flow import SENSING, THEORY
+from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, assert_close, run, student
+from tests.noise.test_process import process
+
+LINEAR = {"points": 41, "spacing": "linear"}
+COMPLETION = {
+    "kind": "matrix_completion",
+    "width": 6,
+    "target": {"shape": [12, 10], "rank": 2},
+    "samples": 200,
+    "label_noise": 0.7,
+}
+
+
+def found(name, **settings):
+    return run(analyses=[name], **settings)[f"analysis/{name}"]
+
+
+def status(name, **settings):
+    return found(name, **settings).attrs["status"]
+
+
+def test_a_wrong_regularizer_is_noticed(monkeypatch):
+    assert status("regularizer", model=SENSING) == "pass"
+    energies = SensingModel.energies
+    monkeypatch.setattr(SensingModel, "energies", lambda *given: energies(*given) / 2)
+    assert status("regularizer", model=SENSING) == "differs"
+
+
+def test_weights_that_follow_slow_noise_feel_less_than_the_penalty():
+    settings = {"model": SENSING, "replicas": 16, "record": LINEAR, "noise": OU | {"sigma": 0.2}}
+    dynamics = FLOW | {"dt": 0.005, "duration": 4}
+    slow, fast = found(
+        "regularizer", **settings, dynamics=dynamics, sweep={"noise.gamma": [0.05, 100]}
+    )["felt"]
+    assert slow < -0.2
+    assert fast == pytest.approx(1, abs=0.25)
+
+
+def test_the_long_run_reaches_the_closed_form_optimum_only_under_fast_noise():
+    settings = {
+        "model": SENSING,
+        "record": LINEAR,
+        "replicas": 4,
+        "dynamics": DESCENT | {"lr": 0.01, "steps": 2000},
+    }
+    fresh = found("long_run", **settings, noise=BERNOULLI, baselines=["noiseless", "averaged"])
+    assert fresh.attrs["status"] == "pass"
+    assert 0 < fresh["excess"] < 0.1
+    assert fresh["distance_to_averaged"] < fresh["distance_to_noiseless"]
+    assert status("long_run", **settings, noise=OU | {"gamma": 1e-3}) == "differs"
+
+
+def test_lbfgs_finds_the_closed_form_optimum(monkeypatch):
+    exact = found("long_run", model=SENSING)["optimum"]
+    monkeypatch.setattr(SensingModel, "closed_form_optimum", lambda *given: None)
+    assert_close(found("long_run", model=SENSING)["optimum"], exact, 1e-4)
+
+
+def test_a_wrong_rate_is_noticed(monkeypatch):
+    settings = THEORY | {
+        "replicas": 16,
+        "noise": OU | {"sigma": 0.1},
+        "dynamics": FLOW | {"duration": 20},
+    }
+    monkeypatch.setattr("dropsde.runner.slow_flow._response", lambda task: None)
+    assert status("rate", **settings) == "differs"
+
+
+def test_only_small_noise_collapses_in_slow_time():
+    dynamics = {"kind": "flow", "dt": 0.05, "slow_duration": 1}
+    settings = {
+        "model": SENSING,
+        "replicas": 64,
+        "record": LINEAR,
+        "dynamics": dynamics,
+        "noise": OU | {"gamma": 10},
+    }
+    assert status("small_noise", **settings, sweep={"noise.sigma": [0.1, 0.14]}) == "pass"
+    assert status("small_noise", **settings, sweep={"noise.sigma": [0.1, 0.8]}) == "differs"
+
+
+def test_a_run_that_is_too_short_has_not_settled():
+    settings = {"model": SENSING, "replicas": 8, "record": LINEAR, "noise": BERNOULLI}
+    short = found("settled", **settings, dynamics=DESCENT | {"lr": 0.002, "steps": 400})
+    assert short.attrs["status"] == "warn"
+    assert "dynamics.steps" in short.attrs["verdict"]
+    assert_close(short["slow_times"], 0.2)
+    assert status("settled", **settings, dynamics=DESCENT | {"lr": 0.02, "steps": 3000}) == "pass"
+
+
+@pytest.mark.parametrize(
+    "noise", [OU | {"gamma": 0.1, "sigma": 0.05}, BERNOULLI | {"p": 0.002}, "none"]
+)
+def test_a_step_that_is_too_coarse_is_noticed(noise):
+    settings = {"model": student(), "replicas": 8, "noise": noise}
+    assert status("step", **settings) == "pass"
+    coarse = found("step", **settings, dynamics=FLOW | {"dt": 3.5, "duration": 70})
+    assert coarse.attrs["status"] == "warn"
+    assert "dynamics.dt" in coarse.attrs["verdict"]
+
+
+def test_both_step_sizes_see_one_noise_path():
+    fine, fresh = process(OU, width=8), process(BERNOULLI, width=8)
+    whole = fine.block(fine.start(), 0, 6)[0].clone()
+    assert torch.equal(EverySecondValue(fine).block(fine.start(), 0, 3)[0], whole[:, :, ::2])
+    whole = fresh.block(fresh.start(), 0, 4)[0].clone()
+    held, after = HeldTwice(fresh).block(fresh.start(), 1, 5)
+    assert torch.equal(held, whole[:, :, [0, 1, 1, 2, 2]])
+    assert torch.equal(after, whole[:, :, 3, 0])
+
+
+def test_bounds_stand_beside_the_gap_and_a_broken_one_is_noticed(monkeypatch):
+    settings = {
+        "model": COMPLETION,
+        "noise": BERNOULLI,
+        "dynamics": DESCENT | {"lr": 1, "steps": 300},
+        "replicas": 4,
+    }
+    result = found("bounds", **settings)
+    assert result["value"].sel(bound="Theorem 1") > result["gap"] > 0
+    assert result["standing"] == "up to constants"
+    assert result["holds"].values.tolist() == [0, 1]
+    monkeypatch.setattr(
+        CompletionModel, "bounds", lambda *given: [Bound("Wishful", "valid", {"all": 1e-3}, {})]
+    )
+    assert status("bounds", **settings) == "differs"
+
+
+def test_noise_beats_early_stopping_only_at_a_good_strength():
+    model = COMPLETION | {"target": {"shape": [30, 20], "rank": 1}, "samples": 500}
+    settings = {
+        "model": model,
+        "dynamics": DESCENT | {"lr": 1, "steps": 1500, "batch_size": 100},
+        "replicas": 8,
+    }
+    verdicts = (
+        found(
+            "early_stopping", **settings, noise=BERNOULLI | {"p": p}, baselines=["noiseless"]
+        ).attrs["verdict"]
+        for p in (0.6, 0.01)
+    )
+    assert "noise beats" in next(verdicts)
+    assert "does not clearly beat" in next(verdicts)
+
+
+@pytest.mark.parametrize("replicas", [1, 8])
+def test_tail_intervals_cover_a_known_mean_despite_autocorrelation(replicas):
+    """Frozen weights under OU noise have a noisy loss whose mean is exactly L + vR."""
+    repeats = 300
+    frozen = run(
+        model=student(width=3, init={"weights": [[1, 0.5], [-0.3, 0.8], [0.2, -0.6]]}),
+        noise=OU | {"sigma": 0.2},
+        dynamics={"kind": "flow", "rate": 1e-15, "dt": 0.5, "duration": 200},
+        record={"points": 401, "spacing": "linear"},
+        replicas=repeats * replicas,
+    )
+    grouped = frozen["noisy_loss"].values.reshape(repeats, replicas, -1)
+    tails = tail_interval(
+        xr.DataArray(grouped, {"time": frozen["time"]}, ("repeat", "replica", "snapshot"))
+    )
+    truth = 0.1221443835 + 0.04 * 0.3966666667
+    assert 0.9 <= np.mean((tails["low"] < truth) & (truth < tails["high"])) <= 0.99

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import dropsde
+from dropsde.data.source import load_data
+from dropsde.scenario.data import Data
+
+CLEAN = "height,weight,score\n1.5,-2,3e2\n2.25,1200,5\n"
+
+
+def read(folder, text, **settings):
+    (folder / "t.csv").write_text(text, encoding="utf-8")
+    return load_data(Data.read({"kind": "table", "path": str(folder / "t.csv")} | settings))
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        (CLEAN, {}),
+        (CLEAN.partition("\n")[2], {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        (
+            "\ufeffMeasurements\n\n"
+            + CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+            {},
+        ),
+        (',height,weight,score\n0,1.5,-2,300\n1,2.25,"1,200",5\n', {}),
+        (
+            "Score,Name,Weight,Height\n300,Zoë,-2,1.5\n5,,1200,2.25",
+            {"target": "score", "inputs": ["height", 3]},
+        ),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text, settings):
+    table = read(tmp_path, text, **settings)
+    assert table.inputs.tolist() == [[1.5, -2], [2.25, 1200]]
+    assert table.targets.tolist() == [[300], [5]]
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        (CLEAN.replace("1200", "NaN"), {}, "line 3: weight is 'NaN'.*data.inputs"),
+        (CLEAN, {"target": "scor"}, "no column 'scor'.*Did you mean 'score'"),
+        (CLEAN, {"inputs": ["score"]}, "columns of their own"),
+    ],
+)
+def test_a_faulty_table_is_named(tmp_path, text, settings, message):
+    with pytest.raises(dropsde.InputError, match=message):
+        read(tmp_path, text, **settings)
+
+
+def test_npz_files_hold_numbers_only(tmp_path):
+    settings = Data.read({"kind": "table", "path": str(tmp_path / "t.npz")})
+    np.savez(tmp_path / "t.npz", X=np.eye(2), y=[3, 4])
+    assert load_data(settings).targets.tolist() == [[3], [4]]
+    np.savez(tmp_path / "t.npz", x=np.array([{}, {}]), y=[3, 4])
+    with pytest.raises(dropsde.InputError, match="more than numbers"):
+        load_data(settings)
