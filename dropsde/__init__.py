@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dropsde.errors import InputError
     from dropsde.noise.layer import NoiseLayer
     from dropsde.report.gallery import plot
-    from dropsde.results.folder import open_results
+    from dropsde.results.netcdf import open_results
     from dropsde.results.summary import summary
     from dropsde.scenario import Scenario, load
 
@@ -38,7 +38,7 @@ _HOMES = {
     "Scenario": "scenario",
     "check": "api",
     "load": "scenario",
-    "open_results": "results.folder",
+    "open_results": "results.netcdf",
     "plot": "report.gallery",
     "run": "api",
     "sde": "api",

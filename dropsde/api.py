@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.tree import scenario_of
 from dropsde.runner.collect import collect
-from dropsde.runner.execute import run_here
-from dropsde.runner.plan import Plan, Task
+from dropsde.runner.execute import Executor, tf32_allowed
+from dropsde.runner.job import Job
+from dropsde.runner.plan import Plan
 from dropsde.scenario import Scenario, load
 from dropsde.terminal.closing import closing_text
 from dropsde.terminal.plan_text import aligned, describe_plan, describe_stability
@@ -36,26 +38,29 @@ def run(
     figures: bool = True,
     overwrite: bool = False,
     allow_code: bool = False,
+    workers: int | None = None,
+    scheduler: Any = None,
     quiet: bool = False,
 ) -> xr.DataTree:
     """Simulate a scenario, given as a `Scenario`, a dict or the path of a file.
 
     The root of the returned tree holds the noisy runs; each baseline is a child. With `out`, the
     results and figures are also saved in that folder, and what is already there is reused.
+    `workers` starts a Dask cluster here; `scheduler` is the address of one, or a Dask client.
     Diverged replicas and failed cells are listed in `attrs["problems"]`.
     """
-    plan = _plan(scenario, allow_code)
-    if out is None:
-        store = MemoryStore()
-        results = _compute(plan, plan.tasks(store), store, quiet)
-    else:
-        folder, keys = ResultsFolder(out), [job.key for job in plan.footprints]
-        with folder.claimed(plan.scenario, keys, overwrite):
-            tasks = plan.tasks(folder.cells)
-            results = _compute(plan, tasks, folder.cells, quiet)
-            folder.save(results, reused_all=not tasks)
-            folder.tidy(keys, overwrite)
-            _present(results, folder, figures, quiet)
+    scenario = _as_scenario(scenario, allow_code)
+    with _executor(workers, scheduler) as executor:
+        plan = executor.call(_plan, scenario)
+        if out is None:
+            results, _ = _compute(plan, MemoryStore(), executor, quiet)
+        else:
+            folder, keys = ResultsFolder(out), plan.keys
+            with folder.claimed(scenario, keys, overwrite):
+                results, reused_all = _compute(plan, folder.cells, executor, quiet)
+                folder.save(results, reused_all)
+                folder.tidy(keys, overwrite)
+                _present(results, folder, figures, quiet)
     if not quiet:
         show(f"\n{closing_text(results)}" + (f"\n\nSaved in {out}" if out else ""))
     return results
@@ -63,7 +68,7 @@ def run(
 
 def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
     """Validate a scenario and print its plan, without running it."""
-    plan = _plan(scenario, allow_code)
+    plan = _plan(_as_scenario(scenario, allow_code))
     show(describe_plan(plan))
     show(describe_stability(plan))
 
@@ -126,24 +131,42 @@ def _as_scenario(given: ScenarioLike, allow_code: bool) -> Scenario:
     return scenario
 
 
-def _plan(scenario: ScenarioLike, allow_code: bool) -> Plan:
-    scenario = _as_scenario(scenario, allow_code)
+def _executor(workers: int | None, scheduler: Any) -> AbstractContextManager[Executor]:
+    if workers is None and scheduler is None:
+        return nullcontext(Executor())
+    if workers is not None and (workers < 1 or scheduler is not None):
+        raise InputError("Give a number of workers of at least 1, or a scheduler, but not both.")
+    from dropsde.runner.cluster import connected  # Dask is an extra.
+
+    return connected(workers, scheduler)
+
+
+def _plan(scenario: Scenario) -> Plan:
     with scenario.locating_errors():
         return Plan(scenario)
 
 
-def _compute(plan: Plan, tasks: list[Task], store: CellStore, quiet: bool) -> xr.DataTree:
+def _compute(
+    plan: Plan, store: CellStore, executor: Executor, quiet: bool
+) -> tuple[xr.DataTree, bool]:
+    """The results, and whether the store held all of them already."""
+    executor.check(plan, store)
+    tasks = executor.call(plan.tasks, store)
     if not quiet:
         show(describe_plan(plan))
         paths = len(plan.footprints) * plan.scenario.replicas
         if reused := paths - sum(len(task.jobs) * len(task.replicas) for task in tasks):
             show(aligned({"resuming": f"{reused:,} of {paths:,} paths are already stored"}))
-        if store.has_checkpoints():
+        if store.has_checkpoint():
             show(aligned({"resuming": "an interrupted batch goes on from its checkpoint"}))
     with progress_bar("Simulating", quiet) as report:
-        failures = run_here(tasks, store, report)
-    results = collect(plan, store, failures)
-    with progress_bar("Analysing", quiet) as report:
+        failures = executor.run(tasks, store, report)
+    return executor.call(_analysed, plan, store, failures, quiet), not tasks
+
+
+def _analysed(plan: Plan, store: CellStore, failures: dict[Job, str], quiet: bool) -> xr.DataTree:
+    with tf32_allowed(plan.scenario.tf32), progress_bar("Analysing", quiet) as report:
+        results = collect(plan, store, failures)
         analyse(results, plan, report)
     return results
 

@@ -83,18 +83,24 @@ def main() -> None:
 @click.option("--out", metavar="DIR", help="The results folder.  [default: runs/<file stem>]")
 @click.option("--no-figures", is_flag=True, help="Save the results and draw nothing.")
 @click.option("--overwrite", is_flag=True, help="Replace the results of other settings.")
+@click.option("--workers", metavar="N", type=click.IntRange(1), help="Start N Dask workers here.")
+@click.option("--scheduler", metavar="ADDRESS", help="Use the workers of a running Dask scheduler.")
 def run(
-    file: Path, out: str | None, no_figures: bool, overwrite: bool, allow_code: bool, **options: Any
+    file: Path,
+    assignments: tuple[str, ...],
+    engine: str | None,
+    device: str | None,
+    out: str | None,
+    no_figures: bool,
+    **options: Any,
 ) -> None:
     """Run a scenario, or resume it."""
-    scenario = _load(file, **options)
+    scenario = _load(file, assignments, engine=engine, device=device)
     from dropsde import api
 
     gc.freeze()  # The libraries just loaded would be searched for garbage again and again.
     folder = out or Path("runs") / file.stem
-    results = api.run(
-        scenario, folder, figures=not no_figures, overwrite=overwrite, allow_code=allow_code
-    )
+    results = api.run(scenario, folder, figures=not no_figures, **options)
     sys.exit(PROBLEM if results.attrs["problems"] else 0)
 
 
@@ -114,7 +120,8 @@ def check(file: Path, allow_code: bool, **options: Any) -> None:
 def plot(folder: Path, animate: bool) -> None:
     """Redraw the figures and the report from stored results."""
     from dropsde.report.gallery import publish
-    from dropsde.results.folder import ResultsFolder, open_results
+    from dropsde.results.folder import ResultsFolder
+    from dropsde.results.netcdf import open_results
 
     results = open_results(folder)
     target = ResultsFolder(folder.parent if folder.is_file() else folder)
@@ -134,3 +141,13 @@ def scenarios(name: str | None) -> None:
         return
     for stem, description in bundled.descriptions().items():
         click.echo(f"{stem:<24}{description}")
+
+
+@main.command()
+def schema() -> None:
+    """Print the scenario format as a JSON Schema, for editors."""
+    import json
+
+    from dropsde.scenario.schema import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=1))

@@ -15,7 +15,7 @@ from dropsde.analysis.finding import (
     spread_over,
     where_least,
 )
-from dropsde.analysis.weights import final_weights, length, positions
+from dropsde.analysis.weights import final_positions, final_weights, length
 from dropsde.engines.batch import Batch
 from dropsde.results import NOISY
 from dropsde.results.statistics import final, healthy, interval
@@ -45,12 +45,10 @@ def long_run(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         return None
     tails = {"loss": loss, "regularizer": regularizer, "objective": loss + penalty}
     estimates = {f"tail_{name}": tail_interval(values) for name, values in tails.items()}
-    own = positions(runs)
+    own = final_positions(runs)
     for name, baseline in baselines_of(results).items():
-        if own is not None and (other := positions(baseline)) is not None:
-            estimates[f"distance_to_{name}"] = interval(
-                length(final(own) - final(other)) / length(final(other))
-            )
+        if own is not None and (other := final_positions(baseline)) is not None:
+            estimates[f"distance_to_{name}"] = interval(length(own - other) / length(other))
 
     optima = _optima(runs, plan)
     verdict = ""

@@ -20,6 +20,11 @@ def positions(runs: xr.Dataset) -> xr.DataArray | None:
     return flat.fillna(0).where(runs["loss"].notnull() & ~runs["diverged"])
 
 
+def final_positions(runs: xr.Dataset) -> xr.DataArray | None:
+    # The last snapshot is picked first: all of them may be most of the memory in use.
+    return positions(runs.isel(snapshot=runs["time"].count("snapshot") - 1))
+
+
 def length(vectors: xr.DataArray) -> xr.DataArray:
     return (vectors**2).sum("coordinate", skipna=False) ** 0.5
 

@@ -18,6 +18,11 @@ class Engine(ABC):
         """Why this engine cannot run `cell`, or None if it can."""
         return None
 
+    @classmethod
+    def fails_on(cls, cell: Cell, device: str) -> str | None:
+        """What a short trial on `device` shows to be wrong, for an engine that needs one."""
+        return None
+
     @abstractmethod
     def advance(self, state: State, count: int) -> None:
         """Move `state` on by `count` steps. How a run is cut into calls must not change it."""

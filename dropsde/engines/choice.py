@@ -18,6 +18,7 @@ _GENERAL = {
 _FUSED = {
     ("student_teacher", "cpu"): "dropsde.engines.fused_student_teacher:FusedStudentTeacher",
     ("matrix_completion", "cpu"): "dropsde.engines.fused_completion:FusedCompletion",
+    ("student_teacher", "cuda"): "dropsde.engines.fused_triton:FusedTriton",
 }
 
 
@@ -53,16 +54,19 @@ def choose(cell: Cell) -> Choice:
             problem = f"{cell.engine} cannot run this: {objections[-1]}. Use engine: auto."
             raise ScenarioError(problem, "engine")
         return Choice(cell.engine, devices[objections.index(None)], "as asked")
+    passed_over: list[str] = []
     for device in devices:
         if not (objection := _objection("fused", cell, device)):
-            return Choice("fused", device, "the fastest for this model")
-    return Choice("torch", devices[0], f"not fused, because {objection}")
+            return Choice("fused", device, "; ".join(passed_over) or "the fastest for this model")
+        passed_over.append(objection)
+    return Choice("torch", devices[0], f"not fused, because {passed_over[0]}")
 
 
 def _objection(engine: str, cell: Cell, device: str) -> str | None:
     if engine == "fused" and (cell.model.kind, torch.device(device).type) not in _FUSED:
         return f"{cell.model.kind} has no fused kernel on {device}"
-    return engine_class(engine, cell, device).declines(cell)
+    candidate = engine_class(engine, cell, device)
+    return candidate.declines(cell) or candidate.fails_on(cell, device)
 
 
 def _devices(cell: Cell) -> list[str]:

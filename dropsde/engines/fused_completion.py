@@ -72,4 +72,6 @@ class FusedCompletion(Engine):
     def _workspace(self, examples: int) -> Workspace:
         units = self._problem.live.size
         draws = in_groups(examples * units) if self._masks else 0
-        return Workspace.allocate(self._model.shape, examples, units, draws, self._weights.dtype)
+        return Workspace.allocate(
+            self._model.shape, len(self._weights), examples, units, draws, self._weights.dtype
+        )

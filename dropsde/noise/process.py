@@ -1,7 +1,7 @@
 """Blocks of noise for cells that advance together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ class NoiseProcess:
     ) -> None:
         self.correlated = noises[0].correlated
         self.width = width
+        # Set by an engine that has checked such a kernel on its device.
+        self.device_kernel: Callable[..., None] | None = None
         self._law = noises[0].law
         self._seed = seed
         self._replicas = np.array(replicas, np.int64)
@@ -79,9 +81,15 @@ class NoiseProcess:
         return path[:, :, 0, : self.width].clone()
 
     def _fill(self, path: Tensor, step: int, correlated: bool) -> None:
-        if self._law != "zero":
-            fill = self._fill_on_cpu if path.is_cpu else self._fill_with_tensors
-            fill(path, step, correlated, self.transition if correlated else self._fresh)
+        table, gaussian = self.transition if correlated else self._fresh, self._law == "gaussian"
+        if self._law == "zero":
+            return
+        if self.device_kernel:
+            self.device_kernel(path, gaussian, correlated, table, self._seed, self._replicas, step)
+        else:
+            (self._fill_on_cpu if path.is_cpu else self._fill_with_tensors)(
+                path, step, correlated, table
+            )
 
     def _fill_on_cpu(self, path: Tensor, step: int, correlated: bool, table: np.ndarray) -> None:
         values = path.numpy()

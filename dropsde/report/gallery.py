@@ -31,7 +31,8 @@ from dropsde.report.theory import (
     slow_flow,
 )
 from dropsde.report.trajectories import has_trajectories, trajectories
-from dropsde.results.folder import ResultsFolder, open_results
+from dropsde.results.folder import ResultsFolder
+from dropsde.results.netcdf import open_results
 
 # A figure's function answers None where it has nothing to show. Its name names the file, and
 # its docstring is its caption.

@@ -17,6 +17,8 @@ from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.grid import Axis
 
 MAX_PAGES = 6
+# Selecting copies, so a page that is not thinned goes without these.
+_BULKY, _MAX_CELLS_WITH_WEIGHTS = ("weights", "eta", "position", "parameters", "u", "v"), 32
 _SYMBOLS = {"gamma": r"$\gamma$", "sigma": r"$\sigma$", "beta": r"$\beta$", "p": "$p$"}
 
 
@@ -128,6 +130,8 @@ class Page:
 
     def select(self, data: xr.Dataset) -> xr.Dataset:
         """This page's part of `data`, with the dimensions `page_row` and `page_column`."""
+        if len(self.rows) * len(self.columns) > _MAX_CELLS_WITH_WEIGHTS:
+            data = data.drop_vars([name for name in _BULKY if name in data])
         single = {side.axis.name: side.values[0] for side in self.rest if side.axis}
         data = data.sel({name: label for name, label in single.items() if name in data.dims})
         sides = {"page_row": self.rows, "page_column": self.columns}

@@ -23,7 +23,7 @@ class CellStore(ABC):
     def pieces(self, key: str) -> Iterator[Arrays]:
         """What was saved under `key`, each piece with its `replica` numbers."""
 
-    def has_checkpoints(self) -> bool:
+    def has_checkpoint(self, key: str = "*") -> bool:
         return False
 
     def finished(self, key: str) -> set[int]:
@@ -40,11 +40,16 @@ class MemoryStore(CellStore):
     def pieces(self, key: str) -> Iterator[Arrays]:
         return iter(self._pieces[key])
 
+    def copy_into(self, other: CellStore) -> None:
+        for key, pieces in self._pieces.items():
+            for piece in pieces:
+                other.save(key, piece["replica"].tolist(), piece)
+
 
 class FolderStore(CellStore):
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.unfinished = folder / "unfinished"
+        self.folder = folder.absolute()
+        self.unfinished = self.folder / "unfinished"
 
     def save(self, key: str, replicas: Sequence[int], arrays: Arrays) -> None:
         path = self.folder / key / f"{replicas[0]}-{replicas[-1]}.npz"
@@ -56,8 +61,8 @@ class FolderStore(CellStore):
     def checkpoint_path(self, key: str) -> Path:
         return self.unfinished / f"{key}.npz"
 
-    def has_checkpoints(self) -> bool:
-        return any(self.unfinished.glob("[0-9a-f]*.npz"))
+    def has_checkpoint(self, key: str = "*") -> bool:
+        return any(self.unfinished.glob(f"{key}.npz"))
 
     def keep_only(self, keys: Iterable[str]) -> None:
         for key in {path.name for path in self.folder.glob("[0-9a-f]" * 16)} - set(keys):

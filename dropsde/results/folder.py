@@ -7,23 +7,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import h5netcdf
-import numpy as np
 import xarray as xr
 from filelock import FileLock, Timeout
 
 from dropsde.errors import InputError
-from dropsde.files import replacing
-from dropsde.results import FORMAT_VERSION
+from dropsde.files import remove_leftovers, replacing
 from dropsde.results.cells import FolderStore
-from dropsde.results.notebook import Results
+from dropsde.results.netcdf import RESULTS_FILE, opened, write_netcdf
 from dropsde.results.summary import as_csv, summary
 from dropsde.scenario import Scenario
 from dropsde.scenario.overrides import leaves
 from dropsde.scenario.yaml_text import Document
 
-RESULTS_FILE = "results.nc"
-_LARGE_BYTES = 2**25
 _REMEDY = "Choose another folder with --out, or replace them with --overwrite."
 
 
@@ -52,6 +47,8 @@ class ResultsFolder:
             remedy = "Wait for it, or choose another folder with --out."
             raise InputError(f"{self.path}: another run is writing here. {remedy}") from None
         try:
+            for folder in (self.path, self.figures, *self.cells.folder.glob("*/")):
+                remove_leftovers(folder)
             if not overwrite:
                 self._refuse_to_lose(claim)
             with replacing(self._claim) as temporary:
@@ -70,7 +67,7 @@ class ResultsFolder:
         ):
             self._remove_figures()
         with replacing(self.path / RESULTS_FILE) as temporary:
-            _write_netcdf(results, temporary)
+            write_netcdf(results, temporary)
         texts = {
             "scenario.yaml": results.attrs["scenario"],
             "summary.csv": as_csv(summary(results)),
@@ -110,14 +107,14 @@ class ResultsFolder:
     def _refuse_to_lose(self, claim: dict[str, str]) -> None:
         held, wanted = {}, set(claim["cell_keys"].split())
         if (self.path / RESULTS_FILE).exists():
-            with _opened(self.path / RESULTS_FILE, _REMEDY) as stored:
+            with opened(self.path / RESULTS_FILE, _REMEDY) as stored:
                 held["the results"] = {name: stored.attrs[name] for name in claim}
         if self._claim.exists():
             unfinished = json.loads(self._claim.read_bytes())
             saved = any(
                 (self.cells.folder / key).exists() for key in unfinished["cell_keys"].split()
             )
-            if saved or self.cells.has_checkpoints():
+            if saved or self.cells.has_checkpoint():
                 held["an unfinished run"] = unfinished
         for what, other in held.items():
             old, new = (leaves(Document(each["scenario"], "").value) for each in (other, claim))
@@ -128,52 +125,3 @@ class ResultsFolder:
                 changed = [key for key in old | new if old.get(key) != new.get(key)]
                 cause = ", ".join(changed[:3]) or "the data, the engine or the version"
                 raise InputError(f"{self.path} holds {what} of other settings ({cause}). {_REMEDY}")
-
-
-def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
-    """The results stored in `folder`, read into memory so that no file stays open."""
-    path = Path(folder) if Path(folder).is_file() else Path(folder) / RESULTS_FILE
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give a folder that `dropsde run` has finished.")
-    with _opened(path, "Run the scenario again with --overwrite.") as results:
-        return Results.from_dict(results.load().to_dict())
-
-
-@contextmanager
-def _opened(path: Path, remedy: str) -> Iterator[xr.DataTree]:
-    try:
-        with xr.open_datatree(path, engine="h5netcdf") as results:
-            if (found := results.attrs["format_version"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {found}, and this dropsde reads up to "
-                    f"{FORMAT_VERSION}. Upgrade dropsde."
-                )
-            yield results
-    except InputError:
-        raise
-    except (OSError, KeyError, ValueError, RuntimeError):
-        raise InputError(f"{path} is damaged, or is not dropsde's. {remedy}") from None
-
-
-def _write_netcdf(results: xr.DataTree, path: Path) -> None:
-    # Each group carries its coordinates, so that it also opens alone.
-    groups = {node.path: node.to_dataset() for node in results.subtree}
-    for name, group in groups.items():
-        # xarray would copy a baseline's repeats out in full, so large ones go slab by slab.
-        large = [key for key, each in group.data_vars.items() if each.nbytes > _LARGE_BYTES]
-        group.drop_vars(large).to_netcdf(
-            path, "w" if name == "/" else "a", group=name, engine="h5netcdf"
-        )
-        if large:
-            with h5netcdf.File(path, "a") as file:
-                for key in large:
-                    _write_in_slabs(file if name == "/" else file[name], group[key])
-
-
-def _write_in_slabs(group: h5netcdf.Group, variable: xr.DataArray) -> None:
-    target = group.create_variable(variable.name, variable.dims, variable.dtype, fillvalue=np.nan)
-    target.attrs.update(
-        variable.attrs | ({"coordinates": "time"} if "time" in variable.coords else {})
-    )
-    for at in np.ndindex(variable.shape[: variable.get_axis_num("replica")]):
-        target[(*at, ...)] = variable.values[at]

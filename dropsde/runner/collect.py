@@ -49,7 +49,7 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, str]) -> xr.DataTr
         "versions": _listed([*versions, *(f"{name} {version(name)}" for name in _LIBRARIES)]),
         "engine": _listed(job.cell.engine for job in noisy),
         "device": _listed(job.cell.device for job in noisy),
-        "cell_keys": " ".join(job.key for job in plan.footprints),
+        "cell_keys": " ".join(plan.keys),
         "problems": "\n".join(problems),
     }
     return Results.from_dict(

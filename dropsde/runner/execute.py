@@ -1,6 +1,11 @@
 """Running a plan's batches in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
 
 from dropsde.engines.choice import engine_class
 from dropsde.errors import InputError
@@ -8,47 +13,86 @@ from dropsde.results.cells import CellStore, FolderStore
 from dropsde.runner.checkpoint import Checkpoint
 from dropsde.runner.job import Job
 from dropsde.runner.loop import simulate
-from dropsde.runner.plan import Task
+from dropsde.runner.plan import Plan, Task
 
 Report = Callable[[float], None]
+T = TypeVar("T")
+
+
+class Executor:
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call it where the data and the devices are."""
+        return function(*arguments)
+
+    def check(self, plan: Plan, store: CellStore) -> None:
+        """Raise an `InputError` if the work could not reach its data or its folder."""
+
+    def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, str]:
+        """Run every task, and return why the jobs that failed did."""
+        failures: dict[Job, str] = {}
+        total, done = sum(task.work for task in tasks), 0.0
+        for task in tasks:
+            try:
+                run_task(task, store, _part_of(report, done / total, task.work / total))
+            except (InputError, OSError):
+                raise  # The next task would meet the same file or the same full disk.
+            except Exception as error:
+                failures |= dict.fromkeys(task.jobs, describe_failure(error))
+            done += task.work
+        return failures
 
 
 def run_task(task: Task, store: CellStore, report: Report = lambda share: None) -> None:
-    cell, checkpoint = task.jobs[0].cell, None
-    if isinstance(store, FolderStore):
-        checkpoint = Checkpoint(store.checkpoint_path(task.key))
-    if task.jobs[0].theory:
-        from dropsde.runner.slow_flow import follow_slow_flow  # scipy's solvers are slow to import.
-
-        arrays = follow_slow_flow(task)
+    """A batch that runs out of memory is run again in halves."""
+    checkpoint = (
+        Checkpoint(store.checkpoint_path(task.key)) if isinstance(store, FolderStore) else None
+    )
+    arrays = None
+    try:
+        with tf32_allowed(task.jobs[0].cell.tf32):
+            arrays = _compute(task, checkpoint, report)
+    except (torch.OutOfMemoryError, MemoryError):
+        if not task.halves():
+            raise
+    # Outside the handler, whose traceback would keep the failed batch's tensors alive.
+    if arrays is None:
+        torch.cuda.empty_cache()
+        for k, half in enumerate(task.halves()):
+            run_task(half, store, _part_of(report, k / 2, 1 / 2))
     else:
-        engine = engine_class(cell.engine, cell, cell.device)(task.batch())
-        arrays = simulate(engine, checkpoint, report)
-    for position, job in enumerate(task.jobs):
-        store.save(
-            job.key, task.replicas, {name: array[position] for name, array in arrays.items()}
-        )
+        for position, job in enumerate(task.jobs):
+            store.save(
+                job.key, task.replicas, {name: array[position] for name, array in arrays.items()}
+            )
     if checkpoint:
         checkpoint.discard()
 
 
-def run_here(tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, str]:
-    """Run every task, and return why the jobs that failed did."""
-    failures: dict[Job, str] = {}
-    total, done = sum(task.work for task in tasks), 0.0
-    for task in tasks:
-        try:
-            run_task(task, store, _part_of(report, done / total, task.work / total))
-        except (InputError, OSError):
-            raise  # The next task would meet the same file or the same full disk.
-        except Exception as error:
-            failures |= dict.fromkeys(task.jobs, describe_failure(error))
-        done += task.work
-    return failures
+@contextmanager
+def tf32_allowed(allowed: bool) -> Iterator[None]:
+    """torch's convolutions round to ten bits on a GPU unless they are told not to."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
 
 
 def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _compute(task: Task, checkpoint: Checkpoint | None, report: Report) -> dict[str, np.ndarray]:
+    if task.jobs[0].theory:
+        from dropsde.runner.slow_flow import follow_slow_flow  # scipy's solvers are slow to import.
+
+        return follow_slow_flow(task)
+    cell = task.jobs[0].cell
+    return simulate(engine_class(cell.engine, cell, cell.device)(task.batch()), checkpoint, report)
 
 
 def _part_of(report: Report, start: float, length: float) -> Report:

@@ -13,7 +13,7 @@ from dropsde.runner.recording import Recording
 from dropsde.simd.vector import padded
 
 # A block of noise should stay in the processor's cache, and Ctrl-C should be felt at once.
-_BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**26}
+_BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**25}
 _BLOCK_SECONDS = 0.1
 _BLOCK_STEPS = 2**14
 

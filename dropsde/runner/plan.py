@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import psutil
 import torch
 
 from dropsde.engines.batch import Batch
+from dropsde.engines.choice import choose
 from dropsde.errors import ScenarioError
 from dropsde.models.base import build_model
 from dropsde.results import NOISY
@@ -72,6 +73,19 @@ class Task:
         per_step = self.footprint.parameters * (schedule.examples_per_step or 1)
         return float(len(self.jobs) * len(self.replicas) * schedule.steps * per_step)
 
+    def halves(self) -> list["Task"]:
+        """The same work in two batches, or none if it is a single path."""
+        if len(self.replicas) > 1:
+            return [
+                replace(self, replicas=some)
+                for some in _chunks(self.replicas, -(-len(self.replicas) // 2))
+            ]
+        if len(self.jobs) > 1:
+            return [
+                replace(self, jobs=some) for some in _chunks(self.jobs, -(-len(self.jobs) // 2))
+            ]
+        return []
+
     def batch(self) -> Batch:
         cells, variances = [job.cell for job in self.jobs], [job.variance for job in self.jobs]
         return Batch(cells, self.replicas, cells[0].device, variances)
@@ -88,6 +102,8 @@ class Plan:
             self.jobs[name] = {at: Job.baseline(name, cell) for at, cell in cells}
         distinct = dict.fromkeys(job for jobs in self.jobs.values() for job in jobs.values())
         self.footprints = {job: Footprint.of(job) for job in distinct}
+        self.keys = [job.key for job in distinct]
+        self.choices = list(dict.fromkeys(choose(cell) for _, cell in cells))
         self._refuse_what_cannot_fit()
 
     @property
@@ -112,10 +128,19 @@ class Plan:
         return max(footprint.working_bytes for footprint in self.footprints.values())
 
     def tasks(self, store: CellStore) -> list[Task]:
-        """Batches for every replica that `store` lacks."""
-        wanted = set(range(self.scenario.replicas))
-        missing = {job: tuple(sorted(wanted - store.finished(job.key))) for job in self.footprints}
-        return self.batched(missing)
+        """Batches for every replica that `store` lacks.
+
+        They are cut from those of a fresh run, so that a resumed one meets its checkpoints again.
+        """
+        finished = {job: store.finished(job.key) for job in self.footprints}
+        tasks = []
+        for task in self.batched(dict.fromkeys(finished, tuple(range(self.scenario.replicas)))):
+            missing = {job: tuple(sorted(set(task.replicas) - finished[job])) for job in task.jobs}
+            if store.has_checkpoint(task.key) or set(missing.values()) == {task.replicas}:
+                tasks.append(task)
+            else:
+                tasks += self.batched(missing)
+        return tasks
 
     def batched(self, replicas: Mapping[Job, tuple[int, ...]]) -> list[Task]:
         groups: dict[tuple[Hashable, tuple[int, ...]], list[Job]] = defaultdict(list)
@@ -134,13 +159,20 @@ class Plan:
 
     def _split(self, jobs: list[Job], replicas: tuple[int, ...]) -> Iterable[Task]:
         footprint, device = self.footprints[jobs[0]], jobs[0].cell.device
-        budget = CPU_BATCH_BYTES if device == "cpu" else torch.cuda.mem_get_info(device)[0] // 2
+        # Rounded down to a power of two, so that a resumed run most likely makes the same batches.
+        budget = (
+            CPU_BATCH_BYTES
+            if device == "cpu"
+            else 2 ** (torch.cuda.mem_get_info(device)[0].bit_length() - 2)
+        )
         each = footprint.working_bytes + footprint.recorded_bytes
         paths = max(1, budget // each)
         # Cells share random numbers and data, so replicas are split first; but not so far that
         # every path is saved in a file of its own.
         replicas_at_once = max(1, paths // len(jobs), min(8, paths // 16))
-        if jobs[0].cell.engine == "fused" and paths < 2 * (threads := torch.get_num_threads()):
+        if (jobs[0].cell.engine, device) == ("fused", "cpu") and paths < 2 * (
+            threads := torch.get_num_threads()
+        ):
             # A kernel gives each thread whole paths, so even large ones must come several at once.
             paths = max(paths, min(2 * threads, psutil.virtual_memory().total // 8 // each))
             replicas_at_once = max(1, min(threads, paths // len(jobs)))

@@ -23,6 +23,7 @@ class Cell(Settings):
     dynamics: Annotated[SerializeAsAny[Dynamics], BeforeValidator(Dynamics.read)]
     record: Record = Record()
     precision: Literal["float32", "float64"] = "float32"
+    tf32: bool = False
     engine: Literal["auto", "fused", "torch", "torchsde"] = "auto"
     device: str = "auto"
 

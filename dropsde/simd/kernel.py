@@ -44,7 +44,7 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 def share_out(work: Callable[[int, int], None], count: int) -> None:
     """Call `work(start, stop)` on equal shares of `range(count)`, one per torch thread."""
-    threads = max(1, min(torch.get_num_threads(), count))
+    threads = max(1, min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, count))
     edges = [count * share // threads for share in range(threads + 1)]
     pool = _pool(os.getpid())
     others = [pool.submit(work, *edges[share : share + 2]) for share in range(1, threads)]

@@ -10,16 +10,21 @@ from numpy.polynomial import chebyshev
 _NODES = 32
 
 
+def coefficients(function: Callable[[Any], Any], low: float, high: float, bits: int) -> np.ndarray:
+    """In rising powers of the argument mapped onto [-1, 1], for floats of so many bits."""
+    middle, radius = (high + low) / 2, (high - low) / 2
+    series = chebyshev.chebinterpolate(lambda z: function(middle + radius * z), _NODES - 1)
+    # The interpolation's own rounding leaves float64 coefficients of a few eps.
+    negligible = 2e-15 if bits == 64 else 3e-8
+    return chebyshev.cheb2poly(series[: np.argmax(np.abs(series) < negligible)])
+
+
 def polynomial(function: Callable[[Any], Any], low: float, high: float) -> Any:
     """A vector version of `function` on [low, high]. The library's would run lane by lane."""
     middle, radius = (high + low) / 2, (high - low) / 2
 
     def evaluate(typing: Any, vector: Any) -> Any:
-        series = chebyshev.chebinterpolate(lambda z: function(middle + radius * z), _NODES - 1)
-        # The interpolation's own rounding leaves float64 coefficients of a few eps.
-        negligible = 2e-15 if vector.dtype.bitwidth == 64 else 3e-8
-        degree = np.argmax(np.abs(series) < negligible) - 1
-        coefficients = chebyshev.cheb2poly(series[: degree + 1])
+        series = coefficients(function, low, high, vector.dtype.bitwidth)
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             def constant(number: Any) -> Any:
@@ -31,7 +36,7 @@ def polynomial(function: Callable[[Any], Any], low: float, high: float) -> Any:
 
             # Estrin's scheme: its chain of dependent operations is far shorter than Horner's.
             power = multiply_add(values[0], constant(1 / radius), constant(-middle / radius))
-            terms = [constant(coefficient) for coefficient in coefficients]
+            terms = [constant(coefficient) for coefficient in series]
             while len(terms) > 1:
                 terms = [
                     multiply_add(terms[k + 1], power, terms[k]) if k + 1 < len(terms) else terms[k]

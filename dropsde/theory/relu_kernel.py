@@ -11,6 +11,7 @@ training makes rows parallel. A zero row is at right angles to all others, as if
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,11 @@ def directions(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The rows' norms (..., row, 1) and unit vectors. A zero row has the zero vector."""
     norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
     return norms, rows / norms.clamp_min(torch.finfo(rows.dtype).tiny)
+
+
+def angle_over_sine(cosine: np.ndarray) -> np.ndarray:
+    """t / sin t from cos t. The kernels approximate this, which unlike acos is smooth at 1."""
+    return 1 / np.sinc(np.arccos(cosine) / np.pi)
 
 
 def _pull(rows: Tensor, gains: Tensor) -> Tensor:

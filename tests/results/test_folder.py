@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
 import dropsde
+from dropsde.results.tree import scenario_of
 from tests.helpers import BERNOULLI, DESCENT, assert_close, command, last, run
 
 GRID = {"noise.gamma": [0.1, 1], "noise.sigma": [0.25, 0.5, 1]}
@@ -11,7 +14,7 @@ GRID = {"noise.gamma": [0.1, 1], "noise.sigma": [0.25, 0.5, 1]}
 
 @pytest.mark.parametrize("large_bytes", [2**25, 200])
 def test_results_open_with_plain_xarray(tmp_path, monkeypatch, large_bytes):
-    monkeypatch.setattr("dropsde.results.folder._LARGE_BYTES", large_bytes)
+    monkeypatch.setattr("dropsde.results.netcdf._LARGE_BYTES", large_bytes)
     results = run(tmp_path, sweep=GRID, baselines=["noiseless", "averaged"])
     xr.testing.assert_identical(dropsde.open_results(tmp_path), results)
     for group in (None, "averaged"):
@@ -99,3 +102,16 @@ def test_figures_stay_for_as_long_as_they_show_the_results(tmp_path):
     assert (tmp_path / "figures/trajectories.png").exists()
     run(tmp_path, replicas=3)
     assert [path.name for path in (tmp_path / "figures").iterdir()] == ["mine.png"]
+
+
+def test_a_folder_of_format_1_opens_whole_and_is_drawn():
+    folder = Path(__file__).with_name("format_1")
+    results = dropsde.open_results(folder)
+    assert results["weights"].dims == ("gamma", "case", "replica", "snapshot", "unit", "dim")
+    assert set(results.children) == {"noiseless", "averaged", "analysis"}
+    stored = pd.read_csv(folder / "summary.csv")
+    pd.testing.assert_frame_equal(
+        dropsde.summary(results)[stored.columns], stored, check_dtype=False, rtol=1e-6
+    )
+    assert dropsde.load(folder / "scenario.yaml").cells == scenario_of(results).cells
+    assert {"trajectories", "noise"} <= dropsde.plot(results).keys()

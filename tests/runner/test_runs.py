@@ -12,6 +12,7 @@ from tests.helpers import BERNOULLI, DESCENT, FLOW, assert_close, last, run, stu
 def test_a_replica_is_unchanged_by_the_sweep_and_the_threads_around_it(model, monkeypatch):
     alone = run(model=model, precision="float32", replicas=2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 3)
     sweep = {"noise.gamma": [0.1, 1, 50], "noise.sigma": [1, 0.5], "dynamics.rate": [2, 1]}
     among = run(model=model, precision="float32", replicas=5, sweep=sweep)
     same = among["weights"].sel(gamma=1, sigma=0.5, rate=1, replica=[0, 1])

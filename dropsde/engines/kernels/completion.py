@@ -1,8 +1,9 @@
 """Minibatch steps of matrix completion that touch only the rows in the batch.
 
-Every gradient must see the weights from before the step. A batch is therefore walked item by
-item: an item's row moves as soon as its own ratings are done, while the users' changes wait in a
-compact buffer. The cells of a replica share that grouping and their random numbers.
+Every gradient must see the weights from before the step. So a row moves only at its last rating
+of the batch, while it is in cache anyway, and until then its change waits in a buffer. Walking the
+batch item by item keeps that buffer small. The cells of a replica take each rating together, and
+share its place in memory and its random numbers.
 
 Rows are read in whole vectors, past their end. The extra lanes have a gain of zero, so they are
 written back unchanged, and each path ends in spare room for them.
@@ -17,7 +18,11 @@ from dropsde.simd.kernel import aligned, inline, kernel
 from dropsde.simd.vector import LANES, full, load, prefetch, store, total, where
 
 # Ratings ahead whose rows are asked for, since they come from far caches or from memory.
-_AHEAD = 6
+_AHEAD = 3
+# Slots of waiting changes: one that is always zero, one for the current item, and the users'.
+_EMPTY, _ITEM_SLOT, _FIRST_USER_SLOT = 0, 1, 2
+# In place of a slot: the change goes to the row itself.
+_ROW = -1
 
 
 class Problem(NamedTuple):
@@ -40,33 +45,30 @@ class Steps(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    ratings: np.ndarray  # (example, 4): user, item, slot and position, ordered by item
+    ratings: np.ndarray  # (example, 5), in the order of the walk; see `_group`
     labels: np.ndarray  # (example), by position
     links: np.ndarray  # (example, 3): user, item, and the item's previous position
     marks: np.ndarray  # (row): a user's slot or an item's last position; -1 between steps
-    users: np.ndarray  # (slot)
-    changes: np.ndarray  # (slot, unit); zero between steps
-    vectors: np.ndarray  # (2, unit): an example's mask, and the item's change
+    changes: np.ndarray  # (slot, cell, unit)
+    mask: np.ndarray  # (unit)
     words: np.ndarray
     normals: np.ndarray
 
     @classmethod
     def allocate(
-        cls, shape: tuple[int, int], batch: int, units: int, draws: int, dtype: Any
+        cls, shape: tuple[int, int], cells: int, batch: int, units: int, draws: int, dtype: Any
     ) -> Self:
-        slots = min(batch, shape[0])
         work = cls(
-            aligned((batch, 4), np.int32),
+            aligned((batch, 5), np.int32),
             aligned((batch,), dtype),
             aligned((batch, 3), np.int32),
             np.full(sum(shape), -1, np.int32),
-            aligned((slots,), np.int32),
-            aligned((slots, units), dtype),
-            aligned((2, units), dtype),
+            aligned((_FIRST_USER_SLOT + min(batch, shape[0]), cells, units), dtype),
+            aligned((units,), dtype),
             aligned((draws,), np.int32),
             aligned((draws,), dtype),
         )
-        work.changes[:] = work.vectors[:] = 0
+        work.changes[_EMPTY] = 0
         return work
 
 
@@ -83,25 +85,17 @@ def advance_paths(
     """Advance paths `start` to `stop`, counted replica by replica, of (cell, replica, weight)."""
     cells = len(weights)
     for replica in range(start // cells, (stop - 1) // cells + 1):
+        own = max(0, start - replica * cells), min(cells, stop - replica * cells)
         for step, size in enumerate(steps.sizes):
             chosen = steps.rows[replica % len(steps.rows), step % steps.rows.shape[1]][:size]
-            slots = _group(problem.pairs[replica], problem.labels[replica], chosen, work)
+            _group(problem.pairs[replica], problem.labels[replica], chosen, work)
             if masks is not None:
                 draw_for_step(masks, replica, steps.first + step, work.words, work.normals)
-            for cell in range(max(0, start - replica * cells), min(cells, stop - replica * cells)):
-                table, eta = weights[cell, replica], steps.eta[cell, replica, step, 0]
-                scale = -2 * steps.step_sizes[cell, step] / size
-                _move_items(table, problem, size, scale, eta, masks, cell, work)
-                for slot in range(slots):
-                    prefetch(
-                        table,
-                        work.users[min(slot + _AHEAD, slots - 1)] * problem.width,
-                        problem.width,
-                    )
-                    _apply(table, work.users[slot], work.changes[slot], problem)
-                if problem.max_norm and steps.first + step == 0:
+            _walk(weights, replica, own, problem, steps, step, masks, work)
+            if problem.max_norm and steps.first + step == 0:
+                for cell in range(own[0], own[1]):
                     for row in range(len(work.marks)):
-                        _limit_norm(table, row, problem)
+                        _limit_norm(weights[cell, replica], row, problem)
 
 
 @inline
@@ -110,83 +104,96 @@ def _units(problem: Problem) -> int:
 
 
 @inline
-def _group(pairs: Any, labels: Any, chosen: Any, work: Workspace) -> int:
-    """Order the batch by item through linked lists, give each user a slot, and count those."""
-    links, marks = work.links, work.marks
+def _group(pairs: Any, labels: Any, chosen: Any, work: Workspace) -> None:
+    """Order the batch by item, through linked lists.
+
+    Each rating gets its user, its item, its position in the batch, the slot that holds its user's
+    change so far, and the slot where that goes next.
+    """
+    links, marks, ratings, size = work.links, work.marks, work.ratings, len(chosen)
     # A loop of its own, so that the cache misses overlap.
     for position, example in enumerate(chosen):
         links[position, 0], links[position, 1] = pairs[example, 0], pairs[example, 1]
         work.labels[position] = labels[example]
-    for position in range(len(chosen)):
+    for position in range(size):
         item = links[position, 1]
         links[position, 2], marks[item] = marks[item], position
-    done = slots = 0
-    for item in links[: len(chosen), 1]:
+    done, free = 0, _FIRST_USER_SLOT
+    for item in links[:size, 1]:
         position, marks[item] = marks[item], -1
         while position >= 0:
-            user = links[position, 0]
-            if marks[user] < 0:
-                marks[user], work.users[slots] = slots, user
-                slots += 1
-            out = work.ratings[done]
-            out[0], out[1], out[2], out[3] = user, item, marks[user], position
+            user, out = links[position, 0], ratings[done]
+            known = marks[user]
+            marks[user] = free if known < 0 else known
+            free += known < 0
+            out[0], out[1], out[2], out[3] = user, item, position, max(known, _EMPTY)
             position, done = links[position, 2], done + 1
-    for user in work.users[:slots]:
+    # Backwards, a user's first rating is its last.
+    for rating in range(size - 1, -1, -1):
+        user = ratings[rating, 0]
+        is_last = marks[user] >= 0
+        slot = marks[user] if is_last else -marks[user]
+        ratings[rating, 4] = _ROW if is_last else slot
+        marks[user] = -slot
+    for user in ratings[:size, 0]:
         marks[user] = -1
-    return slots
 
 
 @inline
-def _move_items(
-    table: Any,
+def _walk(
+    weights: Any,
+    replica: int,
+    cells: tuple[int, int],
     problem: Problem,
-    size: int,
-    scale: float,
-    eta: Any,
+    steps: Steps,
+    step: int,
     masks: Any,
-    cell: int,
     work: Workspace,
 ) -> None:
-    width, live, ratings = problem.width, problem.live, work.ratings
-    variance, item_change = problem.variances[cell], work.vectors[1]
+    width, units, live, ratings = problem.width, _units(problem), problem.live, work.ratings
+    size, item_source = steps.sizes[step], _EMPTY
     for rating in range(size):
-        coming = ratings[min(rating + _AHEAD, size - 1)]
-        prefetch(table, coming[0] * width, _units(problem))
-        prefetch(table, coming[1] * width, _units(problem))
-        u, item, position = ratings[rating, 0] * width, ratings[rating, 1], ratings[rating, 3]
-        v, user_change = item * width, work.changes[ratings[rating, 2]]
+        now, coming = ratings[rating], ratings[min(rating + _AHEAD, size - 1)]
+        user, item, position, source, target = now[0], now[1], now[2], now[3], now[4]
+        item_ends = rating + 1 == size or ratings[rating + 1, 1] != item
+        u, v, label, share = user * width, item * width, work.labels[position], -2 / size
         if masks is not None:
-            prefetch_draws(
-                masks, work.words, work.normals, coming[3] * _units(problem), _units(problem)
-            )
-            eta = work.vectors[0][: _units(problem)]
-            fill_mask(eta, masks, cell, work.words, work.normals, position * _units(problem))
+            prefetch_draws(masks, work.words, work.normals, coming[2] * units, units)
+        for cell in range(cells[0], cells[1]):
+            table, eta = weights[cell, replica], steps.eta[cell, replica, step, 0]
+            prefetch(table, coming[0] * width, units)
+            prefetch(table, coming[1] * width, units)
+            if masks is not None:
+                eta = work.mask[:units]
+                fill_mask(eta, masks, cell, work.words, work.normals, position * units)
 
-        prediction = full(live, 0)
-        for unit in range(0, _units(problem), LANES):
-            gain = load(live, unit) * load(eta, unit) + load(live, unit)
-            prediction += load(table, u + unit) * load(table, v + unit) * gain
-        pull = (total(prediction) - work.labels[position]) * scale
-        for unit in range(0, _units(problem), LANES):
-            user_row, item_row = load(table, u + unit), load(table, v + unit)
-            factor = load(eta, unit) * pull + pull
-            if variance:
-                factor += user_row * item_row * (variance * scale)
-            factor *= load(live, unit)
-            store(user_change, unit, load(user_change, unit) + factor * item_row)
-            store(item_change, unit, load(item_change, unit) + factor * user_row)
-        if rating + 1 == size or ratings[rating + 1, 1] != item:
-            _apply(table, item, item_change, problem)
-
-
-@inline
-def _apply(table: Any, row: int, change: Any, problem: Problem) -> None:
-    start = row * problem.width
-    for unit in range(0, _units(problem), LANES):
-        store(table, start + unit, load(table, start + unit) + load(change, unit))
-        store(change, unit, full(change, 0))
-    if problem.max_norm:
-        _limit_norm(table, row, problem)
+            prediction = full(live, 0)
+            for unit in range(0, units, LANES):
+                gain = load(live, unit) * load(eta, unit) + load(live, unit)
+                prediction += load(table, u + unit) * load(table, v + unit) * gain
+            scale = share * steps.step_sizes[cell, step]
+            pull = full(live, (total(prediction) - label) * scale)
+            shrinkage = full(live, problem.variances[cell] * scale)
+            for unit in range(0, units, LANES):
+                user_row, item_row = load(table, u + unit), load(table, v + unit)
+                factor = (load(eta, unit) * pull + pull + user_row * item_row * shrinkage) * load(
+                    live, unit
+                )
+                user_change = load(work.changes, (source, cell, unit)) + factor * item_row
+                item_change = load(work.changes, (item_source, cell, unit)) + factor * user_row
+                if target == _ROW:
+                    store(table, u + unit, user_row + user_change)
+                else:
+                    store(work.changes, (target, cell, unit), user_change)
+                if item_ends:
+                    store(table, v + unit, item_row + item_change)
+                else:
+                    store(work.changes, (_ITEM_SLOT, cell, unit), item_change)
+            if problem.max_norm and target == _ROW:
+                _limit_norm(table, user, problem)
+            if problem.max_norm and item_ends:
+                _limit_norm(table, item, problem)
+        item_source = _EMPTY if item_ends else _ITEM_SLOT
 
 
 @inline

@@ -30,13 +30,13 @@ from dropsde.simd.vector import (
     where,
     zero_like,
 )
+from dropsde.theory.relu_kernel import angle_over_sine
 
 # From this many rows on, sorting the angles beats counting the smaller ones.
 _SORT_FROM = 450
 _BIN_BITS = 10
 _BINS = 2**_BIN_BITS
-# t / sin t as a function of cos t is smooth, unlike acos, and sin t is needed anyway.
-_angle_over_sine = polynomial(lambda cosine: 1 / np.sinc(np.arccos(cosine) / np.pi), 0, 1)
+_angle_over_sine = polynomial(angle_over_sine, 0, 1)
 
 
 def capacity(rows: int) -> int:

@@ -1,0 +1,92 @@
+"""`transition.fill_paths` for a GPU: the same words, normals and steps, in one launch."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dropsde.noise.stream import Purpose
+
+_BLOCK = 128
+
+
+def fill_paths(
+    path: Tensor,
+    gaussian: bool,
+    correlated: bool,
+    table: np.ndarray,
+    seed: int,
+    replicas: np.ndarray,
+    step: int,
+) -> None:
+    cells, count, steps, size = path.shape
+    # In a tensor, so that Triton compiles once whatever their values.
+    address = torch.as_tensor(
+        np.array([seed, step, int(Purpose.NOISE), *replicas]), device=path.device
+    )
+    coefficients = torch.as_tensor(table.T.copy(), device=path.device)
+    grid = cells * count, triton.cdiv(size, _BLOCK)
+    fill_kernel[grid](
+        path,
+        coefficients,
+        address,
+        count,
+        steps,
+        size,
+        gaussian,
+        correlated,
+        _BLOCK,
+        enable_fp_fusion=True,
+    )
+
+
+@triton.jit(do_not_specialize=["replicas", "steps"])
+def fill_kernel(
+    path: tl.tensor,
+    coefficients: tl.tensor,
+    address: tl.tensor,
+    replicas: int,
+    steps: int,
+    size: int,
+    gaussian: tl.constexpr,
+    correlated: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    own = tl.program_id(0).to(tl.int64)
+    dtype: tl.constexpr = path.dtype.element_ty
+    units = tl.program_id(1) * block + tl.arange(0, block)
+    out, live = path + own * steps * size + units, units < size
+    first = tl.load(coefficients + 3 * (own // replicas))
+    second = tl.load(coefficients + 3 * (own // replicas) + 1)
+    kept = tl.load(coefficients + 3 * (own // replicas) + 2).to(dtype)
+    seed, start, purpose = tl.load(address), tl.load(address + 1), tl.load(address + 2)
+    counter, word = (units // 32 * 8 + units % 8).to(tl.uint32), units // 8 % 4
+    zero = counter * 0
+    replica = zero + tl.load(address + 3 + own % replicas).to(tl.uint32)
+    pi = tl.full((), 3.141592653589793, dtype)
+
+    eta, step = tl.zeros((block,), dtype), tl.zeros((), tl.int64)
+    if correlated:
+        eta, step = tl.load(out, live, 0), step + 1
+    while step < steps:
+        now = start + step
+        high = (now >> 32) * 256 + purpose
+        w0, w1, w2, w3 = tl.philox(
+            seed, counter, zero + now.to(tl.uint32), replica, zero + high.to(tl.uint32)
+        )
+        even = tl.where(word < 2, w0, w2).to(tl.int64) - 2147483648
+        odd = tl.where(word < 2, w1, w3).to(tl.int64) - 2147483648
+        if not correlated:
+            eta = tl.zeros((block,), dtype)
+        if gaussian:
+            radius = tl.sqrt(-2 * tl.log(((even & 2147483647).to(dtype) + 0.5) * 2.0**-31))
+            angle = odd.to(dtype) * 2.0**-31 * pi
+            normal = radius * tl.where(word % 2 == 0, tl.cos(angle), tl.sin(angle))
+            eta = eta + (second.to(dtype) * normal - first.to(dtype) * eta)
+        else:
+            drawn = tl.where(word % 2 == 0, even, odd)
+            redrawn = tl.where(drawn < first.to(tl.int64), -1, kept).to(dtype)
+            eta = tl.where(drawn < second.to(tl.int64), redrawn, eta)
+        tl.store(out + step * size, eta, live)
+        step += 1
