@@ -1,11 +1,22 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from tests.helpers import scenario
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Threads that wait by spinning would take the other process's core.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+        threadpool_limits(1)
 
 
 def pytest_runtest_setup(item):

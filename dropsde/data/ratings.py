@@ -106,8 +106,10 @@ def _contents(path: Path) -> tuple[bytes, str]:
             refuse_if_huge(f"{path}: {member.filename}", member.file_size)
             with archive.open(member) as file:
                 return file.read(member.file_size), f"{path}: {member.filename}"
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError):
-        raise InputError(f"{path} is damaged or encrypted. Get the file again.") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError, OSError):
+        raise InputError(
+            f"{path} is damaged, encrypted or unreadable. Get the file again."
+        ) from None
 
 
 def _refuse_contents(path: Path) -> NoReturn:

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,17 @@ def _read_npz(files: tuple[Path], inputs: Columns, target: Columns) -> Regressio
                 sides.append(arrays[0] if len(arrays) == 1 else np.column_stack(arrays))
     except InputError:
         raise
-    except (ValueError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error):
+    except (
+        ValueError,
+        EOFError,
+        OSError,
+        TokenError,
+        SyntaxError,
+        RuntimeError,
+        MemoryError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ):
         raise InputError(
             f"{path} is damaged, or holds more than numbers. Save it with numpy.savez."
         ) from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from dropsde.engines.choice import choose
 from dropsde.results import NOISY
 from dropsde.runner.plan import Plan, in_units
 from dropsde.runner.stability import stable_step
@@ -18,7 +17,7 @@ def describe_plan(plan: Plan) -> str:
         "cells": f"{len(cells)}{f' ({grid})' if grid else ''}, {scenario.replicas} replicas each",
         "baselines": ", ".join(scenario.baselines) or "none",
         "steps": _steps(plan),
-        "engine": "; ".join(dict.fromkeys(str(choose(cell)) for cell in cells)),
+        "engine": "; ".join(map(str, plan.choices)),
         "memory": f"{in_units(plan.recorded_bytes)} of recordings, "
         f"{in_units(plan.working_bytes)} to advance one path",
         "time scales": _time_scales(plan),

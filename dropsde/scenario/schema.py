@@ -1,0 +1,72 @@
+"""The scenario format as a JSON Schema, for an editor's completion and checking."""
+
+from collections.abc import Iterator
+from pkgutil import resolve_name
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from dropsde.scenario.scenario import ANALYSES, BASELINES, Scenario
+from dropsde.scenario.settings import Family, Settings
+
+_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+
+
+def json_schema() -> dict[str, Any]:
+    """No key but `kind` is required, since the sweep or the cases may give it."""
+    schema = _block(Scenario)
+    for key, words in {"baselines": BASELINES, "analyses": ANALYSES}.items():
+        schema["properties"][key] = {"type": "array", "items": {"enum": list(words)}}
+    schema["properties"] |= {"sweep": {"type": "object"}, "cases": {"type": "object"}}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "dropsde scenario",
+    } | schema
+
+
+def all_settings(settings: type[Settings] = Scenario) -> Iterator[type[Settings]]:
+    """Every class that a block of a scenario can have."""
+    variants = (
+        map(resolve_name, settings.kinds.values()) if issubclass(settings, Family) else [settings]
+    )
+    for variant in variants:
+        yield variant
+        for nested in filter(None, map(variant.nested, variant.model_fields)):
+            yield from all_settings(nested)
+
+
+def _block(settings: type[Settings]) -> dict[str, Any]:
+    properties: dict[str, Any] = {}
+    for key, field in settings.model_fields.items():
+        nested = settings.nested(key)
+        if nested and issubclass(nested, Family):
+            properties[key] = {
+                "anyOf": [
+                    {"enum": list(nested.kinds)},
+                    *(_kind(nested, kind) for kind in nested.kinds),
+                ]
+            }
+        elif nested:
+            properties[key] = _block(nested)
+        else:
+            properties[key] = _with_standard_bounds(
+                TypeAdapter(field.rebuild_annotation()).json_schema()
+            )
+            if isinstance(field.default, bool | int | float | str):
+                properties[key]["default"] = field.default
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _kind(family: type[Family], kind: str) -> dict[str, Any]:
+    schema = _block(family.variant({"kind": kind}))
+    schema["properties"]["kind"] = {"const": kind}
+    return schema | {"required": ["kind"]}
+
+
+def _with_standard_bounds(schema: Any) -> Any:
+    """Behind a validator of ours, pydantic leaves its own names for the bounds."""
+    if isinstance(schema, dict):
+        return {
+            _BOUNDS.get(key, key): _with_standard_bounds(value) for key, value in schema.items()
+        }
+    return list(map(_with_standard_bounds, schema)) if isinstance(schema, list) else schema

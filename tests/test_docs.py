@@ -1,0 +1,160 @@
+"""The manual and the bundled scenarios, run at reduced size."""
+
+import json
+import re
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+
+import dropsde
+from dropsde import api
+from dropsde.scenario.bundled import FOLDER, descriptions
+from dropsde.scenario.model import ModelSettings
+from dropsde.scenario.noise import Noise
+from dropsde.scenario.scenario import ANALYSES
+from dropsde.scenario.schema import all_settings
+from dropsde.scenario.settings import Family
+from dropsde.scenario.yaml_text import Document
+from tests.helpers import FLOW, command, last, run, write_idx
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def text_of(*names):
+    return "".join((ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8") for name in names)
+
+
+def blocks(text):
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def reduced(here, monkeypatch):
+    """Makes every run short, and stands made-up files in for the data sets."""
+    write_idx(here / "images")
+    (here / "ratings.csv").write_text("".join(f"{k % 7},{k % 9},{k % 5}\n" for k in range(60)))
+    for name in ("data_batch_1.bin", "test_batch.bin"):
+        np.random.default_rng(0).integers(0, 10, (4, 3073), np.uint8).tofile(here / "images" / name)
+    whole_run = api.run
+
+    def shorter_run(given, out=None, **options):
+        scenario = api._as_scenario(given, allow_code=False)
+        changes = {"replicas": 2, "record.points": 6}
+        for axis in scenario.axes:
+            if len(axis.labels) > 2 and axis.key != "cases":
+                changes[axis.key] = list(axis.labels[:2])
+        for cell in scenario.cells.values():
+            short = {
+                "duration": 0.2,
+                "slow_duration": 4 * cell.slow_rate * getattr(cell.dynamics, "dt", 1),
+                "steps": 4,
+                "epochs": 1,
+            }
+            changes[f"dynamics.{cell.dynamics.length_key}"] = short[cell.dynamics.length_key]
+            if cell.data and cell.data.kind != "arrays":
+                changes["data.path"] = here / (
+                    "ratings.csv" if cell.data.kind == "ratings" else "images"
+                )
+        # The cluster has tests of its own.
+        return whole_run(
+            scenario.override(changes), out, **options | {"figures": False, "workers": None}
+        )
+
+    monkeypatch.setattr(api, "run", shorter_run)
+
+
+def assert_sound(results):
+    assert not results.attrs["problems"]
+    assert results["loss"].isel(snapshot=1).notnull().all()
+    verdicts = [each.attrs["verdict"] for each in results["analysis"].children.values()]
+    assert not [verdict for verdict in verdicts if verdict.startswith("Could not")]
+
+
+@pytest.mark.usefixtures("reduced")
+@pytest.mark.parametrize("name", descriptions())
+def test_each_bundled_scenario_runs_and_is_drawn(name):
+    results = dropsde.run(FOLDER / f"{name}.yaml", quiet=True)
+    assert_sound(results)
+    assert "time_course" in dropsde.plot(results)
+
+
+@pytest.mark.usefixtures("reduced")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem != "architecture"], ids=lambda page: page.stem
+)
+def test_each_example_runs_and_each_link_leads_somewhere(page):
+    text, names = page.read_text(encoding="utf-8"), {}
+    for language, code in blocks(text):
+        if language == "python" and not code.startswith("# Not run"):
+            exec(code, names)
+        elif language == "yaml":
+            file = Path(code.split()[1] if code.startswith("# ") else "example.yaml")
+            file.write_text(code)
+            assert_sound(dropsde.run(file, quiet=True))
+        elif language == "sh":
+            for line in re.findall("^dropsde (.*)", code, re.MULTILINE):
+                assert command(*shlex.split(line)).exit_code == 0, line
+    for target in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_a_model_and_a_noise_can_be_added_by_the_architecture_page(monkeypatch):
+    text = text_of("architecture")
+    for _, code in blocks(text):
+        module = types.ModuleType(code.split()[1].removesuffix(".py").replace("/", "."))
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        exec(code, vars(module))
+    for kind, target, family in re.findall(r'add `"(\w+)": "(.*?)"` to `(\w+)\.kinds`', text):
+        monkeypatch.setitem(
+            {"ModelSettings": ModelSettings, "Noise": Noise}[family].kinds, kind, target
+        )
+
+    settings = {"model": {"kind": "product", "width": 3}, "dynamics": FLOW | {"duration": 5}}
+    held = run(
+        **settings,
+        noise={"kind": "held_mask", "p": 0.1, "lifetime": 2},
+        baselines=["limit"],
+        analyses=ANALYSES,
+    )
+    assert_sound(held)
+    assert last(held["limit/loss"]).max() < 1e-12
+    assert held["loss"].equals(
+        run(**settings, noise={"kind": "telegraph", "p": 0.1, "gamma": 0.5})["loss"]
+    )
+
+
+def test_the_reference_has_every_key_default_and_variable_and_no_others():
+    text = text_of("scenarios", "models", "data", "own-model")
+    known = set()
+    for settings in all_settings():
+        known |= {*settings.model_fields, *getattr(settings, "measurements", ())}
+        known |= set(settings.kinds) if issubclass(settings, Family) else set()
+        for key, field in settings.model_fields.items():
+            if isinstance(default := field.default, bool | int | float | str):
+                shown = f"{default:g}" if isinstance(default, float) else str(default).lower()
+                assert re.search(rf"^\| `{key}` \|[^|]*\b{shown}\b", text, re.MULTILINE), (
+                    key,
+                    shown,
+                )
+    assert not [
+        name for name in known if not re.search(rf"`(kind: )?{name}`|## .*\b{name}\b", text)
+    ]
+    first_columns = " ".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_columns)) <= known
+    assert all(f"| `{name}` |" in text_of("analyses") for name in ANALYSES)
+    assert all(f"| `{name}" in text_of("python") for name in dropsde.__all__)
+    assert all(f"`{name}`" in text_of("reproductions") for name in descriptions())
+
+
+def test_the_schema_takes_every_bundled_scenario_and_refuses_mistakes():
+    validator = jsonschema.Draft202012Validator(json.loads(command("schema").stdout))
+    for path in FOLDER.glob("*.yaml"):
+        validator.validate(Document(path.read_bytes(), "").value)
+    for noise in ({"kind": "ou", "gama": 1}, {"kind": "bernoulli", "p": 1}, {"kind": "uo"}):
+        assert not validator.is_valid({"noise": noise})
