@@ -4,7 +4,7 @@ SCENARIO ?= scenarios/student_teacher.yaml
 
 .PHONY: run test test-cuda lint benchmark benchmark-gpu
 
-run: .venv/has-dev
+run: .venv/has-dropsde
 	$(BIN)/dropsde run $(SCENARIO)
 
 test: .venv/has-dev
@@ -34,7 +34,8 @@ benchmark-gpu: .venv/has-benchmark
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# has-dropsde is the package alone; any other name is one of its extras.
 .PRECIOUS: .venv/has-%
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable "$(if $(filter dropsde,$*),.,.[$*])"
 	touch $@

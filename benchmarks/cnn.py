@@ -85,9 +85,8 @@ def main() -> None:
             times = best_seconds({"dropsde": product(Path(folder), width, steps)} | peers, rounds=2)
             print(f"\nwidth {width}: ms per step of one member")
             for name, time in times.items():
-                print(
-                    f"  {name:<16}{time / steps / len(RATES) * 1e3:7.2f}{time / times['dropsde']:7.2f} x"
-                )
+                each = time / steps / len(RATES) * 1e3
+                print(f"  {name:<16}{each:7.2f}{time / times['dropsde']:7.2f} x")
 
 
 if __name__ == "__main__":

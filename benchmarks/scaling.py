@@ -36,7 +36,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         time, peak = fresh_run(large, folder)
     print(
-        f"  {gammas * sigmas:,} cells with baselines, analyses and figures: {time:.0f} s, {peak:.0f} MB"
+        f"  {gammas * sigmas:,} cells with baselines, analyses and figures: {time:.0f} s, "
+        f"{peak:.0f} MB"
     )
 
 

@@ -50,7 +50,7 @@ def run(
     Diverged replicas and failed cells are listed in `attrs["problems"]`.
     """
     scenario = _as_scenario(scenario, allow_code)
-    with _executor(workers, scheduler) as executor:
+    with _executor(scenario, workers, scheduler) as executor:
         plan = executor.call(_plan, scenario)
         if out is None:
             results, _ = _compute(plan, MemoryStore(), executor, quiet)
@@ -131,14 +131,16 @@ def _as_scenario(given: ScenarioLike, allow_code: bool) -> Scenario:
     return scenario
 
 
-def _executor(workers: int | None, scheduler: Any) -> AbstractContextManager[Executor]:
+def _executor(
+    scenario: Scenario, workers: int | None, scheduler: Any
+) -> AbstractContextManager[Executor]:
     if workers is None and scheduler is None:
         return nullcontext(Executor())
     if workers is not None and (workers < 1 or scheduler is not None):
         raise InputError("Give a number of workers of at least 1, or a scheduler, but not both.")
     from dropsde.runner.cluster import connected  # Dask is an extra.
 
-    return connected(workers, scheduler)
+    return connected(scenario, workers, scheduler)
 
 
 def _plan(scenario: Scenario) -> Plan:
@@ -157,7 +159,7 @@ def _compute(
         paths = len(plan.footprints) * plan.scenario.replicas
         if reused := paths - sum(len(task.jobs) * len(task.replicas) for task in tasks):
             show(aligned({"resuming": f"{reused:,} of {paths:,} paths are already stored"}))
-        if store.has_checkpoint():
+        if any(store.has_checkpoint(task.key) for task in tasks):
             show(aligned({"resuming": "an interrupted batch goes on from its checkpoint"}))
     with progress_bar("Simulating", quiet) as report:
         failures = executor.run(tasks, store, report)

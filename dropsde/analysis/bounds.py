@@ -74,7 +74,8 @@ def bounds(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
             else f"is {float(value['mean'].sel(bound=name).min()):.3g} or more"
         )
         parts.append(
-            f"{name} ({bound.standing}{'' if (own == 1).all() else '; not all hypotheses met'}) {size}"
+            f"{name} ({bound.standing}{'' if (own == 1).all() else '; not all hypotheses met'}) "
+            f"{size}"
         )
     verdict = f"The gap is at most {float(gap['mean'].max()):.3g}. {'; '.join(parts)}."
     return finding(estimates, "Bounds", "differs" if exceeded.any() else "note", verdict)

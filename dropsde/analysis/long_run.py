@@ -68,7 +68,8 @@ def long_run(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
             near, best = int((mean <= _CLOSE).sum()), where_least(mean)
             status = "pass" if near == mean.count() else "differs"
             verdict = (
-                f"L + vR is within {_CLOSE:.0%} of its optimum in {near} of {int(mean.count())} cells; "
+                f"L + vR is within {_CLOSE:.0%} of its optimum in {near} of {int(mean.count())} "
+                "cells; "
                 f"the least excess is {float(mean[best]):.1%}{place(plan.scenario, best)}. "
             )
     return finding(named(**estimates), "Long run", status, (verdict + _nearest(estimates)).strip())

@@ -1,4 +1,4 @@
-"""Does the noise regularize as fast as the slow flow predicts? The prediction has no fitted number."""
+"""Does the noise regularize as fast as the slow flow predicts, with no fitted number?"""
 
 import xarray as xr
 
@@ -40,9 +40,12 @@ def regularization_rate(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     misses = (error > TOLERANCE) & ~covered
     worst = where_least(-error.where(misses) if misses.any() else -error)
     verdict = (
-        f"The {estimates.attrs['quantity']} matches theory, within its error or {TOLERANCE:.0%}, in "
-        f"{int((judged & ~misses).sum())} of the {int(judged.sum())} cells with small noise and a long enough run. "
-        f"The furthest is {float(measured[worst]):.3g} against {float(predicted[worst]):.3g}{place(scenario, worst)}."
+        f"The {estimates.attrs['quantity']} matches theory, within its error or {TOLERANCE:.0%}, "
+        "in "
+        f"{int((judged & ~misses).sum())} of the {int(judged.sum())} cells with small noise and a "
+        "long enough run. "
+        f"The furthest is {float(measured[worst]):.3g} against "
+        f"{float(predicted[worst]):.3g}{place(scenario, worst)}."
     )
     return finding(estimates, "Regularization rate", "differs" if misses.any() else "pass", verdict)
 

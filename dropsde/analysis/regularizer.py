@@ -1,4 +1,4 @@
-"""Is the noise, on average, the penalty vR? At fixed weights it must be. Along a run it need not."""
+"""Is the noise, on average, the penalty vR? At fixed weights it must be, but not along a run."""
 
 import math
 
@@ -61,7 +61,10 @@ def explicit_regularizer(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     )
     if (estimates["felt_high"] < 0).any():
         lowest = where_least(estimates["felt"].where(estimates["felt_high"] < 0))
-        verdict += f" The weights follow the noise{place(plan.scenario, lowest)}, where it lowers the loss."
+        verdict += (
+            f" The weights follow the noise{place(plan.scenario, lowest)}, where it lowers the "
+            "loss."
+        )
     return finding(estimates, "Explicit regularizer", "pass" if agrees else "differs", verdict)
 
 
@@ -91,4 +94,7 @@ def _sampled_ratio(model: Model, weights: torch.Tensor, draws: int) -> tuple[flo
     ]
     ratios = torch.cat(excess).double() / penalty
     rounding = 10 * torch.finfo(model.dtype).eps * float(1 + plain / penalty)
-    return float(ratios.mean()), float(ratios.std()) / math.sqrt(draws) + rounding
+    # Rare drops may not occur among the draws at all, and then their scatter says nothing.
+    variance = cell.noise.variance
+    heavy_tail = max(0, variance + 1 / variance - 10) if cell.noise.law == "two_point" else 0
+    return float(ratios.mean()), math.sqrt(max(float(ratios.var()), heavy_tail) / draws) + rounding

@@ -35,6 +35,7 @@ def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         moving.append(abs(drift["mean"]).where(~by_chance, 0))
         drifts[f"{name}_drift"] = drift
     largest = xr.concat(moving, "quantity").max("quantity")
+    size = xr.concat([abs(drift["mean"]) for drift in drifts.values()], "quantity").max("quantity")
     # Noise that has not yet forgotten its start can hold a run still without its having settled.
     memories = per_cell(
         scenario, {at: cell.noise.decay_rate for at, cell in scenario.cells.items()}
@@ -42,14 +43,24 @@ def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     frozen = (memories * runs["time"].max("snapshot") < 3) & (rates > 0)
     unsettled = (largest > TOLERANCE) | frozen
     estimates = named(**drifts).assign(
-        slow_times=slow_times, settled=(~unsettled).where(largest.notnull())
+        slow_times=slow_times, settled=(~unsettled).where(unsettled | (size <= TOLERANCE))
     )
 
-    covered = f" The runs cover {float(slow_times.min()):.4g} to {float(slow_times.max()):.4g} slow times."
+    covered = (
+        f" The runs cover {float(slow_times.min()):.4g} to {float(slow_times.max()):.4g} slow "
+        "times."
+    )
     if slow_times.min() == slow_times.max():
         covered = (
             f" The run covers {float(slow_times.max()):.4g} slow times." if slow_times.max() else ""
         )
+    seen = float(size.max())
+    if not unsettled.any() and seen > TOLERANCE:
+        verdict = (
+            f"Cannot tell: drifts of up to {seen:.0%} are within their errors. Raise "
+            f"replicas.{covered}"
+        )
+        return finding(estimates, "Settled", "note", verdict)
     if not unsettled.any():
         verdict = f"No drift above {TOLERANCE:.0%} is seen over the last half of the run.{covered}"
         return finding(estimates, "Settled", "pass", verdict)
@@ -60,7 +71,9 @@ def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         else "is shorter than three of the noise's memories"
     )
     verdict = (
-        f"{int(unsettled.sum())} of {unsettled.size} cells have not settled: the run{place(scenario, worst)} {cause}.{covered} "
-        f"Raise dynamics.{scenario.cells[worst].dynamics.length_key} if you want the long-run state."
+        f"{int(unsettled.sum())} of {unsettled.size} cells have not settled: the "
+        f"run{place(scenario, worst)} {cause}.{covered} "
+        f"Raise dynamics.{scenario.cells[worst].dynamics.length_key} if you want the long-run "
+        "state."
     )
     return finding(estimates, "Settled", "warn", verdict)

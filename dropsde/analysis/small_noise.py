@@ -54,8 +54,10 @@ def small_noise(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     apart = (size > TOLERANCE) & ~((estimate["low"] < 0) & (estimate["high"] > 0))
     worst = where_least(-size.where(apart) if apart.any() else -size)
     verdict = (
-        f"In slow time, {len(gaps) - int(apart.sum())} of {len(gaps)} curves of R fall on that of the "
-        f"weakest noise. The largest gap is {float(size[worst]):.2g} times R's change{place(scenario, worst)}."
+        f"In slow time, {len(gaps) - int(apart.sum())} of {len(gaps)} curves of R fall on that of "
+        "the "
+        f"weakest noise. The largest gap is {float(size[worst]):.2g} times R's "
+        f"change{place(scenario, worst)}."
     )
     if apart.any():
         verdict += f" Lower {axis.key} to approach the small-noise limit."

@@ -71,6 +71,12 @@ def step_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         if share.min() == 1
         else f" This covers the first {float(share.min()):.1%} of the run or more."
     )
+    if not (severity > 1).any() and (abs(shift["mean"]) > error).any():
+        verdict = (
+            "Cannot tell: halving dt moves the result, but by chance alone it might. Raise "
+            "replicas."
+        )
+        return finding(estimates, "Step size", "note", verdict + part)
     if not (severity > 1).any():
         return finding(
             estimates,
@@ -84,9 +90,10 @@ def step_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         if blown_up[worst]
         else f"halving it moves L or R by {float(severity[worst]):.1f} times its error"
     )
+    other_remedy = "" if scenario.cells[worst].uses_heun else ", or set dynamics.method: heun"
     verdict = (
-        f"dt is too coarse in {int((severity > 1).sum())} of {len(jobs)} cells:{place(scenario, worst)} {effect}. "
-        f"Lower dynamics.dt{'' if scenario.cells[worst].uses_heun else ', or set dynamics.method: heun'}.{part}"
+        f"dt is too coarse in {int((severity > 1).sum())} of {len(jobs)} cells:"
+        f"{place(scenario, worst)} {effect}. Lower dynamics.dt{other_remedy}.{part}"
     )
     return finding(estimates, "Step size", "warn", verdict)
 

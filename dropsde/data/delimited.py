@@ -14,7 +14,7 @@ import pandas as pd
 
 from dropsde.errors import InputError, suggest
 
-# In order of preference: a file with semicolons may hold commas, but hardly the reverse.
+# In order of preference, where two split a file equally well.
 _SEPARATORS = ("::", "\t", ";", ",", "|", " ")
 _UNIT_SEPARATOR = "\x1f"
 _SAMPLE_LINES, _SAMPLE_BYTES = 200, 2**22
@@ -44,19 +44,14 @@ class Delimited:
         self._separator = separator
 
         full = [(k, row) for k, row in enumerate(sample) if sum(map(bool, row)) >= fewest]
-        full = [
-            (k, row)
-            for k, row in full
-            if len(row) == self.width or is_header(row) or _has_number(row)
-        ]
+        lower = [row[: self.width] for _, row in full[len(full) // 2 :]]
+        self.filled_width = max(k + 1 for row in lower for k, field in enumerate(row) if field)
         first, row = next(((k, row) for k, row in full if is_header(row)), None) or self._first_row(
             full
         )
         self.header = row if is_header(row) or not _has_number(row) else None
         self.width = len(self.header or ()) or self.width
-        self.filled_width = max(
-            k + 1 for _, each in full for k, field in enumerate(each[: self.width]) if field
-        )
+        self.filled_width = len(self.header or ()) or self.filled_width
         self._skipped = first + bool(self.header)
 
     def position(self, column: int | str, key: str) -> int:
@@ -122,7 +117,7 @@ class Delimited:
         grouped = rf"[-+]?[1-9]\d{{0,2}}(\{grouping}\d{{3}})+(\{mark}\d*)?"
         parsed = []
         for column in columns:
-            texts = column.cat.categories.astype(str)
+            texts = _numerals(column)
             texts = texts.where(~texts.str.fullmatch(grouped), texts.str.replace(grouping, ""))
             texts = texts.where(~texts.str.contains(grouping, regex=False), "").str.replace(
                 mark, "."
@@ -159,6 +154,8 @@ class Delimited:
         raise InputError(f"{self.source} is not UTF-8 text. Save it as CSV in UTF-8.") from None
 
     def _find_separator(self, lines: list[str], fewest: int) -> tuple[str, list[list[str]], int]:
+        """The one that splits most rows, into the largest share of numbers."""
+        candidates = []
         for separator in _SEPARATORS:
             single = _UNIT_SEPARATOR if separator == "::" else separator
             try:
@@ -178,28 +175,36 @@ class Delimited:
                 len(row) for row in filled[len(filled) // 2 :] if sum(map(bool, row)) >= fewest
             )
             if widths.total() > len(filled) / 4:
-                return separator, rows, widths.most_common(1)[0][0]
+                fields = [field for row in filled[len(filled) // 2 :] for field in row if field]
+                share = sum(map(_is_number, fields)) / len(fields)
+                candidates.append((share, (separator, rows, widths.most_common(1)[0][0])))
+        if candidates:
+            return max(candidates, key=lambda candidate: candidate[0])[1]
         problem = f"has no rows of at least {fewest} columns."
         raise InputError(f"{self.source} {problem} Separate them by commas, semicolons or tabs.")
 
     def _first_row(self, rows: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
-        """The first row that is as wide as the table, or that is data of the wrong width."""
-        return next(
-            (k, row)
-            for k, row in rows
-            if len(row) == self.width or sum(map(_is_number, row)) > len(row) / 2
+        """A header names every column but perhaps an index, and comes before any complete data."""
+        width = self.filled_width
+        complete = next(
+            ((k, row) for k, row in rows if len(row) >= width and all(row[1:width])), None
         )
+        if complete and not _has_number(complete[1]):
+            return complete
+        return next(((k, row) for k, row in rows if _has_number(row)), rows[0])
 
     def _find_decimal_mark(self, columns: Sequence[pd.Series]) -> str:
         """By the values that can be read one way only. 1,234 on its own can be read both ways."""
         votes, doubtful = Counter({".": 0, ",": 0}), None
         for column in columns:
-            texts = column.cat.categories.astype(str)
+            texts = _numerals(column)
             either = texts.str.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
             for mark in votes:
                 votes[mark] += texts[~either].str.fullmatch(rf"[^{mark}]*\{mark}[\deE+-]+").sum()
             # Beside semicolons a point may group thousands, too.
-            suspects = texts[either & (texts.str.contains(",") | (self._separator == ";"))]
+            suspects = column.cat.categories[
+                either & (texts.str.contains(",") | (self._separator == ";"))
+            ]
             if len(suspects) and doubtful is None:
                 doubtful = column.isin(suspects).idxmax(), column
         if doubtful and not votes.total():
@@ -242,6 +247,12 @@ class Delimited:
 def simplified(name: str) -> str:
     """A column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _numerals(column: pd.Series) -> pd.Index:
+    """A column's distinct texts, with a typeset minus and spaces between thousands undone."""
+    texts = column.cat.categories.astype(str).str.replace("\N{MINUS SIGN}", "-")
+    return texts.str.replace("(?<=[0-9])[ '\xa0\u202f](?=[0-9]{3}(?![0-9]))", "", regex=True)
 
 
 def _is_number(field: str) -> bool:

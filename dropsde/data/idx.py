@@ -55,7 +55,8 @@ def load_idx(settings: Idx) -> ImageSet:
     for kind, name in _TORCHVISION_FOLDERS.items():
         if kind != settings.kind and files[0].parent.parts[-2:] == (name, "raw"):
             raise InputError(
-                f"{files[0].parent} holds {kind}, not {settings.kind}. Change data.kind or data.path."
+                f"{files[0].parent} holds {kind}, not {settings.kind}. Change data.kind or "
+                "data.path."
             )
     return _read(files)
 

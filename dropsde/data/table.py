@@ -61,7 +61,8 @@ def _read_text(files: tuple[Path], inputs: Columns, target: Columns, decimal: st
             f"{files[0]}: inputs and target need columns of their own. Check data.inputs."
         )
     try:
-        columns = table.numbers(table.read(features + outputs), decimal)
+        texts = table.read(features + outputs)
+        columns = table.numbers(texts, decimal)
     except InputError as error:
         hint = (
             ""
@@ -69,6 +70,12 @@ def _read_text(files: tuple[Path], inputs: Columns, target: Columns, decimal: st
             else " To leave a column out, list the others in data.inputs."
         )
         raise InputError(f"{error}{hint}") from None
+    if (
+        len(columns[0]) > 3
+        and all(np.isclose(each[-1], each[:-1].sum()) for each in columns)
+        and any(each[-1] for each in columns)
+    ):
+        table.refuse(texts[0].index[-1], "this row is the total of those above. Remove it.")
     return Regression(np.stack(columns[: len(features)], 1), np.stack(columns[len(features) :], 1))
 
 

@@ -122,7 +122,7 @@ class Model(ABC):
     def closed_form_optimum(
         self, weights: Tensor, variance: Tensor
     ) -> tuple[Tensor, Tensor] | None:
-        """The least L + vR, and the relative distance of each path's function from the minimiser."""
+        """The least L + vR, and each path's relative distance from its minimiser, as a function."""
         return None
 
     def bounds(self, measured: dict[str, Any]) -> list[Bound]:
@@ -160,13 +160,6 @@ class Model(ABC):
 
 def build_model(cell: Cell, replicas: Sequence[int], device: str = "cpu") -> Model:
     return resolve_name(cell.model.implementation)(cell, replicas, torch.device(device))
-
-
-def pick(values: Tensor, rows: Tensor | None) -> Tensor:
-    """The minibatch `rows` of `values`, which is (replica, example, ...)."""
-    if rows is None:
-        return values
-    return values[torch.arange(len(rows), device=rows.device)[:, None], rows]
 
 
 def dead_fraction(energies: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from dropsde.data.ratings import RatingTable
 from dropsde.data.source import load_data
-from dropsde.models.base import pick
 from dropsde.models.completion_scores import scores
 from dropsde.models.factorization import FactorizationModel
+from dropsde.models.scalar_output import pick
 from dropsde.noise.stream import Purpose
 from dropsde.scenario.data import Ratings
 from dropsde.scenario.factorization import MatrixCompletion
@@ -49,6 +49,10 @@ class CompletionModel(FactorizationModel):
     def train(self) -> Entries:
         return self._split[0] if self.ratings else self._sampled
 
+    @property
+    def labels(self) -> Tensor:
+        return self.train.labels
+
     @cached_property
     def frequencies(self) -> tuple[Tensor, Tensor]:
         """The true sampling probabilities of a synthetic target; else those of the training set."""
@@ -67,17 +71,6 @@ class CompletionModel(FactorizationModel):
     def initial_weights(self) -> Tensor:
         self.settings.check_shape(self.shape)
         return super().initial_weights()
-
-    def loss(self, weights: Tensor, eta: Tensor, rows: Tensor | None = None) -> Tensor:
-        if self.examples is None:
-            return self.population_loss(weights, eta)
-        predictions = (self._outputs(weights, rows) * (1 + eta)).sum(-1)
-        return (predictions - pick(self.train.labels, rows)).square().mean(-1)
-
-    def energies(self, weights: Tensor, rows: Tensor | None = None) -> Tensor:
-        if self.examples is None:
-            return self.population_energies(weights)
-        return self._outputs(weights, rows).square().mean(-2)
 
     def fit(self, weights: Tensor, eta: Tensor) -> dict[str, Tensor]:
         if not self.ratings:
@@ -108,7 +101,7 @@ class CompletionModel(FactorizationModel):
         )
         return [bound]
 
-    def _outputs(self, weights: Tensor, rows: Tensor | None) -> Tensor:
+    def unit_outputs(self, weights: Tensor, rows: Tensor | None) -> Tensor:
         table, pairs = self.constrained(weights)[0], pick(self.train.pairs, rows)
         places = pairs.flatten(1).long()[None, :, :, None].expand(len(table), -1, -1, self.width)
         u, v = table.gather(2, places).unflatten(2, (-1, 2)).unbind(3)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
-from dropsde.models.layer_norms import Centre, ChannelsLast
+from dropsde.models.layers import Centre, ChannelsLast
 from dropsde.models.network import NetworkModel, Parameters
 
 

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import grad, jacrev, vmap
+from torch.overrides import TorchFunctionMode
 
 from dropsde.data.source import existing, until_changed
 from dropsde.errors import InputError, ScenarioError
 from dropsde.models.base import Model
-from dropsde.models.network import NetworkModel
+from dropsde.models.network import NetworkModel, Parameters, Paths
 from dropsde.noise.stream import Purpose, Stream
 from dropsde.scenario import Cell
 from dropsde.scenario.network import Custom
@@ -32,7 +33,7 @@ class FeatureModel(NetworkModel):
     """A module is used as it is. A function of the width makes a fresh one for each replica."""
 
     def make_features(self, stream: Stream | None = None) -> nn.Module:
-        stream = stream or Stream(self.cell.seed, Purpose.INIT)
+        stream = stream or self.streams(Purpose.INIT)[0]
         with _blamed_on("model.features"), torch.random.fork_rng([]):
             given = _resolve(cast(Custom, self.cell.model).features or "")
             torch.default_generator.manual_seed(int(stream.uniform(1)[0] * 2**32))
@@ -47,12 +48,28 @@ class FeatureModel(NetworkModel):
 
     def initial_weights(self) -> Tensor:
         weights = super().initial_weights()
-        for own, stream in zip(weights, self.streams(Purpose.INIT), strict=True):
-            parameters = self.unpack(own)
-            for name, values in self.make_features(stream).named_parameters(prefix="features"):
-                if name in parameters:
-                    parameters[name].copy_(values.detach())
+        for own, made in zip(weights, self._made, strict=True):
+            for name, values in self.unpack(own).items():
+                values.copy_(made.get(name, values))
         return weights
+
+    def constants(self, paths: Paths) -> Parameters:
+        made = self._made[paths[1].start]
+        return {name: each[None, None] for name, each in made.items() if name not in self.layout}
+
+    @cached_property
+    def _made(self) -> list[Parameters]:
+        """Each replica's initial parameters and buffers."""
+        return [
+            {
+                name: each.detach()
+                for name, each in (
+                    *module.named_parameters("features"),
+                    *module.named_buffers("features"),
+                )
+            }
+            for module in map(self.make_features, self.streams(Purpose.INIT))
+        ]
 
     @torch.no_grad()
     def _refuse_what_breaks_the_theory(self, features: nn.Module) -> None:
@@ -64,15 +81,23 @@ class FeatureModel(NetworkModel):
             _blamed_on("model.features"),
             torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
         ):
+            before = torch.get_rng_state()
             outputs, again, fewer = features(inputs), features(inputs), features(inputs[:2])
+            draws = not torch.equal(torch.get_rng_state(), before)
         problem = None
         if not isinstance(outputs, Tensor) or outputs.shape != (4, self.width):
             given = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
             problem = f"gives {given} for 4 examples, where model.width asks for (4, {self.width})."
-        elif not torch.equal(outputs, again):
-            problem = "is random, as with its own dropout, and that noise is not in vR. Remove it, or call .eval()."
+        elif draws or not torch.equal(outputs, again):
+            problem = (
+                "is random, as with its own dropout, and that noise is not in vR. Remove it, or "
+                "call .eval()."
+            )
         elif not torch.allclose(outputs[:2], fewer, rtol=1e-3, atol=1e-4):
-            problem = "mixes examples, as batch norm in training mode does, so the loss is no mean over them. Call .eval()."
+            problem = (
+                "mixes examples, as batch norm in training mode does, so the loss is no mean "
+                "over them. Call .eval()."
+            )
         if problem:
             raise ScenarioError(f"the module {problem}", "model.features")
 
@@ -83,7 +108,12 @@ class LossModel(Model):
     @cached_property
     def function(self) -> Callable[[Tensor, Tensor], Tensor]:
         with _blamed_on("model.loss"):
-            function = _resolve(cast(Custom, self.cell.model).loss or "")
+            given = _resolve(cast(Custom, self.cell.model).loss or "")
+
+            def function(weights: Tensor, eta: Tensor) -> Tensor:
+                with _Matching(self.dtype, self.device):
+                    return given(weights, eta)
+
             value = vmap(function)(
                 self.initial_weights()[:1], self.tensor(np.zeros((1, self.width)))
             )
@@ -113,6 +143,25 @@ class LossModel(Model):
         silence = weights.new_zeros(self.width)
         curvature = jacrev(grad(self.function, argnums=1), argnums=1)
         return vmap(vmap(lambda own: curvature(own, silence).diagonal() / 2))(weights)
+
+
+class _Matching(TorchFunctionMode):
+    """Brings the tensors that a loss closes over to the run's precision and device."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        return function(*self._matched(arguments), **options or {})
+
+    def _matched(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._matched, value))
+        if isinstance(value, Tensor):
+            return value.to(self._device, self._dtype if value.is_floating_point() else None)
+        return value
 
 
 def _resolve(reference: str) -> Any:

@@ -40,6 +40,8 @@ class Examples:
 
     inputs: Tensor
     targets: Tensor
+    # The mean and deviation, (replica, 1, ...), by which the inputs were standardized.
+    scaling: tuple[Tensor, Tensor] | None = None
 
     def take(self, rows: Tensor | slice, replicas: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """`rows` is (replica, example), for all replicas, or one slice that they share."""
@@ -110,17 +112,17 @@ def _from_table(model: Model, settings: Table, shape: Shape) -> list[Examples]:
         np.sort(order[:, shape.test : shape.test + shape.train]),
         np.sort(order[:, : shape.test]),
     )
-    mean, spread = 0.0, np.ones(1)
+    inputs, scaling = [table.inputs[rows] for rows in parts], None
     if settings.standardize:
-        mean, spread = (
-            each(table.inputs[parts[0]], axis=1, keepdims=True) for each in (np.mean, np.std)
+        mean, spread = inputs[0].mean(1, keepdims=True), inputs[0].std(1, keepdims=True)
+        spread[spread == 0] = 1
+        inputs, scaling = (
+            [(each - mean) / spread for each in inputs],
+            (model.tensor(mean), model.tensor(spread)),
         )
     return [
-        Examples(
-            model.tensor((table.inputs[rows] - mean) / np.where(spread > 0, spread, 1)),
-            model.tensor(table.targets[rows]),
-        )
-        for rows in parts
+        Examples(model.tensor(each), model.tensor(table.targets[rows]), scaling)
+        for each, rows in zip(inputs, parts, strict=True)
     ]
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.models.base import Model, equalization
+from dropsde.models.base import equalization
+from dropsde.models.scalar_output import ScalarOutputModel
 from dropsde.noise.stream import Purpose, Stream
 from dropsde.scenario.factorization import Factorization
 
@@ -15,7 +16,7 @@ from dropsde.scenario.factorization import Factorization
 _RECORDED_SIZE = 1024
 
 
-class FactorizationModel(Model):
+class FactorizationModel(ScalarOutputModel):
     """The weights are the rows of U and then those of V."""
 
     @property

@@ -8,24 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d
 
+from dropsde.models.layers import Centre, ChannelsLast
 from dropsde.noise.stream import Purpose, Stream
 
 _ELEMENTWISE = (nn.ReLU, nn.Tanh, nn.Identity)
 _WEIGHTED = (nn.Linear, nn.Conv2d)
 _ITERATIONS = 40
 _EXACT_UP_TO = 256
-
-
-class ChannelsLast(nn.Module):
-    """Flattens images pixel by pixel, which is how a fast convolution already stores them."""
-
-    def forward(self, images: Tensor) -> Tensor:
-        return images.permute(0, 2, 3, 1).flatten(1)
-
-
-class Centre(nn.Module):
-    def forward(self, pixels: Tensor) -> Tensor:
-        return pixels - 0.5
 
 
 def path_norm(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dropsde.models.base import Model, dead_fraction, equalization
 from dropsde.models.examples import Examples, Shape, make_examples, shape_of
 from dropsde.models.layer_norms import norm_product, path_norm
+from dropsde.models.layers import Standardize
 from dropsde.noise.stream import Purpose, Stream
 from dropsde.theory import Bound
 from dropsde.theory.bounds import relu_network_bounds
@@ -105,6 +106,10 @@ class NetworkModel(Model):
             for (name, shape), part in zip(self.layout.items(), parts, strict=True)
         }
 
+    def constants(self, paths: Paths) -> Parameters:
+        """Tensors that are not trained, but that differ between replicas."""
+        return {}
+
     def activations(self, parameters: Parameters, inputs: Tensor) -> Tensor:
         """The top hidden layer (cell, replica, example, unit). Here, of one path."""
         own = {
@@ -118,14 +123,14 @@ class NetworkModel(Model):
         loss = weights.new_zeros(weights.shape[:2])
         for paths, inputs, targets, masks, share in self._pieces(weights, eta, rows):
             loss[paths] += share * self._objective(
-                self.unpack(weights[paths]), inputs, targets, masks
+                self.unpack(weights[paths]) | self.constants(paths), inputs, targets, masks
             )
         return loss
 
     def energies(self, weights: Tensor, rows: Tensor | None = None) -> Tensor:
         energies = weights.new_zeros((*weights.shape[:2], self.width))
         for paths, inputs, _, _, share in self._pieces(weights, energies[:, :, None], rows):
-            parameters = self.unpack(weights[paths])
+            parameters = self.unpack(weights[paths]) | self.constants(paths)
             energies[paths] += share * _energies(parameters, self.activations(parameters, inputs))
         return energies
 
@@ -198,8 +203,11 @@ class NetworkModel(Model):
         )
 
     def module(self, weights: Tensor) -> nn.Module:
-        """One path's network, with no noise, as plain torch layers."""
-        network = nn.Sequential(OrderedDict(self.with_readout(self.make_features()).items()))
+        """The first replica's network with these weights and no noise. It takes the raw inputs."""
+        layers = OrderedDict(self.with_readout(self.make_features()).items())
+        if scaling := self.data[0].scaling:
+            layers = OrderedDict(standardize=Standardize(scaling[0][0], scaling[1][0]), **layers)
+        network = nn.Sequential(layers)
         network.load_state_dict(
             {name: each.clone() for name, each in self.unpack(weights).items()},
             strict=False,
@@ -218,7 +226,9 @@ class NetworkModel(Model):
                     for name, each in self.unpack(weights[paths].detach()).items()
                 }
                 penalty = None if variance is None else variance[paths[0]]
-                objective = self._objective(leaves, inputs, targets, masks, penalty).sum()
+                objective = self._objective(
+                    leaves | self.constants(paths), inputs, targets, masks, penalty
+                ).sum()
                 slopes = torch.autograd.grad(
                     objective, list(leaves.values()), materialize_grads=True
                 )
@@ -239,7 +249,7 @@ class NetworkModel(Model):
     def _evaluate(self, weights: Tensor, eta: Tensor, held_out: bool) -> dict[str, Tensor]:
         totals: dict[str, Tensor] = {}
         for paths, inputs, targets, masks, share in self._pieces(weights, eta, None, held_out):
-            parameters = self.unpack(weights[paths])
+            parameters = self.unpack(weights[paths]) | self.constants(paths)
             hidden = self.activations(parameters, inputs)
             predictions = _read_out(parameters, hidden)
             means = {

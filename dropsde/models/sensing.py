@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.models.base import pick
 from dropsde.models.factorization import FactorizationModel
+from dropsde.models.scalar_output import pick
 from dropsde.noise.stream import Purpose
 from dropsde.theory import shrinkage_optimum
 
@@ -37,17 +37,6 @@ class SensingModel(FactorizationModel):
     @cached_property
     def labels(self) -> Tensor:
         return (self.measurements * self.matrix).sum((-2, -1)) + self.label_errors()
-
-    def loss(self, weights: Tensor, eta: Tensor, rows: Tensor | None = None) -> Tensor:
-        if self.examples is None:
-            return self.population_loss(weights, eta)
-        predictions = (self._outputs(weights, rows) * (1 + eta)).sum(-1)
-        return (predictions - pick(self.labels, rows)).square().mean(-1)
-
-    def energies(self, weights: Tensor, rows: Tensor | None = None) -> Tensor:
-        if self.examples is None:
-            return self.population_energies(weights)
-        return self._outputs(weights, rows).square().mean(-2)
 
     def gradient(
         self,
@@ -80,7 +69,7 @@ class SensingModel(FactorizationModel):
         distance = torch.linalg.matrix_norm(u @ v.mT - best) / torch.linalg.matrix_norm(best)
         return least.expand_as(distance), distance
 
-    def _outputs(self, weights: Tensor, rows: Tensor | None) -> Tensor:
+    def unit_outputs(self, weights: Tensor, rows: Tensor | None) -> Tensor:
         """u_j' A v_j as (cell, replica, example, unit)."""
         u, v = self.factors(weights)
         halfway = torch.einsum("rnab,crbj->crnaj", pick(self.measurements, rows), v)

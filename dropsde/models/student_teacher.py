@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.models.base import Model, dead_fraction, pick
+from dropsde.models.base import dead_fraction
+from dropsde.models.scalar_output import ScalarOutputModel, pick
 from dropsde.noise.stream import Purpose, Stream
 from dropsde.scenario.student_teacher import StudentTeacher
 from dropsde.theory import Bound, relu_kernel
 from dropsde.theory.bounds import relu_network_bounds
 
 
-class StudentTeacherModel(Model):
+class StudentTeacherModel(ScalarOutputModel):
     @property
     def settings(self) -> StudentTeacher:
         return cast(StudentTeacher, self.cell.model)
@@ -90,16 +91,8 @@ class StudentTeacherModel(Model):
             rows = self.draw(Purpose.INIT, lambda stream: init.std * stream.normal(*shape))
         return rows.repeat(1, 1 + self.settings.mirrored, 1).flatten(1)
 
-    def loss(self, weights: Tensor, eta: Tensor, rows: Tensor | None = None) -> Tensor:
-        if self.examples is None:
-            return self._population_loss(weights, eta)
-        predictions = (self._outputs(weights, rows) * (1 + eta)).sum(-1)
-        return (predictions - pick(self.labels, rows)).square().mean(-1)
-
-    def energies(self, weights: Tensor, rows: Tensor | None = None) -> Tensor:
-        if self.examples is None:
-            return self.readout.square() * self.units(weights).square().sum(-1) / 2
-        return self._outputs(weights, rows).square().mean(-2)
+    def population_energies(self, weights: Tensor) -> Tensor:
+        return self.readout.square() * self.units(weights).square().sum(-1) / 2
 
     def gradient(
         self,
@@ -136,7 +129,7 @@ class StudentTeacherModel(Model):
             "displacement": (weights - self._start).norm(dim=-1) / self._start.norm(dim=-1),
         }
         if self.examples is not None:
-            measured["test_loss"] = self._population_loss(weights, torch.zeros_like(eta))
+            measured["test_loss"] = self.population_loss(weights, torch.zeros_like(eta))
         return measured
 
     def measure_once(self, weights: Tensor) -> dict[str, Tensor]:
@@ -169,10 +162,10 @@ class StudentTeacherModel(Model):
     def _teacher_directions(self) -> Tensor:
         return relu_kernel.directions(self.teacher.double())[1]
 
-    def _outputs(self, weights: Tensor, rows: Tensor | None) -> Tensor:
+    def unit_outputs(self, weights: Tensor, rows: Tensor | None) -> Tensor:
         return (pick(self.inputs, rows) @ self.units(weights).mT).relu() * self.readout
 
-    def _population_loss(self, weights: Tensor, eta: Tensor) -> Tensor:
+    def population_loss(self, weights: Tensor, eta: Tensor) -> Tensor:
         # A small loss is a difference of large sums, which float32 would drown.
         return relu_kernel.loss(*self._with_teacher(weights.double(), eta.double())).clamp_min(0)
 

@@ -19,7 +19,7 @@ class NoiseLayer(nn.Module):
 
     Each call in training mode is one step, so `gamma` is per call. The units lie along `dim`.
     Correlated noise has one value per unit; fresh noise has one per entry, unless `per="batch"`.
-    Without a `seed`, one is drawn from torch's generator.
+    Without a `seed`, one is drawn from torch's generator at the first call, so copies differ.
     """
 
     eta: Tensor
@@ -31,7 +31,7 @@ class NoiseLayer(nn.Module):
         with explained():
             self.noise: Any = Noise.read({"kind": kind, **settings})
         self.dim = dim
-        self.seed = int(torch.randint(2**62, ())) if seed is None else seed % 2**63
+        self.seed = None if seed is None else seed % 2**63
         self.step = 0
         # Its length is known at the first call, so it is saved with the extra state.
         self.register_buffer("eta", torch.empty(0), persistent=False)
@@ -40,22 +40,29 @@ class NoiseLayer(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.training or not inputs.numel():
             return inputs
+        if self.seed is None:
+            self.seed = int(torch.randint(2**62, ()))
         per_entry = not self.noise.correlated and self.noise.per != "batch"
         width = inputs.numel() if per_entry else inputs.shape[self.dim]
         # Half precision would round slow noise to a standstill.
         dtype = torch.promote_types(inputs.dtype, torch.float32)
         process = NoiseProcess([self.noise], 1, self.seed, [0], width, dtype, inputs.device)
-        if self.noise.correlated and self.step:
+        # Activation checkpointing calls again during the backward pass, and needs the same mask.
+        repeats = torch._C._current_graph_task_id() != -1 and self.step > 0
+        if repeats:
+            eta = self.eta if self.noise.correlated else process.draw(self.step - 1)
+        elif self.noise.correlated and self.step:
             if len(self.eta) != width:
                 raise InputError(
-                    f"This layer follows {len(self.eta)} units, not {width}. Use a layer for each place."
+                    f"This layer follows {len(self.eta)} units, not {width}. Use a layer for each "
+                    "place."
                 )
             eta = process.block(self.eta.to(inputs.device, dtype).view(1, 1, -1), self.step - 1, 1)[
                 1
             ]
         else:
             eta = process.draw(self.step)
-        self.step += 1
+        self.step += not repeats
         if self.noise.correlated:
             self.eta = eta.flatten()
         shape = [width if axis == self.dim % inputs.dim() else 1 for axis in range(inputs.dim())]

@@ -176,7 +176,7 @@ def noisy_loss(page: Page) -> Figure | None:
 
 
 def optimum(page: Page) -> Figure | None:
-    """L + vR over the last half of the run, and its least value: in closed form where there is one."""
+    """L + vR over the last half of the run, and its least value, in closed form if there is one."""
     page = page.thinned(5, 20)
     found = page.finding("long_run")
     if (

@@ -26,6 +26,10 @@ class CellStore(ABC):
     def has_checkpoint(self, key: str = "*") -> bool:
         return False
 
+    def checkpointed(self) -> Iterator[tuple[list[str], tuple[int, ...]]]:
+        """The jobs' keys and the replicas of each unfinished batch."""
+        return iter(())
+
     def finished(self, key: str) -> set[int]:
         return {replica for piece in self.pieces(key) for replica in piece["replica"].tolist()}
 
@@ -63,6 +67,10 @@ class FolderStore(CellStore):
 
     def has_checkpoint(self, key: str = "*") -> bool:
         return any(self.unfinished.glob(f"{key}.npz"))
+
+    def checkpointed(self) -> Iterator[tuple[list[str], tuple[int, ...]]]:
+        for arrays in filter(None, map(read_arrays, sorted(self.unfinished.glob("[0-9a-f]*.npz")))):
+            yield arrays["_keys"].tolist(), tuple(arrays["_replicas"].tolist())
 
     def keep_only(self, keys: Iterable[str]) -> None:
         for key in {path.name for path in self.folder.glob("[0-9a-f]" * 16)} - set(keys):

@@ -1,5 +1,6 @@
 """Saving an unfinished batch, so that a killed run loses seconds and not hours."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic
 
@@ -14,13 +15,16 @@ MAX_SHARE_OF_TIME = 0.05
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keys: Sequence[str], replicas: Sequence[int]) -> None:
         self._path = path
+        # So that a later run can form the same batch, however it would cut its work.
+        self._members = {"_keys": np.array(keys), "_replicas": np.array(replicas)}
         self._due = monotonic() + INTERVAL_SECONDS
 
     def restore(self, batch: Batch) -> tuple[State, Recording] | None:
         if (arrays := read_arrays(self._path)) is None:
             return None
+        arrays = {name: each for name, each in arrays.items() if name not in self._members}
         weights, eta = (batch.model.tensor(arrays.pop(name)) for name in ("_weights", "_eta"))
         return State(weights, eta, int(arrays.pop("_step"))), Recording(batch, arrays)
 
@@ -32,7 +36,7 @@ class Checkpoint:
             "_eta": state.eta.cpu().numpy(),
             "_step": np.array(state.step),
         }
-        write_arrays(self._path, recording.arrays | position)
+        write_arrays(self._path, recording.arrays | position | self._members)
         cost = monotonic() - started
         self._due = started + max(INTERVAL_SECONDS, cost / MAX_SHARE_OF_TIME)
 

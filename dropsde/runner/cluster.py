@@ -19,7 +19,7 @@ from dropsde.results.cells import CellStore, FolderStore, MemoryStore
 from dropsde.runner.execute import Executor, Report, describe_failure, run_task
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan, Task
-from dropsde.scenario import objects
+from dropsde.scenario import Scenario, objects
 
 try:
     from distributed import Client, LocalCluster, as_completed
@@ -38,11 +38,13 @@ class OnCluster(Executor):
     Dask gives a lost worker's batch to another, which goes on from that checkpoint.
     """
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, scenario: Scenario) -> None:
         self._client = client
+        text = scenario.to_yaml()
+        self._objects = {name: each for name, each in objects.held.items() if name in text}
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        return self._client.submit(_call(function, *arguments), pure=False).result()
+        return self._client.submit(_call(self._objects, function, *arguments), pure=False).result()
 
     def check(self, plan: Plan, store: CellStore) -> None:
         jobs = {(job.cell.data, job.cell.model.code_file): job for job in plan.footprints}.values()
@@ -54,7 +56,9 @@ class OnCluster(Executor):
                         tempfile.NamedTemporaryFile(dir=store.folder, prefix=".")
                     ).name
                 )
-            answers = self._client.run(_call(_objection, {job.key: job for job in jobs}, token))
+            answers = self._client.run(
+                _call(self._objects, _objection, {job.key: job for job in jobs}, token)
+            )
         for worker, objection in answers.items():
             if objection:
                 raise InputError(f"The worker at {worker} {objection}")
@@ -63,7 +67,9 @@ class OnCluster(Executor):
         shared = store if isinstance(store, FolderStore) else None
         tasks = _enough_for(list(tasks), len(self._client.nthreads()), store)
         futures = {
-            self._client.submit(_call(_run, task, shared), pure=False, priority=task.work): task
+            self._client.submit(
+                _call(self._objects, _run, task, shared), pure=False, priority=task.work
+            ): task
             for task in tasks
         }
         failures: dict[Job, str] = {}
@@ -86,8 +92,13 @@ class OnCluster(Executor):
 
 
 @contextmanager
-def connected(workers: int | None, scheduler: Any) -> Iterator[OnCluster]:
+def connected(scenario: Scenario, workers: int | None, scheduler: Any) -> Iterator[OnCluster]:
     """`scheduler` is an address or a client. Without one, `workers` are started on this machine."""
+    if workers and any(":" in cell.device for cell in scenario.cells.values()):
+        raise InputError(
+            "Each worker gets its own GPU. Use device: cuda, and choose cards with "
+            "CUDA_VISIBLE_DEVICES."
+        )
     with ExitStack() as stack:
         if scheduler is None:
             client = stack.enter_context(_local_cluster(workers or 1))
@@ -107,12 +118,12 @@ def connected(workers: int | None, scheduler: Any) -> Iterator[OnCluster]:
             raise InputError(
                 "Too few workers have joined. Start them with `dask worker ADDRESS`."
             ) from None
-        yield OnCluster(client)
+        yield OnCluster(client, scenario)
 
 
 @contextmanager
 def _local_cluster(workers: int) -> Iterator[Client]:
-    """Workers are programs of their own: each gets its GPU, and none re-runs the caller's script."""
+    """Workers are programs of their own: each gets its GPU, and none reruns the caller's script."""
     visible = os.environ.get(
         "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))
     )
@@ -176,9 +187,8 @@ def _enough_for(tasks: list[Task], workers: int, store: CellStore) -> list[Task]
     return ready
 
 
-def _call(function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+def _call(held: dict[str, Any], function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
     """A call that brings the user's Python objects along, and that Dask does not look into."""
-    held = dict(objects.held)
 
     def on_worker() -> T:
         from dropsde.scenario.objects import held as there
@@ -198,7 +208,10 @@ def _run(task: Task, store: FolderStore | None) -> MemoryStore | None:
 
 def _objection(jobs: dict[str, Job], token: Path | None) -> str | None:
     if token and not _appears(token):
-        return f"cannot write to {token.parents[1]}. Put --out on a file system that all workers share."
+        return (
+            f"cannot write to {token.parents[1]}. Put --out on a file system that all workers "
+            "share."
+        )
     try:
         same = all(replace(job).key == key for key, job in jobs.items())
     except (InputError, OSError) as error:

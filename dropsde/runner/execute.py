@@ -44,9 +44,11 @@ class Executor:
 
 def run_task(task: Task, store: CellStore, report: Report = lambda share: None) -> None:
     """A batch that runs out of memory is run again in halves."""
-    checkpoint = (
-        Checkpoint(store.checkpoint_path(task.key)) if isinstance(store, FolderStore) else None
-    )
+    checkpoint = None
+    if isinstance(store, FolderStore):
+        checkpoint = Checkpoint(
+            store.checkpoint_path(task.key), [job.key for job in task.jobs], task.replicas
+        )
     arrays = None
     try:
         with tf32_allowed(task.jobs[0].cell.tf32):

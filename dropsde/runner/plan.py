@@ -128,18 +128,28 @@ class Plan:
         return max(footprint.working_bytes for footprint in self.footprints.values())
 
     def tasks(self, store: CellStore) -> list[Task]:
-        """Batches for every replica that `store` lacks.
+        """Batches for every replica that `store` lacks: first those that it has checkpoints of.
 
-        They are cut from those of a fresh run, so that a resumed one meets its checkpoints again.
+        The rest are cut from a fresh run's batches, so that resuming changes no rounding.
         """
-        finished = {job: store.finished(job.key) for job in self.footprints}
+        wanted, by_key = (
+            set(range(self.scenario.replicas)),
+            {job.key: job for job in self.footprints},
+        )
+        missing = {job: wanted - store.finished(job.key) for job in self.footprints}
         tasks = []
-        for task in self.batched(dict.fromkeys(finished, tuple(range(self.scenario.replicas)))):
-            missing = {job: tuple(sorted(set(task.replicas) - finished[job])) for job in task.jobs}
-            if store.has_checkpoint(task.key) or set(missing.values()) == {task.replicas}:
-                tasks.append(task)
-            else:
-                tasks += self.batched(missing)
+        for keys, replicas in store.checkpointed():
+            jobs = tuple(by_key[key] for key in keys if key in by_key)
+            if (
+                len(jobs) == len(keys)
+                and wanted >= set(replicas)
+                and any(missing[job] & set(replicas) for job in jobs)
+            ):
+                tasks.append(Task(jobs, replicas, self.footprints[jobs[0]]))
+                missing |= {job: missing[job] - set(replicas) for job in jobs}
+        for task in self.batched(dict.fromkeys(missing, tuple(sorted(wanted)))):
+            left = {job: tuple(sorted(missing[job] & set(task.replicas))) for job in task.jobs}
+            tasks += [task] if set(left.values()) == {task.replicas} else self.batched(left)
         return tasks
 
     def batched(self, replicas: Mapping[Job, tuple[int, ...]]) -> list[Task]:
@@ -159,12 +169,7 @@ class Plan:
 
     def _split(self, jobs: list[Job], replicas: tuple[int, ...]) -> Iterable[Task]:
         footprint, device = self.footprints[jobs[0]], jobs[0].cell.device
-        # Rounded down to a power of two, so that a resumed run most likely makes the same batches.
-        budget = (
-            CPU_BATCH_BYTES
-            if device == "cpu"
-            else 2 ** (torch.cuda.mem_get_info(device)[0].bit_length() - 2)
-        )
+        budget = CPU_BATCH_BYTES if device == "cpu" else torch.cuda.mem_get_info(device)[0] // 2
         each = footprint.working_bytes + footprint.recorded_bytes
         paths = max(1, budget // each)
         # Cells share random numbers and data, so replicas are split first; but not so far that

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dropsde.engines.batch import Batch, State
 
-# A loss this many times its start, or this many times 1, is a blow-up that has merely not overflowed yet.
+# A loss this many times both its start and 1 is a blow-up that has merely not overflowed yet.
 BLOW_UP = 1e4
 
 

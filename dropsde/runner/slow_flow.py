@@ -60,7 +60,10 @@ def follow_slow_flow(task: Task) -> dict[str, np.ndarray]:
 def _objection(job: Job, model: Model) -> str | None:
     cell = job.cell
     if model.size > MAX_HESSIAN_PARAMETERS:
-        return f"{model.size:,} parameters are too many for a Hessian; the limit is {MAX_HESSIAN_PARAMETERS}"
+        return (
+            f"{model.size:,} parameters are too many for a Hessian; the limit is "
+            f"{MAX_HESSIAN_PARAMETERS}"
+        )
     if model.roughness:
         return model.roughness
     if isinstance(cell.dynamics, Descent) and (cell.dynamics.decay or cell.max_norm):

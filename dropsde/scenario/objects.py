@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import sysconfig
 from collections.abc import Iterator, Mapping
+from types import CodeType
 from typing import Any
 
 from dropsde.errors import InputError
@@ -39,6 +40,13 @@ def object_called(name: str) -> Any:
     return held[name]
 
 
+def _names_in(code: CodeType) -> Iterator[str]:
+    """With those of its comprehensions, inner functions and classes."""
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(inner)
+
+
 def _contents(value: Any, around: list[Any]) -> Iterator[str | bytes]:
     if any(value is each for each in around):
         return
@@ -57,14 +65,26 @@ def _contents(value: Any, around: list[Any]) -> Iterator[str | bytes]:
         yield value.co_code
         inner = [value.co_consts, value.co_names]
     elif inspect.isfunction(value) and not value.__code__.co_filename.startswith(_LIBRARIES):
-        used = inspect.getclosurevars(value)
-        inner = [value.__code__, value.__defaults__, used.nonlocals, used.globals]
+        used = {
+            name: value.__globals__[name]
+            for name in _names_in(value.__code__)
+            if name in value.__globals__
+        }
+        closure = inspect.getclosurevars(value).nonlocals
+        inner = [value.__code__, value.__defaults__, value.__kwdefaults__, closure, used]
     elif inspect.isclass(value):
         yield value.__qualname__
-        inner = [each for each in vars(value).values() if inspect.isfunction(each)]
+        if not (getattr(inspect.getmodule(value), "__file__", None) or "").startswith(_LIBRARIES):
+            own = {
+                name: each
+                for name, each in vars(value).items()
+                if inspect.isfunction(each) or not name.startswith("_")
+            }
+            inner = [own, value.__bases__] if value.__module__ != "builtins" else []
     elif inspect.isroutine(value) or inspect.ismodule(value):
         yield value.__name__
         inner = [value.__func__, value.__self__] if inspect.ismethod(value) else []
+        inner += [value.__func__] if isinstance(value, staticmethod) else []
     elif hasattr(value, "__dict__"):
         inner = [
             type(value),

@@ -85,7 +85,7 @@ class StudentTeacher(ModelSettings):
         try:
             return read(value.lower() if isinstance(value, str) else value)
         except ValidationError:
-            raise ScenarioError(f"needs a positive number or sqrt_n, not '{value}'.") from None
+            raise ScenarioError("needs a positive number or sqrt_n.") from None
 
     @model_validator(mode="after")
     def _shapes_agree(self) -> Self:

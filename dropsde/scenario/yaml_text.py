@@ -95,7 +95,7 @@ class Document:
             return self._error(error.problem_mark, "YAML does not allow a tab here. Use spaces.")
         if error.context and error.context_mark:
             problem += f" ({error.context} from line {error.context_mark.line + 1})"
-        remedy = "Check the indentation, colons and brackets."
+        remedy = "Check the indentation, colons and brackets, and retype any pasted no-break space."
         return self._error(error.problem_mark, f"not valid YAML: {problem}. {remedy}")
 
     def _too_deep(self, mark: Any) -> ScenarioError:

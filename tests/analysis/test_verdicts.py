@@ -173,3 +173,15 @@ def test_tail_intervals_cover_a_known_mean_despite_autocorrelation(replicas):
     )
     truth = 0.1221443835 + 0.04 * 0.3966666667
     assert 0.9 <= np.mean((tails["low"] < truth) & (truth < tails["high"])) <= 0.99
+
+
+def test_too_few_replicas_never_pass_for_settled():
+    model = {"kind": "matrix_sensing", "width": 4, "target": {"shape": [4, 3], "rank": 2}}
+    assert (
+        status("settled", model=model, record=LINEAR, noise=OU | {"gamma": 5, "sigma": 0.3})
+        != "pass"
+    )
+
+
+def test_drops_too_rare_to_sample_do_not_deny_the_identity():
+    assert status("regularizer", model=SENSING, noise=BERNOULLI | {"p": 1e-5}) == "pass"

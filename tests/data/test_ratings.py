@@ -47,6 +47,11 @@ VARIANTS = {
     "padding": CLEAN.replace(",", " , ").replace("1 , 30", "1, 30"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "many trailing separators": CLEAN.replace("5\n", "5,,,\n"),
+    "separators in a note": CLEAN.replace("timestamp", "genres")
+    .replace(",9649", ',"A;B;C|')
+    .replace("\n", '"\n')
+    .replace('genres"', "genres"),
+    "bars and decimal commas": CLEAN.replace(",", "|").replace(".", ","),
     "leading zeros": BODY.replace("7,", "01,"),
     "text ids": 'Rating,Note,ITEM,User ID\n4,,"Up, 2",Zoë\n3.5,x,NA,Zoë\n5,,"Up, 2",007\n.5,,b,7',
 }

@@ -17,6 +17,9 @@ def read(folder, text, **settings):
     ("text", "settings"),
     [
         (CLEAN, {}),
+        ("Year,2024,\n" + CLEAN, {}),
+        ("Experiment,run A,\n" + CLEAN.partition("\n")[2], {}),
+        (CLEAN.replace("-", "\u2212").replace("1200", "1\xa0200"), {}),
         (CLEAN.partition("\n")[2], {}),
         (CLEAN.replace("\n", ",\n"), {}),
         (
@@ -42,6 +45,7 @@ def test_tables_as_people_save_them(tmp_path, text, settings):
     [
         (CLEAN.replace("1200", "NaN"), {}, "line 3: weight is 'NaN'.*data.inputs"),
         (CLEAN, {"target": "scor"}, "no column 'scor'.*Did you mean 'score'"),
+        (CLEAN + "1,1,1\n4.75,1199,306\n", {}, "line 5: this row is the total"),
         (CLEAN, {"inputs": ["score"]}, "columns of their own"),
     ],
 )

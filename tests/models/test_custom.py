@@ -4,8 +4,9 @@ import torch
 from torch import nn
 
 import dropsde
+from dropsde.scenario.objects import name_for
 from tests.analysis.test_slow_flow import SENSING, U, V
-from tests.helpers import OU, assert_close, command, last, run, scenario
+from tests.helpers import OU, assert_close, command, last, model_and_weights, run, scenario
 
 X = np.random.default_rng(0).normal(size=(30, 3))
 DATA = {"kind": "arrays", "x": X, "y": np.sin(X[:, 0])}
@@ -60,7 +61,7 @@ def test_a_module_keeps_its_own_start_and_its_frozen_weights():
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (nn.Dropout(), "its own dropout"),
+        (nn.Dropout(1e-6), "its own dropout"),
         (nn.BatchNorm1d(4), "batch norm"),
         (nn.Linear(4, 5), r"gives \(4, 5\)"),
         (nn.Linear(9, 4), "your code raised"),
@@ -99,3 +100,58 @@ def test_a_scenarios_code_runs_only_when_allowed(here):
     (here / "ran").unlink()
     assert command("plot", "runs/small").exit_code == 0
     assert not (here / "ran").exists()
+
+
+def test_keyword_defaults_inner_globals_and_class_attributes_count_as_contents():
+    source = """
+def by_default(w, eta, *, target={}): return target
+def by_global(w, eta): return [TARGET for _ in w]
+class ByAttribute: target = {}
+TARGET = {}
+"""
+    versions = [{"__name__": "notebook"} for _ in range(2)]
+    for value, names in enumerate(versions):
+        exec(source.format(value, value, value), names)
+    for name in ("by_default", "by_global", "ByAttribute"):
+        assert name_for(versions[0][name]) != name_for(versions[1][name])
+
+
+def test_frozen_random_features_differ_between_replicas():
+    frozen = custom(lambda width: features(width).requires_grad_(False), record={"weights": True})
+    results = run(**frozen)
+    first, second = (
+        dropsde.trained_module(results, replica=k).requires_grad_(False) for k in (0, 1)
+    )
+    assert not torch.equal(first.features[0].weight, second.features[0].weight)
+    inputs, targets = model_and_weights(replicas=2, **frozen)[0].data[0].take(slice(None))
+    assert_close((second(inputs[1]) - targets[1]).square().mean(), last(results["loss"])[1])
+
+
+def test_a_loss_may_close_over_tensors_of_another_precision():
+    x = torch.tensor(X[:1], dtype=torch.float32)
+    model = {
+        "kind": "custom",
+        "width": 3,
+        "init": [1, 0, 0],
+        "loss": lambda w, eta: (x @ (w * (1 + eta)) - 1).square().sum(),
+    }
+    assert last(run(model=model, baselines=["limit"])["limit/loss"]).max() < 1e-20
+
+
+def test_a_trained_module_takes_a_tables_raw_inputs():
+    data = {
+        "kind": "arrays",
+        "x": 50 * X + 7,
+        "y": (X - X.mean(0))[:, 0],
+        "standardize": True,
+        "test_fraction": 0,
+    }
+    dynamics = {"kind": "descent", "lr": 0.2, "steps": 200}
+    results = run(
+        model={"kind": "linear"},
+        data=data,
+        noise="none",
+        dynamics=dynamics,
+        record={"weights": True},
+    )
+    assert_close(dropsde.trained_module(results)(torch.tensor(data["x"])).detach()[:, 0], data["y"])

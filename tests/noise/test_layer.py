@@ -1,8 +1,10 @@
+import copy
 import io
 import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from dropsde import NoiseLayer
 from tests.helpers import NOISES, assert_close
@@ -41,3 +43,13 @@ def test_the_state_moves_with_the_module():
     layer(torch.ones(4))
     assert layer.double()(torch.ones(4, dtype=torch.half)).dtype == torch.half
     assert layer.to("meta").eta.is_meta
+
+
+@pytest.mark.parametrize("noise", [NOISES[1], NOISES[3]], ids=["fresh", "correlated"])
+def test_copies_differ_and_a_checkpointed_backward_pass_sees_the_same_mask(noise):
+    layer, inputs = NoiseLayer(**noise), torch.ones(200, requires_grad=True)
+    twin = copy.deepcopy(layer)
+    outputs = checkpoint(layer, inputs, use_reentrant=False)
+    outputs.sum().backward()
+    assert torch.equal(inputs.grad, outputs)
+    assert not torch.equal(twin(inputs), outputs)

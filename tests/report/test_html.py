@@ -10,8 +10,9 @@ from tests.helpers import command, run
 NAME = "<script>alert(1)</script>"
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 # Shows the report in frames of two widths, and writes what it finds into its own title.
-HARNESS = """<iframe src=report.html width=1300></iframe><iframe src=report.html width=360></iframe><script>
-onload = () => document.title = [...document.querySelectorAll("iframe")].map(({contentDocument: page}) => [
+HARNESS = """
+<iframe src=report.html width=1300></iframe><iframe src=report.html width=360></iframe><script>
+onload = () => document.title = [frames[0], frames[1]].map(({document: page}) => [
   page.documentElement.scrollWidth <= page.documentElement.clientWidth,
   page.images.length > 2 && [...page.images].every(image => image.naturalWidth > 0),
   page.scripts.length,
@@ -44,7 +45,10 @@ def test_the_page_is_self_contained_and_names_stay_text(folder):
 @pytest.mark.skipif(not (BROWSER or os.environ.get("CI")), reason="needs Chromium")
 def test_in_a_browser_the_page_fits_wide_and_narrow(folder, tmp_path):
     (folder / "harness.html").write_text(HARNESS)
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync allow-file-access-from-files dump-dom"
+    flags = (
+        "headless disable-gpu disable-quic no-first-run disable-background-networking "
+        "disable-component-update disable-sync allow-file-access-from-files dump-dom"
+    )
     flags = [*flags.split(), f"user-data-dir={tmp_path}", "host-resolver-rules=MAP * ~NOTFOUND"]
     flags += ["no-sandbox"] if os.geteuid() == 0 else []
     program = [BROWSER, *(f"--{flag}" for flag in flags), (folder / "harness.html").as_uri()]

@@ -10,6 +10,7 @@ import xarray as xr
 import dropsde
 from dropsde.results.folder import ResultsFolder
 from dropsde.runner import execute
+from dropsde.runner.plan import Plan
 from tests.helpers import BERNOULLI, DESCENT, FLOW, run, scenario, student, write_idx
 
 # The real command, but checkpointing at every chance, so that kills also land inside a save.
@@ -116,3 +117,16 @@ def test_a_full_disk_leaves_the_folder_readable(tmp_path):
     assert "free space" in errors
     assert "Traceback" not in errors
     xr.testing.assert_identical(dropsde.open_results(tmp_path / "out"), first)
+
+
+def test_batches_that_workers_had_split_are_formed_again_from_their_checkpoints(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dropsde.runner.checkpoint.INTERVAL_SECONDS", 0)
+    plan, store = Plan(scenario(replicas=8)), ResultsFolder(tmp_path).cells
+    quarters = [quarter for half in plan.tasks(store)[0].halves() for quarter in half.halves()]
+    execute.run_task(quarters[0], store)
+    for quarter in quarters[1:3]:
+        with pytest.raises(ZeroDivisionError):
+            execute.run_task(quarter, store, lambda share: 1 / 0)
+    assert sorted(task.replicas for task in plan.tasks(store)) == [(2, 3), (4, 5), (6, 7)]
