@@ -2,7 +2,8 @@
 #
 # These are the settings of Arora, Bartlett, Mianjy and Srebro: 1,600 runs of 100 epochs, which
 # needs GPUs. Their lr 5 is for a loss averaged over the ten outputs, so it is 0.5 here. They give
-# no layers, initialisation or pixel scaling; docs/models.md has ours.
+# no layers, initialisation or pixel scaling; docs/models.md has ours. With those, lr 0.5 was
+# still at chance after a trial of 24 steps. If it stays there, add `warmup` or use lr 0.05.
 
 replicas: 50
 

@@ -1,6 +1,7 @@
 # The paper's Figure 2 on all of Fashion-MNIST, at three widths and for ten epochs.
 #
-# Everything else is as in fashion_mnist. It takes about a quarter of an hour on two cores.
+# Everything else is as in the paper; these widths need no warm-up. It takes about twenty
+# minutes on a CPU.
 
 replicas: 3
 

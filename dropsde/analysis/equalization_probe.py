@@ -35,12 +35,8 @@ def can_probe(cell: Cell) -> bool:
     return (
         isinstance(model, StudentTeacher)
         and cell.noise.variance > 0
-        and not (
-            model.samples
-            or model.mirrored
-            or cell.max_norm
-            or getattr(cell.dynamics, "decay", None)
-        )
+        and cell.is_plain_gradient_method
+        and not (model.samples or model.mirrored)
         and model.width >= 2 * model.teacher.width
         and model.dim * model.teacher.width <= _MAX_CLUSTER_PARAMETERS
     )

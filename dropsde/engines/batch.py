@@ -79,8 +79,10 @@ class Batch:
         masks = self.masks_per_step if per_example else 1
         eta, state.eta = self.noise.block(state.eta, first, count, masks)
         state.step += count
-        decay = schedule.decay_factor ** (np.arange(first, state.step) // schedule.decay_every)
-        step_sizes = np.outer(self.speeds * schedule.dt, decay)
+        steps = np.arange(first, state.step)
+        decay = schedule.decay_factor ** (steps // schedule.decay_every)
+        warmth = np.minimum(1, (steps + 1) / schedule.warmup_steps)
+        step_sizes = np.outer(self.speeds * schedule.dt, decay * warmth)
         rows, sizes = None, np.full(count, self.model.examples or 0)
         if self._minibatches:
             rows, sizes = (

@@ -1,12 +1,14 @@
 """Figures of networks, and of any model too large to draw unit by unit."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.figure import Figure
 
 from dropsde.report.curves import band, cell_panels
 from dropsde.report.finals import final_values
 from dropsde.report.pages import Page, at, constant_along
-from dropsde.report.style import DASHES, key, legend_below, panels
+from dropsde.report.style import DASHES, key, legend_below, log_y_if_wide, panels
 from dropsde.results.statistics import healthy, interval
 from dropsde.scenario.network import MLP
 
@@ -34,17 +36,19 @@ def path_norm(page: Page) -> Figure | None:
     if not two_layers or "path_norm" not in page.runs:
         return None
     page, figure, grid, logarithmic = cell_panels(page, "regularizer")
-    lines = {
-        "$R$ on the training set": (healthy(page.runs, "regularizer"), "#0072b2"),
-        "(path norm)$^2$ / 2": (healthy(page.runs, "path_norm") ** 2 / 2, "#d55e00"),
-    }
-    for values, colour in lines.values():
-        estimates = interval(values)
-        for place, axes in np.ndenumerate(grid):
-            band(axes, at(estimates, *place), colour, logarithmic)
-    legend_below(
-        figure, [key(label, color=colour) for label, (_, colour) in lines.items()], page.title
-    )
+    estimates = interval(healthy(page.runs, "regularizer"))
+    predicted = (healthy(page.runs, "path_norm") ** 2 / 2).mean("replica")
+    dashed: dict[str, Any] = {"color": "black", "linestyle": DASHES["averaged"], "linewidth": 1}
+    for place, axes in np.ndenumerate(grid):
+        band(axes, at(estimates, *place), "#0072b2", logarithmic)
+        line = at(predicted, *place)[int(logarithmic) :]
+        axes.plot(line["time"], line, **dashed)
+        log_y_if_wide(axes, predicted)
+    handles = [
+        key("$R$ on the training set", color="#0072b2"),
+        key("(path norm)$^2$ / 2", **dashed),
+    ]
+    legend_below(figure, handles, page.title)
     return figure
 
 

@@ -14,7 +14,7 @@ from dropsde.models.base import Model
 from dropsde.runner.job import Job
 from dropsde.runner.plan import MAX_HESSIAN_PARAMETERS, Task
 from dropsde.runner.recording import Recording
-from dropsde.scenario.dynamics import Descent, Flow
+from dropsde.scenario.dynamics import Flow
 from dropsde.theory.slow_flow import (
     Manifold,
     Response,
@@ -66,8 +66,8 @@ def _objection(job: Job, model: Model) -> str | None:
         )
     if model.roughness:
         return model.roughness
-    if isinstance(cell.dynamics, Descent) and (cell.dynamics.decay or cell.max_norm):
-        return "the theory has no decay or max_norm"
+    if not cell.is_plain_gradient_method:
+        return "the theory has no warmup, decay or max_norm"
     if job.theory == "limit" and (cell.noise_per_example or cell.batch_size):
         return "the theory is for the whole training set with one mask per step"
     return None

@@ -36,6 +36,14 @@ class Cell(Settings):
         return self.dynamics.max_norm if isinstance(self.dynamics, Descent) else None
 
     @property
+    def is_plain_gradient_method(self) -> bool:
+        """Whether every step is the same multiple of the gradient, as theory assumes."""
+        descent = self.dynamics
+        return not (
+            isinstance(descent, Descent) and (descent.warmup or descent.decay or descent.max_norm)
+        )
+
+    @property
     def uses_heun(self) -> bool:
         return isinstance(self.dynamics, Flow) and self.dynamics.method == "heun"
 

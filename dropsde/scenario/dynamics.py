@@ -53,6 +53,7 @@ class Descent(Dynamics):
     steps: Count | None = None
     epochs: Count | None = None
     batch_size: Count | None = None
+    warmup: Count | None = None
     decay: Decay | None = None
     max_norm: Positive | None = None
 

@@ -22,6 +22,7 @@ class Schedule:
     examples_per_step: int | None = None
     decay_factor: float = 1.0
     decay_every: int = 1
+    warmup_steps: int = 1
 
     @property
     def dt(self) -> float:
@@ -58,6 +59,7 @@ class Schedule:
             examples_per_step=per_step,
             decay_factor=descent.decay.factor if descent.decay else 1.0,
             decay_every=descent.decay.every * steps_per_unit if descent.decay else 1,
+            warmup_steps=descent.warmup * steps_per_unit if descent.warmup else 1,
         )
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import dropsde
+from dropsde.engines.batch import Batch
 from dropsde.scenario.loading import parse
 from dropsde.scenario.schedule import Schedule
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, scenario, student
@@ -161,3 +162,11 @@ def test_what_only_the_cases_give_does_not_leak_between_them():
     original = dropsde.Scenario(dynamics=FLOW, cases=cases)
     for copy in (parse(original.to_yaml(), "", {}), original.override({"seed": 0})):
         assert [cell.model.mirrored for cell in copy.cells.values()] == [True, False]
+
+
+def test_the_step_warms_up_and_then_decays():
+    batch = Batch(
+        [scenario(dynamics=DESCENT | {"lr": 1, "warmup": 4, "decay": {"factor": 0.5, "every": 5}})],
+        [0],
+    )
+    assert batch.take(batch.start(), 6).step_sizes.tolist() == [[0.25, 0.5, 0.75, 1, 1, 0.5]]
