@@ -76,7 +76,7 @@ class Side:
             slanted = sum(map(len, labels)) > 28
             axes.set_xticks(x, labels, rotation=30 * slanted, ha="right" if slanted else "center")
             axes.set_xlim(-0.5, len(x) - 0.5)
-        elif x.min() > 0 and x.max() >= 8 * x.min() and np.ptp(np.diff(x)) > x.min() / 2:
+        elif x.min() > 0 and x.max() >= 4 * x.min() and np.ptp(np.diff(x)) >= x.min():
             axes.set_xscale("log")
             if x.max() < 300 * x.min():
                 ticks = np.array(self.thinned(6).values)
