@@ -15,6 +15,7 @@ from dropsde.engines.sde import DropoutSDE
 from dropsde.errors import InputError, ScenarioError
 from dropsde.models.base import build_model
 from dropsde.models.network import NetworkModel
+from dropsde.report.helper import Helper, helper_for
 from dropsde.report.html import write_report
 from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
@@ -58,9 +59,10 @@ def run(
             folder, keys = ResultsFolder(out), plan.keys
             with folder.claimed(scenario, keys, overwrite):
                 results, reused_all = _compute(plan, folder.cells, executor, quiet)
-                folder.save(results, reused_all)
-                folder.tidy(keys, overwrite)
-                _present(results, folder, figures, quiet)
+                with helper_for(results, torch.get_num_threads() if figures else 0) as helper:
+                    folder.save(results, reused_all)
+                    folder.tidy(keys, overwrite)
+                    _present(results, folder, figures, helper, quiet)
     if not quiet:
         show(f"\n{closing_text(results)}" + (f"\n\nSaved in {out}" if out else ""))
     return results
@@ -173,11 +175,13 @@ def _analysed(plan: Plan, store: CellStore, failures: dict[Job, str], quiet: boo
     return results
 
 
-def _present(results: xr.DataTree, folder: ResultsFolder, draw: bool, quiet: bool) -> None:
+def _present(
+    results: xr.DataTree, folder: ResultsFolder, draw: bool, helper: Helper | None, quiet: bool
+) -> None:
     if draw:
         from dropsde.report.gallery import publish  # matplotlib is slow to import.
 
         with progress_bar("Drawing", quiet) as report:
-            publish(results, folder, report)
+            publish(results, folder, report, helper=helper)
     elif not folder.report.exists():
         write_report(results, folder)

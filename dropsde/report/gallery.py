@@ -17,6 +17,7 @@ from dropsde.report.animation import write_animation
 from dropsde.report.curves import time_course
 from dropsde.report.factorization import induced_regularizer, learning_curves, rmse_table, spectrum
 from dropsde.report.finals import final_map, final_values
+from dropsde.report.helper import Helper, claim
 from dropsde.report.html import write_report
 from dropsde.report.networks import capacity, path_norm, principal_components
 from dropsde.report.noise import noise
@@ -71,6 +72,7 @@ def publish(
     folder: ResultsFolder,
     report: Callable[[float], None] = lambda share: None,
     animate: bool = False,
+    helper: Helper | None = None,
 ) -> list[Path]:
     """Save every figure as PNG and PDF, write the report, and return the files."""
     animated = {
@@ -78,20 +80,35 @@ def publish(
     }
     if animate and not animated:
         raise InputError(f"{folder.path} has no student weights to animate. Leave out --animate.")
-    written, captioned = [], []
     drawings = _drawings(results)
+    if helper:
+        helper.begin(results, folder.figures)
     with _styled():
+        drawn: dict[str, bool | None] = {}
         for done, (name, draw) in enumerate(drawings.items()):
             report(done / len(drawings))
-            if figure := draw():
-                written += _save(figure, folder.figures / name)
-                captioned.append((written[-2], draw.func.__doc__ or ""))
+            drawn[name] = helper.drew(name) if helper and not claim(helper.board, name) else None
+            if drawn[name] is None:
+                drawn[name] = _save(draw(), folder.figures / name)
+        stems = {folder.figures / name: draw for name, draw in drawings.items() if drawn[name]}
+        written = [stem.with_suffix(suffix) for stem in stems for suffix in (".png", ".pdf")]
+        captioned = [
+            (stem.with_suffix(".png"), draw.func.__doc__ or "") for stem, draw in stems.items()
+        ]
         for suffix, page in animated.items():
             written.append(folder.figures / f"trajectories{suffix}.gif")
             with replacing(written[-1]) as temporary:
                 write_animation(page, temporary)
     folder.list_figures(written)
     return [*written, write_report(results, folder, captioned)]
+
+
+def draw_from_the_end(board: Path, results: xr.DataTree, figures: Path) -> None:
+    """The helper's share. It fills the claim of each figure that had something to show."""
+    with _styled():
+        for name, draw in reversed(_drawings(results).items()):
+            if claim(board, name) and _save(draw(), figures / name):
+                (board / name).write_text("drawn")
 
 
 def _named_pages(results: xr.DataTree) -> list[tuple[str, Page]]:
@@ -109,7 +126,9 @@ def _drawings(results: xr.DataTree) -> dict[str, partial[Figure | None]]:
     return drawings | {draw.__name__: partial(draw, results) for draw in _PER_RUN}
 
 
-def _save(figure: Figure, stem: Path) -> list[Path]:
+def _save(figure: Figure | None, stem: Path) -> bool:
+    if figure is None:
+        return False
     png, pdf = stem.with_suffix(".png"), stem.with_suffix(".pdf")
     # Left to itself, matplotlib lays the figure out and draws it twice for each file.
     if layout := figure.get_layout_engine():
@@ -119,7 +138,7 @@ def _save(figure: Figure, stem: Path) -> list[Path]:
         figure.savefig(temporary)
     with replacing(pdf) as temporary:
         figure.savefig(temporary, metadata={"CreationDate": None})
-    return [png, pdf]
+    return True
 
 
 @contextmanager

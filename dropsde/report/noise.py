@@ -57,6 +57,7 @@ def noise(results: xr.DataTree) -> Figure | None:
         )
 
     correlation.set(xscale="log", xlabel=r"lag $\tau$", ylabel="autocorrelation")
+    correlation.minorticks_off()
     theory = key(r"$e^{-\gamma\tau}$", color="black", linewidth=0.9)
     correlation.legend(
         handles=[key("measured", color="black", marker="o", ls="", ms=2.5), theory],

@@ -78,10 +78,10 @@ class Side:
             axes.set_xlim(-0.5, len(x) - 0.5)
         elif x.min() > 0 and x.max() >= 4 * x.min() and np.ptp(np.diff(x)) >= x.min():
             axes.set_xscale("log")
+            axes.xaxis.set_minor_locator(NullLocator())
             if x.max() < 300 * x.min():
                 ticks = np.array(self.thinned(6).values)
                 axes.set_xticks(ticks, [as_text(tick) for tick in ticks.tolist()])
-                axes.xaxis.set_minor_locator(NullLocator())
         return x
 
 

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import NullFormatter, NullLocator
 
 RC: dict[Any, Any] = {
     "font.family": ["STIXGeneral", "DejaVu Sans"],
@@ -96,6 +96,8 @@ def log_y_if_wide(axes: Axes, values: Any) -> None:
     if positive.size and positive.max() > 10 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_minor_formatter(NullFormatter())
+        if positive.max() > 100 * positive.min():
+            axes.yaxis.set_minor_locator(NullLocator())
 
 
 def as_text(value: object) -> str:

@@ -180,8 +180,8 @@ def _frame(shown: list[Panel]) -> tuple[np.ndarray, float]:
     """The middle and half the side of a square around the teachers and all but stray units."""
     points = [np.zeros((1, 2)), *(panel.teacher for panel in shown)]
     if paths := [panel.paths for panel in shown if len(panel.paths)]:
-        for snapshot, strays in ((0, 0.1), (-1, 0.01)):
+        for snapshot, strays in ((0, 0.1), (-1, 0.002)):
             units = np.concatenate([path[snapshot] for path in paths])
             points.append(np.quantile(units, [strays, 1 - strays], axis=0))
     low, high = np.concatenate(points).min(0), np.concatenate(points).max(0)
-    return (low + high) / 2, 0.58 * ((high - low).max() or 1)
+    return (low + high) / 2, 0.54 * ((high - low).max() or 1)

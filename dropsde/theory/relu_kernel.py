@@ -61,19 +61,21 @@ def _planar_pull(rows: Tensor, gains: Tensor) -> Tensor:
     relu(z) = (z + |z|) / 2, and |z| depends only on a row's line. So each row is folded into the
     right half-plane, where angles do not wrap around and t_ij is a plain difference.
     """
-    norms, units = directions(rows)
-    side = torch.where(units[..., :1] < 0, -1, 1) * (norms > 0)
-    folded = side * units
-    angles = torch.atan2(folded[..., 1:], folded[..., :1].abs())
-    weighted = gains * norms * folded
-    terms = torch.cat([weighted, angles * weighted], dim=-1)
+    # Coordinates go first: torch is slow along a last axis of length two.
+    points, gains = rows.movedim(-1, 0).contiguous(), gains[..., 0]
+    norms = points.square().sum(0).sqrt()
+    side = torch.where(points[0] < 0, -1, 1) * (norms > 0)
+    folded = points * (side / norms.clamp_min(1e-30))
+    angles = torch.atan2(folded[1], folded[0].abs())
+    weighted = points * (side * gains)
+    terms = torch.cat([weighted, angles * weighted])
 
-    order = angles.argsort(dim=-2).expand_as(terms)
-    below = torch.empty_like(terms).scatter_(-2, order, terms.gather(-2, order).cumsum(-2))
-    sums = terms.sum(-2, keepdim=True)
-    balance, moment = (2 * below - sums).split(2, dim=-1)
+    order = angles.argsort(dim=-1).expand_as(terms)
+    below = torch.empty_like(terms).scatter_(-1, order, terms.gather(-1, order).cumsum(-1))
+    sums = terms.sum(-1, keepdim=True)
+    balance, moment = (2 * below - sums).split(2)
 
-    linear = math.pi / 2 * (gains * rows).sum(-2, keepdim=True)
-    angular = math.pi / 2 * sums[..., :2] - angles * balance + moment
-    radial = balance[..., :1] * folded[..., 1:] - balance[..., 1:] * folded[..., :1]
-    return linear + side * angular + radial * units
+    linear = math.pi / 2 * (gains * points).sum(-1, keepdim=True)
+    radial = balance[0] * folded[1] - balance[1] * folded[0]
+    along = math.pi / 2 * sums[:2] - angles * balance + moment + radial * folded
+    return (linear + side * along).movedim(0, -1)

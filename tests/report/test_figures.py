@@ -1,8 +1,13 @@
+import time
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import dropsde
+from dropsde.report import gallery
+from dropsde.report.helper import claim, helper_for
+from dropsde.results.folder import ResultsFolder
 from tests.helpers import BERNOULLI, DESCENT, assert_close, command, last, run, student
 
 BASELINES = ["noiseless", "averaged"]
@@ -61,3 +66,23 @@ def test_a_selection_from_the_results_is_drawn_by_its_labels():
     line = dropsde.plot(results.sel(gamma=[0.1, 10], sigma=0.5))["final_values"].axes[0].lines[0]
     expected = last(results["norm_spread"]).sel(gamma=[0.1, 10], sigma=0.5).mean("replica")
     assert_close(line.get_xydata().T, [[0.1, 10], expected])
+
+
+@pytest.mark.parametrize("helper", ["works", "fails"])
+def test_drawing_shared_with_a_helper_gives_every_figure(tmp_path, monkeypatch, helper):
+    results = run(tmp_path, analyses=["noise"])
+
+    def wait_for_the_helper(board, name):
+        if helper == "fails":
+            (board / "noise").touch()
+        while not (board / "noise").exists():
+            time.sleep(0.05)
+        return claim(board, name)
+
+    monkeypatch.setattr(gallery, "claim", wait_for_the_helper)
+    if helper == "fails":
+        monkeypatch.setattr("sys.executable", "false")
+    with helper_for(results, cores=2) as started:
+        written = gallery.publish(results, ResultsFolder(tmp_path), helper=started)
+    assert {path.stem for path in written} == {*dropsde.plot(results), "report"}
+    assert all(path.exists() for path in written)
