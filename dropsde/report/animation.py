@@ -41,12 +41,14 @@ def write_animation(page: Page, path: Path) -> None:
                 each.dots.set_offsets(so_far[-1])
                 figure.draw_artist(each.trails)
                 figure.draw_artist(each.dots)
+                figure.draw_artist(each.arrows)
         if len(longest):
             clock.set_text(f"{page.time_label} {longest[round(share * (len(longest) - 1))]:.5g}")
             figure.draw_artist(clock)
         frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
 
-    palette = frames[-1].quantize(64)
+    # By coverage, not frequency, or the teacher's few red pixels would lose their colour.
+    palette = frames[-1].quantize(128, Image.Quantize.MAXCOVERAGE)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     durations = [_FRAME_MILLISECONDS] * len(rest) + [_HOLD_MILLISECONDS]
     first.save(path, save_all=True, append_images=rest, duration=durations, loop=0)

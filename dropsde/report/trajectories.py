@@ -7,6 +7,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PathCollection
 from matplotlib.figure import Figure
+from matplotlib.quiver import Quiver
 from matplotlib.ticker import MaxNLocator
 
 from dropsde.report.pages import Page, at, constant_along
@@ -35,6 +36,7 @@ class Drawn:
     panel: Panel
     trails: LineCollection
     dots: PathCollection
+    arrows: Quiver
 
 
 def trajectories(page: Page) -> Figure | None:
@@ -150,7 +152,7 @@ def _draw(axes: Axes, panel: Panel, middle: np.ndarray, reach: float) -> Drawn:
         if tip.any():
             axes.axline((0, 0), tip, color=ACCENT, linewidth=0.4, alpha=0.3, zorder=1)
     origin = np.zeros(len(panel.teacher))
-    axes.quiver(
+    arrows = axes.quiver(
         origin, origin, *panel.teacher.T, color=ACCENT, angles="xy", scale_units="xy", scale=1,
         width=0.008, headwidth=5, headlength=6, headaxislength=5, zorder=4,
     )  # fmt: skip
@@ -173,7 +175,7 @@ def _draw(axes: Axes, panel: Panel, middle: np.ndarray, reach: float) -> Drawn:
     axes.set_box_aspect(1)
     axes.spines[:].set(visible=True, color="#9ca3af")
     axes.tick_params(length=2, color="#9ca3af")
-    return Drawn(panel, trails, dots)
+    return Drawn(panel, trails, dots, arrows)
 
 
 def _frame(shown: list[Panel]) -> tuple[np.ndarray, float]:
