@@ -22,9 +22,9 @@ def test_limit_predicts_the_displacement_where_katzenberger_misses():
         noise={"kind": "ou", "sigma": 0.05},
         dynamics={"kind": "flow", "method": "heun", "dt": 0.02, "slow_duration": 0.25},
         cases={
-            "slow": {"noise.gamma": 0.5, "dynamics.dt": 0.05, "noise.sigma": 0.025},
-            "middle": {"noise.gamma": 5},
-            "fast": {"noise.gamma": 50, "dynamics.dt": 0.005},
+            "slow": {"noise.gamma": 1, "dynamics.dt": 0.05, "noise.sigma": 0.02},
+            "middle": {"noise.gamma": 10},
+            "fast": {"noise.gamma": 100, "dynamics.dt": 0.005},
         },
         analyses=["rate"],
     )
