@@ -25,6 +25,9 @@ def progress_bar(label: str, quiet: bool) -> Iterator[Callable[[float], None]]:
         yield lambda share: None
         return
     columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "left"
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
+    # A short memory, or compiling and the dense early snapshots would inflate the time left.
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=3
+    ) as progress:
         bar = progress.add_task(label, total=1)
         yield lambda share: progress.update(bar, completed=share)
