@@ -4,10 +4,11 @@ import numpy as np
 import torch
 import xarray as xr
 
-from dropsde.analysis.finding import named, per_cell, spread_over
+from dropsde.analysis.finding import named, per_cell
 from dropsde.analysis.weights import length, positions
 from dropsde.models.base import build_model
 from dropsde.results.statistics import interval
+from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of
 from dropsde.runner.plan import Plan
 from dropsde.runner.slow_flow import manifold_at

@@ -1,7 +1,7 @@
 """The form that every analysis answers in."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -11,7 +11,6 @@ from dropsde.scenario.grid import Index
 
 # "warn": the numbers are in doubt. "differs": they are fine, and theory does not describe them.
 Status = Literal["pass", "warn", "differs", "note"]
-T = TypeVar("T")
 
 
 def finding(estimates: xr.Dataset, title: str, status: Status, verdict: str) -> xr.Dataset:
@@ -39,15 +38,6 @@ def where_least(values: xr.DataArray) -> Index:
 def place(scenario: Scenario, at: Index) -> str:
     """The words that point to a cell in a verdict, if there is more than one."""
     return f" at {scenario.name_of(at)}" if len(scenario.cells) > 1 else ""
-
-
-def spread_over(items: list[T], most: int) -> list[T]:
-    """At most `most` of the items, evenly spaced. A large sweep is checked on a sample."""
-    return (
-        [items[k] for k in np.unique(np.linspace(0, len(items) - 1, most).round().astype(int))]
-        if items
-        else []
-    )
 
 
 def per_cell(

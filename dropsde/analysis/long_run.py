@@ -12,7 +12,6 @@ from dropsde.analysis.finding import (
     named,
     per_cell,
     place,
-    spread_over,
     where_least,
 )
 from dropsde.analysis.weights import final_positions, final_weights, length
@@ -20,6 +19,7 @@ from dropsde.engines.batch import Batch
 from dropsde.results import NOISY
 from dropsde.results.statistics import final, healthy, interval
 from dropsde.results.tails import tail_interval, time_average
+from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan, Task

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 import xarray as xr
 
-from dropsde.analysis.finding import finding, spread_over
+from dropsde.analysis.finding import finding
 from dropsde.noise.process import NoiseProcess
 from dropsde.results import NOISY
+from dropsde.results.thinning import spread_over
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 

@@ -4,9 +4,10 @@ import xarray as xr
 
 from dropsde.analysis.displacement import displacement, marks
 from dropsde.analysis.equalization_probe import can_probe, probe
-from dropsde.analysis.finding import finding, named, per_cell, place, spread_over, where_least
+from dropsde.analysis.finding import finding, named, per_cell, place, where_least
 from dropsde.results import NOISY
 from dropsde.results.statistics import interval
+from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of
 from dropsde.runner.plan import Plan
 

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 import xarray as xr
 
-from dropsde.analysis.finding import finding, named, per_cell, place, spread_over, where_least
+from dropsde.analysis.finding import finding, named, per_cell, place, where_least
 from dropsde.analysis.weights import final_weights
 from dropsde.models.base import Model, build_model
 from dropsde.noise.process import NoiseProcess
 from dropsde.results import NOISY
 from dropsde.results.statistics import healthy, interval
 from dropsde.results.tails import tail_interval, time_average
+from dropsde.results.thinning import spread_over
 from dropsde.runner.plan import Plan
 
 MAX_CELLS, MAX_COSTLY_CELLS = 16, 3

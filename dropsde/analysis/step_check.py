@@ -6,12 +6,13 @@ import numpy as np
 import torch
 import xarray as xr
 
-from dropsde.analysis.finding import finding, named, per_cell, place, spread_over, where_least
+from dropsde.analysis.finding import finding, named, per_cell, place, where_least
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import probing_engine
 from dropsde.noise.halving import EverySecondValue, HeldTwice
 from dropsde.results import NOISY
 from dropsde.results.statistics import interval
+from dropsde.results.thinning import spread_over
 from dropsde.runner.job import Job
 from dropsde.runner.loop import advance_to
 from dropsde.runner.plan import Plan, Task

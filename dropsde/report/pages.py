@@ -11,6 +11,7 @@ from matplotlib.ticker import NullLocator
 
 from dropsde.errors import InputError
 from dropsde.report.style import as_text, colours
+from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of, findings_of, headline_of, scenario_of
 from dropsde.scenario import Cell
 from dropsde.scenario.dynamics import Descent
@@ -64,8 +65,7 @@ class Side:
         return colours(len(self), ordered=self.numeric and len(self) > 3)
 
     def thinned(self, most: int) -> Self:
-        kept = np.unique(np.linspace(0, len(self) - 1, most).round().astype(int))
-        return replace(self, positions=tuple(self.positions[k] for k in kept))
+        return replace(self, positions=tuple(spread_over(self.positions, most)))
 
     def as_x_axis(self, axes: Axes) -> np.ndarray:
         """Set up the x axis for these values, and return where each stands."""
@@ -157,8 +157,7 @@ def pages_of(results: xr.DataTree) -> list[Page]:
     columns, rows = [*varied, Side(), Side()][:2]
     others = [side for side in sides if side not in (rows, columns)]
     choices = list(itertools.product(*([Side(s.axis, (k,)) for k in s.positions] for s in others)))
-    shown = np.unique(np.linspace(0, len(choices) - 1, MAX_PAGES).round().astype(int))
-    return [Page(results, rows, columns, choices[k]) for k in shown]
+    return [Page(results, rows, columns, rest) for rest in spread_over(choices, MAX_PAGES)]
 
 
 def _claim_to_run_across(side: Side) -> tuple[bool, bool, bool, int]:
