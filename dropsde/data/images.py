@@ -19,6 +19,14 @@ class ImageSet(DataSet):
     test_images: np.ndarray
     test_labels: np.ndarray
 
+    def describe(self) -> str:
+        channels, height, width = self.train_images.shape[1:]
+        return (
+            f"Read {len(self.train_images):,} training and {len(self.test_images):,} test images "
+            f"of {height} x {width} {'grey' if channels == 1 else 'colour'} pixels, "
+            f"with labels from {self.train_labels.min()} to {self.train_labels.max()}."
+        )
+
 
 def checked_labels(labels: np.ndarray, source: object) -> np.ndarray:
     if not len(labels) or labels.min() < 0 or labels.max() >= CLASSES:

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NoReturn
 
@@ -40,6 +40,16 @@ class RatingTable(DataSet):
     pairs: np.ndarray  # (rating, 2)
     values: np.ndarray
     shape: tuple[int, int]
+    # The file's columns of users, items and ratings.
+    names: tuple[str, ...] = field(default=tuple(_HEADINGS), compare=False)
+
+    def describe(self) -> str:
+        user, item, rating = self.names
+        return (
+            f"Read {len(self.values):,} ratings ({rating}) from {self.values.min():g} to "
+            f"{self.values.max():g}, by {self.shape[0]:,} users ({user}) of {self.shape[1]:,} "
+            f"items ({item})."
+        )
 
 
 def load_ratings(settings: Ratings) -> RatingTable:
@@ -64,7 +74,8 @@ def _read(files: tuple[Path], columns: RatingColumns, decimal: str) -> RatingTab
     for side, ids in enumerate((users, items)):
         pairs[:, side] = pd.factorize(ids.cat.codes)[0]
     rows, others = (pairs.max(0) + 1).tolist()
-    return RatingTable(pairs, table.numbers([ratings], decimal)[0], (rows, others))
+    names = tuple(map(table.name, positions))
+    return RatingTable(pairs, table.numbers([ratings], decimal)[0], (rows, others), names)
 
 
 def _headings(columns: RatingColumns, role: str) -> set[str]:

@@ -25,8 +25,13 @@ class DataSet:
         """Of the values, so that moving or saving the file another way keeps stored cells valid."""
         digest = hashlib.sha256()
         for field in fields(self):
-            digest.update(np.ascontiguousarray(getattr(self, field.name)).data)
+            if field.compare:
+                digest.update(np.ascontiguousarray(getattr(self, field.name)).data)
         return digest.hexdigest()
+
+    def describe(self) -> str:
+        """Say in one sentence what was read."""
+        raise NotImplementedError
 
 
 def load_data(settings: Data) -> Any:

@@ -1,11 +1,13 @@
 """Where examples come from."""
 
+import re
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
-from dropsde.scenario.settings import Count, Family, Number, Settings
+from dropsde.errors import ScenarioError
+from dropsde.scenario.settings import Count, Family, Number, Settings, Whole
 
 FilePath = Annotated[
     str, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))
@@ -18,6 +20,17 @@ Columns = Annotated[
     Field(min_length=1),
     BeforeValidator(lambda given: [given] if isinstance(given, int | str) else given),
 ]
+_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "bar": "|"}
+
+
+def _as_separator(given: str) -> str:
+    separator = _SEPARATORS.get(given.lower(), given)
+    if not re.fullmatch(r"::|[\t -~]", separator) or re.match(r'[\w".+-]', separator):
+        raise ScenarioError("needs comma, semicolon, tab, space, bar, '::' or one other symbol.")
+    return separator
+
+
+Separator = Annotated[str, AfterValidator(_as_separator)]
 
 
 class Data(Family):
@@ -31,6 +44,17 @@ class Data(Family):
     }
     # The function that reads these settings' files, as "module:name".
     reader: ClassVar[str]
+    # The keys that only say where a file is or how it is laid out. The checksum stands for them.
+    layout_keys: ClassVar[tuple[str, ...]] = (
+        "path",
+        "name",
+        "columns",
+        "decimal",
+        "separator",
+        "header",
+        "skip",
+        "missing",
+    )
 
     train_limit: Count | None = None
 
@@ -50,6 +74,11 @@ class SplitData(Data):
 
 class DelimitedData(SplitData):
     decimal: Literal["auto", "point", "comma"] = "auto"
+    # Left out, these three are found from the file's first lines.
+    separator: Separator | None = None
+    header: bool | None = None
+    skip: Annotated[Whole, Field(ge=0, le=10**9)] | None = None
+    missing: Literal["refuse", "drop"] = "refuse"
 
 
 class RatingColumns(Settings):

@@ -61,3 +61,26 @@ def test_npz_files_hold_numbers_only(tmp_path):
     np.savez(tmp_path / "t.npz", x=np.array([{}, {}]), y=[3, 4])
     with pytest.raises(dropsde.InputError, match="more than numbers"):
         load_data(settings)
+
+
+def test_class_names_are_numbered_in_sorted_order(tmp_path):
+    table = read(tmp_path, "a,b,kind\n1,2,oak\n3,4,ash\n5,7,oak\n")
+    assert table.targets.tolist() == [[1], [0], [1]]
+    assert (table.class_names, table.integer_targets) == (("ash", "oak"), True)
+    assert table.describe() == (
+        "Read 3 rows with 2 inputs (a, b) and 1 target (kind) of 2 classes (ash, oak)."
+    )
+    np.savez(tmp_path / "t.npz", x=[[1, 2], [3, 4], [5, 7]], y=["oak", "ash", "oak"])
+    arrays = load_data(Data.read({"kind": "table", "path": str(tmp_path / "t.npz")}))
+    assert (arrays.checksum, arrays.class_names) == (table.checksum, ("ash", "oak"))
+    assert (arrays.integer_inputs, table.integer_inputs) == (True, False)
+
+
+def test_the_targets_type_and_shape_are_kept(tmp_path):
+    np.savez(tmp_path / "t.npz", x=np.eye(2), y=np.ones((2, 3, 4), int))
+    arrays = load_data(Data.read({"kind": "table", "path": str(tmp_path / "t.npz")}))
+    assert (arrays.target_shape, arrays.targets.shape) == ((3, 4), (2, 12))
+    assert arrays.integer_targets
+    assert read(tmp_path, CLEAN).integer_targets
+    assert not read(tmp_path, CLEAN, target="height").integer_targets
+    assert read(tmp_path, CLEAN, target=[2, 3]).target_shape == (2,)
