@@ -1,0 +1,76 @@
+"""Checks of the public functions' arguments. Each returns its argument in float64."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dropsde.errors import InputError
+
+
+def checked_weights(name: str, given: ArrayLike) -> np.ndarray:
+    weights = _finite(name, given)
+    if weights.ndim < 2 or 0 in weights.shape[-2:]:
+        raise InputError(
+            f"{name} has the shape {weights.shape}. Give one row for each unit: (..., unit, dim)."
+        )
+    return weights
+
+
+def checked_teacher(given: ArrayLike, dim: int) -> np.ndarray:
+    teacher = _finite("teacher", given)
+    if teacher.ndim != 2 or teacher.shape[1] != dim or not len(teacher):
+        raise InputError(
+            f"teacher has the shape {teacher.shape}. Give one or more rows as long as the "
+            f"student's: (teachers, {dim})."
+        )
+    return teacher
+
+
+def checked_beta(given: float) -> float:
+    beta = _finite("beta", given)
+    if beta.ndim or beta <= 0:
+        raise InputError(f"beta is {given}. Give one positive number, such as sqrt(width).")
+    return float(beta)
+
+
+def checked_times(name: str, given: ArrayLike, *, whole: bool = False) -> np.ndarray:
+    times = _finite(name, given)
+    if times.ndim != 1 or not times.size or times[0] < 0 or (np.diff(times) <= 0).any():
+        raise InputError(f"Give {name} as an increasing 1-D array that starts at 0 or later.")
+    if whole and (times % 1).any():
+        raise InputError(f"{name} has a fraction. Give whole numbers, such as [0, 10, 100].")
+    return times
+
+
+def checked_setting(name: str, given: ArrayLike, *, may_be_zero: bool) -> np.ndarray:
+    values = _finite(name, given)
+    if (values < 0 if may_be_zero else values <= 0).any():
+        wanted = "of 0 or more" if may_be_zero else "above 0"
+        raise InputError(f"{name} has the value {values.min():g}. Give values {wanted}.")
+    return values
+
+
+def broadcast_paths(
+    weights: np.ndarray, **settings: np.ndarray
+) -> tuple[tuple[int, ...], list[np.ndarray]]:
+    """Return the paths' common shape, then the weights and each setting along one path axis."""
+    try:
+        shape = np.broadcast_shapes(weights.shape[:-2], *(each.shape for each in settings.values()))
+    except ValueError:
+        shapes = ", ".join(f"{name} {each.shape}" for name, each in settings.items())
+        raise InputError(
+            f"The shapes of {shapes} do not broadcast against the initial weights' leading axes "
+            f"{weights.shape[:-2]}. Add axes of length 1, as in values[:, None]."
+        ) from None
+    rows = weights.shape[-2:]
+    flat = [np.broadcast_to(each, shape).ravel() for each in settings.values()]
+    return shape, [np.broadcast_to(weights, shape + rows).reshape(-1, *rows), *flat]
+
+
+def _finite(name: str, given: ArrayLike) -> np.ndarray:
+    try:
+        values = np.asarray(given, np.float64).copy()
+    except (TypeError, ValueError):
+        raise InputError(f"{name} is not numeric. Give a number or an array of numbers.") from None
+    if not np.isfinite(values).all():
+        raise InputError(f"{name} has a NaN or an infinity. Give finite numbers.")
+    return values

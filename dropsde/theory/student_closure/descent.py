@@ -1,0 +1,223 @@
+"""The student under gradient descent with fresh noise at every step."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dropsde.simd.kernel import inline, kernel
+from dropsde.theory.student_closure import arguments, integration
+from dropsde.theory.student_closure.field import Network, update_field
+from dropsde.theory.student_closure.gauss_newton import (
+    Modes,
+    directions_of,
+    leading_modes,
+    norms_of,
+)
+from dropsde.theory.student_closure.observables import (
+    Fluctuations,
+    StudentPrediction,
+    fluctuations_of,
+    free_shares,
+)
+
+# A stride does not foresee how G changes. One unit that turns changes it by about a^2, so a stride
+# covers at most this share of the time 1 / ((1 + v) a^2).
+_LONGEST_STRIDE = 0.5
+
+
+def predict_student_descent(
+    initial_weights: ArrayLike,
+    teacher: ArrayLike,
+    *,
+    beta: float,
+    variance: ArrayLike,
+    lr: ArrayLike,
+    steps: ArrayLike,
+) -> StudentPrediction:
+    """Predict w <- w - lr grad L(w, eta) with a fresh eta at every step, after each of `steps`.
+
+    `initial_weights` is (..., unit, dim) and `teacher` is (teachers, dim). `variance`, which is
+    p / (1 - p) for Bernoulli dropout, and `lr` broadcast against the leading axes, and each path's
+    result is the same as if it were alone.
+
+    Each unit has a mean m and a variance V of its norm. With G's eigenpairs h_k and Q_k,
+    P_jk = Q_jk . m_j / |m_j|, and * elementwise, the modes' gradient noise and their covariance are
+
+        B    = v h h' * (P' diag(|m|^2 + V) P)
+        S_kl = lr^2 B_kl sum_(i < step) ((1 - lr h_k) (1 - lr h_l))^i,
+
+    and with free_j = 1 - sum_k P_jk^2 h_k / (h_k + v a^2), one step is
+
+        m   <- m - lr (grad L + v a^2 m)
+        V_j <- (1 - lr v a^2)^2 V_j
+               + lr^2 v free_j [(P (B + h h' * S) P')_jj + (grad_j L . m_j / |m_j|)^2].
+
+    This is unstable once lr (h_max + v a^2) >= 2, which is checked whenever the number of steps
+    has grown by a quarter. Such a path is flagged, and is NaN after the last check that it passed.
+    """
+    weights = arguments.checked_weights("initial_weights", initial_weights)
+    teacher = arguments.checked_teacher(teacher, weights.shape[-1])
+    gain = arguments.checked_beta(beta) / weights.shape[-2]
+    steps = arguments.checked_times("steps", steps, whole=True)
+    shape, (weights, variances, lrs) = arguments.broadcast_paths(
+        weights,
+        variance=arguments.checked_setting("variance", variance, may_be_zero=True),
+        lr=arguments.checked_setting("lr", lr, may_be_zero=False),
+    )
+
+    def build(paths: np.ndarray) -> DescentClosure:
+        return DescentClosure(weights[paths], teacher, gain, variances[paths], float(lrs[paths[0]]))
+
+    return integration.predict(build, shape, weights, lrs, variances > 0, steps)
+
+
+class Coefficients(NamedTuple):
+    gain: float
+    lr: float
+    variance: np.ndarray  # v: (path)
+    modes: Modes
+    kicks: np.ndarray  # (P (B + h h' * S) P')_jj: (path, unit)
+    free: np.ndarray  # (path, unit)
+    longest_strides: np.ndarray  # In steps: (path)
+
+
+class DescentClosure:
+    """A batch of paths with one step size."""
+
+    def __init__(
+        self, weights: np.ndarray, teacher: np.ndarray, gain: float, variance: np.ndarray, lr: float
+    ) -> None:
+        self.gain, self.teacher, self._variance, self._lr = gain, teacher, variance, lr
+        self._means, self._norm_variances = weights.copy(), np.zeros(weights.shape[:2])
+        self._stable = np.ones(len(weights), bool)
+        self._network = Network.allocate(weights.shape[1], teacher)
+        self._network.gains[: weights.shape[1]] = gain
+        self._modes: Modes | None = None
+
+    def next_refresh(self, time: float) -> float:
+        return time + 1 + math.floor(integration.REFRESH_SHARE * time)
+
+    def refresh(self, time: float) -> Fluctuations:
+        lr, v, decay = self._lr, self._variance, self._variance * self.gain**2
+        squares = norms_of(self._means) ** 2 + self._norm_variances
+        self._stable &= np.isfinite(squares).all(-1)
+        self._modes = modes = leading_modes(self._means, self.gain, self._modes)
+        h, radial = modes.curvatures, modes.components(directions_of(self._means))
+        self._stable &= lr * (h[:, -1] + decay) < 2
+
+        products = h[:, :, None] * h[:, None]
+        forces = v[:, None, None] * products * (radial.mT @ (squares[..., None] * radial))
+        kept = (1 - lr * h) ** time
+        damping = h[:, :, None] + h[:, None] - lr * products
+        covariance = lr * forces * (1 - kept[:, :, None] * kept[:, None]) / damping
+        kicks = ((radial @ (forces + products * covariance)) * radial).sum(-1)
+        free = free_shares(h, radial, decay)
+        turning_steps = _LONGEST_STRIDE / (lr * (1 + v) * self.gain**2)
+        strides = np.maximum(np.minimum(integration.STEP_SHARE * time, turning_steps) // 1, 1)
+        # An unstable path takes no steps.
+        strides[~self._stable] = np.inf
+        self._coefficients = Coefficients(self.gain, lr, v, modes, kicks, free, strides)
+        excess_loss = (h * np.diagonal(covariance, 0, 1, 2)).sum(-1) / 2
+        if time > 0:
+            excess_loss[~self._stable] = np.nan
+        return fluctuations_of(radial, covariance, excess_loss, free)
+
+    def advance(self, start: float, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        paths, width, dim = self._means.shape
+        records = np.empty((paths, stops.size, 1, width, dim)), np.empty((paths, stops.size, width))
+        spans = np.diff(stops, prepend=start).astype(np.int64)
+        shortfalls = np.empty(self._coefficients.modes.curvatures.shape[1])
+        moments = self._means, self._norm_variances
+        _advance(*moments, self._coefficients, self._network, shortfalls, spans, *records)
+        return records
+
+
+@kernel
+def _advance(
+    means: Any,
+    norm_variances: Any,
+    coefficients: Coefficients,
+    network: Network,
+    shortfalls: Any,
+    spans: Any,
+    recorded_means: Any,
+    recorded_variances: Any,
+) -> None:
+    """Cover each span of steps in strides, and record m and V at its end."""
+    paths, width, dim = means.shape
+    for path in range(paths):
+        for stop in range(spans.size):
+            left = spans[stop]
+            for strides in range(math.ceil(left / coefficients.longest_strides[path]), 0, -1):
+                steps = left // strides
+                _stride(
+                    means[path],
+                    norm_variances[path],
+                    coefficients,
+                    network,
+                    shortfalls,
+                    path,
+                    steps,
+                )
+                left -= steps
+            for unit in range(width):
+                recorded_variances[path, stop, unit] = norm_variances[path, unit]
+                for axis in range(dim):
+                    recorded_means[path, stop, 0, unit, axis] = means[path, unit, axis]
+
+
+@inline
+def _stride(
+    means: Any,
+    norm_variances: Any,
+    coefficients: Coefficients,
+    network: Network,
+    shortfalls: Any,
+    path: int,
+    steps: int,
+) -> None:
+    """Take several steps with one gradient, as if the Hessian of L were G. One step is exact.
+
+    Along a mode of curvature c = h + v a^2, they move by lr sum_i (1 - lr c)^i times the gradient.
+    """
+    gain, lr, v = coefficients.gain, coefficients.lr, coefficients.variance[path]
+    curvatures, vectors = coefficients.modes.curvatures[path], coefficients.modes.vectors[path]
+    (width, dim), decay = means.shape, v * gain**2
+    for unit in range(width):
+        for axis in range(dim):
+            network.rows[axis, unit] = means[unit, axis]
+    update_field(network)
+
+    flat_move = lr * _geometric_sum(1 - lr * decay, steps)
+    kept = (1 - lr * decay) ** 2
+    kept_at_end, heating = kept**steps, lr**2 * v * _geometric_sum(kept, steps)
+    for mode in range(shortfalls.size):
+        shortfalls[mode] = 0
+    for unit in range(width):
+        radial = 0.0
+        for axis in range(dim):
+            radial += gain * network.field[axis, unit] * network.directions[axis, unit]
+            gradient = gain * network.field[axis, unit] + decay * means[unit, axis]
+            means[unit, axis] -= flat_move * gradient
+            for mode in range(shortfalls.size):
+                shortfalls[mode] += vectors[axis, unit, mode] * gradient
+        heat = coefficients.free[path, unit] * (coefficients.kicks[path, unit] + radial**2)
+        norm_variances[unit] = kept_at_end * norm_variances[unit] + heating * heat
+    if steps == 1:
+        return
+    for mode in range(shortfalls.size):
+        move = lr * _geometric_sum(1 - lr * (curvatures[mode] + decay), steps)
+        shortfalls[mode] *= flat_move - move
+    for unit in range(width):
+        for axis in range(dim):
+            correction = 0.0
+            for mode in range(shortfalls.size):
+                correction += vectors[axis, unit, mode] * shortfalls[mode]
+            means[unit, axis] += correction
+
+
+@inline
+def _geometric_sum(ratio: float, terms: int) -> float:
+    return terms if terms == 1 or abs(1 - ratio) < 1e-10 else (1 - ratio**terms) / (1 - ratio)

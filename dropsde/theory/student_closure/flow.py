@@ -1,0 +1,188 @@
+"""The student under gradient flow with correlated noise."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dropsde.simd.kernel import inline, kernel
+from dropsde.theory.student_closure import arguments, integration
+from dropsde.theory.student_closure.field import Network, update_field
+from dropsde.theory.student_closure.flow_response import Coefficients, respond
+from dropsde.theory.student_closure.gauss_newton import Modes, leading_modes
+from dropsde.theory.student_closure.observables import Fluctuations, StudentPrediction
+
+# Times are in units of 1 / (a^2 n), the shortest time scale that G can have.
+_FIRST_STEP = 0.01
+_FIRST_REFRESH = 0.1
+# The equations divide by the time and by sigma, so these stand in for zero.
+_LEAST_TIME = 1e-12
+_LEAST_VARIANCE = 1e-14
+
+
+def predict_student_flow(
+    initial_weights: ArrayLike,
+    teacher: ArrayLike,
+    *,
+    beta: float,
+    gamma: ArrayLike,
+    variance: ArrayLike,
+    times: ArrayLike,
+    rate: ArrayLike = 1.0,
+) -> StudentPrediction:
+    """Predict dw/dt = -rate grad L(w, eta) for stationary noise with the decay rate gamma.
+
+    `initial_weights` is (..., unit, dim) and `teacher` is (teachers, dim). `gamma`, `variance` and
+    `rate` broadcast against the leading axes, and each path's result is the same as if it were
+    alone. The noise is OU or telegraph; gamma = 0 freezes it.
+
+    Each unit has a mean m, a regression y = Cov(w, eta) / v on its own noise, and a variance V of
+    its norm that y does not explain. It is replaced by the twins w+- = m +- sigma y, with the gains
+    a (1 +- sigma) / 2. With phi that student's gradient without its leading gain, at rate 1,
+
+        F+-   = -a (1 +- sigma) phi(w+-) - M w+-
+        dm/dt = (F+ + F-) / 2
+        dy/dt = (F+ - F-) / (2 sigma) - gamma y
+        dV/dt = 2 free [D + gamma (|w+| - |w-|)^2 / 4] - 2 kappa V.
+
+    `flow_response.respond` defines M, D, kappa and free.
+    """
+    weights = arguments.checked_weights("initial_weights", initial_weights)
+    teacher = arguments.checked_teacher(teacher, weights.shape[-1])
+    gain = arguments.checked_beta(beta) / weights.shape[-2]
+    times = arguments.checked_times("times", times)
+    shape, (weights, gammas, variances, rates) = arguments.broadcast_paths(
+        weights,
+        gamma=arguments.checked_setting("gamma", gamma, may_be_zero=True),
+        variance=arguments.checked_setting("variance", variance, may_be_zero=True),
+        rate=arguments.checked_setting("rate", rate, may_be_zero=False),
+    )
+
+    def build(paths: np.ndarray) -> FlowClosure:
+        rate = float(rates[paths[0]])
+        return FlowClosure(weights[paths], teacher, gain, gammas[paths], variances[paths], rate)
+
+    return integration.predict(build, shape, weights, rates, variances > 0, times)
+
+
+class Moments(NamedTuple):
+    means: np.ndarray  # m: (path, unit, dim)
+    regressions: np.ndarray  # y: (path, unit, dim)
+    residual_variances: np.ndarray  # V: (path, unit)
+
+
+class Settings(NamedTuple):
+    gain: float
+    gamma: np.ndarray  # (path)
+    sigma: np.ndarray  # (path)
+    longest_steps: np.ndarray  # (path)
+
+
+class FlowClosure:
+    """A batch of paths with one rate. It is run at rate 1, for rate * t and with gamma / rate."""
+
+    def __init__(
+        self,
+        weights: np.ndarray,
+        teacher: np.ndarray,
+        gain: float,
+        gamma: np.ndarray,
+        variance: np.ndarray,
+        rate: float,
+    ) -> None:
+        self.gain, self.teacher = gain, teacher
+        self.moments = Moments(weights.copy(), np.zeros(weights.shape), np.zeros(weights.shape[:2]))
+        self._rate, self._gamma = rate, gamma / rate
+        self._variance = np.maximum(variance, _LEAST_VARIANCE)
+        self._time_scale = 1 / (gain**2 * weights.shape[1])
+        self._network = Network.allocate(2 * weights.shape[1], teacher)
+        self._modes: Modes | None = None
+
+    def next_refresh(self, time: float) -> float:
+        first = _FIRST_REFRESH * self._time_scale / self._rate
+        return time + max(first, integration.REFRESH_SHARE * time)
+
+    def refresh(self, time: float) -> Fluctuations:
+        time = max(self._rate * time, _LEAST_TIME * self._time_scale)
+        self._modes = leading_modes(self.moments.means, self.gain, self._modes)
+        self._coefficients, fluctuations = respond(
+            self._modes, *self.moments, self.gain, self._gamma, self._variance, time
+        )
+        accurate = max(_FIRST_STEP * self._time_scale, integration.STEP_SHARE * time)
+        stable = 1 / ((1 + self._variance) * self._modes.curvatures[:, -1])
+        self._longest_steps = np.minimum(accurate, stable)
+        return fluctuations
+
+    def advance(self, start: float, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        paths, width, dim = self.moments.means.shape
+        records = np.empty((paths, stops.size, 2, width, dim)), np.empty((paths, stops.size, width))
+        settings = Settings(self.gain, self._gamma, np.sqrt(self._variance), self._longest_steps)
+        spans = self._rate * np.diff(stops, prepend=start)
+        _advance(self.moments, self._coefficients, settings, self._network, spans, *records)
+        return records
+
+
+@kernel
+def _advance(
+    moments: Moments,
+    coefficients: Coefficients,
+    settings: Settings,
+    network: Network,
+    spans: Any,
+    twins: Any,
+    residual_variances: Any,
+) -> None:
+    """Cover each span of time in equal steps, and record the twins and V at its end."""
+    paths, width, dim = moments.means.shape
+    for path in range(paths):
+        gamma, sigma = settings.gamma[path], settings.sigma[path]
+        for unit in range(width):
+            network.gains[unit] = settings.gain * (1 + sigma) / 2
+            network.gains[width + unit] = settings.gain * (1 - sigma) / 2
+        for stop in range(spans.size):
+            steps = math.ceil(spans[stop] / settings.longest_steps[path])
+            for _ in range(steps):
+                _step(moments, coefficients, network, path, gamma, sigma, spans[stop] / steps)
+            for unit in range(width):
+                residual_variances[path, stop, unit] = moments.residual_variances[path, unit]
+                for axis in range(dim):
+                    offset = sigma * moments.regressions[path, unit, axis]
+                    twins[path, stop, 0, unit, axis] = moments.means[path, unit, axis] + offset
+                    twins[path, stop, 1, unit, axis] = moments.means[path, unit, axis] - offset
+
+
+@inline
+def _step(
+    moments: Moments,
+    coefficients: Coefficients,
+    network: Network,
+    path: int,
+    gamma: float,
+    sigma: float,
+    dt: float,
+) -> None:
+    """Take Euler's step in m and V, and an exponential one in y, which is stable at any gamma."""
+    means, regressions = moments.means[path], moments.regressions[path]
+    residual_variances, shrinkage = moments.residual_variances[path], coefficients.shrinkage[path]
+    rows, gains, field, norms = network.rows, network.gains, network.field, network.norms
+    width, dim = means.shape
+    for axis in range(dim):
+        for unit in range(width):
+            rows[axis, unit] = means[unit, axis] + sigma * regressions[unit, axis]
+            rows[axis, width + unit] = means[unit, axis] - sigma * regressions[unit, axis]
+    update_field(network)
+    damped_dt = -math.expm1(-gamma * dt) / gamma if gamma > 0 else dt
+    for unit in range(width):
+        twin = width + unit
+        for axis in range(dim):
+            up, down = -2 * gains[unit] * field[axis, unit], -2 * gains[twin] * field[axis, twin]
+            for other in range(dim):
+                up -= shrinkage[unit, axis, other] * rows[other, unit]
+                down -= shrinkage[unit, axis, other] * rows[other, twin]
+            means[unit, axis] += dt * (up + down) / 2
+            change = (up - down) * (0.5 / sigma) - gamma * regressions[unit, axis]
+            regressions[unit, axis] += damped_dt * change
+        heat = coefficients.diffusion[path, unit] + gamma * (norms[unit] - norms[twin]) ** 2 / 4
+        cooling = coefficients.contraction[path, unit] * residual_variances[unit]
+        residual_variances[unit] += 2 * dt * (coefficients.free[path, unit] * heat - cooling)
