@@ -1,0 +1,158 @@
+"""The velocity of the weights along a manifold of minima."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.linalg import norm
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from dropsde.errors import InputError
+from dropsde.theory.manifold.declined import Declined
+from dropsde.theory.manifold.derivatives import NoisyLoss, as_array, magnitude
+from dropsde.theory.manifold.geometry import NO_MANIFOLD, Manifold
+from dropsde.theory.manifold.response import FlowResponse, Response
+from dropsde.theory.manifold.spectrum import spanning_rows
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+# The largest weight decay, as a share of the least non-zero curvature. The decay pulls the weights
+# off the manifold by up to that share of their length.
+MAX_DECAY = 0.05
+_NEGLIGIBLE = 1e-6
+
+
+def slow_drift(
+    loss: Loss,
+    w: ArrayLike | Tensor,
+    variances: ArrayLike | Tensor,
+    *,
+    response: Response | None,
+    weight_decay: float = 0.0,
+    floor: float | None = None,
+) -> np.ndarray:
+    """Return the mean velocity of the weights along the manifold of minima at or near w.
+
+    `loss(w, eta)` maps two flat float64 tensors to a number, and must work under `torch.vmap`.
+    The components of eta are centred and uncorrelated, with the variances v_j. To first order in
+    them and in the weight decay,
+
+        dw/dtau = -P (grad [sum_j v_j R_j + sum_j z_j . b_j + tr(S H) / 2] + weight_decay * w)
+
+    Here P projects onto the manifold's tangent space, H is the Hessian in w, b_j is the derivative
+    of the gradient by eta_j, and R_j is half the loss's second derivative by eta_j. The `response`
+    defines the clock tau, the covariance z_j of the weights with eta_j, and their covariance S
+    across the manifold. Both are held fixed under the gradient. With no response they are zero,
+    which is Katzenberger's limit of fast noise.
+
+    `floor` is the least loss that is possible, such as 0 for the squared loss or the targets'
+    entropy for cross-entropy. If it is given, a minimum must reach it. If not, any manifold of
+    minima will do on which the noise has no first-order force along the manifold.
+
+    Raises `Declined` with the reason where the law does not apply.
+    """
+    law = SlowLaw(response, weight_decay)
+    return law.drift(law.begin(loss, w, variances, floor))
+
+
+@dataclass(frozen=True)
+class SlowLaw:
+    """The law that `slow_drift` states, and the conditions under which it holds."""
+
+    response: Response | None
+    weight_decay: float
+
+    def begin(
+        self, loss: Loss, w: ArrayLike | Tensor, variances: ArrayLike | Tensor, floor: float | None
+    ) -> Manifold:
+        """Check the arguments, and return the manifold near w if the law holds there."""
+        w, variances = as_array(w), as_array(variances)
+        if variances.ndim != 1 or not (np.isfinite(variances) & (variances >= 0)).all():
+            raise InputError("give one finite variance of at least 0 for each component of eta.")
+        if not self.weight_decay >= 0:
+            raise InputError("weight_decay must be at least 0.")
+        if response := self.response:
+            speed, correlation = (
+                (response.rate, response.gamma)
+                if isinstance(response, FlowResponse)
+                else (response.lr, response.persistence)
+            )
+            if np.ndim(speed) or np.shape(correlation) not in ((), (1,), variances.shape):
+                raise InputError(
+                    "give one rate or lr, and one gamma or persistence for all of eta or for each "
+                    "of its components."
+                )
+        manifold = Manifold.near(NoisyLoss(loss, w.size, np.sqrt(variances)), w, floor)
+        self.check_noise(manifold)
+        return manifold
+
+    def drift(self, manifold: Manifold) -> np.ndarray:
+        """Return dw/dtau at the manifold's point.
+
+        The bracket in the law is a sum of terms left_i' Hessian right_i, with the Hessian taken in
+        the weights and the noise together. There is one term for each mode of H, and one for each
+        of `_noise_directions`.
+        """
+        curvatures, normals, size = manifold.curvatures, manifold.normals, manifold.loss.size
+        if self.weight_decay > MAX_DECAY * curvatures[0]:
+            raise Declined(
+                f"the weight decay is not small: it is above {MAX_DECAY:g} of the least non-zero "
+                "eigenvalue of H"
+            )
+        left = _noise_directions(manifold)
+        right = left / 2
+        if self.response:
+            if curvatures[-1] >= self.response.curvature_limit:
+                raise Declined("the step is too large for H, so the minimum has an unstable mode")
+            following, covariance = self.response.moments(curvatures, manifold.forces)
+            left = np.vstack([left, np.hstack([normals, np.zeros_like(following)])])
+            right = np.vstack([right, np.hstack([covariance @ normals / 2, following])])
+        gradient = manifold.expansion.third(left, right)[:size]
+        if not np.isfinite(gradient).all():
+            raise Declined("the loss has no third derivative that is finite")
+        return -manifold.tangent(gradient + self.weight_decay * manifold.point)
+
+    @staticmethod
+    def check_noise(manifold: Manifold) -> None:
+        """Test with a random probe two things that hold wherever every example is fitted."""
+        size, expansion = manifold.loss.size, manifold.expansion
+        probe = np.random.default_rng(1).normal(size=(1, size + len(manifold.loss.deviations)))
+        probe[:, :size] = 0
+        force = expansion.second(probe)[0, :size]
+        rounding = _NEGLIGIBLE * manifold.curvatures[-1] * magnitude(manifold.point)
+        rounding *= manifold.loss.deviations.max(initial=0)
+        if not norm(manifold.tangent(force)) <= _NEGLIGIBLE * (norm(force) + rounding):
+            raise Declined(
+                f"{NO_MANIFOLD}: at its minimum the noise pushes along the manifold, so the "
+                "weights diffuse as much as they drift"
+            )
+        directions = _noise_directions(manifold)
+        if len(directions) < len(manifold.loss.deviations):
+            rest = probe - probe @ directions.T @ directions
+            missed = manifold.tangent(expansion.third(rest, rest)[:size])
+            if not norm(missed) <= _NEGLIGIBLE * norm(expansion.third(probe, probe)[:size]):
+                raise Declined("the second derivative in eta changes its rank along the manifold")
+
+
+def _noise_directions(manifold: Manifold) -> np.ndarray:
+    """Find orthonormal directions q_i of the noise for which sum_j v_j R_j = sum_i q_i' K q_i / 2.
+
+    K is the second derivative by the noise, so any that span its range will do. Where every
+    example is fitted, K has at most the rank of the outputs, however many components the noise has.
+    The sum also has the right gradient along the manifold with the q_i held fixed: for q outside
+    the range, q' K q is never negative on the manifold and is zero here, so it is stationary.
+    """
+    size, components = manifold.loss.size, len(manifold.loss.deviations)
+
+    def with_weights(rows: np.ndarray) -> np.ndarray:
+        return np.hstack([np.zeros((len(rows), size)), rows])
+
+    return with_weights(
+        spanning_rows(
+            lambda rows: manifold.expansion.second(with_weights(rows))[:, size:],
+            components,
+            "the second derivative in eta",
+            len(manifold.curvatures),
+        )
+    )

@@ -1,0 +1,112 @@
+"""How the weights jitter across a manifold of minima in response to the noise.
+
+A mode is an eigenvector of the Hessian, and its curvature a_k is the eigenvalue. To first order,
+the gradient in mode k at the displacement x_k is a_k x_k + sum_j b_kj xi_j, where xi_j is component
+j of the noise, scaled to unit variance. That is linear, so it has the stationary moments
+z_kj = E[x_k xi_j] and S_kl = E[x_k x_l].
+
+`moments` takes the curvatures (..., mode) and the forces b (..., mode, component), and returns z
+and S. A response's settings broadcast against the forces.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dropsde.errors import InputError
+
+
+@dataclass(frozen=True)
+class FlowResponse:
+    """The flow dw/dt = -rate grad L, under noise whose correlation decays as exp(-gamma t).
+
+    Its slow clock is tau = rate * t. A gamma of 0 is a frozen mask.
+    """
+
+    gamma: ArrayLike
+    rate: ArrayLike = 1.0
+
+    def __post_init__(self) -> None:
+        if not ((np.asarray(self.gamma) >= 0).all() and (np.asarray(self.rate) > 0).all()):
+            raise InputError("gamma must be at least 0, and rate above 0.")
+
+    @property
+    def curvature_limit(self) -> np.ndarray:
+        """A flow is stable at any positive curvature."""
+        return np.asarray(np.inf)
+
+    def moments(self, curvatures: np.ndarray, forces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Solve (gamma_j / rate + a_k) z_kj = -b_kj and (a_k + a_l) S_kl = -(b z' + z b')_kl."""
+        column = curvatures[..., None]
+        following = -forces / (np.asarray(self.gamma) / np.asarray(self.rate) + column)
+        source = -following @ forces.mT
+        return following, (source + source.mT) / (column + column.mT)
+
+
+@dataclass(frozen=True)
+class DescentResponse:
+    """Descent as in `torch.optim.SGD`, under noise with the lag-one correlation `persistence`.
+
+    Its slow clock is tau = lr * steps / (1 - momentum). A persistence of 0 is fresh noise at each
+    step, and 1 is a frozen mask.
+    """
+
+    lr: ArrayLike
+    persistence: ArrayLike
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        if not ((np.asarray(self.lr) > 0).all() and 0 <= self.momentum < 1):
+            raise InputError("lr must be above 0, and momentum at least 0 and below 1.")
+        if not (abs(np.asarray(self.persistence)) <= 1).all():
+            raise InputError("persistence is a correlation, so it must lie between -1 and 1.")
+
+    @property
+    def curvature_limit(self) -> np.ndarray:
+        """The curvature from which on a mode oscillates with a growing amplitude."""
+        lookahead = 1 + 2 * self.momentum if self.nesterov else 1
+        return 2 * (1 + self.momentum) / (lookahead * np.asarray(self.lr))
+
+    def moments(self, curvatures: np.ndarray, forces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Solve for the moments of a mode whose state steps as x <- A_k x + c sum_j b_kj xi_j.
+
+            Z_kj = rho_j b_kj (I - rho_j A_k)^-1 c
+            X_kl - A_k X_kl A_l' = sum_j [b_kj b_lj c c' + b_lj A_k Z_kj c' + b_kj c (A_l Z_lj)']
+
+        Without momentum the state is the displacement, so c = -lr, A_k = 1 - lr a_k, z = Z and
+        S = X. With momentum it also holds the buffer, and z and S are the first entries.
+        """
+        if self.momentum:
+            return self._moments_with_momentum(curvatures, forces)
+        lr, rho = np.asarray(self.lr), np.asarray(self.persistence)
+        lost = lr * curvatures[..., None]
+        # 1 - rho A and 1 - A A' are multiplied out, so that a small step loses no digits.
+        following = -lr * rho * forces / (1 - rho + rho * lost)
+        source = (lr * (lr * forces / 2 - (1 - lost) * following)) @ forces.mT
+        return following, (source + source.mT) / (lost + lost.mT - lost * lost.mT)
+
+    def _moments_with_momentum(
+        self, curvatures: np.ndarray, forces: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        lr, mu, count = float(np.asarray(self.lr)), self.momentum, len(curvatures)
+        rho = np.asarray(self.persistence)
+        kick = np.array([-lr * (1 + mu if self.nesterov else 1), 1])
+        coasting = np.array([[1, -lr * mu * (mu if self.nesterov else 1)], [0, mu]])
+        steps = coasting + curvatures[:, None, None] * np.outer(kick, [1, 0])
+
+        # For a 2 x 2 matrix, (I - rho A)^-1 = (I - rho adj A) / (1 - rho tr A + rho^2 det A).
+        trace, determinant = np.linalg.trace(steps)[:, None], np.linalg.det(steps)[:, None]
+        adjugate_kick = trace * kick - steps @ kick
+        gain = rho * forces / (1 - rho * trace + rho**2 * determinant)
+        following = (kick[:, None] - rho * adjugate_kick[..., None]) * gain[:, None]
+
+        carried = (steps @ following + kick[:, None] * forces[:, None] / 2) @ forces.T
+        half = np.einsum("kpl,q->klpq", carried, kick)
+        source = (half + half.transpose(1, 0, 3, 2)).reshape(count, count, 4, 1)
+        both = np.einsum("kpr,lqs->klpqrs", steps, steps).reshape(count, count, 4, 4)
+        return following[:, 0], np.linalg.solve(np.eye(4) - both, source)[..., 0, 0]
+
+
+Response = FlowResponse | DescentResponse
