@@ -1,0 +1,168 @@
+"""The whole run of a noisy matrix factorization, to first order in the noise's variance."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.linalg import norm
+from numpy.typing import ArrayLike
+from threadpoolctl import threadpool_limits
+
+from dropsde.errors import InputError
+from dropsde.theory.manifold import Declined, DescentResponse, Response
+from dropsde.theory.manifold.factorization import Jitter, Problems
+
+# The largest rows x columns. A step diagonalizes a matrix with that many rows.
+MAX_ENTRIES = 400
+# A path is flagged if, in the last half of its time, the jitter makes more than this share of R.
+MAX_JITTER_SHARE = 0.1
+
+STRONG_NOISE = "the noise is too strong and slow for an expansion in its variance"
+UNSTABLE = "the step is too large for the curvature, so descent is unstable"
+STOPPED = "the prediction needs too many steps, so it stops early"
+
+_TOLERANCE = 1e-3
+_MAX_STEPS = 5000
+# Paths advance in groups whose entries x entries matrices hold this many numbers, to stay in cache.
+_GROUP_SIZE = 2**16
+
+
+@dataclass(frozen=True)
+class FactorizationPrediction:
+    """The mean factors (..., time, row or column, unit), and the mean loss and R (..., time).
+
+    `flags` maps each reason for doubt to a boolean array (...) of the paths to which it applies.
+    A path that is unstable or stops early is NaN from there on.
+    """
+
+    u: np.ndarray
+    v: np.ndarray
+    loss: np.ndarray
+    regularizer: np.ndarray
+    flags: dict[str, np.ndarray]
+
+
+def predict_factorization(
+    u: ArrayLike,
+    v: ArrayLike,
+    *,
+    gram: ArrayLike,
+    moment: ArrayLike,
+    constant: ArrayLike,
+    variance: ArrayLike,
+    times: ArrayLike,
+    response: Response,
+) -> FactorizationPrediction:
+    """Predict the runs that start at u (..., row, unit) and v (..., column, unit).
+
+    The loss is m' gram m - 2 moment . m + constant, where m holds the rows of U diag(1 + eta) V'
+    one after another. `moment` is (..., entry). `gram` has the same leading axes, and is either
+    (..., entry, entry) or only its diagonal (..., entry). `times` (..., time) are on the response's
+    clock: rate * t for a flow, and lr * steps for descent. The leading axes broadcast, as do
+    `constant`, `variance` and the response's settings, which here hold one value per path.
+
+    `Jitter` states the equations. Each path takes its own steps, so that it does not depend on the
+    others. Descent's mean path is taken as a flow, which is off by order lr while the loss falls.
+
+    Raises `Declined` above MAX_ENTRIES entries, and for momentum.
+    """
+    u, v, gram, moment, times = (np.asarray(each, float) for each in (u, v, gram, moment, times))
+    if min(u.ndim, v.ndim) < 2 or u.shape[-1] != v.shape[-1]:
+        raise InputError("u and v must be matrices with the same number of columns.")
+    entries = u.shape[-2] * v.shape[-2]
+    if entries > MAX_ENTRIES:
+        raise Declined(f"{entries:,} matrix entries are too many; the limit is {MAX_ENTRIES}")
+    if isinstance(response, DescentResponse) and response.momentum:
+        raise Declined("the prediction for a factorization has no momentum")
+    if moment.shape[-1:] != (entries,) or gram.shape not in (
+        moment.shape,
+        (*moment.shape, entries),
+    ):
+        raise InputError(
+            f"moment must have the {entries} entries of U V' on its last axis, and gram must have "
+            "moment's shape, or one more such axis."
+        )
+    if gram.shape == moment.shape:
+        gram = gram[..., None] * np.eye(entries)
+    if not (times.ndim and np.isfinite(times).all() and (np.diff(times, prepend=0) >= 0).all()):
+        raise InputError("times must be finite, at least 0 and in rising order.")
+    if not (np.asarray(variance) >= 0).all():
+        raise InputError("variance must be at least 0.")
+
+    names = ("lr", "persistence") if isinstance(response, DescentResponse) else ("gamma", "rate")
+    numbers = [constant, variance, *(getattr(response, name) for name in names)]
+    given = [(u, 2), (v, 2), (times, 1), (gram, 2), (moment, 1)]
+    given += [(np.asarray(each, float)[..., None, None], 2) for each in numbers]
+    if not all(np.isfinite(each).all() for each, _ in given[:-2]):
+        raise InputError("the factors, the loss and the variance must be finite.")
+    shape = np.broadcast_shapes(*(each.shape[:-axes] for each, axes in given))
+    arrays = [np.broadcast_to(each, (1, *shape, *each.shape[-axes:])) for each, axes in given]
+
+    paths, count, groups = int(np.prod(shape)), max(1, _GROUP_SIZE // entries**2), []
+    with threadpool_limits(1, "blas"):
+        for first in range(0, paths, count):
+            chosen = np.unravel_index(np.arange(first, min(first + count, paths)), (1, *shape))
+            left, right, clocks, *losses, one, other = (each[chosen] for each in arrays)
+            settings = replace(response, **dict(zip(names, (one, other), strict=True)))
+            problems = Problems.of(u.shape[-2], *losses, settings)
+            groups.append(_integrate(problems, np.concatenate([left, right], 1), clocks))
+    weights, observed, unstable = (
+        np.concatenate(parts).reshape(shape + parts[0].shape[1:])
+        for parts in zip(*groups, strict=True)
+    )
+
+    loss, regularizer, from_jitter = np.moveaxis(observed, -1, 0)
+    late = np.broadcast_to(times >= times[..., -1:] / 2, loss.shape)
+    flags = {
+        STRONG_NOISE: (late & (abs(from_jitter) > MAX_JITTER_SHARE * regularizer)).any(-1),
+        UNSTABLE: unstable,
+        STOPPED: np.isnan(loss).any(-1) & ~unstable,
+    }
+    u, v = np.split(weights, [u.shape[-2]], axis=-2)
+    return FactorizationPrediction(u, v, loss, regularizer, flags)
+
+
+def _integrate(
+    problems: Problems, weights: np.ndarray, times: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the weights and `Jitter.observables` at the times, and which paths became unstable.
+
+    This is the exponential Runge-Kutta method of second order (Cox and Matthews's ETD2RK), with G
+    as its linear part. G holds all the stiffness, and the drift has diagonalized it already.
+    """
+    paths, count = times.shape
+    recorded = np.full((paths, count, *weights.shape[1:]), np.nan)
+    observed, unstable = np.full((paths, count, 3), np.nan), np.zeros(paths, bool)
+    now, filled, steps = np.zeros(paths), np.zeros(paths, int), np.full(paths, np.inf)
+    going = np.arange(paths)
+    for _ in range(_MAX_STEPS + count):
+        jitter = Jitter(problems, weights)
+        unstable[going] = jitter.unstable
+        due = (times[going] == now[going, None]) & (np.arange(count) >= filled[going, None])
+        due &= ~jitter.unstable[:, None]
+        if due.any():
+            path, time = due.nonzero()
+            recorded[going[path], time] = weights[path]
+            observed[going[path], time] = jitter.observables()[path]
+            filled[going] += due.sum(1)
+        kept = (filled[going] < count) & ~jitter.unstable
+        if not kept.any():
+            break
+
+        velocity, length = jitter.drift(), norm(weights, axis=(1, 2)) + 1e-100
+        goal = times[going, np.minimum(filled[going], count - 1)]
+        # The weights move by at most their own length, so that a trial step cannot overflow.
+        longest = np.minimum(steps[going], length / (norm(velocity, axis=(1, 2)) + 1e-200))
+        pieces = np.maximum(1, np.ceil((goal - now[going]) / longest))
+        step = (goal - now[going]) / pieces
+        move = jitter.relaxed(velocity, step, 1)
+        change = Jitter(problems, weights + move).drift() - velocity + jitter.times_g(move)
+        correction = jitter.relaxed(change, step, 2)
+
+        error = norm(correction, axis=(1, 2)) / (_TOLERANCE * length)
+        accepted = error <= 1
+        weights = np.where(accepted[:, None, None], weights + move + correction, weights)
+        now[going] = np.where(accepted, np.where(pieces == 1, goal, now[going] + step), now[going])
+        steps[going] = np.where(step > 0, step, 1) * np.clip(0.8 / np.sqrt(error + 1e-9), 0.2, 5)
+        if not kept.all():
+            going, weights, problems = going[kept], weights[kept], problems.only(kept)
+    return recorded, observed, unstable
