@@ -12,7 +12,6 @@ import dropsde
 from benchmarks.measure import best_seconds, is_quick
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.results.cells import MemoryStore
-from dropsde.runner.loop import advance_to
 from dropsde.runner.plan import Plan
 
 RATES, BATCH, IMAGES = [0.125, 0.25, 0.5, 0.75], 256, 25_600
@@ -38,7 +37,7 @@ def product(folder: Path, width: int, steps: int):
         device="cpu",
     )
     engines = [TorchEngine(task.batch()) for task in Plan(scenario).tasks(MemoryStore())]
-    return lambda: [advance_to(engine, engine.batch.start(), steps) for engine in engines]
+    return lambda: [engine.advance(engine.batch.start(), steps) for engine in engines]
 
 
 def plain_loop(pixels: np.ndarray, labels: np.ndarray, width: int, steps: int, layout):

@@ -15,7 +15,7 @@ import torch
 import dropsde
 from benchmarks.measure import best_seconds, fresh_run, is_quick, run_loop, seconds
 from dropsde.data.source import load_data
-from dropsde.models.base import build_model
+from dropsde.objectives.base import build_objective
 
 RATES, BATCH, LR = [0.1, 0.2, 0.3, 0.4], 2000, 1.0
 
@@ -65,9 +65,10 @@ def by_hand(u, v, users, items, labels, gains):
 
 def pytorch_loop(step, scenario: dict, steps: int, shared: bool):
     """One replica of the sweep. With `shared`, its cells share their random numbers, as ours do."""
-    model = build_model(dropsde.Scenario(**scenario).cells[0,], [0])
-    users, items = model.train.pairs[0].long().T.contiguous()
-    items, labels = items - model.shape[0], model.train.labels[0]
+    objective = build_objective(dropsde.Scenario(**scenario).cells[0,], [0])
+    model, train = objective.model, objective.sample.train
+    users, items = train.inputs[0].long().T.contiguous()
+    items, labels = items - model.shape[0], train.targets[0, :, 0]
     cells = [[each.clone() for each in model.factors(model.initial_weights()[0])] for _ in RATES]
     epochs = -(-steps * BATCH // len(labels))
     order = torch.cat([torch.randperm(len(labels)) for _ in range(epochs)])
@@ -85,7 +86,7 @@ def pytorch_loop(step, scenario: dict, steps: int, shared: bool):
 
 def ratings_seen(scenario: dict) -> float:
     """An epoch's last batch is short, and counts as what it is."""
-    examples = build_model(dropsde.Scenario(**scenario).cells[0,], [0]).examples
+    examples = build_objective(dropsde.Scenario(**scenario).cells[0,], [0]).examples
     epochs, rest = divmod(scenario["dynamics"]["steps"], -(-examples // BATCH))
     return (epochs * examples + rest * BATCH) * len(RATES) * scenario["replicas"]
 

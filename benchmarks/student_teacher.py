@@ -11,7 +11,7 @@ import torch
 import dropsde
 from benchmarks import student_peers as peers
 from benchmarks.measure import best_seconds, fresh_run, is_quick, run_loop
-from dropsde.models.base import build_model
+from dropsde.objectives.base import build_objective
 
 GAMMAS, SIGMAS, DT = [1e-3, 1e-2, 0.1, 1, 10], [0.25, 0.5, 1], 0.05
 
@@ -34,7 +34,7 @@ def sweep(dim: int, width: int, steps: int, replicas: int = 8, device: str = "cp
 def same_work(scenario: dict, steps: int) -> peers.Work:
     settings = dropsde.Scenario(**scenario)
     cells = list(settings.cells.values())
-    model = build_model(cells[0], range(settings.replicas))
+    model = build_objective(cells[0], range(settings.replicas)).model
     gamma, sigma = np.array([(cell.noise.gamma, cell.noise.sigma) for cell in cells], np.float32).T
     weights = model.units(model.initial_weights()).numpy()
     return peers.Work(weights, model.teacher.numpy(), gamma, sigma, DT, steps)

@@ -2,32 +2,35 @@
 
 import os
 from collections.abc import Mapping
+from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import xarray as xr
 
-from dropsde.analysis.suite import analyse
-from dropsde.engines.batch import Batch
-from dropsde.engines.choice import choose
+from dropsde.analysis.suite import experiments_for, jobs_of, judge
+from dropsde.engines.choice import GENERAL
 from dropsde.engines.sde import DropoutSDE
-from dropsde.errors import InputError, ScenarioError
-from dropsde.models.base import build_model
-from dropsde.models.network import NetworkModel
-from dropsde.report.helper import Helper, helper_for
+from dropsde.errors import Failure, InputError, ScenarioError
+from dropsde.registry import ENGINES
+from dropsde.report.helper import helper_for
 from dropsde.report.html import write_report
+from dropsde.results import NOISY
 from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
-from dropsde.results.tree import scenario_of
 from dropsde.runner.collect import collect
-from dropsde.runner.execute import Executor, tf32_allowed
-from dropsde.runner.job import Job
+from dropsde.runner.execute import Executor
+from dropsde.runner.job import Job, normalised
 from dropsde.runner.plan import Plan
+from dropsde.runner.start import origins_of
+from dropsde.runner.task import Footprint, Task
 from dropsde.scenario import Scenario, load
+from dropsde.terminal import plan_text
 from dropsde.terminal.closing import closing_text
-from dropsde.terminal.plan_text import aligned, describe_plan, describe_stability
 from dropsde.terminal.screen import progress_bar, show
+from dropsde.trained import keep_code, refuse_code_from_files
 
 ScenarioLike = Scenario | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -51,18 +54,20 @@ def run(
     Diverged replicas and failed cells are listed in `attrs["problems"]`.
     """
     scenario = _as_scenario(scenario, allow_code)
-    with _executor(scenario, workers, scheduler) as executor:
-        plan = executor.call(_plan, scenario)
+    with _executor(scenario, workers, scheduler) as executor, scenario.locating_errors():
+        plan = executor.call(Plan, scenario)
         if out is None:
-            results, _ = _compute(plan, MemoryStore(), executor, quiet)
+            results = _compute(plan, MemoryStore(), executor, quiet).results
         else:
-            folder, keys = ResultsFolder(out), plan.keys
-            with folder.claimed(scenario, keys, overwrite):
-                results, reused_all = _compute(plan, folder.cells, executor, quiet)
+            folder = ResultsFolder(out)
+            with folder.claimed(scenario, plan.keys, overwrite, plan.former_keys):
+                results, reused_all, keys, failures = _compute(plan, folder.cells, executor, quiet)
                 with helper_for(results, torch.get_num_threads() if figures else 0) as helper:
                     folder.save(results, reused_all)
+                    folder.log(failures)
                     folder.tidy(keys, overwrite)
                     _present(results, folder, figures, helper, quiet)
+    keep_code(scenario, results, out)
     if not quiet:
         show(f"\n{closing_text(results)}" + (f"\n\nSaved in {out}" if out else ""))
     return results
@@ -70,13 +75,18 @@ def run(
 
 def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
     """Validate a scenario and print its plan, without running it."""
-    plan = _plan(_as_scenario(scenario, allow_code))
-    show(describe_plan(plan))
-    show(describe_stability(plan))
+    scenario = _as_scenario(scenario, allow_code)
+    with scenario.locating_errors():
+        plan = Plan(scenario)
+        show(plan_text.describe_plan(plan))
+        show(plan_text.describe_stability(plan))
+        show(plan_text.describe_places(plan))
+        if declines := plan_text.describe_declines(plan):
+            show(declines)
 
 
 def sde(scenario: ScenarioLike, *, allow_code: bool = False) -> DropoutSDE:
-    """The SDE of a one-cell scenario with OU noise and a flow, for `torchsde.sdeint`."""
+    """Return the SDE of a one-cell scenario with OU noise and a flow, for `torchsde.sdeint`."""
     scenario = _as_scenario(scenario, allow_code)
     cell, *others = scenario.cells.values()
     if others:
@@ -84,38 +94,16 @@ def sde(scenario: ScenarioLike, *, allow_code: bool = False) -> DropoutSDE:
         raise ScenarioError(f"an SDE is one cell, and this has {len(others) + 1}. {remedy}")
     if not cell.is_ou_flow:
         raise ScenarioError("an SDE needs noise.kind: ou and dynamics.kind: flow.")
-    device = choose(cell.model_copy(update={"engine": "torch"})).device
-    return DropoutSDE.in_continuous_time(Batch([cell], range(scenario.replicas), device))
-
-
-def trained_module(
-    results: xr.DataTree,
-    *,
-    replica: int = 0,
-    baseline: str | None = None,
-    allow_code: bool = False,
-    **cell: Any,
-) -> torch.nn.Module:
-    """A network with its final weights, from a run with `record: {weights: true}`.
-
-    Name the cell by its labels, as in `trained_module(results, p=0.5, width=128)`.
-    """
-    scenario = _as_scenario(scenario_of(results), allow_code)
-    at = scenario.index_of(cell)
-    model = build_model(scenario.cells[at], [replica])
-    runs = (results.children[baseline] if baseline else results).to_dataset()
-    if not isinstance(model, NetworkModel) or "parameter" not in model.extents:
-        raise InputError("These results hold no network. Run one with record: {weights: true}.")
-    labels = {
-        axis.name: axis.labels[k]
-        for axis, k in zip(scenario.axes, at, strict=True)
-        if axis.name in runs.dims
-    }
-    return model.module(
-        model.tensor(
-            runs["parameters"].sel(labels | {"replica": replica}).values[: model.size].copy()
-        )
+    cell = normalised(cell).with_dynamics(method="euler")
+    if objection := ENGINES["torchsde"].declines(cell):
+        raise ScenarioError(f"the SDE cannot express this: {objection}. Remove that.")
+    job = replace(
+        Job.noisy(cell.but(engine=GENERAL)),
+        origin=next(iter(origins_of(scenario, [NOISY]).values()), None),
     )
+    task = Task((job,), tuple(range(scenario.replicas)), Footprint.of(job))
+    batch = task.batch()
+    return DropoutSDE.in_continuous_time(batch, task.start(batch))
 
 
 def _as_scenario(given: ScenarioLike, allow_code: bool) -> Scenario:
@@ -123,13 +111,8 @@ def _as_scenario(given: ScenarioLike, allow_code: bool) -> Scenario:
         scenario = given.revalidated()
     else:
         scenario = Scenario(**given) if isinstance(given, Mapping) else load(given)
-    with scenario.locating_errors():
-        for cell in scenario.cells.values():
-            if cell.model.code_file and not allow_code:
-                remedy = "If you trust it, add --allow-code (from Python, allow_code=True)."
-                raise ScenarioError(
-                    f"this runs the code in {cell.model.code_file}. {remedy}", "model"
-                )
+    if not allow_code:
+        refuse_code_from_files(scenario)
     return scenario
 
 
@@ -145,38 +128,38 @@ def _executor(
     return connected(scenario, workers, scheduler)
 
 
-def _plan(scenario: Scenario) -> Plan:
-    with scenario.locating_errors():
-        return Plan(scenario)
+class _Computed(NamedTuple):
+    results: xr.DataTree
+    reused_all: bool  # whether the store held all runs and baselines already
+    keys: list[str]  # of every job, the analyses' experiments too
+    failures: list[Failure]
 
 
-def _compute(
-    plan: Plan, store: CellStore, executor: Executor, quiet: bool
-) -> tuple[xr.DataTree, bool]:
-    """The results, and whether the store held all of them already."""
+def _compute(plan: Plan, store: CellStore, executor: Executor, quiet: bool) -> _Computed:
     executor.check(plan, store)
     tasks = executor.call(plan.tasks, store)
     if not quiet:
-        show(describe_plan(plan))
-        paths = len(plan.footprints) * plan.scenario.replicas
-        if reused := paths - sum(len(task.jobs) * len(task.replicas) for task in tasks):
-            show(aligned({"resuming": f"{reused:,} of {paths:,} paths are already stored"}))
-        if any(store.has_checkpoint(task.key) for task in tasks):
-            show(aligned({"resuming": "an interrupted batch goes on from its checkpoint"}))
+        show(plan_text.describe_plan(plan))
+        if resuming := plan_text.describe_resuming(plan, tasks, store):
+            show(resuming)
     with progress_bar("Simulating", quiet) as report:
         failures = executor.run(tasks, store, report)
-    return executor.call(_analysed, plan, store, failures, quiet), not tasks
-
-
-def _analysed(plan: Plan, store: CellStore, failures: dict[Job, str], quiet: bool) -> xr.DataTree:
-    with tf32_allowed(plan.scenario.tf32), progress_bar("Analysing", quiet) as report:
-        results = collect(plan, store, failures)
-        analyse(results, plan, report)
-    return results
+    with progress_bar("Analysing", quiet) as report:
+        results = executor.call(collect, plan, store, failures)
+        experiments = executor.call(experiments_for, results, plan)
+        jobs = jobs_of(experiments)
+        failures |= executor.run(executor.call(plan.tasks, store, jobs), store, report)
+        results, crashes = executor.call(judge, results, plan, experiments, store, failures)
+    keys = plan.keys + [job.key for job in jobs]
+    return _Computed(results, not tasks, keys, [*failures.values(), *crashes])
 
 
 def _present(
-    results: xr.DataTree, folder: ResultsFolder, draw: bool, helper: Helper | None, quiet: bool
+    results: xr.DataTree,
+    folder: ResultsFolder,
+    draw: bool,
+    helper: futures.Executor | None,
+    quiet: bool,
 ) -> None:
     if draw:
         from dropsde.report.gallery import publish  # matplotlib is slow to import.

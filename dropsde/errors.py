@@ -1,6 +1,8 @@
 """The errors that a user can mend. Each is shown as one short message, without a traceback."""
 
+import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 
@@ -18,8 +20,23 @@ class ScenarioError(InputError):
         self.place = place
 
 
+@dataclass(frozen=True)
+class Failure:
+    """A crash of one job or analysis. The rest of the run goes on, and reports it."""
+
+    summary: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        first_line = str(error).strip().partition("\n")[0]
+        return cls(
+            f"{type(error).__name__}: {first_line}", "".join(traceback.format_exception(error))
+        )
+
+
 def suggest(word: object, options: Iterable[str]) -> str:
-    """The remedy for a word that is not among the options."""
+    """Return the remedy for a word that is not among the options."""
     options = list(options)
     if close := get_close_matches(str(word).lower(), options, n=1):
         return f"Did you mean '{close[0]}'?"

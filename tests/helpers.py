@@ -9,7 +9,7 @@ from benchmarks.cnn import write_images
 from dropsde.cli import main
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import engine_class
-from dropsde.models.base import build_model
+from dropsde.objectives.base import build_objective
 
 OU = {"kind": "ou", "gamma": 1.0, "sigma": 0.5}
 BERNOULLI = {"kind": "bernoulli", "p": 0.2}
@@ -51,22 +51,27 @@ def last(variable):
     return variable.isel(snapshot=-1)
 
 
-def model_and_weights(replicas=1, **settings):
-    model = build_model(scenario(**settings), range(replicas))
-    return model, model.initial_weights()[None]
-
-
-def no_noise(model):
-    return torch.zeros(1, 1, 1, model.width, dtype=model.dtype)
+def objective_and_weights(replicas=1, **settings):
+    objective = build_objective(scenario(**settings), range(replicas))
+    return objective, objective.model.initial_weights()[None]
 
 
 def advanced(engine, cell, counts=(30,), variances=(), device="cpu"):
-    """The state of two replicas after an engine has advanced them by each count in turn."""
+    """The state of two replicas after an engine has advanced them by each count in turn.
+
+    It also has `noise`, the first site's eta of the next step.
+    """
     batch = Batch([cell], range(2), device, variances)
     state, stepper = batch.start(), engine_class(engine, cell, device)(batch)
     for count in counts:
         stepper.advance(state, count)
+    state.noise = next_noise(batch, state)
     return state
+
+
+def next_noise(batch, state):
+    eta = batch.noise_at(state)[0]
+    return state.weights.new_zeros(batch.shape) if eta is None else eta
 
 
 def assert_close(actual, expected, tolerance=1e-10):
@@ -76,12 +81,12 @@ def assert_close(actual, expected, tolerance=1e-10):
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
-def mean_over_all_masks(model, weights, p):
+def mean_over_all_masks(objective, weights, p):
     """E L(w, eta) under Bernoulli noise, by enumeration."""
-    kept = torch.cartesian_prod(*[torch.tensor([0.0, 1.0], dtype=torch.float64)] * model.width)
+    kept = torch.cartesian_prod(*[torch.tensor([0.0, 1.0], dtype=torch.float64)] * objective.sites[0].place.width)
     chances = (kept * (1 - p) + (1 - kept) * p).prod(-1)
     eta = (kept / (1 - p) - 1)[:, None, None, :]
-    return float(chances @ model.loss(weights.expand(len(kept), -1, -1), eta)[:, 0])
+    return float(chances @ objective.loss(weights.expand(len(kept), -1, -1), [eta])[:, 0])
 
 
 def finite_differences(function, point, step=1e-6):

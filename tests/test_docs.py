@@ -16,7 +16,7 @@ from dropsde import api
 from dropsde.scenario.bundled import FOLDER, descriptions
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.noise import Noise
-from dropsde.scenario.scenario import ANALYSES
+from dropsde.registry import ANALYSES
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Family
 from dropsde.scenario.yaml_text import Document
@@ -120,7 +120,7 @@ def test_a_model_and_a_noise_can_be_added_by_the_architecture_page(monkeypatch):
         **settings,
         noise={"kind": "held_mask", "p": 0.1, "lifetime": 2},
         baselines=["limit"],
-        analyses=ANALYSES,
+        analyses=list(ANALYSES),
     )
     assert_sound(held)
     assert last(held["limit/loss"]).max() < 1e-12

@@ -17,7 +17,7 @@ from dropsde.data.source import load_data
 from dropsde.scenario.bundled import FOLDER
 from dropsde.scenario.data import Data
 from dropsde.scenario.loading import parse
-from dropsde.scenario.scenario import BASELINES
+from dropsde.registry import BASELINES
 from tests.data.test_images import BATCH
 from tests.data.test_ratings import VARIANTS
 from tests.helpers import write_idx

@@ -3,15 +3,15 @@
 import numpy as np
 import xarray as xr
 
-from dropsde.analysis.finding import finding, named, per_cell
-from dropsde.models.base import build_model
+from dropsde.analysis.finding import Analysis, Outcomes, finding, named, per_cell
+from dropsde.objectives.base import build_objective
 from dropsde.results.statistics import final, healthy, interval
 from dropsde.runner.plan import Plan
 from dropsde.scenario.grid import Index
 from dropsde.theory import Bound
 
 
-def bounds(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
     """`holds` is 1 where all replicas meet a hypothesis, 0 where one does not, and else NaN."""
     runs, scenario = results.to_dataset(), plan.scenario
     if "test_loss" not in runs:
@@ -23,12 +23,15 @@ def bounds(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     }
     found: dict[Index, dict[int, dict[str, Bound]]] = {}
     for at, cell in scenario.cells.items():
-        model = build_model(cell, [0])
+        objective = build_objective(cell, [0])
+        # The bounds are about the squared loss, in terms of the units' R.
+        if not objective.averages_exactly:
+            continue
         usable = np.flatnonzero(np.isfinite(ends["test_loss"][at]) & ~ends["diverged"][at])
         for replica in usable.tolist():
             measured = {name: values[at][replica].tolist() for name, values in ends.items()}
             found.setdefault(at, {})[replica] = {
-                bound.name: bound for bound in model.bounds(measured)
+                bound.name: bound for bound in objective.bounds(measured)
             }
     kinds = {
         name: bound
@@ -79,3 +82,6 @@ def bounds(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         )
     verdict = f"The gap is at most {float(gap['mean'].max()):.3g}. {'; '.join(parts)}."
     return finding(estimates, "Bounds", "differs" if exceeded.any() else "note", verdict)
+
+
+ANALYSIS = Analysis(judge)

@@ -1,72 +1,87 @@
 """How far a run has moved along the zero-loss manifold, beside how far the slow flow has."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
-import torch
 import xarray as xr
 
-from dropsde.analysis.finding import named, per_cell
+from dropsde.analysis.finding import Outcomes, named, per_cell
 from dropsde.analysis.weights import length, positions
-from dropsde.models.base import build_model
+from dropsde.baselines.slow_flow import flat_loss
+from dropsde.objectives.base import build_objective
+from dropsde.results import NOISY
+from dropsde.results.cells import Arrays
 from dropsde.results.statistics import interval
 from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of
+from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan
-from dropsde.runner.slow_flow import manifold_at
+from dropsde.runner.task import Task
 from dropsde.scenario.grid import Index
-from dropsde.theory.slow_flow import derivatives
+from dropsde.theory.manifold import Manifold
 
 MAX_CELLS = 24
 _STAGES, _MARKS = 8, 12
 
 
-def displacement(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
-    """The run's displacement in the direction in which `limit` moves, at some stages of the run.
+@dataclass(frozen=True)
+class Retraction(Method):
+    """Bring a run's weights, which jitter across the manifold, back onto it.
 
-    The weights also jitter across the manifold, so they are first brought back onto it.
-    `miss_of_<baseline>` is the length of the mean final error over that of the prediction.
+    `starts` is (replica, coordinate) and lies on the manifold. `points` is (replica, stage,
+    coordinate). A sketch of the weights cannot be retracted, and stays as it is.
     """
-    scenario, baselines = plan.scenario, baselines_of(results)
-    groups = {"run": results.to_dataset()} | {
-        k: baselines[k] for k in ("limit", "katzenberger") if k in baselines
-    }
-    paths = {
-        name: each.values for name, runs in groups.items() if (each := positions(runs)) is not None
-    }
-    if not paths.keys() >= {"run", "limit"}:
-        return None
-    moves: dict[str, dict[Index, np.ndarray]] = {name: {} for name in paths}
-    times, curvatures = {}, {}
-    for at in spread_over(list(scenario.cells), MAX_CELLS):
-        job = plan.jobs["limit"][at]
-        model, all_times = (
-            build_model(job.cell, range(scenario.replicas)),
-            np.array(plan.footprints[job].schedule.times),
-        )
-        stages = [
-            abs(all_times - time).argmin()
-            for time in np.linspace(0, all_times[-1], _STAGES + 1)[1:]
-        ]
-        own = {name: path[at].swapaxes(0, 1).astype(float) for name, path in paths.items()}
-        start, size = own["limit"][:1], model.size
-        if not (usable := np.isfinite(start[0]).all(-1)).any():
-            continue
-        point = model.tensor(np.nan_to_num(start[..., :size]))
-        manifold = manifold_at(model, point)
-        for stage in set(stages):
-            weights = model.tensor(own["run"][stage, None, :, :size])
-            own["run"][stage, :, :size] = manifold.retract(manifold.retract(weights))[0].numpy()
-        for name, path in own.items():
-            moves[name][at] = path[stages] - start
-        hessian = derivatives(model.loss, point, model.width)[0][0, usable.argmax()]
-        curvatures[at] = marks(job.cell.dynamics.speed * torch.linalg.eigvalsh(hessian).numpy())
-        times[at] = all_times[stages]
-    if not times:
-        return None
 
-    moved = {
-        name: per_cell(scenario, each, ("stage", "replica", "coordinate"))
-        for name, each in moves.items()
-    }
+    name = "retraction"
+
+    run_key: str
+    starts: np.ndarray = field(compare=False)
+    points: np.ndarray = field(compare=False)
+
+    def run(self, task: Task, simulate: Simulate) -> Arrays:
+        (job,), size, replicas = task.jobs, task.footprint.parameters, list(task.replicas)
+        starts, points = self.starts[replicas], self.points[replicas]
+        curvatures = np.full((len(replicas), _MARKS), np.nan)
+        # Replicas without examples of their own have the same manifold.
+        groups: dict[object, list[int]] = {}
+        for row in np.flatnonzero(np.isfinite(starts).all(1) & (size <= starts.shape[1])).tolist():
+            groups.setdefault(row if task.footprint.shape else starts[row].tobytes(), []).append(
+                row
+            )
+        for rows in groups.values():
+            loss = flat_loss(build_objective(job.cell, [replicas[rows[0]]]), [])
+            manifold = Manifold.through(loss, starts[rows[0], :size])
+            points[rows, :, :size] = manifold.retract(points[rows, :, :size])
+            curvatures[rows] = marks(job.cell.dynamics.speed * manifold.curvatures)
+        return {"points": points[None], "curvatures": curvatures[None]}
+
+
+def retractions(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
+    paths, jobs = _paths(results, plan), {}
+    for at in spread_over(list(plan.scenario.cells), MAX_CELLS) if "limit" in paths else []:
+        starts = paths["limit"][at][:, 0].astype(float)
+        if np.isfinite(starts).any():
+            points = paths["run"][at][:, _stages(plan, at)].astype(float)
+            method = Retraction(plan.jobs[NOISY][at].key, starts, points)
+            jobs[at] = plan.jobs["limit"][at].by(method)
+    return jobs
+
+
+def displacement(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset:
+    """Measure the run's displacement in the direction in which `limit` moves, at some stages.
+
+    `miss_of_<baseline>` is the length of the mean final error over that of the prediction. It has
+    an interval too, which tells a bias from chance.
+    """
+    scenario, paths = plan.scenario, _paths(results, plan)
+    moved = {}
+    for name, path in paths.items():
+        moves = {
+            at: (each.arrays["points"] if name == "run" else path[at][:, _stages(plan, at)])
+            - paths["limit"][at][:, :1]
+            for at, each in outcomes.items()
+        }
+        moved[name] = per_cell(scenario, moves, ("replica", "stage", "coordinate"))
     ends = {name: each.isel(stage=-1) for name, each in moved.items()}
     distance = length(ends["limit"]).where(lambda each: each > 1e-9)
     along = (moved["run"] * ends["limit"]).sum("coordinate", skipna=False) / distance
@@ -74,9 +89,13 @@ def displacement(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     estimates = named(measured=interval(along.isel(stage=-1) / unit), progress=interval(along))
     estimates["predicted"] = distance.mean("replica") / unit
     for name in list(moved)[1:]:
-        miss = length((ends["run"] - ends[name]).mean("replica"))
-        estimates[f"miss_of_{name}"] = miss / length(ends[name]).mean("replica")
+        errors = (ends["run"] - ends[name]) / length(ends[name]).mean("replica")
+        estimates.update(named(**{f"miss_of_{name}": _length_of_mean(errors)}))
         estimates[f"progress_of_{name}"] = length(moved[name]).mean("replica")
+    times = {at: _times(plan, at)[_stages(plan, at)] for at in outcomes}
+    curvatures = {
+        at: np.fmax.reduce(each.arrays["curvatures"][:1]) for at, each in outcomes.items()
+    }
     return estimates.assign(
         stage_time=per_cell(scenario, times, ("stage",)),
         curvatures=per_cell(scenario, curvatures, ("eigenvalue",)),
@@ -84,6 +103,37 @@ def displacement(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
 
 
 def marks(curvatures: np.ndarray) -> np.ndarray:
-    """A fixed number of the non-zero eigenvalues, from the least to the largest."""
+    """Return a fixed number of the non-zero eigenvalues, from the least to the largest."""
     stiff = curvatures[curvatures > 1e-4 * curvatures.max()]
     return np.quantile(stiff, np.linspace(0, 1, _MARKS), method="nearest")
+
+
+def _length_of_mean(vectors: xr.DataArray) -> xr.Dataset:
+    """Return the length of the mean over replicas, with a conservative 95% interval.
+
+    The mean lies within a radius of the true one, and so does its length. The radius is the length
+    of the coordinates' half-widths, which covers at least 95% however they are correlated.
+    """
+    each = interval(vectors)
+    size, radius = length(each["mean"]), length((each["high"] - each["low"]) / 2)
+    return xr.Dataset({"mean": size, "low": (size - radius).clip(0), "high": size + radius})
+
+
+def _paths(results: xr.DataTree, plan: Plan) -> dict[str, np.ndarray]:
+    baselines = baselines_of(results)
+    groups = {"run": results.to_dataset()}
+    groups |= {name: baselines[name] for name in ("limit", "katzenberger") if name in baselines}
+    found = {name: positions(runs, plan.scenario) for name, runs in groups.items()}
+    return {name: each.values for name, each in found.items() if each is not None}
+
+
+def _times(plan: Plan, at: Index) -> np.ndarray:
+    return np.array(plan.footprints[plan.jobs["limit"][at]].schedule.times)
+
+
+def _stages(plan: Plan, at: Index) -> list[int]:
+    """Return the snapshots that are nearest to evenly spaced times."""
+    times = _times(plan, at)
+    return [
+        int(abs(times - each).argmin()) for each in np.linspace(*times[[0, -1]], _STAGES + 1)[1:]
+    ]

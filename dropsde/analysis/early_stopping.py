@@ -2,12 +2,12 @@
 
 import xarray as xr
 
-from dropsde.analysis.finding import finding, named, place, where_least
+from dropsde.analysis.finding import Analysis, Outcomes, finding, named, place, where_least
 from dropsde.results.statistics import final, healthy, interval
 from dropsde.runner.plan import Plan
 
 
-def early_stopping(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
     """The best iterate is picked on the test set, which favours it, and among the snapshots."""
     if "test_rmse" not in results.data_vars or "noiseless" not in results.children:
         return None
@@ -31,3 +31,6 @@ def early_stopping(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         f"({low:+.4f} to {high:+.4f}){place(plan.scenario, at)}, its best showing."
     )
     return finding(estimates, "Early stopping", "note", verdict)
+
+
+ANALYSIS = Analysis(judge)

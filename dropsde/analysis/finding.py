@@ -1,25 +1,50 @@
-"""The form that every analysis answers in."""
+"""What an analysis is, and the form that it answers in."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from dropsde.results.cells import Arrays
+from dropsde.runner.job import Job
+from dropsde.runner.plan import Plan
 from dropsde.scenario import Scenario
 from dropsde.scenario.grid import Index
 
-# "warn": the numbers are in doubt. "differs": they are fine, and theory does not describe them.
-Status = Literal["pass", "warn", "differs", "note"]
+
+class Outcome(NamedTuple):
+    """An experiment, and its stored arrays with the replicas on the first axis."""
+
+    job: Job
+    arrays: Arrays
 
 
-def finding(estimates: xr.Dataset, title: str, status: Status, verdict: str) -> xr.Dataset:
+Outcomes = dict[Any, Outcome]
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """`experiments` lists the jobs that it needs, under labels of its own. `judge` reads only the
+    results and those jobs' outcomes, and answers None where the analysis does not apply."""
+
+    judge: Callable[[xr.DataTree, Plan, Outcomes], xr.Dataset | None]
+    experiments: Callable[[xr.DataTree, Plan], dict[Any, Job]] = lambda results, plan: {}
+
+
+def finding(estimates: xr.Dataset, title: str, status: str, verdict: str) -> xr.Dataset:
+    """Attach a verdict to its estimates.
+
+    The status is "pass", "note", "warn" if the numbers are in doubt, or "differs" if they are
+    sound and theory does not describe them.
+    """
     estimates = estimates.drop_vars("time", errors="ignore")
     return estimates.assign_attrs(title=title, status=status, verdict=verdict)
 
 
 def named(**estimates: xr.Dataset) -> xr.Dataset:
-    """Intervals side by side, as `name`, `name_low` and `name_high`."""
+    """Put intervals side by side, as `name`, `name_low` and `name_high`."""
     parts = {"mean": "", "low": "_low", "high": "_high"}
     return xr.Dataset(
         {
@@ -31,19 +56,19 @@ def named(**estimates: xr.Dataset) -> xr.Dataset:
 
 
 def where_least(values: xr.DataArray) -> Index:
-    """The cell with the least value. At least one must be a number."""
+    """Return the cell with the least value. At least one must be a number."""
     return tuple(map(int, np.unravel_index(np.nanargmin(values.values), values.shape)))
 
 
 def place(scenario: Scenario, at: Index) -> str:
-    """The words that point to a cell in a verdict, if there is more than one."""
+    """Return the words that point to a cell in a verdict, if there is more than one."""
     return f" at {scenario.name_of(at)}" if len(scenario.cells) > 1 else ""
 
 
 def per_cell(
     scenario: Scenario, values: Mapping[Index, Any], dims: tuple[str, ...] = ()
 ) -> xr.DataArray:
-    """`values` along the scenario's axes, with NaN for the cells that have none."""
+    """Lay `values` out along the scenario's axes, with NaN for the cells that have none."""
     own = np.shape(next(iter(values.values()))) if values else ()
     grid = np.full((*(len(axis.labels) for axis in scenario.axes), *own), np.nan)
     for at, value in values.items():

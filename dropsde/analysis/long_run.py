@@ -1,37 +1,46 @@
 """Where did the run end up: how near each baseline, and how near the optimum of L + vR?"""
 
 import numpy as np
-import torch
 import xarray as xr
-from scipy import optimize
-from threadpoolctl import threadpool_limits
 
 from dropsde.analysis.finding import (
-    Status,
+    Analysis,
+    Outcomes,
     finding,
     named,
     per_cell,
     place,
     where_least,
 )
+from dropsde.analysis.optimum import IMPLEMENTS, Optimum
 from dropsde.analysis.weights import final_positions, final_weights, length
-from dropsde.engines.batch import Batch
 from dropsde.results import NOISY
 from dropsde.results.statistics import final, healthy, interval
 from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of
 from dropsde.runner.job import Job
-from dropsde.runner.plan import Plan, Task
+from dropsde.runner.plan import Plan
 from dropsde.scenario.grid import Index
+from dropsde.scenario.support import unimplemented
 
-MAX_CELLS, MAX_REPLICAS = 32, 8
-_ITERATIONS = 200
-_MAX_WORK = 300_000
+MAX_CELLS = 32
 _CLOSE = 0.1
 
 
-def long_run(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
+def experiments(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
+    runs, chosen = results.to_dataset(), {}
+    jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.noise.variance > 0}
+    for at in spread_over(list(jobs), MAX_CELLS):
+        job, footprint = jobs[at], plan.footprints[jobs[at]]
+        if footprint.has_buffers or unimplemented(job.cell, *IMPLEMENTS):
+            continue
+        if (ends := final_weights(runs, at, job.cell, footprint)) is not None:
+            chosen[job] = job.by(Optimum(ends))
+    return {at: chosen[job] for at, job in jobs.items() if job in chosen}
+
+
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
     """Averages over the last half of the run, and distances at its end relative to the norm.
 
     `excess` is L + vR over its optimum, less 1. Without a closed form that optimum is the local
@@ -45,18 +54,18 @@ def long_run(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         return None
     tails = {"loss": loss, "regularizer": regularizer, "objective": loss + penalty}
     estimates = {f"tail_{name}": tail_interval(values) for name, values in tails.items()}
-    own = final_positions(runs)
+    own = final_positions(runs, plan.scenario)
     for name, baseline in baselines_of(results).items():
-        if own is not None and (other := final_positions(baseline)) is not None:
+        if own is not None and (other := final_positions(baseline, plan.scenario)) is not None:
             estimates[f"distance_to_{name}"] = interval(length(own - other) / length(other))
 
-    optima = _optima(runs, plan)
-    verdict = ""
-    status: Status = "note"
-    if optima:
+    verdict, status = "", "note"
+    if optima := {at: each.arrays for at, each in outcomes.items() if "least" in each.arrays}:
         least, distance = (
-            per_cell(plan.scenario, {at: pair[k] for at, pair in optima.items()}, ("replica",))
-            for k in (0, 1)
+            per_cell(
+                plan.scenario, {at: each[name] for at, each in optima.items()}, ("replica",)
+            ).pad(replica=(0, plan.scenario.replicas - len(next(iter(optima.values()))[name])))
+            for name in ("least", "distance")
         )
         excess = time_average(tails["objective"]) / least.where(least > 0) - 1
         estimates |= {
@@ -91,62 +100,4 @@ def _nearest(estimates: dict[str, xr.Dataset]) -> str:
     return f"Cells by their nearest baseline: {listed}."
 
 
-def _optima(runs: xr.Dataset, plan: Plan) -> dict[Index, np.ndarray]:
-    """For each cell that has them, (2, replica): the least L + vR, and the distance to it."""
-    jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.noise.variance > 0}
-    places = {jobs[at]: at for at in spread_over(list(jobs), MAX_CELLS)}
-    found: dict[Job, np.ndarray] = {}
-    for task in plan.batched(
-        dict.fromkeys(places, tuple(range(min(MAX_REPLICAS, plan.scenario.replicas))))
-    ):
-        if (optima := _optima_of(task, runs, places)) is not None:
-            for job, values in zip(task.jobs, optima.swapaxes(0, 1), strict=True):
-                found.setdefault(job, np.full((2, plan.scenario.replicas), np.nan))[
-                    :, task.replicas
-                ] = values
-    return {at: found[job] for at, job in jobs.items() if job in found}
-
-
-def _optima_of(task: Task, runs: xr.Dataset, places: dict[Job, Index]) -> np.ndarray | None:
-    cells = [job.cell.model_copy(update={"precision": "float64"}) for job in task.jobs]
-    batch = Batch(cells, task.replicas, "cpu", [cell.noise.variance for cell in cells])
-    model, variance = batch.model, batch.variance
-    stored = [final_weights(runs, places[job], model) for job in task.jobs]
-    if variance is None or stored[0] is None or cells[0].max_norm:
-        return None
-    ends = model.tensor(np.array(stored)[:, task.replicas])
-    finite = ends.isfinite().all(-1)
-    ends = torch.where(finite[..., None], ends, model.initial_weights())
-    if (optimum := model.closed_form_optimum(ends, variance)) is None:
-        if model.size * (model.examples or 1) > _MAX_WORK:
-            return None
-        optimum = _minimise(batch, ends, variance)
-    return torch.stack(optimum).where(finite, torch.nan).numpy()
-
-
-def _minimise(
-    batch: Batch, start: torch.Tensor, variance: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """All paths as one problem, each scaled to its own size: they do not interact."""
-    model, silence = batch.model, start.new_zeros((1, 1, 1, batch.model.width))
-
-    def objective(weights: torch.Tensor) -> torch.Tensor:
-        return model.loss(
-            weights, silence.expand(*start.shape[:2], 1, -1)
-        ) + variance * model.energies(weights).sum(-1)
-
-    scale = 1 / objective(start).clamp_min(1e-100)
-
-    def value_and_slope(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = torch.tensor(flat).view(start.shape)
-        slope = model.gradient(weights, silence.expand(*start.shape[:2], 1, -1), None, variance)
-        return float((scale * objective(weights)).sum()), (scale[..., None] * slope).numpy().ravel()
-
-    options = {"maxiter": _ITERATIONS, "maxfun": 2 * _ITERATIONS, "ftol": 1e-6}
-    # Two pools of spinning threads, torch's and BLAS's, would slow each other tenfold.
-    with threadpool_limits(1, "blas"):
-        solved = optimize.minimize(
-            value_and_slope, start.numpy().ravel(), jac=True, method="L-BFGS-B", options=options
-        )
-    best = torch.tensor(solved.x).view(start.shape)
-    return objective(best), (best - start).norm(dim=-1) / best.norm(dim=-1)
+ANALYSIS = Analysis(judge, experiments)

@@ -1,30 +1,85 @@
 """Does the noise regularize as fast as the slow flow predicts, with no fitted number?"""
 
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
 import xarray as xr
 
-from dropsde.analysis.displacement import displacement, marks
-from dropsde.analysis.equalization_probe import can_probe, probe
-from dropsde.analysis.finding import finding, named, per_cell, place, where_least
+from dropsde.analysis.displacement import displacement, marks, retractions
+from dropsde.analysis.finding import (
+    Analysis,
+    Outcomes,
+    finding,
+    named,
+    per_cell,
+    place,
+    where_least,
+)
+from dropsde.registry import PROBES
 from dropsde.results import NOISY
+from dropsde.results.cells import Arrays
 from dropsde.results.statistics import interval
 from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of
+from dropsde.runner.job import Job, Method
 from dropsde.runner.plan import Plan
+from dropsde.scenario.grid import Index
 
-MAX_CELLS, MAX_REPLICAS = 24, 32
+MAX_CELLS = 24
 # The theory is first order in v, and a rate needs some decay to be measured from.
 SMALL_VARIANCE, _LEAST_E_FOLDINGS = 0.1, 0.1
 TOLERANCE = 0.1
 
 
-def regularization_rate(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
-    """`measured` and `predicted` rates, relative to that of noise which is infinitely fast."""
-    has_limit = "limit" in baselines_of(results)
-    estimates = displacement(results, plan) if has_limit else _equalization(plan)
-    if estimates is None:
+@dataclass(frozen=True)
+class Rates:
+    """What a probe found. Rates are relative to that of the averaged flow."""
+
+    quantity: str
+    measured: np.ndarray  # (replica)
+    predicted: float
+    e_foldings: float
+    curvatures: np.ndarray
+
+
+@dataclass(frozen=True)
+class Probe(Method):
+    """An experiment of a model family's own, which measures a rate that its theory predicts."""
+
+    most_replicas = 32
+
+    @abstractmethod
+    def rates(self, arrays: Arrays) -> Rates:
+        """Read the rates off the experiment's stored arrays."""
+
+
+def experiments(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
+    if "limit" in baselines_of(results):
+        return retractions(results, plan)
+    jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.model.kind in PROBES}
+    probes = {
+        job: PROBES[job.cell.model.kind](job, plan.footprints[job].schedule)
+        for job in spread_over(list(dict.fromkeys(jobs.values())), MAX_CELLS)
+    }
+    return {at: probes[job] for at, job in jobs.items() if probes.get(job)}
+
+
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
+    """`measured` and `predicted` are rates, relative to that of infinitely fast noise."""
+    if not outcomes:
         return None
+    has_limit = "limit" in baselines_of(results)
+    estimates = displacement(results, plan, outcomes) if has_limit else _probed(plan, outcomes)
     scenario = plan.scenario
-    variance = per_cell(scenario, {at: cell.noise.variance for at, cell in scenario.cells.items()})
+    variance = per_cell(
+        scenario,
+        {
+            at: max(noise.variance for noise in cell.noises.values())
+            for at, cell in scenario.cells.items()
+        },
+    )
     measured, predicted = estimates["measured"], estimates["predicted"]
     judged = (variance <= SMALL_VARIANCE) & measured.notnull()
     if "e_foldings" in estimates:
@@ -51,28 +106,20 @@ def regularization_rate(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     return finding(estimates, "Regularization rate", "differs" if misses.any() else "pass", verdict)
 
 
-def _equalization(plan: Plan) -> xr.Dataset | None:
-    jobs = {at: job for at, job in plan.jobs[NOISY].items() if can_probe(job.cell)}
-    replicas = min(plan.scenario.replicas, MAX_REPLICAS)
-    by_job = {
-        job: probe(job.cell, replicas)
-        for job in spread_over(list(dict.fromkeys(jobs.values())), MAX_CELLS)
-    }
-    probes = {at: by_job[job] for at, job in jobs.items() if job in by_job}
-    if not probes:
-        return None
+def _probed(plan: Plan, outcomes: Outcomes) -> xr.Dataset:
     scenario = plan.scenario
+    probes = {at: cast(Probe, job.method).rates(arrays) for at, (job, arrays) in outcomes.items()}
     measured = per_cell(scenario, {at: each.measured for at, each in probes.items()}, ("replica",))
+    curvatures = {at: marks(each.curvatures) for at, each in probes.items()}
     return (
         named(measured=interval(measured))
         .assign(
             predicted=per_cell(scenario, {at: each.predicted for at, each in probes.items()}),
             e_foldings=per_cell(scenario, {at: each.e_foldings for at, each in probes.items()}),
-            curvatures=per_cell(
-                scenario,
-                {at: marks(each.curvatures) for at, each in probes.items()},
-                ("eigenvalue",),
-            ),
+            curvatures=per_cell(scenario, curvatures, ("eigenvalue",)),
         )
-        .assign_attrs(quantity="norm-equalization rate")
+        .assign_attrs(quantity=next(iter(probes.values())).quantity)
     )
+
+
+ANALYSIS = Analysis(judge, experiments)

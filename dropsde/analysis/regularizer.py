@@ -1,20 +1,37 @@
-"""Is the noise, on average, the penalty vR? At fixed weights it must be, but not along a run."""
+"""Is the noise, on average, the penalty vR? At fixed weights it may be, but not along a run."""
 
 import math
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 import xarray as xr
+from torch import Tensor
 
-from dropsde.analysis.finding import finding, named, per_cell, place, where_least
-from dropsde.analysis.weights import final_weights
-from dropsde.models.base import Model, build_model
+from dropsde.analysis.finding import (
+    Analysis,
+    Outcomes,
+    finding,
+    named,
+    per_cell,
+    place,
+    where_least,
+)
+from dropsde.analysis.weights import final_weights, stored
 from dropsde.noise.process import NoiseProcess
+from dropsde.noise.stream import Replicas
+from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.probes import NUDGE
 from dropsde.results import NOISY
+from dropsde.results.cells import Arrays
 from dropsde.results.statistics import healthy, interval
 from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.thinning import spread_over
+from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan
+from dropsde.runner.task import Task
+from dropsde.scenario.grid import Index
 
 MAX_CELLS, MAX_COSTLY_CELLS = 16, 3
 _DRAWS, _COSTLY_DRAWS, _EXAMPLES = 1024, 96, 64
@@ -22,80 +39,133 @@ _COSTLY_SIZE = 5000
 _ALLOWED_ERRORS = 5
 
 
-def explicit_regularizer(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
-    """`sampled` is (E L(w, eta) - L) / vR at replica 0's last weights, or where those are not
-    stored, at its first. `felt` is the same ratio for the run's own noise, over its last half."""
+@dataclass(frozen=True)
+class SampledRatio(Method):
+    """Sample (E L(w, eta) - L) / vR at the given weights, or at the initial ones."""
+
+    name = "sampled ratio"
+    most_replicas = 1
+
+    draws: int
+    weights: np.ndarray | None = field(compare=False)
+    buffers: np.ndarray | None = field(compare=False)
+
+    def run(self, task: Task, simulate: Simulate) -> Arrays:
+        rows = []
+        for job in task.jobs:
+            objective, own = build_objective(job.cell, [0], job.cell.device), job.method
+            assert isinstance(own, SampledRatio)
+            model, tensor = objective.model, objective.replicas.tensor
+            weights = model.initial_weights() if own.weights is None else tensor(own.weights)
+            buffers = (
+                None if own.buffers is None else model.unpack_buffers(tensor(own.buffers)[None])
+            )
+            ratio = _sampled_ratio(objective, weights[None], buffers, self.draws)
+            rows.append([*ratio, objective.averages_exactly])
+        return dict(zip(("ratio", "error", "exact"), np.array(rows).T[..., None], strict=True))
+
+
+def experiments(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
     runs = results.to_dataset()
     jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.noise.variance > 0}
-    if not jobs:
-        return None
-    costly = max(plan.footprints[job].parameters for job in jobs.values()) > _COSTLY_SIZE
-    ratios = {}
+    costly = any(plan.footprints[job].parameters > _COSTLY_SIZE for job in jobs.values())
+    chosen = {}
     for at in spread_over(list(jobs), MAX_COSTLY_CELLS if costly else MAX_CELLS):
-        model = build_model(jobs[at].cell, [0], jobs[at].cell.device)
-        stored = final_weights(runs, at, model)
-        usable = stored is not None and np.isfinite(stored[0]).all()
-        weights = (
-            model.tensor(stored[:1]) if stored is not None and usable else model.initial_weights()
-        )
-        ratios[at] = _sampled_ratio(model, weights, _COSTLY_DRAWS if costly else _DRAWS)
-    sampled, error = (
-        per_cell(plan.scenario, {at: pair[k] for at, pair in ratios.items()}) for k in (0, 1)
+        footprint = plan.footprints[jobs[at]]
+        weights = final_weights(runs, at, jobs[at].cell, footprint)
+        buffers = stored(runs, at, "buffers", footprint)
+        usable = weights is not None and np.isfinite(weights[0]).all()
+        if not usable or (footprint.has_buffers and buffers is None):
+            weights = buffers = None
+        ends = (None if each is None else each[:1] for each in (weights, buffers))
+        chosen[at] = jobs[at].by(SampledRatio(_COSTLY_DRAWS if costly else _DRAWS, *ends))
+    return chosen
+
+
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
+    """`sampled` is (E L(w, eta) - L) / vR at replica 0's last weights, or where those are not
+    stored, at its first. `felt` is the same ratio for the run's own noise, over its last half."""
+    runs, scenario = results.to_dataset(), plan.scenario
+    sampled, error, exact = (
+        per_cell(scenario, {at: each.arrays[name][0] for at, each in outcomes.items()})
+        for name in ("ratio", "error", "exact")
     )
     if sampled.isnull().all():
         return None
 
     loss, noisy, penalty = (healthy(runs, name) for name in ("loss", "noisy_loss", "penalty"))
     scale = time_average(penalty).mean("replica")
+    alone = per_cell(scenario, {at: job.cell.has_one_noise for at, job in plan.jobs[NOISY].items()})
     estimates = named(
         sampled=xr.Dataset(
             {"mean": sampled, "low": sampled - 1.96 * error, "high": sampled + 1.96 * error}
         ),
-        felt=interval(time_average(noisy - loss) / scale.where(scale > 0)),
+        felt=interval(time_average(noisy - loss) / scale.where((scale > 0) & (alone == 1))),
         noisy_loss=tail_interval(noisy),
     )
-    worst = where_least(-abs(sampled - 1) / error)
-    agrees = bool(abs(sampled[worst] - 1) <= _ALLOWED_ERRORS * error[worst])
+    # Where E L = L + vR holds only to second order, a ratio other than 1 is no fault.
+    judged = bool(((exact == 1) & sampled.notnull()).any())
+    distance = (abs(sampled - 1) / error).where(exact == 1) if judged else abs(sampled - 1)
+    worst = where_least(-distance)
+    agrees = bool(distance[worst] <= _ALLOWED_ERRORS)
+    ratio = f"{float(sampled[worst]):.2f} +- {1.96 * float(error[worst]):.2f}"
     verdict = (
-        f"At fixed weights the noise {'adds' if agrees else 'does not add'} vR to the loss: the "
-        f"furthest ratio is {float(sampled[worst]):.2f} +- {1.96 * float(error[worst]):.2f}."
+        f"At fixed weights the noise {'adds' if agrees else 'does not add'} vR to the loss: it "
+        f"adds {ratio} times as much in the worst cell, and 1 is exact."
+        if judged
+        else f"At fixed weights the noise raises the loss by {ratio} times vR"
+        f"{place(scenario, worst)}. For this noise and loss, vR is only the second-order term."
     )
     if (estimates["felt_high"] < 0).any():
         lowest = where_least(estimates["felt"].where(estimates["felt_high"] < 0))
         verdict += (
-            f" The weights follow the noise{place(plan.scenario, lowest)}, where it lowers the "
-            "loss."
+            f" The weights follow the noise{place(scenario, lowest)}, where it lowers the loss."
         )
-    return finding(estimates, "Explicit regularizer", "pass" if agrees else "differs", verdict)
+    status = ("pass" if agrees else "differs") if judged else "note"
+    return finding(estimates, "Explicit regularizer", status, verdict)
 
 
 @torch.no_grad()
-def _sampled_ratio(model: Model, weights: torch.Tensor, draws: int) -> tuple[float, float]:
-    """The mean and its standard error."""
-    cell, weights = model.cell, weights[None]
-    process = NoiseProcess(
-        [cell.noise], 1, cell.seed, range(draws), model.width, model.dtype, model.device
-    )
-    eta = process.start().view(draws, 1, 1, -1)
-    rows = None
-    if model.examples and model.examples > _EXAMPLES:
-        rows = torch.arange(_EXAMPLES, device=model.device)[None]
-    plain = model.loss(weights, torch.zeros_like(eta[:1]), rows)
-    penalty = cell.noise.variance * model.energies(weights, rows).sum()
-    # Pairing eta with -eta cancels the linear term, whose mean is zero but whose scatter is large.
-    excess = [
-        (
-            sum(
-                model.loss(weights.expand(len(some), -1, -1), sign * some, rows) for sign in (1, -1)
+def _sampled_ratio(
+    objective: Objective, weights: Tensor, buffers: Tensors | None, draws: int
+) -> tuple[float, float]:
+    """Return the mean and its standard error."""
+    noise, own, rows = objective.cell.noise, objective.replicas, None
+    if (objective.examples or 0) > _EXAMPLES:
+        rows = torch.arange(_EXAMPLES, device=own.device)[None]
+
+    def loss(eta: list[Tensor], scale: float) -> Tensor:
+        count = len(eta[0]) if eta else 1
+        shared = buffers and {k: each.expand(count, *each.shape[1:]) for k, each in buffers.items()}
+        scaled = [scale * each for each in eta]
+        copies = shared and {name: each.contiguous() for name, each in shared.items()}
+        return objective.precise_loss(weights.expand(count, -1, -1), scaled, rows, copies)
+
+    plain, penalty = loss([], 0), noise.variance * objective.regularizer(weights, rows, buffers)
+    values = sum(site.place.width for site in objective.own_sites)
+    at_once = max(1, min(2**18 // objective.model.size, 2**22 // (_EXAMPLES * values)))
+    rises = []
+    for first in range(0, draws, at_once):
+        some = Replicas(own.seed, range(first, min(draws, first + at_once)), own.dtype, own.device)
+        eta = [
+            NoiseProcess([noise], 1, some, site.place.width, site=site.number)
+            .draw()
+            .transpose(0, 1)
+            for site in objective.own_sites
+        ]
+        # The linear term has the mean zero but a large scatter, so it is taken out.
+        if objective.averages_exactly:
+            rises.append((loss(eta, 1) + loss(eta, -1)) / 2 - plain)
+        else:
+            rises.append(
+                loss(eta, 1) - plain - (loss(eta, NUDGE) - loss(eta, -NUDGE)) / (2 * NUDGE)
             )
-            / 2
-            - plain
-        )
-        for some in eta.split(max(1, min(2**18 // model.size, 2**22 // (_EXAMPLES * model.width))))
-    ]
-    ratios = torch.cat(excess).double() / penalty
-    rounding = 10 * torch.finfo(model.dtype).eps * float(1 + plain / penalty)
+    ratios = torch.cat(rises) / penalty
+    rounding = 10 * torch.finfo(own.dtype).eps * float(1 + plain / penalty.abs())
     # Rare drops may not occur among the draws at all, and then their scatter says nothing.
-    variance = cell.noise.variance
-    heavy_tail = max(0, variance + 1 / variance - 10) if cell.noise.law == "two_point" else 0
+    variance = noise.variance
+    heavy_tail = max(0, variance + 1 / variance - 10) if noise.law == "two_point" else 0
     return float(ratios.mean()), math.sqrt(max(float(ratios.var()), heavy_tail) / draws) + rounding
+
+
+ANALYSIS = Analysis(judge, experiments)

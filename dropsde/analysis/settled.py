@@ -2,15 +2,23 @@
 
 import xarray as xr
 
-from dropsde.analysis.finding import finding, named, per_cell, place, where_least
+from dropsde.analysis.finding import (
+    Analysis,
+    Outcomes,
+    finding,
+    named,
+    per_cell,
+    place,
+    where_least,
+)
 from dropsde.results.statistics import final, healthy, interval
-from dropsde.results.tails import snapshots_in_tail, time_average
+from dropsde.results.tails import elapsed, snapshots_in_tail, time_average
 from dropsde.runner.plan import Plan
 
 TOLERANCE = 0.02
 
 
-def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
     """Each drift is the mean over the last quarter less that over the third, relative to its size.
 
     `slow_times` is rate * v * duration. Noise needs several to have its full effect.
@@ -20,7 +28,7 @@ def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     if final(loss).isnull().all():
         return None
     rates = per_cell(scenario, {at: cell.slow_rate for at, cell in scenario.cells.items()})
-    slow_times = rates * runs["time"].max("snapshot")
+    slow_times = rates * elapsed(runs).max("snapshot")
     if (snapshots_in_tail(loss) < 2).any():
         verdict = "Too few snapshots in the last half to tell. Raise record.points."
         return finding(xr.Dataset({"slow_times": slow_times}), "Settled", "note", verdict)
@@ -29,7 +37,9 @@ def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     drifts, moving = {}, []
     for name, values in {"regularizer": regularizer, "objective": objective}.items():
         # A loss on its way to zero has settled once it is negligible.
-        size = (time_average(values) + 1e-3 * values.isel(snapshot=0, drop=True)).mean("replica")
+        size = (abs(time_average(values)) + 1e-3 * abs(values.isel(snapshot=0, drop=True))).mean(
+            "replica"
+        )
         drift = interval((time_average(values, 0.75, 1) - time_average(values, 0.5, 0.75)) / size)
         by_chance = (drift["low"] < 0) & (drift["high"] > 0)
         moving.append(abs(drift["mean"]).where(~by_chance, 0))
@@ -37,10 +47,10 @@ def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     largest = xr.concat(moving, "quantity").max("quantity")
     size = xr.concat([abs(drift["mean"]) for drift in drifts.values()], "quantity").max("quantity")
     # Noise that has not yet forgotten its start can hold a run still without its having settled.
-    memories = per_cell(
+    decay_rates = per_cell(
         scenario, {at: cell.noise.decay_rate for at, cell in scenario.cells.items()}
     )
-    frozen = (memories * runs["time"].max("snapshot") < 3) & (rates > 0)
+    frozen = (decay_rates * elapsed(runs).max("snapshot") < 3) & (rates * decay_rates > 0)
     unsettled = (largest > TOLERANCE) | frozen
     estimates = named(**drifts).assign(
         slow_times=slow_times, settled=(~unsettled).where(unsettled | (size <= TOLERANCE))
@@ -68,7 +78,7 @@ def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     cause = (
         f"drifts by {float(largest[worst]):.0%}"
         if largest[worst] > TOLERANCE
-        else "is shorter than three of the noise's memories"
+        else "is shorter than three correlation times (3 / gamma)"
     )
     verdict = (
         f"{int(unsettled.sum())} of {unsettled.size} cells have not settled: the "
@@ -77,3 +87,6 @@ def settled(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
         "state."
     )
     return finding(estimates, "Settled", "warn", verdict)
+
+
+ANALYSIS = Analysis(judge)

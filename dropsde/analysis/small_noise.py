@@ -3,17 +3,35 @@
 import numpy as np
 import xarray as xr
 
-from dropsde.analysis.finding import finding, named, per_cell, place, where_least
+from dropsde.analysis.finding import (
+    Analysis,
+    Outcomes,
+    finding,
+    named,
+    per_cell,
+    place,
+    where_least,
+)
 from dropsde.results.statistics import healthy, interval
+from dropsde.results.tails import elapsed
 from dropsde.results.tree import strength_axis
 from dropsde.runner.plan import Plan
+from dropsde.scenario import support
 
 # Early slow times are left out: there the weights are still on their way to the manifold.
 _SLOW_TIMES = np.linspace(0.25, 1, 16)
 TOLERANCE = 0.15
+_IMPLEMENTS = (
+    support.ANY_PROBLEM,
+    support.PLAIN_STEPS,
+    support.STEP_SCHEDULE,
+    support.MINIBATCHES,
+    support.ON_UNITS,
+    "dynamics.method dynamics.max_norm dynamics.momentum dynamics.nesterov",
+)
 
 
-def small_noise(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
     """`gap` is each curve of R less that of the weakest noise, averaged over their common slow
     times and divided by how far R moves over them."""
     scenario = plan.scenario
@@ -22,7 +40,7 @@ def small_noise(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     along = scenario.axes.index(axis)
     values = healthy(results.to_dataset(), "regularizer")
     times = (
-        values["time"]
+        elapsed(values)
         .broadcast_like(values.isel(replica=0, drop=True))
         .transpose(*(each.name for each in scenario.axes), ...)
     )
@@ -31,6 +49,8 @@ def small_noise(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     for at, cell in scenario.cells.items():
         reference = (*at[:along], weakest, *at[along + 1 :])
         if not cell.slow_rate or cell.noise == scenario.cells[reference].noise:
+            continue
+        if support.unimplemented(cell, *_IMPLEMENTS):
             continue
         slow = [times.values[each] * scenario.cells[each].slow_rate for each in (at, reference)]
         common = _SLOW_TIMES * min(map(np.nanmax, slow))
@@ -64,3 +84,6 @@ def small_noise(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     return finding(
         named(gap=estimate), "Small noise", "differs" if apart.any() else "pass", verdict
     )
+
+
+ANALYSIS = Analysis(judge)

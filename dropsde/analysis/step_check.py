@@ -1,58 +1,97 @@
 """Does halving the step, on the same noise path, move the result beyond its error?"""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
 
-from dropsde.analysis.finding import finding, named, per_cell, place, where_least
-from dropsde.engines.batch import Batch
-from dropsde.engines.choice import probing_engine
+from dropsde.analysis.finding import (
+    Analysis,
+    Outcomes,
+    finding,
+    named,
+    per_cell,
+    place,
+    where_least,
+)
+from dropsde.engines.choice import engine_of, probing_engine
+from dropsde.measurements import COMMON
 from dropsde.noise.halving import EverySecondValue, HeldTwice
 from dropsde.results import NOISY
+from dropsde.results.cells import Arrays
 from dropsde.results.statistics import interval
 from dropsde.results.thinning import spread_over
-from dropsde.runner.job import Job
-from dropsde.runner.loop import advance_to
-from dropsde.runner.plan import Plan, Task
-from dropsde.runner.recording import BLOW_UP
+from dropsde.runner.job import Job, Method, Simulate
+from dropsde.runner.plan import Plan
+from dropsde.runner.recording import BLOW_UP, Recording
+from dropsde.runner.task import Task
 from dropsde.scenario.dynamics import Flow
+from dropsde.scenario.grid import Index
 
 MAX_CELLS, MAX_REPLICAS = 32, 8
 # The check takes three times the steps that it covers, so a long run is covered only in part.
-_WORK = {"fused": 3e8, "torch": 3e9}
-_TORCH_STEPS, _FEWEST_STEPS = 1000, 8
+_FUSED_WORK, _WORK, _STEPS, _FEWEST_STEPS = 3e8, 3e9, 1000, 8
 _QUANTITIES = ("loss", "regularizer")
 _FLOOR = 0.01
 
 
-def step_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
-    """Each shift is the value at dt less that at dt / 2, over the last half of what is covered.
+@dataclass(frozen=True)
+class CutSteps(Method):
+    """Take a run's first `steps`, each cut into one or two `pieces`, on one and the same noise."""
 
-    For descent the step is part of the model and no error, so only flows are checked.
-    """
-    scenario = plan.scenario
+    name = "cut steps"
+    most_replicas = MAX_REPLICAS
+
+    steps: int
+    pieces: int
+
+    def run(self, task: Task, simulate: Simulate) -> Arrays:
+        whole = task.footprint.schedule
+        stops = np.unique(np.linspace(self.steps / 2, self.steps, 5).round().astype(int).clip(1))
+        coarse, fine = (
+            task.batch(
+                schedule=replace(
+                    whole,
+                    steps=pieces * self.steps,
+                    duration=self.steps * whole.dt,
+                    snapshots=(0, *(pieces * stops).tolist()),
+                    first_step=pieces * whole.first_step,
+                )
+            )
+            for pieces in (1, 2)
+        )
+        for site, (slow, fast) in enumerate(zip(coarse.processes, fine.processes, strict=True)):
+            shared: Any = EverySecondValue(fast) if fast.correlated else HeldTwice(slow)
+            (coarse if fast.correlated else fine).processes[site] = shared
+        batch, state = (coarse, fine)[self.pieces - 1], task.start(coarse)
+        state.step = batch.schedule.first_step
+        recording = Recording(batch, {name: COMMON[name] for name in _QUANTITIES})
+        return simulate(probing_engine(batch.cell)(batch), state, recording)
+
+
+def experiments(results: xr.DataTree, plan: Plan) -> dict[tuple[Index, int], Job]:
+    """Check flows only. For descent the step is part of the model, and no error."""
     jobs = {at: job for at, job in plan.jobs[NOISY].items() if isinstance(job.cell.dynamics, Flow)}
-    if not jobs:
+    chosen = spread_over(list(dict.fromkeys(jobs.values())), MAX_CELLS)
+    replicas = tuple(range(min(plan.scenario.replicas, MAX_REPLICAS)))
+    tasks = plan.batched(dict.fromkeys(chosen, replicas))
+    steps = {job: _affordable_steps(task, len(tasks)) for task in tasks for job in task.jobs}
+    return {
+        (at, pieces): job.by(CutSteps(steps[job], pieces))
+        for pieces in (1, 2)
+        for at, job in jobs.items()
+        if job in steps
+    }
+
+
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
+    """Each shift is the value at dt less that at dt / 2, over the last half of what is covered."""
+    if not outcomes:
         return None
-    replicas = tuple(range(min(scenario.replicas, MAX_REPLICAS)))
-    tasks = plan.batched(
-        dict.fromkeys(spread_over(list(dict.fromkeys(jobs.values())), MAX_CELLS), replicas)
-    )
-    values: dict[Job, np.ndarray] = {}
-    covered: dict[Job, float] = {}
-    for task in tasks:
-        steps = _affordable_steps(task, len(tasks))
-        for job, each in zip(task.jobs, _at_both_steps(task, steps), strict=True):
-            values.setdefault(job, np.full((*each.shape[:-1], len(replicas)), np.nan))[
-                ..., task.replicas
-            ] = each
-            covered[job] = steps / task.footprint.schedule.steps
-    jobs = {at: job for at, job in jobs.items() if job in values}
-    table = per_cell(
-        scenario, {at: values[job] for at, job in jobs.items()}, ("run", "quantity", "replica")
-    )
+    scenario, jobs = plan.scenario, {at: outcomes[at, 1].job for at, _ in outcomes}
+    values = {at: _compared(outcomes[at, 1].arrays, outcomes[at, 2].arrays) for at in jobs}
+    table = per_cell(scenario, values, ("run", "quantity", "replica"))
     start, coarse, fine = (table.isel(run=k) for k in range(3))
 
     result, shift = interval(coarse), interval(coarse - fine)
@@ -63,7 +102,13 @@ def step_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     severity = (abs(shift["mean"]) / error).where(~by_chance, 0).max("quantity")
     blown_up = (start.notnull() & coarse.isnull()).any(["quantity", "replica"])
     severity = severity.where(~blown_up, np.inf)
-    share = per_cell(scenario, {at: covered[job] for at, job in jobs.items()})
+    share = per_cell(
+        scenario,
+        {
+            at: vars(job.method)["steps"] / plan.footprint(job).schedule.steps
+            for at, job in jobs.items()
+        },
+    )
     shifts = {f"{name}_shift": shift.isel(quantity=k) for k, name in enumerate(_QUANTITIES)}
     estimates = named(**shifts).assign(shift_over_error=severity, share_of_run=share)
 
@@ -100,41 +145,17 @@ def step_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
 
 
 def _affordable_steps(task: Task, tasks: int) -> int:
-    steps, fused = task.footprint.schedule.steps, task.jobs[0].cell.engine == "fused"
-    affordable = steps * _WORK["fused" if fused else "torch"] / (task.work * tasks)
-    return min(
-        steps, max(_FEWEST_STEPS, int(affordable if fused else min(affordable, _TORCH_STEPS)))
-    )
+    steps, fused = task.footprint.schedule.steps, engine_of(task.jobs[0].cell).is_fused
+    affordable = steps * (_FUSED_WORK if fused else _WORK) / (task.work * tasks)
+    return min(steps, max(_FEWEST_STEPS, int(affordable if fused else min(affordable, _STEPS))))
 
 
-def _at_both_steps(task: Task, steps: int) -> np.ndarray:
-    """(cell, run, quantity, replica), the runs being the start, dt and dt / 2."""
-    dt, batches = task.footprint.schedule.dt, []
-    for pieces in (1, 2):
-        change = {"dt": dt / pieces, "duration": steps * dt}
-        cells = [job.cell.with_dynamics(**change) for job in task.jobs]
-        batches.append(Batch(cells, task.replicas, cells[0].device))
-    coarse, fine = batches
-    shared: Any = EverySecondValue(fine.noise) if fine.noise.correlated else HeldTwice(coarse.noise)
-    (coarse if fine.noise.correlated else fine).noise = shared
-
-    stops = np.unique(np.linspace(steps / 2, steps, 5).round().astype(int).clip(1))
-    runs = [_quantities(coarse, coarse.start().weights)]
-    for pieces, batch in enumerate(batches, 1):
-        engine, state, seen = probing_engine(batch), batch.start(), []
-        for stop in stops.tolist():
-            advance_to(engine, state, pieces * stop)
-            seen.append(_quantities(batch, state.weights))
-        runs.append(np.mean(seen, axis=0))
-    table = np.stack(runs, axis=1)
-    return np.where(table < BLOW_UP * np.maximum(table[:, :1], 1), table, np.nan)
+def _compared(coarse: Arrays, fine: Arrays) -> np.ndarray:
+    """Return (run, quantity, replica), where the runs are the start, dt and dt / 2."""
+    start = [coarse[name][:, 0] for name in _QUANTITIES]
+    means = ([run[name][:, 1:].mean(1) for name in _QUANTITIES] for run in (coarse, fine))
+    table = np.array([start, *means])
+    return np.where(table < BLOW_UP * np.maximum(table[:1], 1), table, np.nan)
 
 
-@torch.no_grad()
-def _quantities(batch: Batch, weights: torch.Tensor) -> np.ndarray:
-    loss = batch.model.loss(weights, weights.new_zeros((*batch.shape, 1, batch.model.width)))
-    return (
-        torch.stack([loss.double(), batch.model.energies(weights).sum(-1).double()], dim=1)
-        .cpu()
-        .numpy()
-    )
+ANALYSIS = Analysis(judge, experiments)

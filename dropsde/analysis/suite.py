@@ -1,49 +1,79 @@
-"""Running the analyses that a scenario asks for."""
+"""Running the analyses that a scenario asks for: first their experiments, then their judgements."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 
 import xarray as xr
 
-from dropsde.analysis.bounds import bounds
-from dropsde.analysis.early_stopping import early_stopping
-from dropsde.analysis.finding import finding
-from dropsde.analysis.long_run import long_run
-from dropsde.analysis.noise_check import noise_check
-from dropsde.analysis.rate import regularization_rate
-from dropsde.analysis.regularizer import explicit_regularizer
-from dropsde.analysis.settled import settled
-from dropsde.analysis.small_noise import small_noise
-from dropsde.analysis.step_check import step_check
-from dropsde.analysis.torchsde_check import torchsde_check
-from dropsde.results.tree import ANALYSIS
-from dropsde.runner.execute import describe_failure
+from dropsde.analysis.finding import Outcome, finding
+from dropsde.errors import Failure
+from dropsde.registry import ANALYSES
+from dropsde.results.cells import CellStore
+from dropsde.results.folder import LOG_FILE
+from dropsde.results.tree import ANALYSIS, CRASHED
+from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 
-# An analysis answers None where it does not apply.
-Analysis = Callable[[xr.DataTree, Plan], xr.Dataset | None]
-
-ANALYSES: dict[str, Analysis] = {
-    "regularizer": explicit_regularizer,
-    "long_run": long_run,
-    "rate": regularization_rate,
-    "small_noise": small_noise,
-    "early_stopping": early_stopping,
-    "bounds": bounds,
-    "settled": settled,
-    "step": step_check,
-    "noise": noise_check,
-    "torchsde": torchsde_check,
-}
+# By analysis: its jobs under its own labels, or why it could not list them.
+Experiments = dict[str, dict[Hashable, Job] | Failure]
 
 
-def analyse(results: xr.DataTree, plan: Plan, report: Callable[[float], None]) -> None:
-    """Add each finding to `results` as the group analysis/<name>."""
-    for done, name in enumerate(plan.scenario.analyses):
-        report(done / len(plan.scenario.analyses))
+def experiments_for(results: xr.DataTree, plan: Plan) -> Experiments:
+    experiments: Experiments = {}
+    for name in plan.scenario.analyses:
         try:
-            found = ANALYSES[name](results, plan)
+            experiments[name] = ANALYSES[name].experiments(results, plan)
         except Exception as error:  # The runs are worth saving whatever becomes of an analysis.
-            verdict = f"Could not be computed: {describe_failure(error)}"
-            found = finding(xr.Dataset(), name, "warn", verdict)
+            experiments[name] = Failure.of(error)
+    return experiments
+
+
+def jobs_of(experiments: Experiments) -> list[Job]:
+    listed = (jobs.values() for jobs in experiments.values() if not isinstance(jobs, Failure))
+    return list(dict.fromkeys(job for jobs in listed for job in jobs))
+
+
+def judge(
+    results: xr.DataTree,
+    plan: Plan,
+    experiments: Experiments,
+    store: CellStore,
+    failures: dict[Job, Failure],
+) -> tuple[xr.DataTree, list[Failure]]:
+    """Add each finding to `results` as the group analysis/<name>, and list those that crashed."""
+    crashes = []
+    for name, jobs in experiments.items():
+        found = (
+            jobs
+            if isinstance(jobs, Failure)
+            else _judged(name, results, plan, jobs, store, failures)
+        )
+        if isinstance(found, Failure):
+            crashes.append(found)
+            verdict = (
+                f"Could not be computed: {found.summary}. This says nothing about the run. "
+                f"A results folder keeps the traceback, in {LOG_FILE}."
+            )
+            found = finding(xr.Dataset(), name, CRASHED, verdict)
         if found is not None:
             results[f"{ANALYSIS}/{name}"] = xr.DataTree(found)
+    return results, crashes
+
+
+def _judged(
+    name: str,
+    results: xr.DataTree,
+    plan: Plan,
+    jobs: dict[Hashable, Job],
+    store: CellStore,
+    failures: dict[Job, Failure],
+) -> xr.Dataset | Failure | None:
+    if failed := [failures[job] for job in jobs.values() if job in failures]:
+        return failed[0]
+    try:
+        outcomes = {
+            label: Outcome(job, store.gathered(job.key, plan.replicas_of(job)))
+            for label, job in jobs.items()
+        }
+        return ANALYSES[name].judge(results, plan, outcomes)
+    except Exception as error:
+        return Failure.of(error)

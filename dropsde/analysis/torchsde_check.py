@@ -1,14 +1,18 @@
 """Does an independent integrator follow the same path?"""
 
-import numpy as np
+from dataclasses import dataclass
+
 import xarray as xr
 
-from dropsde.analysis.finding import finding, per_cell
-from dropsde.engines.batch import Batch
-from dropsde.engines.choice import engine_class, probing_engine
+from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell
+from dropsde.engines.choice import probing_engine
+from dropsde.registry import ENGINES
 from dropsde.results import NOISY
-from dropsde.runner.job import Job
-from dropsde.runner.plan import Plan, Task
+from dropsde.results.cells import Arrays
+from dropsde.runner.job import Job, Method, Simulate
+from dropsde.runner.plan import Plan
+from dropsde.runner.task import Task
+from dropsde.scenario.grid import Index
 
 STEPS = 50
 # Of a wide or costly model, fewer steps: the check should stay a small part of the run.
@@ -16,18 +20,44 @@ _SHARE_OF_RUN = 0.02
 TOLERANCE = {"float32": 1e-3, "float64": 1e-8}
 
 
-def torchsde_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
-    """The first steps of replica 0 of every OU flow, on its own engine and through torchsde.
+@dataclass(frozen=True)
+class BesideTorchsde(Method):
+    """Take the first Euler steps on the run's own engine, and again through torchsde.
 
-    The deviation is the distance between the two ends over the distance travelled.
+    The `deviation` is the distance between the two ends over the distance travelled.
     """
-    jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.is_ou_flow}
-    if not jobs:
-        return None
-    deviations: dict[Job, float] = {}
-    for task in plan.batched(dict.fromkeys(jobs.values(), (0,))):
-        deviations |= zip(task.jobs, _deviations(task), strict=True)
-    deviation = per_cell(plan.scenario, {at: deviations[job] for at, job in jobs.items()})
+
+    name = "beside torchsde"
+    most_replicas = 1
+
+    def run(self, task: Task, simulate: Simulate) -> Arrays:
+        steps = task.footprint.schedule.steps
+        steps = min(steps, STEPS, max(5, int(_SHARE_OF_RUN * steps)))
+        batch = task.batch(change=lambda cell: cell.with_dynamics(method="euler"))
+        start, ends = task.start(batch).weights, []
+        for engine in (probing_engine(batch.cell), ENGINES["torchsde"]):
+            state = task.start(batch)
+            engine(batch).advance(state, steps)
+            ends.append(state.weights.double())
+        # A path that hardly moves is compared on the scale of its rounding.
+        travelled = (ends[0] - start).norm(dim=-1) + 1e-3 * start.norm(dim=-1) + 1e-300
+        deviation = (ends[1] - ends[0]).norm(dim=-1) / travelled
+        return {"deviation": deviation.nan_to_num(float("inf"), float("inf")).cpu().numpy()}
+
+
+def experiments(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
+    return {
+        at: job.by(BesideTorchsde())
+        for at, job in plan.jobs[NOISY].items()
+        if job.cell.is_ou_flow
+        and not ENGINES["torchsde"].declines(job.cell.with_dynamics(method="euler"))
+    }
+
+
+def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
+    jobs = {at: each.job for at, each in outcomes.items()}
+    deviations = {at: each.arrays["deviation"][0] for at, each in outcomes.items()}
+    deviation = per_cell(plan.scenario, deviations)
     deviation = deviation.where(~results["diverged"].isel(replica=0, drop=True))
     if deviation.isnull().all():
         return None
@@ -48,19 +78,4 @@ def torchsde_check(results: xr.DataTree, plan: Plan) -> xr.Dataset | None:
     )
 
 
-def _deviations(task: Task) -> list[float]:
-    cells = [job.cell.with_dynamics(method="euler") for job in task.jobs]
-    cell, steps = cells[0], task.footprint.schedule.steps
-    steps = min(steps, STEPS, max(5, int(_SHARE_OF_RUN * steps)))
-    batch = Batch(cells, task.replicas, cell.device)
-    ends = []
-    for engine in (probing_engine(batch), engine_class("torchsde", cell, cell.device)(batch)):
-        state = batch.start()
-        engine.advance(state, steps)
-        ends.append(state.weights[:, 0].double())
-    start = batch.start().weights[:, 0]
-    # A path that hardly moves is compared on the scale of its rounding.
-    travelled = (ends[0] - start).norm(dim=-1) + 1e-3 * start.norm(dim=-1) + 1e-300
-    return np.nan_to_num(
-        ((ends[1] - ends[0]).norm(dim=-1) / travelled).cpu().numpy(), nan=np.inf
-    ).tolist()
+ANALYSIS = Analysis(judge, experiments)

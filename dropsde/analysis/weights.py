@@ -1,42 +1,53 @@
 """The weights that the results hold."""
 
+import math
+
 import numpy as np
 import xarray as xr
 
-from dropsde.models.base import Model
 from dropsde.results.statistics import final
+from dropsde.runner.task import Footprint
+from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.grid import Index
 
 
-def positions(runs: xr.Dataset) -> xr.DataArray | None:
-    """Flat weights, or their sketch, along `coordinate`. Padding counts as zero."""
-    if "weights" in runs:
-        flat = runs["weights"].stack(coordinate=("unit", "dim"), create_index=False)
-        flat = flat.drop_vars(["unit", "dim"])
-    elif "position" in runs:
-        flat = runs["position"].drop_vars("coordinate")
-    else:
+def positions(runs: xr.Dataset, scenario: Scenario) -> xr.DataArray | None:
+    """Return flat weights, or their sketch, along `coordinate`. Padding counts as zero."""
+    names = [cell.model.path_variable for cell in scenario.cells.values()]
+    if (name := next(filter(runs.__contains__, names), None)) is None:
         return None
+    own = [dim for dim in runs[name].dims if dim not in runs["loss"].dims]
+    flat = runs[name].drop_vars(own).stack(flat=own, create_index=False).rename(flat="coordinate")
     return flat.fillna(0).where(runs["loss"].notnull() & ~runs["diverged"])
 
 
-def final_positions(runs: xr.Dataset) -> xr.DataArray | None:
+def final_positions(runs: xr.Dataset, scenario: Scenario) -> xr.DataArray | None:
     # The last snapshot is picked first: all of them may be most of the memory in use.
-    return positions(runs.isel(snapshot=runs["time"].count("snapshot") - 1))
+    return positions(runs.isel(snapshot=runs["time"].count("snapshot") - 1), scenario)
 
 
 def length(vectors: xr.DataArray) -> xr.DataArray:
     return (vectors**2).sum("coordinate", skipna=False) ** 0.5
 
 
-def final_weights(runs: xr.Dataset, at: Index, model: Model) -> np.ndarray | None:
-    """One cell's last weights as (replica, parameter), if the results hold them whole."""
-    cell = runs.isel(dict(zip(runs["diverged"].dims, at, strict=False)))
-    if "dim" in model.extents and "weights" in cell:
-        units = final(cell["weights"]).values[:, : model.width, : model.extents["dim"]]
-        return units.reshape(len(units), -1)
-    if "parameter" in model.extents and "parameters" in cell:
-        return cell["parameters"].values[:, : model.size]
-    if model.extents.get("coordinate") == model.size and "position" in cell:
-        return final(cell["position"]).values[:, : model.size]
+def stored(runs: xr.Dataset, at: Index, name: str, footprint: Footprint) -> np.ndarray | None:
+    """Return one cell's last values of a variable, flat and without padding, by replica."""
+    dims = footprint.measurements[name].dims if name in footprint.measurements else ("",)
+    if name not in runs or not footprint.extents.keys() >= set(dims):
+        return None
+    values = runs[name].isel(dict(zip(runs["diverged"].dims, at, strict=False)))
+    values = final(values) if "snapshot" in values.dims else values
+    return values.isel({dim: slice(footprint.extents[dim]) for dim in dims}).values.reshape(
+        values.sizes["replica"], math.prod(footprint.extents[dim] for dim in dims)
+    )
+
+
+def final_weights(
+    runs: xr.Dataset, at: Index, cell: Cell, footprint: Footprint
+) -> np.ndarray | None:
+    """Return one cell's last weights as (replica, parameter), if the results hold them whole."""
+    for name in (cell.model.path_variable, "parameters"):
+        values = stored(runs, at, name, footprint)
+        if values is not None and values.shape[1] == footprint.parameters:
+            return values
     return None

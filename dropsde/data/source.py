@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache, wraps
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
 from dropsde.errors import InputError
+from dropsde.registry import READERS
 from dropsde.scenario.data import Data
 
 MAX_FILE_BYTES = 2**32
@@ -35,7 +35,7 @@ class DataSet:
 
 
 def load_data(settings: Data) -> Any:
-    return resolve_name(settings.reader)(settings)
+    return READERS[settings.kind](settings)
 
 
 def until_changed(read: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from dropsde.data.delimited import Delimited, simplified
 from dropsde.data.source import DataSet, existing, refuse_if_huge, until_changed
 from dropsde.errors import InputError
 from dropsde.scenario.data import Arrays, Column, Table
-from dropsde.scenario.objects import object_called
+from dropsde.scenario.objects import held_as
 
 Columns = tuple[Column, ...] | None
 
@@ -63,7 +63,10 @@ def load_table(settings: Table) -> Rows:
 
 
 def load_arrays(settings: Arrays) -> Rows:
-    return _checked(object_called(settings.x), object_called(settings.y), "data.x and data.y")
+    x, y = held_as(settings.x), held_as(settings.y)
+    if str(y) not in x.derived:
+        x.derived[str(y)] = _checked(x.value, y.value, "data.x and data.y")
+    return x.derived[str(y)]
 
 
 @until_changed

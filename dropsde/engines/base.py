@@ -1,28 +1,60 @@
 """The interface of an engine."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import ClassVar
 
 from dropsde.engines.batch import Batch, State
 from dropsde.scenario import Cell
+from dropsde.scenario.support import unimplemented
+from dropsde.simd.vector import padded
+
+# A block of noise should stay in the processor's cache. A large mask comes one step at a time.
+_BLOCK_VALUES, _BLOCK_VALUES_ON_A_GPU, _BLOCK_STEPS = 2**21, 2**25, 2**14
 
 
 class Engine(ABC):
+    # The settings that it implements, as `scenario.support` reads them.
+    implements: ClassVar[tuple[str, ...]]
     # Whether it makes per-example masks as it goes, so that no block has to hold them.
-    draws_own_masks = False
+    draws_own_masks: ClassVar[bool] = False
+    # Whether it steps the noise itself, so that a batch cannot give it another.
+    integrates_noise: ClassVar[bool] = False
+    # Whether it is compiled code that gives each thread whole paths.
+    is_fused: ClassVar[bool] = False
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
 
-    @staticmethod
-    def declines(cell: Cell) -> str | None:
-        """Why this engine cannot run `cell`, or None if it can."""
-        return None
+    @classmethod
+    def declines(cls, cell: Cell) -> str | None:
+        """Say why this engine cannot run `cell`, or return None if it can."""
+        key = unimplemented(cell, *cls.implements)
+        return key and f"it does not implement this {key}"
 
     @classmethod
     def fails_on(cls, cell: Cell, device: str) -> str | None:
-        """What a short trial on `device` shows to be wrong, for an engine that needs one."""
+        """Say what a short trial on `device` shows to be wrong, for an engine that needs one."""
         return None
 
-    @abstractmethod
     def advance(self, state: State, count: int) -> None:
-        """Move `state` on by `count` steps. How a run is cut into calls must not change it."""
+        """Move `state` on by `count` steps. How a run is cut into calls does not change it."""
+        last = state.step + count
+        while state.step < last:
+            until = min(last, state.step + self.longest_block, self.batch.next_switch(state.step))
+            self.advance_block(state, int(until) - state.step)
+
+    @abstractmethod
+    def advance_block(self, state: State, count: int) -> None:
+        """Take steps whose noise fits in memory, and during which no noise starts or stops."""
+
+    @cached_property
+    def longest_block(self) -> int:
+        batch, (cells, replicas) = self.batch, self.batch.shape
+        values = sum(
+            (1 if self.draws_own_masks else process.masks) * padded(process.width)
+            for process in batch.processes
+        )
+        per_step = replicas * (cells * values + (batch.cell.batch_size or 0)) or 1
+        room = _BLOCK_VALUES_ON_A_GPU if batch.replicas.device.type == "cuda" else _BLOCK_VALUES
+        return max(1, min(_BLOCK_STEPS, room // per_step))

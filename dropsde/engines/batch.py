@@ -1,5 +1,6 @@
 """The paths that advance together, and everything that drives their steps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,43 +8,72 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.models.base import build_model
 from dropsde.noise.minibatches import Minibatches
 from dropsde.noise.process import NoiseProcess
+from dropsde.objectives.base import build_objective
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.sites import Eta, Site
+from dropsde.optimizers.max_norm import MaxNorm
 from dropsde.scenario import Cell
 from dropsde.scenario.schedule import Schedule
 
 
 @dataclass
 class State:
-    """All that a run needs to go on."""
+    """All that a run needs to go on. Every tensor is (cell, replica, ...)."""
 
-    weights: Tensor  # (cell, replica, parameter)
-    eta: Tensor  # (cell, replica, unit): the noise of the step that starts here
+    weights: Tensor
+    # Each correlated noise at the step that starts here, by its site's name.
+    eta: Tensors
+    buffers: Tensors
+    optimizer: Tensors
     step: int = 0
+
+    def tensors(self) -> Tensors:
+        """Return every tensor under the name by which files store it."""
+        groups = {"eta": self.eta, "buffer": self.buffers, "optimizer": self.optimizer}
+        return {"_weights": self.weights} | {
+            stored_name(group, name): tensor
+            for group, tensors in groups.items()
+            for name, tensor in tensors.items()
+        }
+
+
+def stored_name(group: str, name: str) -> str:
+    # Checkpoints of format 1 call the noise on the units plain "_eta".
+    return f"_{group} {name}".replace("_eta noise at units", "_eta")
 
 
 @dataclass(frozen=True)
 class Block:
-    """The inputs of consecutive steps, with no trace of which noise made them."""
+    """The inputs of consecutive steps."""
 
-    eta: Tensor  # (cell, replica, step, example or 1, unit padded to whole vectors)
-    lookahead: int  # Heun's second stage reads eta this many steps on
+    # By site: (cell, replica, step, mask, value padded to whole vectors). Correlated noise has
+    # one more step, for a method that looks at the end of a step.
+    eta: list[Tensor]
+    active: list[bool]  # by site: whether its eta is not zero
+    variances: np.ndarray  # (cell): the factor of R in the objective
     step_sizes: np.ndarray  # (cell, step)
     rows: np.ndarray | None  # (replica, step, example), or None for the whole training set
     sizes: np.ndarray  # (step): how many of the rows count
 
+    @property
+    def lookahead(self) -> int:
+        """How many steps on the first site's noise at the end of a step is."""
+        return self.eta[0].shape[2] - len(self.sizes)
+
     def all_rows(self) -> np.ndarray:
-        """`rows`, with the whole training set spelled out once for all replicas and steps."""
-        return (
-            np.arange(self.sizes[0], dtype=np.int32)[None, None] if self.rows is None else self.rows
-        )
+        """Return `rows`, with the whole training set spelled out once for all paths and steps."""
+        if self.rows is None:
+            return np.arange(self.sizes[0], dtype=np.int32)[None, None]
+        return self.rows
 
 
 class Batch:
     """A grid of cells x replicas. The cells differ only in their noise levels and their speed.
 
-    `variances` adds each cell's variance * R to its loss, which makes the averaged baseline.
+    Two arguments make the averaged baseline: `variances` adds each cell's variance * R to its
+    loss, and `draws` averages the loss over that many independent draws of the noise.
     """
 
     def __init__(
@@ -52,41 +82,95 @@ class Batch:
         replicas: Sequence[int],
         device: str = "cpu",
         variances: Sequence[float] = (),
+        draws: int = 1,
+        schedule: Schedule | None = None,
     ) -> None:
-        self.cell = cell = cells[0]
+        self.cells, self.cell, self.draws = cells, cells[0], draws
         self.shape = len(cells), len(replicas)
-        self.model = model = build_model(cell, replicas, device)
-        self.schedule = schedule = Schedule.of(cell, model.examples)
-        noises = [each.noise for each in cells]
-        self.noise = NoiseProcess(
-            noises, schedule.dt, cell.seed, replicas, model.width, model.dtype, model.device
-        )
+        self.objective = objective = build_objective(self.cell, replicas, device)
+        self.model, self.replicas = objective.model, objective.replicas
+        self.schedule = schedule or Schedule.of(self.cell, objective.examples)
+        self.processes = [self._process(site) for site in objective.sites]
+        self.optimizer = self.cell.dynamics.make_optimizer()
+        if self.cell.max_norm:
+            self.optimizer = MaxNorm(self.optimizer, self.model.constrained)
         self.variances = np.array(variances or [0.0] * len(cells))
-        self.variance = model.tensor(variances)[:, None] if any(variances) else None
         self.speeds = np.array([each.dynamics.speed for each in cells])
-        self.masks_per_step = (schedule.examples_per_step or 1) if cell.noise_per_example else 1
+        self._windows = {
+            key: tuple(map(self.schedule.step_at, noise.window))
+            for key, noise in self.cell.noises.items()
+        }
+        examples, size = objective.examples, self.cell.batch_size
         self._minibatches = None
-        if model.examples and cell.batch_size and cell.batch_size < model.examples:
-            self._minibatches = Minibatches(cell.seed, replicas, model.examples, cell.batch_size)
+        if examples and size and size < examples:
+            self._minibatches = Minibatches(self.cell.seed, replicas, examples, size)
 
     def start(self) -> State:
+        """Return the initial weights, and noise from its stationary law."""
         weights = self.model.initial_weights().expand(self.shape[0], -1, -1)
-        return State(weights.clone(memory_format=torch.contiguous_format), self.noise.start())
+        weights, step = (
+            weights.clone(memory_format=torch.contiguous_format),
+            self.schedule.first_step,
+        )
+        sites = zip(self.objective.sites, self.processes, strict=True)
+        eta = {site.name: process.draw(step) for site, process in sites if process.correlated}
+        buffers = self.objective.initial_buffers(self.shape[0])
+        return State(weights, eta, buffers, self.optimizer.init(weights), step)
 
-    def take(self, state: State, count: int, per_example: bool = True) -> Block:
-        """The next `count` steps. This moves the state's noise and step, but not its weights."""
+    def next_switch(self, step: int) -> float:
+        """Return the next step at which a noise starts or stops, or infinity."""
+        edges = (edge for window in self._windows.values() for edge in window)
+        return min((edge for edge in edges if edge > step), default=math.inf)
+
+    def take(self, state: State, count: int, masks: int | None = None) -> Block:
+        """Return the next `count` steps, and move the state's noise and step past them."""
         first, schedule = state.step, self.schedule
-        masks = self.masks_per_step if per_example else 1
-        eta, state.eta = self.noise.block(state.eta, first, count, masks)
+        eta, active = [], []
+        for site, process in zip(self.objective.sites, self.processes, strict=True):
+            eta.append(process.block(state.eta.get(site.name), first, count, masks))
+            active.append(process.law != "zero" and self._acts(site.key, first))
+            if not self._acts(site.key, first):
+                eta[-1].zero_()
         state.step += count
         steps = np.arange(first, state.step)
         decay = schedule.decay_factor ** (steps // schedule.decay_every)
-        warmth = np.minimum(1, (steps + 1) / schedule.warmup_steps)
-        step_sizes = np.outer(self.speeds * schedule.dt, decay * warmth)
-        rows, sizes = None, np.full(count, self.model.examples or 0)
-        if self._minibatches:
-            rows, sizes = (
-                self._minibatches.rows(first, count),
-                self._minibatches.sizes(first, count),
-            )
-        return Block(eta, int(self.noise.correlated), step_sizes, rows, sizes)
+        warmup = np.minimum(1, (steps + 1) / schedule.warmup_steps)
+        step_sizes = np.outer(self.speeds * schedule.dt, decay * warmup)
+        rows, sizes = None, np.full(count, self.objective.examples or 0)
+        if minibatches := self._minibatches:
+            rows, sizes = minibatches.rows(first, count), minibatches.sizes(first, count)
+        variances = self.variances * self._acts("noise", first)
+        return Block(eta, active, variances, step_sizes, rows, sizes)
+
+    def noise_at(self, state: State) -> Eta:
+        """Return the noise of the step that starts at `state`, for the whole training set.
+
+        Where that has no mask for each of its examples, the step's first mask stands for all.
+        """
+        eta: list[Tensor | None] = []
+        for site, process in zip(self.objective.sites, self.processes, strict=True):
+            if process.law == "zero" or self.draws > 1 or not self._acts(site.key, state.step):
+                eta.append(None)
+            elif not process.correlated:
+                eta.append(process.draw(state.step, masks=1))
+            else:
+                covers_all = process.masks == self.objective.examples
+                eta.append(state.eta[site.name][:, :, : None if covers_all else 1])
+        return eta
+
+    def _acts(self, key: str, step: int) -> bool:
+        return self._windows[key][0] <= step < self._windows[key][1]
+
+    def _process(self, site: Site) -> NoiseProcess:
+        noises, schedule = [each.noises[site.key] for each in self.cells], self.schedule
+        masks = self.draws * masks_of(site, self.objective.examples, schedule)
+        return NoiseProcess(
+            noises, schedule.dt, self.replicas, site.place.width, masks, site.number
+        )
+
+
+def masks_of(site: Site, examples: int | None, schedule: Schedule) -> int:
+    """Return how many masks a site has at each step."""
+    if not site.per_example:
+        return 1
+    return (examples if site.follows_examples else schedule.examples_per_step) or 1

@@ -1,25 +1,15 @@
 """Which engine and device run a cell, and why."""
 
 from dataclasses import dataclass
-from pkgutil import resolve_name
 
 import torch
 
 from dropsde.engines.base import Engine
-from dropsde.engines.batch import Batch
 from dropsde.errors import ScenarioError
+from dropsde.registry import ENGINES, KERNELS
 from dropsde.scenario import Cell
 
-# Named, not imported: each brings a compiler or a library that most runs do not need.
-_GENERAL = {
-    "torch": "dropsde.engines.torch_engine:TorchEngine",
-    "torchsde": "dropsde.engines.torchsde_engine:TorchsdeEngine",
-}
-_FUSED = {
-    ("student_teacher", "cpu"): "dropsde.engines.fused_student_teacher:FusedStudentTeacher",
-    ("matrix_completion", "cpu"): "dropsde.engines.fused_completion:FusedCompletion",
-    ("student_teacher", "cuda"): "dropsde.engines.fused_triton:FusedTriton",
-}
+FUSED, GENERAL = "fused", "torch"
 
 
 @dataclass(frozen=True)
@@ -33,17 +23,27 @@ class Choice:
 
 
 def engine_class(engine: str, cell: Cell, device: str) -> type[Engine]:
-    if engine == "fused":
-        return resolve_name(_FUSED[cell.model.kind, torch.device(device).type])
-    return resolve_name(_GENERAL[engine])
+    if engine == FUSED:
+        return KERNELS[torch.device(device).type][cell.model.kind]
+    return ENGINES[engine]
 
 
-def probing_engine(batch: Batch) -> Engine:
-    """The batch's own engine, or torch in place of one that draws its noise itself."""
-    cell = batch.cell
-    own = engine_class(cell.engine, cell, cell.device)
-    draws_noise = cell.engine == "torchsde" or (own.draws_own_masks and cell.noise_per_example)
-    return (engine_class("torch", cell, cell.device) if draws_noise else own)(batch)
+def engine_of(cell: Cell) -> type[Engine]:
+    """Return the engine of a cell that names its engine and its device outright."""
+    return engine_class(cell.engine, cell, cell.device)
+
+
+def probing_engine(cell: Cell) -> type[Engine]:
+    """Return the cell's own engine, or the general one in place of one that draws its noise."""
+    own = engine_of(cell)
+    draws_noise = own.integrates_noise or (own.draws_own_masks and cell.per_example(cell.noise))
+    return ENGINES[GENERAL] if draws_noise else own
+
+
+def placed(cell: Cell) -> Cell:
+    """Return the cell with its engine and its device named outright."""
+    choice = choose(cell)
+    return cell.but(engine=choice.engine, device=choice.device)
 
 
 def choose(cell: Cell) -> Choice:
@@ -56,21 +56,23 @@ def choose(cell: Cell) -> Choice:
         return Choice(cell.engine, devices[objections.index(None)], "as asked")
     passed_over: list[str] = []
     for device in devices:
-        if not (objection := _objection("fused", cell, device)):
-            return Choice("fused", device, "; ".join(passed_over) or "the fastest for this model")
+        if not (objection := _objection(FUSED, cell, device)):
+            return Choice(FUSED, device, "; ".join(passed_over) or "the fastest for this model")
         passed_over.append(objection)
-    return Choice("torch", devices[0], f"not fused, because {passed_over[0]}")
+    if objection := _objection(GENERAL, cell, devices[0]):
+        raise ScenarioError(f"none can run this. Even for {GENERAL}, {objection}.", "engine")
+    return Choice(GENERAL, devices[0], f"not fused, because {passed_over[0]}")
 
 
 def _objection(engine: str, cell: Cell, device: str) -> str | None:
-    if engine == "fused" and (cell.model.kind, torch.device(device).type) not in _FUSED:
+    if engine == FUSED and cell.model.kind not in KERNELS[torch.device(device).type]:
         return f"{cell.model.kind} has no fused kernel on {device}"
     candidate = engine_class(engine, cell, device)
     return candidate.declines(cell) or candidate.fails_on(cell, device)
 
 
 def _devices(cell: Cell) -> list[str]:
-    """The devices to consider, fastest first."""
+    """List the devices to consider, fastest first."""
     if cell.device == "cpu":
         return ["cpu"]
     available = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -7,23 +7,25 @@ from torch import Tensor
 
 
 class Replay:
-    """`function` of some tensors, recorded once. It may change only the first of them."""
+    """A function of two lists of tensors, recorded once. It may change only the first list's."""
 
-    def __init__(self, function: Callable[..., None], like: Sequence[Tensor | None]) -> None:
-        self._inputs = [None if each is None else each.clone() for each in like]
-        assert like[0] is not None
-        self._replay = capture(lambda: function(*self._inputs), like[0].device)
+    def __init__(
+        self,
+        function: Callable[..., None],
+        changed: Sequence[Tensor],
+        given: Sequence[Tensor | None],
+    ) -> None:
+        self._changed = [each.clone() for each in changed]
+        self._given = [None if each is None else each.clone() for each in given]
+        self._replay = capture(lambda: function(self._changed, self._given), changed[0].device)
 
-    def __call__(self, *inputs: Tensor | None) -> None:
-        pairs = [
-            (own, given)
-            for own, given in zip(self._inputs, inputs, strict=True)
-            if own is not None and given is not None
-        ]
-        for own, given in pairs:
-            own.copy_(given)
+    def __call__(self, changed: Sequence[Tensor], given: Sequence[Tensor | None]) -> None:
+        for own, new in zip([*self._changed, *self._given], [*changed, *given], strict=True):
+            if own is not None and new is not None:
+                own.copy_(new)
         self._replay()
-        pairs[0][1].copy_(pairs[0][0])
+        for own, theirs in zip(self._changed, changed, strict=True):
+            theirs.copy_(own)
 
 
 def capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:

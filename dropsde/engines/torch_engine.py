@@ -1,6 +1,7 @@
-"""The general engine: any model, any noise, any device."""
+"""The general engine: any objective, any optimizer, any device."""
 
 import warnings
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,75 +10,124 @@ from torch import Tensor
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
 from dropsde.engines.graphs import Replay
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.sites import Eta
+from dropsde.scenario import support
 
 GRAPH_STEPS = 16
 _GRAPH_MAX_PARAMETERS = 100_000
 
 
 class TorchEngine(Engine):
-    """Euler (order 1) or Heun (order 2, where the noise is smooth), one tensor step at a time."""
+    # The optimizer declares the keys of `dynamics` that it reads.
+    implements = (
+        support.ANY_PROBLEM,
+        support.ANY_PLACE,
+        support.WINDOW,
+        "noise.per criterion.* extra_noise.* dynamics.*",
+    )
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        small = batch.model.size <= _GRAPH_MAX_PARAMETERS
-        # A user's code may do anything, such as wait for the device, that a graph cannot record.
-        self.uses_graphs = (
-            small and batch.model.device.type == "cuda" and batch.cell.model.kind != "custom"
-        )
-        self._replay: Replay | None = None
+        model = batch.model
+        on_gpu = batch.replicas.device.type == "cuda"
+        self.uses_graphs = on_gpu and model.is_replayable and model.size <= _GRAPH_MAX_PARAMETERS
+        # By which inputs are present, since a noise may start or stop during the run.
+        self._replays: dict[tuple[bool, ...], Replay] = {}
 
     @torch.no_grad()
-    def advance(self, state: State, count: int) -> None:
-        model = self.batch.model
-        block = self.batch.take(state, count)
-        step_sizes = model.tensor(block.step_sizes)[:, None, :, None]
-        rows = (
-            None if block.rows is None else torch.as_tensor(block.rows, device=model.device).long()
-        )
-        whole = [self.batch.schedule.examples_per_step or 0] * GRAPH_STEPS
+    def advance_block(self, state: State, count: int) -> None:
+        batch, replicas = self.batch, self.batch.replicas
+        block = batch.take(state, count)
+        step_sizes = replicas.tensor(block.step_sizes)[:, None, :, None]
+        variance = replicas.tensor(block.variances)[:, None] if block.variances.any() else None
+        rows = block.rows
+        rows = None if rows is None else torch.as_tensor(rows, device=replicas.device).long()
+        changed = [state.weights, *state.buffers.values(), *state.optimizer.values()]
         for first in range(0, count, GRAPH_STEPS):
             span = slice(first, first + GRAPH_STEPS)
-            sizes = block.sizes[span].tolist()
-            eta = block.eta[:, :, first : span.stop + block.lookahead, :, : model.width]
-            inputs = (
-                state.weights,
-                eta,
+            eta = [
+                path[:, :, first : span.stop + each.correlated, :, : each.width] if on else None
+                for path, on, each in zip(block.eta, block.active, batch.processes, strict=True)
+            ]
+            given = [
                 step_sizes[:, :, span],
                 None if rows is None else rows[:, span],
-            )
-            steps = partial(self._steps, sizes, block.lookahead)
-            if self.uses_graphs and sizes == whole and not self._replay:
-                try:
-                    self._replay = Replay(steps, inputs)
-                except torch.OutOfMemoryError:
-                    raise
-                except RuntimeError as error:
-                    self.uses_graphs = False
-                    warnings.warn(f"Running without CUDA graphs: {error}", stacklevel=1)
-            (self._replay if self._replay and sizes == whole else steps)(*inputs)
+                variance,
+                *eta,
+            ]
+            sizes = block.sizes[span].tolist()
+            steps = partial(self._steps, sizes, list(state.buffers), list(state.optimizer))
+            if self.uses_graphs and sizes == [batch.schedule.examples_per_step or 0] * GRAPH_STEPS:
+                steps = self._replay_of(steps, changed, given) or steps
+            steps(changed, given)
+
+    def _replay_of(self, steps: partial, changed: list[Tensor], given: list) -> Replay | None:
+        present = tuple(each is not None for each in given)
+        if present not in self._replays:
+            try:
+                self._replays[present] = Replay(steps, changed, given)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self.uses_graphs = False
+                warnings.warn(f"Running without CUDA graphs: {error}", stacklevel=1)
+        return self._replays.get(present)
 
     def _steps(
         self,
         sizes: list[int],
-        lookahead: int,
-        weights: Tensor,
-        eta: Tensor,
-        step_sizes: Tensor,
-        all_rows: Tensor | None,
+        buffer_names: list[str],
+        state_names: list[str],
+        changed: list[Tensor],
+        given: list,
     ) -> None:
-        batch, model = self.batch, self.batch.model
+        """Take a step for each size. All tensors come in two flat lists, as a replay needs."""
+        (weights, *rest), (step_sizes, all_rows, variance, *eta) = changed, given
+        buffers = dict(zip(buffer_names, rest, strict=False))
+        state = dict(zip(state_names, rest[len(buffers) :], strict=True))
         for step, size in enumerate(sizes):
-            masks, step_size = eta[..., : max(size, 1), :], step_sizes[:, :, step]
             rows = None if all_rows is None else all_rows[:, step, :size]
-            if batch.cell.uses_heun:
-                slope = model.gradient(weights, masks[:, :, step], rows, batch.variance)
-                ahead = weights - step_size * slope
-                slope = slope + model.gradient(
-                    ahead, masks[:, :, step + lookahead], rows, batch.variance
-                )
-                weights.addcmul_(step_size, slope, value=-0.5)
-            else:
-                model.descend(weights, step_size, masks[:, :, step], rows, batch.variance)
-            if limit := batch.cell.max_norm:
-                for vectors in model.constrained(weights):
-                    vectors *= limit / vectors.norm(dim=-1, keepdim=True).clamp_min(limit)
+            gradient = StepGradient(self.batch, eta, step, rows, variance, buffers)
+            self.batch.optimizer.step(weights, state, gradient, step_sizes[:, :, step])
+
+
+@dataclass
+class StepGradient:
+    """The gradient at one step of a block of noise, as an optimizer gets it."""
+
+    batch: Batch
+    paths: Eta
+    step: int
+    rows: Tensor | None
+    variance: Tensor | None
+    buffers: Tensors | None
+
+    def __call__(self, weights: Tensor, at_end: bool = False) -> Tensor:
+        total, *others = (
+            self.batch.objective.gradient(weights, *self._conditions(at_end, draw))
+            for draw in range(self.batch.draws)
+        )
+        return sum(others, total) / self.batch.draws if others else total
+
+    def descend(self, weights: Tensor, step_size: Tensor) -> None:
+        if self.batch.draws > 1:
+            weights.addcmul_(step_size, self(weights), value=-1)
+        else:
+            self.batch.objective.descend(weights, step_size, *self._conditions(False, 0))
+
+    def _conditions(self, at_end: bool, draw: int) -> tuple:
+        batch, rows, eta = self.batch, self.rows, []
+        for path, site, each in zip(
+            self.paths, batch.objective.sites, batch.processes, strict=True
+        ):
+            if path is not None:
+                masks = each.masks // batch.draws
+                path = path[:, :, self.step + (at_end and each.correlated), draw * masks :]
+                if rows is not None and site.follows_examples:
+                    path = path[:, torch.arange(len(rows), device=rows.device)[:, None], rows]
+                path = path[:, :, : masks if rows is None else min(masks, rows.shape[1])]
+            eta.append(path)
+        # Running statistics see each batch once, however often its gradient is asked for.
+        buffers, self.buffers = self.buffers, None
+        return eta, rows, self.variance, buffers

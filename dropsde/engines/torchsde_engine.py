@@ -9,8 +9,9 @@ from torch import Tensor
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
-from dropsde.engines.sde import DropoutSDE
-from dropsde.scenario import Cell
+from dropsde.engines.sde import DropoutSDE, joined
+from dropsde.objectives.base import build_objective
+from dropsde.scenario import Cell, support
 
 
 class TorchsdeEngine(Engine):
@@ -21,27 +22,40 @@ class TorchsdeEngine(Engine):
     stalling the clock, or placing an output between two steps.
     """
 
+    implements = (
+        support.ANY_PROBLEM,
+        support.ANY_PLACE,
+        support.PLAIN_STEPS,
+        "noise.per=batch criterion.* dynamics.weight_decay",
+    )
+    integrates_noise = True
+
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        leak, kick, _ = batch.model.tensor(batch.noise.transition)
-        sde = DropoutSDE(batch, batch.model.tensor(batch.speeds * batch.schedule.dt), leak, kick)
+        tensor = batch.replicas.tensor
+        leak, kick, _ = tensor(batch.processes[0].transition)
+        sde = DropoutSDE(batch, tensor(batch.speeds * batch.schedule.dt), leak, kick)
         self._split = sde.split
         # Without `g`, which torchsde would call once and which holds parameters x units values.
         self._sde = SimpleNamespace(
             noise_type=sde.noise_type, sde_type=sde.sde_type, f=sde.f, g_prod=sde.g_prod
         )
 
-    @staticmethod
-    def declines(cell: Cell) -> str | None:
-        if cell.is_ou_flow and not cell.uses_heun:
-            return None
-        return "it integrates only Euler flow under OU noise"
+    @classmethod
+    def declines(cls, cell: Cell) -> str | None:
+        if cell.uses_heun or not cell.is_ou_flow:
+            return "it integrates only Euler flow under OU noise"
+        if objection := super().declines(cell):
+            return objection
+        objective = build_objective(cell, [0])
+        if any(site.per_example for site in objective.sites):
+            return "it does not implement noise for each example"
+        return "it cannot update buffers" if objective.model.initial_buffers() else None
 
     @torch.no_grad()
-    def advance(self, state: State, count: int) -> None:
-        batch = self.batch
-        normals = batch.noise.normals(state.step + 1, count)
-        start = torch.cat([state.weights, state.eta], dim=-1).flatten(0, 1)
+    def advance_block(self, state: State, count: int) -> None:
+        batch, start = self.batch, joined(state)
+        normals = torch.cat([each.normals(state.step + 1, count) for each in batch.processes], -1)
         # On the CPU, or every comparison of times would wait for the device.
         times = torch.tensor([0, count], dtype=torch.float64)
         brownian = _StreamIncrements(normals, batch.shape[0])
@@ -49,7 +63,9 @@ class TorchsdeEngine(Engine):
         with torch.random.fork_rng([start.device] if start.is_cuda else []):
             end = torchsde.sdeint(self._sde, start, times, brownian, method="euler", dt=1.0)[-1]
         weights, eta = self._split(end.unflatten(0, batch.shape))
-        state.weights, state.eta = weights.contiguous(), eta.contiguous()
+        parts = eta[:, :, None].split([each.width for each in batch.processes], dim=-1)
+        for own, new in zip([state.weights, *state.eta.values()], [weights, *parts], strict=True):
+            own.copy_(new)
         state.step += count
 
 

@@ -1,1 +1,1 @@
-"""The models: each predicts sum_j (1 + eta_j) * unit_j(w, x) under squared loss."""
+"""One home for each family of models: its settings, objective, kernels, probe and figures."""

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dropsde.errors import InputError
+from dropsde.errors import InputError, ScenarioError
 from dropsde.noise.process import NoiseProcess
+from dropsde.noise.stream import Replicas
 from dropsde.scenario.explain import explained
 from dropsde.scenario.noise import Noise
 
@@ -30,6 +31,11 @@ class NoiseLayer(nn.Module):
         super().__init__()
         with explained():
             self.noise: Any = Noise.read({"kind": kind, **settings})
+        for key in settings.keys() & self.noise.placement.keys() - {"per"}:
+            raise ScenarioError("is a key of scenarios, which a layer does not take.", key)
+        if self.noise.correlated and self.noise.per == "example":
+            problem = "a layer's correlated noise has one value per unit. Use per='batch'."
+            raise ScenarioError(problem, "per")
         self.dim = dim
         self.seed = None if seed is None else seed % 2**63
         self.step = 0
@@ -46,7 +52,8 @@ class NoiseLayer(nn.Module):
         width = inputs.numel() if per_entry else inputs.shape[self.dim]
         # Half precision would round slow noise to a standstill.
         dtype = torch.promote_types(inputs.dtype, torch.float32)
-        process = NoiseProcess([self.noise], 1, self.seed, [0], width, dtype, inputs.device)
+        replica = Replicas(self.seed, [0], dtype, inputs.device)
+        process = NoiseProcess([self.noise], 1, replica, width)
         # Activation checkpointing calls again during the backward pass, and needs the same mask.
         repeats = torch._C._current_graph_task_id() != -1 and self.step > 0
         if repeats:
@@ -57,9 +64,8 @@ class NoiseLayer(nn.Module):
                     f"This layer follows {len(self.eta)} units, not {width}. Use a layer for each "
                     "place."
                 )
-            eta = process.block(self.eta.to(inputs.device, dtype).view(1, 1, -1), self.step - 1, 1)[
-                1
-            ]
+            eta = self.eta.to(inputs.device, dtype, copy=True).view(1, 1, 1, -1)
+            process.block(eta, self.step - 1, 1)
         else:
             eta = process.draw(self.step)
         self.step += not repeats

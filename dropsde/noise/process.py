@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dropsde.noise.philox import tensor_normals, tensor_words
-from dropsde.noise.stream import Purpose
+from dropsde.noise.stream import Purpose, Replicas, at_site
 from dropsde.noise.transition import CHUNK, MaskSource, coefficients, fill_paths, tensor_step
 from dropsde.scenario.noise import Noise
 from dropsde.simd.kernel import aligned, share_out
@@ -17,75 +17,72 @@ from dropsde.simd.vector import padded
 
 
 class NoiseProcess:
-    """The noise of several cells with one law. Within a replica, they share their random numbers.
+    """The noise of several cells at one site. Within a replica, they share their random numbers.
 
-    It keeps no position: the caller holds eta and the step, which is all that a restart needs.
+    Each step has `masks` independent masks of `width` values, and eta is (cell, replica, mask,
+    unit). The process keeps no position: the caller holds eta and the step.
     """
 
     def __init__(
         self,
         noises: Sequence[Noise],
         dt: float,
-        seed: int,
-        replicas: Sequence[int],
+        replicas: Replicas,
         width: int,
-        dtype: torch.dtype,
-        device: torch.device,
+        masks: int = 1,
+        site: int = 0,
     ) -> None:
         self.correlated = noises[0].correlated
-        self.width = width
+        self.law = noises[0].law
+        self.width, self.masks = width, masks
         # Set by an engine that has checked such a kernel on its device.
         self.device_kernel: Callable[..., None] | None = None
-        self._law = noises[0].law
-        self._seed = seed
-        self._replicas = np.array(replicas, np.int64)
+        numbers = np.array(replicas.numbers, np.int64)
+        self._address = replicas.seed, at_site(Purpose.NOISE, site), numbers
         self._shape = len(noises), len(replicas)
-        self._like = torch.empty(0, dtype=dtype, device=device)
-        self._buffer = self._like
+        self._buffer = self._like = replicas.tensor([])
         # Coefficients as (coefficient, cell), for one step and for an independent draw.
         self.transition = np.array([coefficients(noise, dt) for noise in noises], float).T.copy()
         self._fresh = np.array([coefficients(noise, math.inf) for noise in noises], float).T.copy()
 
-    def start(self) -> Tensor:
-        """eta at step 0 as (cell, replica, unit), from the stationary law."""
-        return self.draw(0)
+    def draw(self, step: int = 0, masks: int | None = None) -> Tensor:
+        """Return the independent draw from the stationary law that belongs to a step."""
+        path = self._like.new_zeros((*self._shape, 1, masks or self.masks, padded(self.width)))
+        self._fill(path.flatten(3), step, correlated=False)
+        return path[:, :, 0, :, : self.width].contiguous()
 
-    def block(self, eta: Tensor, step: int, count: int, examples: int = 1) -> tuple[Tensor, Tensor]:
-        """The noise of `count` steps from `eta` at `step`, and eta at the step after them.
+    def block(self, eta: Tensor | None, step: int, count: int, masks: int | None = None) -> Tensor:
+        """Return the noise of `count` steps from `step`, which is valid until the next call.
 
-        The block is (cell, replica, step, example, unit), with units padded to whole vectors, and
-        is valid until the next call. Correlated noise has the step after as an extra entry.
+        It is (cell, replica, step, mask, unit), with units padded to whole vectors. Correlated
+        noise goes on from `eta`, has the step after the block as an extra entry, and leaves that
+        entry in `eta`. Fresh noise needs no `eta`.
         """
-        shape = (*self._shape, count + self.correlated, examples * padded(self.width))
+        shape = (*self._shape, count + self.correlated, masks or self.masks, padded(self.width))
         if self._buffer.numel() < math.prod(shape):
             self._buffer = self._like.new_zeros(math.prod(shape))
         path = self._buffer[: math.prod(shape)].view(shape)
-        if self.correlated:
+        if eta is not None:
             path[:, :, 0] = pad(eta, (0, padded(self.width) - self.width))
-        self._fill(path, step, self.correlated)
-        after = path[:, :, -1, : self.width].clone() if self.correlated else self.draw(step + count)
-        return path.unflatten(-1, (examples, -1)), after
+        self._fill(path.flatten(3), step, self.correlated)
+        if eta is not None:
+            eta.copy_(path[:, :, -1, :, : self.width])
+        return path
 
     def mask_source(self) -> MaskSource:
-        return MaskSource(self._law == "gaussian", self._fresh, self._seed, self._replicas)
+        return MaskSource(self.law == "gaussian", self._fresh, *self._address)
 
     def normals(self, step: int, count: int) -> Tensor:
-        """The standard normals (replica, step, unit) behind Gaussian noise at those steps."""
+        """Return the standard normals (replica, step, unit) behind Gaussian noise's first mask."""
         words = self._words(step, count, self.width)
         return tensor_normals(words, self._like.dtype)[..., : self.width]
 
-    def draw(self, step: int) -> Tensor:
-        """The independent, stationary draw (cell, replica, unit) at a step."""
-        path = self._like.new_zeros((*self._shape, 1, padded(self.width)))
-        self._fill(path, step, correlated=False)
-        return path[:, :, 0, : self.width].clone()
-
     def _fill(self, path: Tensor, step: int, correlated: bool) -> None:
-        table, gaussian = self.transition if correlated else self._fresh, self._law == "gaussian"
-        if self._law == "zero":
+        table, gaussian = self.transition if correlated else self._fresh, self.law == "gaussian"
+        if self.law == "zero":
             return
         if self.device_kernel:
-            self.device_kernel(path, gaussian, correlated, table, self._seed, self._replicas, step)
+            self.device_kernel(path, gaussian, correlated, table, *self._address, step)
         else:
             (self._fill_on_cpu if path.is_cpu else self._fill_with_tensors)(
                 path, step, correlated, table
@@ -98,9 +95,9 @@ class NoiseProcess:
 
         def fill(start: int, stop: int) -> None:
             scratch = aligned((CHUNK,), np.int32), aligned((CHUNK,), values.dtype)
-            law = self._law == "gaussian", correlated, table
+            law = self.law == "gaussian", correlated, table
             share = start * indivisible, stop * indivisible
-            fill_paths(values, *law, self._seed, self._replicas, step, *scratch, *share)
+            fill_paths(values, *law, *self._address, step, *scratch, *share)
 
         shares = replicas * steps // indivisible
         # Waking a thread costs more than a small draw.
@@ -112,7 +109,7 @@ class NoiseProcess:
     def _fill_with_tensors(
         self, path: Tensor, step: int, correlated: bool, table: np.ndarray
     ) -> None:
-        gaussian = self._law == "gaussian"
+        gaussian = self.law == "gaussian"
         words = self._words(step, path.shape[2], path.shape[3])
         draws = (tensor_normals(words, path.dtype) if gaussian else words)[..., : path.shape[3]]
         per_cell = torch.as_tensor(table, device=path.device)[:, :, None, None]
@@ -123,6 +120,7 @@ class NoiseProcess:
             path[:, :, k] = tensor_step(gaussian, path[:, :, k - 1], draws[:, k], per_cell)
 
     def _words(self, step: int, count: int, size: int) -> Tensor:
-        replicas = torch.as_tensor(self._replicas, device=self._like.device)
+        seed, purpose, numbers = self._address
+        replicas = torch.as_tensor(numbers, device=self._like.device)
         steps = torch.arange(step, step + count, device=self._like.device)
-        return tensor_words(self._seed, int(Purpose.NOISE), replicas, steps, size)
+        return tensor_words(seed, purpose, replicas, steps, size)

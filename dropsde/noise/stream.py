@@ -1,10 +1,14 @@
-"""Random numbers as a function of (seed, purpose, replica, step) and of nothing else."""
+"""Random numbers as a function of (seed, purpose, site, replica, step) and of nothing else."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from dropsde.noise.philox import fill_words, in_groups, words_to_normals
 from dropsde.simd.kernel import kernel
@@ -22,6 +26,16 @@ class Purpose(IntEnum):
     LABELS = 6
     SPLIT = 7
     SKETCH = 8
+    SIGNS = 9
+
+
+# A site's number goes into the counter above the purpose and the step's high bits.
+SITES = 2**15
+
+
+def at_site(purpose: Purpose, site: int) -> int:
+    """Return the part of Philox's counter that sets one site's numbers apart from another's."""
+    return int(purpose) + (site << 16)
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,7 @@ class Stream:
     seed: int
     purpose: Purpose
     replica: int = 0
+    site: int = 0
 
     def normal(self, *shape: int, step: int = 0) -> np.ndarray:
         count = math.prod(shape)
@@ -52,8 +67,31 @@ class Stream:
 
     def _words(self, count: int, step: int) -> np.ndarray:
         words = np.empty(in_groups(count), np.int32)
-        _fill(words, self.seed, int(self.purpose), self.replica, step)
+        _fill(words, self.seed, at_site(self.purpose, self.site), self.replica, step)
         return words
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The replicas that are computed together: their random streams, precision and device."""
+
+    seed: int
+    numbers: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=self.dtype, device=self.device)
+
+    def streams(self, purpose: Purpose, site: int = 0) -> list[Stream]:
+        return [Stream(self.seed, purpose, number, site) for number in self.numbers]
+
+    def draw(self, purpose: Purpose, sample: Callable[[Stream], np.ndarray]) -> Tensor:
+        """Call `sample` with each replica's stream, and stack the results."""
+        return torch.stack([self.tensor(sample(stream)) for stream in self.streams(purpose)])
 
 
 @kernel

@@ -13,20 +13,21 @@ import torch
 from torch import Tensor
 
 from dropsde.noise.philox import GROUP, fill_words, in_groups, words_to_normals
-from dropsde.noise.stream import Purpose
 from dropsde.scenario.noise import Noise
 from dropsde.simd.kernel import inline, kernel
 from dropsde.simd.vector import LANES, full, load, prefetch, store, where
 
 # Random numbers are made this many at a time and handed to every cell while still in cache.
 CHUNK = 32 * GROUP
-_NOISE = int(Purpose.NOISE)
 
 
 def coefficients(noise: Noise, dt: float) -> tuple[float, float, float]:
-    """Gaussian: (1 - rho, kick, 0). Two-point: the words below which a unit is dropped and
-    below which it is redrawn, and the value of a unit that is kept."""
-    renewal = -math.expm1(-noise.decay_rate * dt)
+    """Return the three numbers that define a step of length `dt`, which may be infinite.
+
+    For Gaussian noise they are 1 - rho, the kick and 0. For two-point noise they are the words
+    below which a unit is dropped and below which it is redrawn, and the value of a kept unit.
+    """
+    renewal = 1.0 if math.isinf(dt) else -math.expm1(-noise.decay_rate * dt)
     if noise.law == "gaussian":
         return renewal, math.sqrt(noise.variance * renewal * (2 - renewal)), 0.0
     dropped = noise.variance / (1 + noise.variance)
@@ -54,6 +55,7 @@ def fill_paths(
     correlated: bool,
     table: np.ndarray,
     seed: int,
+    purpose: int,
     replicas: np.ndarray,
     first_step: int,
     words: np.ndarray,
@@ -73,7 +75,7 @@ def fill_paths(
         for first in range(0, size, CHUNK):
             count = min(CHUNK, size - first)
             drawn = words[: in_groups(count)]
-            fill_words(drawn, seed, _NOISE, replicas[replica], first_step + step, first)
+            fill_words(drawn, seed, purpose, replicas[replica], first_step + step, first)
             if gaussian:
                 words_to_normals(drawn, normals)
             for cell in range(cells):
@@ -94,12 +96,13 @@ class MaskSource(NamedTuple):
     gaussian: bool
     table: np.ndarray
     seed: int
+    purpose: int
     replicas: np.ndarray
 
 
 @inline
 def draw_for_step(source: MaskSource, replica: int, step: int, words: Any, normals: Any) -> None:
-    fill_words(words, source.seed, _NOISE, source.replicas[replica], step, 0)
+    fill_words(words, source.seed, source.purpose, source.replicas[replica], step, 0)
     if source.gaussian:
         words_to_normals(words, normals)
 

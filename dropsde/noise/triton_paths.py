@@ -6,8 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dropsde.noise.stream import Purpose
-
 _BLOCK = 128
 
 
@@ -17,14 +15,13 @@ def fill_paths(
     correlated: bool,
     table: np.ndarray,
     seed: int,
+    purpose: int,
     replicas: np.ndarray,
     step: int,
 ) -> None:
     cells, count, steps, size = path.shape
     # In a tensor, so that Triton compiles once whatever their values.
-    address = torch.as_tensor(
-        np.array([seed, step, int(Purpose.NOISE), *replicas]), device=path.device
-    )
+    address = torch.as_tensor(np.array([seed, step, purpose, *replicas]), device=path.device)
     coefficients = torch.as_tensor(table.T.copy(), device=path.device)
     grid = cells * count, triton.cdiv(size, _BLOCK)
     fill_kernel[grid](

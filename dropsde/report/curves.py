@@ -9,9 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from dropsde.registry import DASHES
 from dropsde.report.pages import Page, at, constant_along
-from dropsde.report.style import DASHES, key, legend_below, log_y_if_wide, panels
+from dropsde.report.style import key, legend_below, log_y_if_wide, panels
 from dropsde.results.statistics import healthy, interval
+from dropsde.results.tree import own_scalars
 
 MAX_PANELS, MAX_LINES = 4, 7
 
@@ -20,6 +22,13 @@ def time_course(page: Page) -> Figure:
     """Means over the replicas against time, with 95% bands."""
     names = dict.fromkeys(["loss", "regularizer", page.headline[0]])
     return curves(page, list(names))
+
+
+def own_measurements(page: Page) -> Figure | None:
+    """Your own measurements against time, as means over the replicas with 95% bands."""
+    # The first is in the time course already.
+    names = own_scalars(page.results)[1 : MAX_PANELS + 1]
+    return curves(page, names) if names else None
 
 
 def curves(page: Page, names: Sequence[str]) -> Figure:

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
+from dropsde.registry import DASHES
 from dropsde.report.pages import Page, Side, constant_along
-from dropsde.report.style import DASHES, as_text, key, legend_below, log_y_if_wide, wrapped_panels
+from dropsde.report.style import as_text, key, legend_below, log_y_if_wide, wrapped_panels
 from dropsde.results.statistics import final, healthy, interval
 
 MAX_LINES = 6

@@ -1,9 +1,11 @@
 """Every figure that a set of results has, drawn and saved."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import BrokenExecutor, Executor, Future
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,54 +15,16 @@ from matplotlib.figure import Figure
 
 from dropsde.errors import InputError
 from dropsde.files import replacing
-from dropsde.report.animation import write_animation
-from dropsde.report.curves import time_course
-from dropsde.report.factorization import induced_regularizer, learning_curves, rmse_table, spectrum
-from dropsde.report.finals import final_map, final_values
-from dropsde.report.helper import Helper, claim
+from dropsde.registry import ANIMATIONS, FIGURES
 from dropsde.report.html import write_report
-from dropsde.report.networks import capacity, path_norm, principal_components
-from dropsde.report.noise import noise
 from dropsde.report.pages import Page, pages_of
 from dropsde.report.style import RC
-from dropsde.report.theory import (
-    bounds,
-    collapse,
-    noisy_loss,
-    optimum,
-    regularization_rate,
-    slow_flow,
-)
-from dropsde.report.trajectories import has_trajectories, trajectories
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
 
-# A figure's function answers None where it has nothing to show. Its name names the file, and
-# its docstring is its caption.
-_PER_PAGE: list[Callable[[Page], Figure | None]] = [
-    trajectories,
-    slow_flow,
-    regularization_rate,
-    time_course,
-    final_values,
-    final_map,
-    spectrum,
-    induced_regularizer,
-    learning_curves,
-    rmse_table,
-    capacity,
-    path_norm,
-    principal_components,
-    optimum,
-    bounds,
-    noisy_loss,
-    collapse,
-]
-_PER_RUN: list[Callable[[xr.DataTree], Figure | None]] = [noise]
-
 
 def plot(results: xr.DataTree | str | os.PathLike[str]) -> dict[str, Figure]:
-    """The figures of `results`, or of a results folder, by name. Nothing is written."""
+    """Draw the figures of `results`, or of a results folder, by name. Nothing is written."""
     tree = results if isinstance(results, xr.DataTree) else open_results(results)
     with _styled():
         drawn = {name: draw() for name, draw in _drawings(tree).items()}
@@ -72,43 +36,84 @@ def publish(
     folder: ResultsFolder,
     report: Callable[[float], None] = lambda share: None,
     animate: bool = False,
-    helper: Helper | None = None,
+    helper: Executor | None = None,
 ) -> list[Path]:
-    """Save every figure as PNG and PDF, write the report, and return the files."""
-    animated = {
-        name: page for name, page in _named_pages(results) if animate and has_trajectories(page)
+    """Save every figure as PNG and PDF, write the report, and return the files.
+
+    `helper` is a second process that draws from the end of the list, while this one starts at
+    the front.
+    """
+    animations = {
+        folder.figures / f"{name}{suffix}.gif": write
+        for name in ANIMATIONS
+        if animate
+        for suffix, page in _named_pages(results)
+        if (write := ANIMATIONS[name](page))
     }
-    if animate and not animated:
+    if animate and not animations:
         raise InputError(f"{folder.path} has no student weights to animate. Leave out --animate.")
     drawings = _drawings(results)
-    if helper:
-        helper.begin(results, folder.figures)
+    shared = _Sharing(helper, results, folder.figures, list(drawings))
+    drawn = {}
     with _styled():
-        drawn: dict[str, bool | None] = {}
-        for done, (name, draw) in enumerate(drawings.items()):
-            report(done / len(drawings))
-            drawn[name] = helper.drew(name) if helper and not claim(helper.board, name) else None
+        for name in drawings:
+            report(len(drawn) / len(drawings))
+            drawn[name] = shared.outcome(name)
             if drawn[name] is None:
-                drawn[name] = _save(draw(), folder.figures / name)
-        stems = {folder.figures / name: draw for name, draw in drawings.items() if drawn[name]}
-        written = [stem.with_suffix(suffix) for stem in stems for suffix in (".png", ".pdf")]
-        captioned = [
-            (stem.with_suffix(".png"), draw.func.__doc__ or "") for stem, draw in stems.items()
-        ]
-        for suffix, page in animated.items():
-            written.append(folder.figures / f"trajectories{suffix}.gif")
-            with replacing(written[-1]) as temporary:
-                write_animation(page, temporary)
-    folder.list_figures(written)
-    return [*written, write_report(results, folder, captioned)]
+                drawn[name] = _save(drawings[name](), folder.figures / name)
+        for path, write in animations.items():
+            with replacing(path) as temporary:
+                write(temporary)
+    stems = {folder.figures / name: draw for name, draw in drawings.items() if drawn[name]}
+    written = [stem.with_suffix(suffix) for stem in stems for suffix in (".png", ".pdf")]
+    captioned = [
+        (stem.with_suffix(".png"), draw.func.__doc__ or "") for stem, draw in stems.items()
+    ]
+    folder.list_figures([*written, *animations])
+    return [*written, *animations, write_report(results, folder, captioned)]
 
 
-def draw_from_the_end(board: Path, results: xr.DataTree, figures: Path) -> None:
-    """The helper's share. It fills the claim of each figure that had something to show."""
+class _Sharing:
+    """Hands a helper one figure at a time, so that the two processes finish together."""
+
+    def __init__(
+        self, helper: Executor | None, results: xr.DataTree, figures: Path, names: list[str]
+    ) -> None:
+        self._helper, self._figures = helper, figures
+        self._waiting, self._lock = names, threading.RLock()
+        self._futures: dict[str, Future[bool]] = {}
+        if helper:
+            with suppress(BrokenExecutor):
+                helper.submit(_receive, results).add_done_callback(self._hand_over)
+
+    def outcome(self, name: str) -> bool | None:
+        """Tell whether the helper had anything to draw, or return None if the caller must draw."""
+        with self._lock:
+            if name in self._waiting:
+                self._waiting.remove(name)
+                return None
+        future = self._futures[name]
+        return None if future.exception() else future.result()
+
+    def _hand_over(self, finished: Future) -> None:
+        with self._lock, suppress(RuntimeError):
+            if self._helper and self._waiting and not finished.exception():
+                name = self._waiting[-1]
+                self._futures[name] = self._helper.submit(_draw_received, self._figures / name)
+                self._futures[self._waiting.pop()].add_done_callback(self._hand_over)
+
+
+_received: dict[str, partial[Figure | None]] = {}
+
+
+def _receive(results: xr.DataTree) -> None:
+    _received.clear()
+    _received.update(_drawings(results))
+
+
+def _draw_received(stem: Path) -> bool:
     with _styled():
-        for name, draw in reversed(_drawings(results).items()):
-            if claim(board, name) and _save(draw(), figures / name):
-                (board / name).write_text("drawn")
+        return _save(_received[stem.name](), stem)
 
 
 def _named_pages(results: xr.DataTree) -> list[tuple[str, Page]]:
@@ -118,12 +123,14 @@ def _named_pages(results: xr.DataTree) -> list[tuple[str, Page]]:
 
 
 def _drawings(results: xr.DataTree) -> dict[str, partial[Figure | None]]:
-    drawings: dict[str, partial[Figure | None]] = {
-        draw.__name__ + suffix: partial(draw, page)
-        for draw in _PER_PAGE
-        for suffix, page in _named_pages(results)
+    """List the figures. A function answers None if it has nothing to show, and its docstring is
+    its caption."""
+    pages = _named_pages(results)
+    return {
+        name + suffix: partial(draw, page)
+        for name, draw in FIGURES.items()
+        for suffix, page in ([("", pages[0][1])] if vars(draw).get("once") else pages)
     }
-    return drawings | {draw.__name__: partial(draw, results) for draw in _PER_RUN}
 
 
 def _save(figure: Figure | None, stem: Path) -> bool:

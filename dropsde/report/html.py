@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 import pandas as pd
 import xarray as xr
+from PIL import Image
 
 from dropsde.files import replacing
 from dropsde.results.folder import ResultsFolder
@@ -56,9 +57,9 @@ def write_report(
 
 
 def _embedded(path: Path) -> dict[str, object]:
-    content = path.read_bytes()
-    width = int.from_bytes(content[16:20]) / _PIXELS_PER_CSS_PIXEL
-    return {"name": path.stem, "data": base64.b64encode(content).decode(), "width": round(width)}
+    with Image.open(path) as image:
+        width = round(image.width / _PIXELS_PER_CSS_PIXEL)
+    return {"name": path.stem, "data": base64.b64encode(path.read_bytes()).decode(), "width": width}
 
 
 def _frames(found: xr.Dataset, axes: list[str]) -> list[pd.DataFrame]:
@@ -93,5 +94,5 @@ def _entry(name: str, row: dict) -> str:
         return "unknown" if name == "holds" else "\N{EN DASH}"
     if name in ("holds", "settled"):
         return "yes" if value else "no"
-    reach = (row.get(f"{name}_high", math.nan) - row.get(f"{name}_low", math.nan)) / 2
-    return f"{value:.4g}" + ("" if math.isnan(reach) else f" ± {reach:.2g}")
+    half_width = (row.get(f"{name}_high", math.nan) - row.get(f"{name}_low", math.nan)) / 2
+    return f"{value:.4g}" + ("" if math.isnan(half_width) else f" ± {half_width:.2g}")

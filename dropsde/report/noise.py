@@ -1,16 +1,17 @@
 """Sample paths of the noise, and its autocorrelation against theory."""
 
 import numpy as np
-import xarray as xr
 from matplotlib.figure import Figure
 
+from dropsde.report.pages import Page, once
 from dropsde.report.style import colours, key, legend_below
 from dropsde.results.tree import findings_of
 
 
-def noise(results: xr.DataTree) -> Figure | None:
+@once
+def noise(page: Page) -> Figure | None:
     """Sample paths of the noise, and its measured autocorrelation against theory."""
-    found = findings_of(results).get("noise")
+    found = findings_of(page.results).get("noise")
     if found is None or "path" not in found:
         return None
     count = found.sizes["process"]
@@ -33,10 +34,10 @@ def noise(results: xr.DataTree) -> Figure | None:
                 drawstyle=drawstyle,
             )
         axes.plot(time, process["path"][:, 0], color=colour, linewidth=0.7, drawstyle=drawstyle)
-        reach = max(
+        half_height = max(
             2.5 * float(process["noise_variance"]) ** 0.5, float(abs(process["path"]).max())
         )
-        axes.set(ylabel=r"$\eta$", xlim=(0, time[-1]), ylim=(-1.1 * reach, 1.1 * reach))
+        axes.set(ylabel=r"$\eta$", xlim=(0, time[-1]), ylim=(-1.1 * half_height, 1.1 * half_height))
         last = row == count - 1
         axes.set_xlabel("time" if last else "")
         axes.tick_params(labelbottom=last or time[-1] != found["path_time"].values[row + 1, -1])

@@ -1,6 +1,7 @@
 """Any sweep as pages of rows x columns, which is the shape that every figure draws."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -76,6 +77,11 @@ class Side:
             slanted = sum(map(len, labels)) > 28
             axes.set_xticks(x, labels, rotation=30 * slanted, ha="right" if slanted else "center")
             axes.set_xlim(-0.5, len(x) - 0.5)
+        elif x.min() == 0 and len(x) > 2 and x.max() >= 30 * (least := np.sort(x)[1]):
+            # Such as a frozen mask beside gammas that span decades.
+            axes.set_xscale("symlog", linthresh=least, linscale=0.8)
+            axes.xaxis.set_minor_locator(NullLocator())
+            axes.set_xlim(-0.3 * least, 1.6 * x.max())
         elif x.min() > 0 and x.max() >= 4 * x.min() and np.ptp(np.diff(x)) >= x.min():
             axes.set_xscale("log")
             axes.xaxis.set_minor_locator(NullLocator())
@@ -163,6 +169,12 @@ def pages_of(results: xr.DataTree) -> list[Page]:
 def _claim_to_run_across(side: Side) -> tuple[bool, bool, bool, int]:
     key = side.axis.key if side.axis else ""
     return key != "noise.gamma", not side.numeric, not key.startswith("noise."), -len(side)
+
+
+def once(draw: Callable[[Page], Any]) -> Callable[[Page], Any]:
+    """Mark a figure that is about the whole run, so that only the first page draws it."""
+    vars(draw)["once"] = True
+    return draw
 
 
 def at(data: Any, row: int, column: int) -> Any:

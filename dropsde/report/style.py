@@ -39,12 +39,6 @@ RC: dict[Any, Any] = {
     "pdf.fonttype": 42,
 }
 INK, ACCENT, MUTED = "#14213d", "#d1342f", "#6b7280"
-DASHES: dict[str, Any] = {
-    "noiseless": (0, (1, 1.4)),
-    "averaged": (0, (4, 2)),
-    "katzenberger": (0, (5, 1.5, 1, 1.5)),
-    "limit": "solid",
-}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _CATEGORICAL = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 

@@ -6,10 +6,11 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from dropsde.registry import DASHES
 from dropsde.report.curves import band
 from dropsde.report.finals import error_bars
 from dropsde.report.pages import Page, at, constant_along
-from dropsde.report.style import DASHES, MUTED, key, legend_below, log_y_if_wide, panels
+from dropsde.report.style import MUTED, key, legend_below, log_y_if_wide, panels
 from dropsde.results.statistics import healthy, interval
 from dropsde.results.tree import scenario_of, strength_axis
 

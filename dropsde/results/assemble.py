@@ -1,34 +1,46 @@
 """Laying the recordings of many jobs out along the scenario's axes."""
 
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from dropsde.measurements import Measurement
 from dropsde.results.cells import CellStore
 from dropsde.scenario import Scenario
 from dropsde.scenario.grid import Index
-from dropsde.scenario.model import Measurement
+
+# Text that a job may store for each of its paths.
+NOTES = "declined", "fault"
+
+
+class Layout(NamedTuple):
+    """What all groups of the results share. `extents` has the longest of each dimension."""
+
+    scenario: Scenario
+    measurements: dict[str, Measurement]
+    extents: dict[str, int]
 
 
 def assemble(
-    scenario: Scenario,
+    layout: Layout,
     keys: dict[Index, str],
     times: dict[str, list[float]],
-    extents: dict[str, int],
     store: CellStore,
     repeat_in_place: bool,
-) -> xr.Dataset:
-    """One group of the results. What is ragged or was not computed is NaN.
+) -> tuple[xr.Dataset, dict[str, Counter[str]]]:
+    """Return one group of the results, and a count of its paths' notes.
 
+    What is ragged or was not computed is NaN.
     With `repeat_in_place`, an axis along which all jobs are the same takes no memory, at the
     price of read-only arrays. A baseline is the same along most axes.
     """
+    scenario, measurements, extents = layout
     axes = [axis.name for axis in scenario.axes]
     grid = _on_grid(scenario, keys)
     stored = _without_repeats(grid) if repeat_in_place else grid
     extents = extents | {"snapshot": max(map(len, times.values()))}
-    measurements = measurements_of(scenario)
     dims = {name: ("snapshot",) * each.evolves + each.dims for name, each in measurements.items()}
     dtype = np.result_type(*{cell.precision for cell in scenario.cells.values()})
     paths = (*stored.shape, scenario.replicas)
@@ -38,9 +50,12 @@ def assemble(
 
     arrays = {name: blank(name) for name in ("loss", "noisy_loss", "regularizer")}
     arrays["diverged"] = np.zeros(paths, bool)
+    notes: dict[str, Counter[str]] = {name: Counter() for name in NOTES}
     for at, key in np.ndenumerate(stored):
         for piece in store.pieces(key):
             wanted = piece["replica"] < scenario.replicas
+            for name in piece.keys() & notes.keys():
+                notes[name].update(piece[name][wanted].tolist())
             for name in piece.keys() & measurements.keys():
                 if name not in arrays:
                     arrays[name] = blank(name)
@@ -65,12 +80,7 @@ def assemble(
         dim: np.arange(extents[dim]) for name in arrays for dim in measurements[name].dims
     }
     coordinates["time"] = _time(axes, grid, times, extents["snapshot"])
-    return xr.Dataset(variables, coordinates)
-
-
-def measurements_of(scenario: Scenario) -> dict[str, Measurement]:
-    models = dict.fromkeys(type(cell.model) for cell in scenario.cells.values())
-    return {name: each for model in models for name, each in model.measurements.items()}
+    return xr.Dataset(variables, coordinates), notes
 
 
 def _on_grid(scenario: Scenario, values: dict[Index, Any]) -> np.ndarray:

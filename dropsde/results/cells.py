@@ -4,7 +4,7 @@ import shutil
 import zipfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,12 @@ import numpy as np
 from dropsde.files import replacing
 
 Arrays = dict[str, np.ndarray]
+Wanted = Callable[[str], bool]
+
+
+def is_recording(name: str) -> bool:
+    """Tell a recording from a path's last state, whose names begin with an underscore."""
+    return not name.startswith("_")
 
 
 class CellStore(ABC):
@@ -20,8 +26,8 @@ class CellStore(ABC):
         """Keep `arrays`, whose first axis runs over `replicas`."""
 
     @abstractmethod
-    def pieces(self, key: str) -> Iterator[Arrays]:
-        """What was saved under `key`, each piece with its `replica` numbers."""
+    def pieces(self, key: str, wanted: Wanted = is_recording) -> Iterator[Arrays]:
+        """Yield what was saved under `key`, each piece with its `replica` numbers."""
 
     def has_checkpoint(self, key: str = "*") -> bool:
         return False
@@ -33,15 +39,28 @@ class CellStore(ABC):
     def finished(self, key: str) -> set[int]:
         return {replica for piece in self.pieces(key) for replica in piece["replica"].tolist()}
 
+    def gathered(self, key: str, replicas: Iterable[int], wanted: Wanted = is_recording) -> Arrays:
+        """Return the arrays that all these replicas have, with the replicas on the first axis."""
+        rows = {
+            replica: (piece, row)
+            for piece in self.pieces(key, lambda name: name == "replica" or wanted(name))
+            for row, replica in enumerate(piece["replica"].tolist())
+        }
+        chosen = [rows.get(replica, ({}, 0)) for replica in replicas]
+        names = set.intersection(*(set(piece) for piece, _ in chosen))
+        return {name: np.stack([piece[name][row] for piece, row in chosen]) for name in names}
+
 
 class MemoryStore(CellStore):
     def __init__(self) -> None:
         self._pieces: dict[str, list[Arrays]] = defaultdict(list)
 
     def save(self, key: str, replicas: Sequence[int], arrays: Arrays) -> None:
-        self._pieces[key].append(arrays | {"replica": np.array(replicas)})
+        # A later run can start only from a folder, so the last state is of no use here.
+        kept = {name: each for name, each in arrays.items() if is_recording(name)}
+        self._pieces[key].append(kept | {"replica": np.array(replicas)})
 
-    def pieces(self, key: str) -> Iterator[Arrays]:
+    def pieces(self, key: str, wanted: Wanted = is_recording) -> Iterator[Arrays]:
         return iter(self._pieces[key])
 
     def copy_into(self, other: CellStore) -> None:
@@ -59,8 +78,9 @@ class FolderStore(CellStore):
         path = self.folder / key / f"{replicas[0]}-{replicas[-1]}.npz"
         write_arrays(path, arrays | {"replica": np.array(replicas)})
 
-    def pieces(self, key: str) -> Iterator[Arrays]:
-        return filter(None, map(read_arrays, sorted((self.folder / key).glob("[0-9]*.npz"))))
+    def pieces(self, key: str, wanted: Wanted = is_recording) -> Iterator[Arrays]:
+        paths = sorted((self.folder / key).glob("[0-9]*.npz"))
+        return filter(None, (read_arrays(path, wanted) for path in paths))
 
     def checkpoint_path(self, key: str) -> Path:
         return self.unfinished / f"{key}.npz"
@@ -82,10 +102,10 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
         np.savez(temporary, allow_pickle=False, **arrays)
 
 
-def read_arrays(path: Path) -> Arrays | None:
-    """None for a missing or damaged file, whose contents are then simply computed again."""
+def read_arrays(path: Path, wanted: Wanted = bool) -> Arrays | None:
+    """Return None for a missing or damaged file, whose contents are then simply computed again."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return dict(archive)
+            return {name: archive[name] for name in archive.files if wanted(name)}
     except (FileNotFoundError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return None

@@ -10,15 +10,18 @@ from pathlib import Path
 import xarray as xr
 from filelock import FileLock, Timeout
 
-from dropsde.errors import InputError
+from dropsde.errors import Failure, InputError, ScenarioError
 from dropsde.files import remove_leftovers, replacing
 from dropsde.results.cells import FolderStore
 from dropsde.results.netcdf import RESULTS_FILE, opened, write_netcdf
 from dropsde.results.summary import as_csv, summary
 from dropsde.scenario import Scenario
+from dropsde.scenario.loading import parse
 from dropsde.scenario.overrides import leaves
+from dropsde.scenario.settings import Block
 from dropsde.scenario.yaml_text import Document
 
+LOG_FILE = "dropsde-errors.log"
 _REMEDY = "Choose another folder with --out, or replace them with --overwrite."
 
 
@@ -32,8 +35,16 @@ class ResultsFolder:
         self._figure_list = self.figures / ".drawn"
 
     @contextmanager
-    def claimed(self, scenario: Scenario, keys: Iterable[str], overwrite: bool) -> Iterator[None]:
-        """Hold the folder for one run of the jobs `keys`."""
+    def claimed(
+        self, scenario: Scenario, keys: Iterable[str], overwrite: bool, replaced: Iterable[str] = ()
+    ) -> Iterator[None]:
+        """Hold the folder for one run of the jobs `keys`, which take the place of `replaced`."""
+        starts = {cell.start for cell in scenario.cells.values()}
+        if any(start and Path(start).resolve() == self.path.resolve() for start in starts):
+            remedy = "Give the continuation a folder of its own, with --out."
+            raise ScenarioError(
+                f"a run cannot replace the results it starts from. {remedy}", "start"
+            )
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Give a folder for the results.")
         claim = {"scenario": scenario.to_yaml(), "cell_keys": " ".join(keys)}
@@ -50,7 +61,7 @@ class ResultsFolder:
             for folder in (self.path, self.figures, *self.cells.folder.glob("*/")):
                 remove_leftovers(folder)
             if not overwrite:
-                self._refuse_to_lose(claim)
+                self._refuse_to_lose(claim, replaced)
             with replacing(self._claim) as temporary:
                 temporary.write_text(json.dumps(claim), encoding="utf-8")
             yield
@@ -74,6 +85,13 @@ class ResultsFolder:
         }
         for name, text in texts.items():
             with replacing(self.path / name) as temporary:
+                temporary.write_text(text, encoding="utf-8")
+
+    def log(self, failures: Iterable[Failure]) -> None:
+        """Keep the tracebacks of this run's crashes, in place of those of the run before."""
+        (self.path / LOG_FILE).unlink(missing_ok=True)
+        if text := "\n".join(dict.fromkeys(failure.traceback for failure in failures)):
+            with replacing(self.path / LOG_FILE) as temporary:
                 temporary.write_text(text, encoding="utf-8")
 
     def tidy(self, keys: Iterable[str], overwritten: bool) -> None:
@@ -104,8 +122,8 @@ class ResultsFolder:
                 if (self.path / name).exists():
                     raise InputError(f"{self.path} holds other files, such as {name}. {_REMEDY}")
 
-    def _refuse_to_lose(self, claim: dict[str, str]) -> None:
-        held, wanted = {}, set(claim["cell_keys"].split())
+    def _refuse_to_lose(self, claim: dict[str, str], replaced: Iterable[str]) -> None:
+        held, wanted = {}, {*claim["cell_keys"].split(), *replaced}
         if (self.path / RESULTS_FILE).exists():
             with opened(self.path / RESULTS_FILE, _REMEDY) as stored:
                 held["the results"] = {name: stored.attrs[name] for name in claim}
@@ -117,7 +135,7 @@ class ResultsFolder:
             if saved or self.cells.has_checkpoint():
                 held["an unfinished run"] = unfinished
         for what, other in held.items():
-            old, new = (leaves(Document(each["scenario"], "").value) for each in (other, claim))
+            old, new = (_settings(each["scenario"]) for each in (other, claim))
             if (
                 not wanted.issuperset(other["cell_keys"].split())
                 or old["replicas"] > new["replicas"]
@@ -125,3 +143,8 @@ class ResultsFolder:
                 changed = [key for key in old | new if old.get(key) != new.get(key)]
                 cause = ", ".join(changed[:3]) or "the data, the engine or the version"
                 raise InputError(f"{self.path} holds {what} of other settings ({cause}). {_REMEDY}")
+
+
+def _settings(text: str) -> Block:
+    """Return a stored scenario's values by dotted key, with the defaults of this release."""
+    return leaves(Document(parse(text, "the stored scenario", {}).to_yaml(), "").value)

@@ -57,8 +57,8 @@ def _ends(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     count, mean = samples.shape[-1], samples.mean(-1)
     student = -special.stdtrit(count - 1, (1 - CONFIDENCE) / 2)
     if count < _FEWEST_TO_RESAMPLE:
-        reach = student * samples.std(-1, ddof=1) / math.sqrt(count)
-        return mean - reach, mean + reach
+        half_width = student * samples.std(-1, ddof=1) / math.sqrt(count)
+        return mean - half_width, mean + half_width
     tail = int(_RESAMPLES * special.ndtr(-student * math.sqrt(count / (count - 1))))
     means = np.sort(samples @ _resampling(count), axis=-1)
     return np.minimum(means[:, tail], mean), np.maximum(means[:, -1 - tail], mean)

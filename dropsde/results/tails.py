@@ -14,7 +14,7 @@ _STRETCHES = 5
 def time_average(values: xr.DataArray, start: float = 0.5, stop: float = 1.0) -> xr.DataArray:
     """Each replica's mean between two fractions of its run. A snapshot stands for the time since
     the one before it, so that log spacing does not favour early times."""
-    progress = values["time"] / values["time"].max("snapshot")
+    progress = _progress(values)
     spans = (progress.clip(start, stop) - progress.shift(snapshot=1).clip(start, stop)).fillna(0)
     return (values.where(spans > 0, 0) * spans).sum("snapshot", skipna=False) / spans.sum(
         "snapshot"
@@ -36,14 +36,23 @@ def tail_interval(values: xr.DataArray) -> xr.Dataset:
         for k in range(_STRETCHES)
     ]
     student = special.stdtrit(_STRETCHES - 1, (1 + CONFIDENCE) / 2)
-    reach = (
+    half_width = (
         student
         * xr.concat(means, "stretch").std("stretch", ddof=1, skipna=False)
         / math.sqrt(_STRETCHES)
     )
-    reach = reach.where(snapshots_in_tail(values) >= _STRETCHES)
-    return estimates.assign(low=estimates["mean"] - reach, high=estimates["mean"] + reach)
+    half_width = half_width.where(snapshots_in_tail(values) >= _STRETCHES)
+    return estimates.assign(low=estimates["mean"] - half_width, high=estimates["mean"] + half_width)
 
 
 def snapshots_in_tail(values: xr.DataArray) -> xr.DataArray:
-    return (values["time"] > values["time"].max("snapshot") / 2).sum("snapshot")
+    return (_progress(values) > 0.5).sum("snapshot")
+
+
+def elapsed(values: xr.DataArray | xr.Dataset) -> xr.DataArray:
+    """Return the time since the run's own start, which may be another run's end."""
+    return values["time"] - values["time"].min("snapshot")
+
+
+def _progress(values: xr.DataArray) -> xr.DataArray:
+    return elapsed(values) / elapsed(values).max("snapshot")

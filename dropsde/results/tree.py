@@ -10,6 +10,8 @@ from dropsde.scenario.grid import Axis
 from dropsde.scenario.loading import parse
 
 ANALYSIS = "analysis"
+# The status of an analysis that raised an exception, which is no verdict on the run.
+CRASHED = "error"
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,14 @@ def headline_of(results: xr.DataTree) -> list[str]:
     """The scalar variables that tell most about these results."""
     cells = scenario_of(results).cells.values()
     names = dict.fromkeys(name for cell in cells for name in cell.model.headline)
-    return [name for name in names if name in results.data_vars]
+    return own_scalars(results) + [name for name in names if name in results.data_vars]
+
+
+def own_scalars(results: xr.DataTree) -> list[str]:
+    """Return the user's own measurements that are one number for each path and snapshot."""
+    cells = scenario_of(results).cells.values()
+    names = dict.fromkeys(name for cell in cells for name in cell.record.functions)
+    return [name for name in names if name in results and results[name].dims[-1] == "snapshot"]
 
 
 @lru_cache(maxsize=4)

@@ -5,8 +5,9 @@ from pathlib import Path
 from time import monotonic
 
 import numpy as np
+import torch
 
-from dropsde.engines.batch import Batch, State
+from dropsde.engines.batch import State
 from dropsde.results.cells import read_arrays, write_arrays
 from dropsde.runner.recording import Recording
 
@@ -21,21 +22,21 @@ class Checkpoint:
         self._members = {"_keys": np.array(keys), "_replicas": np.array(replicas)}
         self._due = monotonic() + INTERVAL_SECONDS
 
-    def restore(self, batch: Batch) -> tuple[State, Recording] | None:
+    def restore(self, state: State, recording: Recording) -> bool:
+        """Overwrite a fresh state and recording with the saved ones, and tell if there were any."""
         if (arrays := read_arrays(self._path)) is None:
-            return None
-        arrays = {name: each for name, each in arrays.items() if name not in self._members}
-        weights, eta = (batch.model.tensor(arrays.pop(name)) for name in ("_weights", "_eta"))
-        return State(weights, eta, int(arrays.pop("_step"))), Recording(batch, arrays)
+            return False
+        for name, tensor in state.tensors().items():
+            tensor.copy_(torch.as_tensor(arrays[name]).view(tensor.shape))
+        state.step = int(arrays["_step"])
+        recording.arrays = {name: each for name, each in arrays.items() if name[0] != "_"}
+        return True
 
     def save_if_due(self, state: State, recording: Recording) -> None:
         if (started := monotonic()) < self._due:
             return
-        position = {
-            "_weights": state.weights.cpu().numpy(),
-            "_eta": state.eta.cpu().numpy(),
-            "_step": np.array(state.step),
-        }
+        position = {name: each.cpu().numpy() for name, each in state.tensors().items()}
+        position["_step"] = np.array(state.step)
         write_arrays(self._path, recording.arrays | position | self._members)
         cost = monotonic() - started
         self._due = started + max(INTERVAL_SECONDS, cost / MAX_SHARE_OF_TIME)

@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from dropsde.errors import InputError
+from dropsde.errors import Failure, InputError
 from dropsde.results.cells import CellStore, FolderStore, MemoryStore
-from dropsde.runner.execute import Executor, Report, describe_failure, run_task
+from dropsde.runner.execute import Executor, Report, run_task
 from dropsde.runner.job import Job
-from dropsde.runner.plan import Plan, Task
-from dropsde.scenario import Scenario, objects
+from dropsde.runner.plan import Plan
+from dropsde.runner.task import Task
+from dropsde.scenario import Scenario
 
 try:
     from distributed import Client, LocalCluster, as_completed
@@ -38,16 +39,16 @@ class OnCluster(Executor):
     Dask gives a lost worker's batch to another, which goes on from that checkpoint.
     """
 
-    def __init__(self, client: Client, scenario: Scenario) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
-        text = scenario.to_yaml()
-        self._objects = {name: each for name, each in objects.held.items() if name in text}
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        return self._client.submit(_call(self._objects, function, *arguments), pure=False).result()
+        return self._client.submit(_call(function, *arguments), pure=False).result()
 
     def check(self, plan: Plan, store: CellStore) -> None:
-        jobs = {(job.cell.data, job.cell.model.code_file): job for job in plan.footprints}.values()
+        jobs = {
+            (job.cell.data, *job.cell.code_files.values()): job for job in plan.footprints
+        }.values()
         with ExitStack() as stack:
             token = None
             if isinstance(store, FolderStore):
@@ -56,23 +57,19 @@ class OnCluster(Executor):
                         tempfile.NamedTemporaryFile(dir=store.folder, prefix=".")
                     ).name
                 )
-            answers = self._client.run(
-                _call(self._objects, _objection, {job.key: job for job in jobs}, token)
-            )
+            answers = self._client.run(_call(_objection, {job.key: job for job in jobs}, token))
         for worker, objection in answers.items():
             if objection:
                 raise InputError(f"The worker at {worker} {objection}")
 
-    def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, str]:
+    def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, Failure]:
         shared = store if isinstance(store, FolderStore) else None
         tasks = _enough_for(list(tasks), len(self._client.nthreads()), store)
         futures = {
-            self._client.submit(
-                _call(self._objects, _run, task, shared), pure=False, priority=task.work
-            ): task
+            self._client.submit(_call(_run, task, shared), pure=False, priority=task.work): task
             for task in tasks
         }
-        failures: dict[Job, str] = {}
+        failures: dict[Job, Failure] = {}
         total, done = sum(task.work for task in tasks), 0.0
         try:
             for future in as_completed(futures, loop=self._client.loop):
@@ -83,7 +80,7 @@ class OnCluster(Executor):
                 except (InputError, OSError):
                     raise
                 except Exception as error:
-                    failures |= dict.fromkeys(task.jobs, describe_failure(error))
+                    failures |= dict.fromkeys(task.jobs, Failure.of(error))
                 done += task.work
                 report(done / total)
         finally:
@@ -118,7 +115,7 @@ def connected(scenario: Scenario, workers: int | None, scheduler: Any) -> Iterat
             raise InputError(
                 "Too few workers have joined. Start them with `dask worker ADDRESS`."
             ) from None
-        yield OnCluster(client, scenario)
+        yield OnCluster(client)
 
 
 @contextmanager
@@ -187,13 +184,10 @@ def _enough_for(tasks: list[Task], workers: int, store: CellStore) -> list[Task]
     return ready
 
 
-def _call(held: dict[str, Any], function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
-    """A call that brings the user's Python objects along, and that Dask does not look into."""
+def _call(function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+    """Wrap a call, so that Dask pickles it whole, with any functions of the user's in it."""
 
     def on_worker() -> T:
-        from dropsde.scenario.objects import held as there
-
-        there.update(held)
         return function(*arguments)
 
     on_worker.__name__ = function.__name__.strip("_")

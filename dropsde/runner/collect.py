@@ -1,45 +1,48 @@
 """From the jobs' recordings to the labelled results."""
 
+import json
 import platform
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import asdict
 from importlib.metadata import version
 
 import numpy as np
 import xarray as xr
 
+from dropsde.errors import Failure
 from dropsde.results import FORMAT_VERSION, NOISY
-from dropsde.results.assemble import assemble
+from dropsde.results.assemble import Layout, assemble
 from dropsde.results.cells import CellStore
 from dropsde.results.notebook import Results
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
+from dropsde.runner.task import Footprint
 from dropsde.version import VERSION
 
 _LIBRARIES = ("torch", "torchsde", "numba", "numpy")
 _HINTS = 3
 
 
-def collect(plan: Plan, store: CellStore, failures: dict[Job, str]) -> xr.DataTree:
-    scenario = plan.scenario
-    groups = {}
+def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.DataTree:
+    scenario, groups, faults = plan.scenario, {}, {}
     for role, jobs in plan.jobs.items():
         keys = {at: job.key for at, job in jobs.items()}
         times = {job.key: plan.footprints[job].schedule.times for job in set(jobs.values())}
-        groups[role] = assemble(
-            scenario, keys, times, plan.extents, store, repeat_in_place=role != NOISY
-        )
-
-        if reasons := _reasons_to_decline(set(keys.values()), store, role):
+        layout = Layout(scenario, plan.measurements, plan.extents)
+        groups[role], notes = assemble(layout, keys, times, store, repeat_in_place=role != NOISY)
+        faults |= dict.fromkeys(notes["fault"])
+        if reasons := _reasons_to_decline(notes["declined"]):
             groups[role].attrs["declined"] = reasons
 
     problems = [
-        f"{_where(plan, role, at)} failed: {failures[job]}"
+        f"{_where(plan, role, at)} failed: {failures[job].summary}"
         for role, jobs in plan.jobs.items()
         for at, job in jobs.items()
         if job in failures
     ]
+    problems += [f"{fault} Its values are NaN where it failed." for fault in faults]
     problems += _divergences(plan, groups)
     noisy = plan.jobs[NOISY].values()
     versions = [f"dropsde {VERSION}", f"python {platform.python_version()}"]
@@ -50,6 +53,9 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, str]) -> xr.DataTr
         "engine": _listed(job.cell.engine for job in noisy),
         "device": _listed(job.cell.device for job in noisy),
         "cell_keys": " ".join(plan.keys),
+        "jobs": json.dumps({k: [job.key for job in v.values()] for k, v in plan.jobs.items()}),
+        "shapes": json.dumps([_shape_of(plan.footprints[job]) for job in noisy]),
+        "data": plan.data_read,
         "problems": "\n".join(problems),
     }
     return Results.from_dict(
@@ -57,15 +63,7 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, str]) -> xr.DataTr
     )
 
 
-def _reasons_to_decline(keys: set[str], store: CellStore, role: str) -> str:
-    if role not in ("katzenberger", "limit"):
-        return ""
-    reasons = Counter(
-        reason
-        for key in keys
-        for piece in store.pieces(key)
-        for reason in piece["declined"].tolist()
-    )
+def _reasons_to_decline(reasons: Counter[str]) -> str:
     return " ".join(
         f"For {count} of {reasons.total()} paths, {reason}."
         for reason, count in sorted(reasons.items())
@@ -83,11 +81,13 @@ def _divergences(plan: Plan, groups: dict[str, xr.Dataset]) -> list[str]:
     lines = []
     for job, (where, flags) in list(found.items())[:_HINTS]:
         key = job.cell.dynamics.step_key
-        step, limit = getattr(job.cell.dynamics, key), stable_step(job, int(flags.argmax()))
+        step = getattr(job.cell.dynamics, key)
+        limit = stable_step(job, plan.footprints[job], int(flags.argmax()))
+        advice = f"At the start, dynamics.{key} is stable below about {limit:.2g}; try"
         lines.append(
             f"{where}: {flags.sum()} of {len(flags)} replicas diverged and are left out of the "
-            f"means. At the start, dynamics.{key} is stable below about {limit:.2g}; "
-            f"try {np.fmin(limit, step) / 4:.1g} in place of {step:g}."
+            f"means. {advice if np.isfinite(limit) else f'For dynamics.{key}, try'} "
+            f"{np.fmin(limit, step) / 4:.1g} in place of {step:g}."
         )
     if len(found) > _HINTS:
         lines.append(f"Replicas diverged in {len(found) - _HINTS} more runs; see `diverged`.")
@@ -97,6 +97,11 @@ def _divergences(plan: Plan, groups: dict[str, xr.Dataset]) -> list[str]:
 def _where(plan: Plan, role: str, at: tuple[int, ...]) -> str:
     name = "The run" if role == NOISY else f"The {role} baseline"
     return f"{name} at {plan.scenario.name_of(at)}" if at else name
+
+
+def _shape_of(footprint: Footprint) -> dict | None:
+    """Return what `trained_module` must know of the data, for a cell that keeps its weights."""
+    return asdict(footprint.shape) if footprint.shape and "parameter" in footprint.extents else None
 
 
 def _listed(words: Iterable[str]) -> str:

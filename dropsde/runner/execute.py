@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
-from dropsde.engines.choice import engine_class
-from dropsde.errors import InputError
+from dropsde.errors import Failure, InputError
 from dropsde.results.cells import CellStore, FolderStore
 from dropsde.runner.checkpoint import Checkpoint
 from dropsde.runner.job import Job
 from dropsde.runner.loop import simulate
-from dropsde.runner.plan import Plan, Task
+from dropsde.runner.plan import Plan
+from dropsde.runner.task import Task
 
 Report = Callable[[float], None]
 T = TypeVar("T")
@@ -27,9 +26,9 @@ class Executor:
     def check(self, plan: Plan, store: CellStore) -> None:
         """Raise an `InputError` if the work could not reach its data or its folder."""
 
-    def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, str]:
+    def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, Failure]:
         """Run every task, and return why the jobs that failed did."""
-        failures: dict[Job, str] = {}
+        failures: dict[Job, Failure] = {}
         total, done = sum(task.work for task in tasks), 0.0
         for task in tasks:
             try:
@@ -37,13 +36,13 @@ class Executor:
             except (InputError, OSError):
                 raise  # The next task would meet the same file or the same full disk.
             except Exception as error:
-                failures |= dict.fromkeys(task.jobs, describe_failure(error))
+                failures |= dict.fromkeys(task.jobs, Failure.of(error))
             done += task.work
         return failures
 
 
 def run_task(task: Task, store: CellStore, report: Report = lambda share: None) -> None:
-    """A batch that runs out of memory is run again in halves."""
+    """Run a batch and store it. If it runs out of memory, run it again in halves."""
     checkpoint = None
     if isinstance(store, FolderStore):
         checkpoint = Checkpoint(
@@ -52,7 +51,7 @@ def run_task(task: Task, store: CellStore, report: Report = lambda share: None) 
     arrays = None
     try:
         with tf32_allowed(task.jobs[0].cell.tf32):
-            arrays = _compute(task, checkpoint, report)
+            arrays = task.jobs[0].method.run(task, lambda *run: simulate(*run, checkpoint, report))
     except (torch.OutOfMemoryError, MemoryError):
         if not task.halves():
             raise
@@ -72,7 +71,7 @@ def run_task(task: Task, store: CellStore, report: Report = lambda share: None) 
 
 @contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
-    """torch's convolutions round to ten bits on a GPU unless they are told not to."""
+    """Within this, a GPU rounds products to ten bits only if `allowed`. By default it may."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
     for backend in backends:
@@ -82,19 +81,6 @@ def tf32_allowed(allowed: bool) -> Iterator[None]:
     finally:
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision
-
-
-def describe_failure(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
-def _compute(task: Task, checkpoint: Checkpoint | None, report: Report) -> dict[str, np.ndarray]:
-    if task.jobs[0].theory:
-        from dropsde.runner.slow_flow import follow_slow_flow  # scipy's solvers are slow to import.
-
-        return follow_slow_flow(task)
-    cell = task.jobs[0].cell
-    return simulate(engine_class(cell.engine, cell, cell.device)(task.batch()), checkpoint, report)
 
 
 def _part_of(report: Report, start: float, length: float) -> Report:

@@ -1,17 +1,69 @@
-"""One simulation to run for each replica. Many cells and baselines can share it."""
+"""One computation to run for each replica. Many cells, baselines and analyses can share it."""
 
 import hashlib
 import json
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from dropsde.data.source import load_data
-from dropsde.engines.choice import choose
+from dropsde.engines.base import Engine
+from dropsde.engines.batch import State
+from dropsde.engines.choice import engine_of, placed
+from dropsde.results.cells import Arrays
+from dropsde.runner.recording import Recording
+from dropsde.runner.start import Origin, end_of
 from dropsde.scenario import Cell
-from dropsde.scenario.noise import NO_NOISE, Gaussian
+from dropsde.scenario.noise import Noise
+
+if TYPE_CHECKING:
+    from dropsde.runner.task import Task
 
 # Raise this when the same settings give other numbers, so that stored cells are not reused.
 NUMERICS_VERSION = 1
+# Runs an engine from a state to the end of its batch, with checkpoints and progress.
+Simulate = Callable[[Engine, State, Recording], Arrays]
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """How a job is computed. Its fields are part of the job's key, unless they are not compared."""
+
+    name: ClassVar[str]
+    # The names under which earlier releases stored what this method now computes better.
+    former_names: ClassVar[tuple[str, ...]] = ()
+    # An experiment may need only the first few replicas.
+    most_replicas: ClassVar[int | None] = None
+
+    @property
+    def key(self) -> str:
+        values = (getattr(self, each.name) for each in fields(self) if each.compare)
+        return " ".join(map(str, [self.name, *values]))
+
+    def objection(self, job: "Job") -> str | None:
+        """Say why a theory will decline the job, as far as that is known before it runs."""
+        return None
+
+    @abstractmethod
+    def run(self, task: "Task", simulate: Simulate) -> Arrays:
+        """Return named arrays of (job, replica, ...)."""
+
+
+@dataclass(frozen=True)
+class Simulation(Method):
+    """Train, and record all that the cell measures."""
+
+    name = ""
+    draws: ClassVar[int] = 1
+
+    def run(self, task: "Task", simulate: Simulate) -> Arrays:
+        batch = task.batch(draws=self.draws)
+        state = task.start(batch)
+        return simulate(engine_of(batch.cell)(batch), state, Recording(batch)) | end_of(
+            batch, state
+        )
 
 
 @dataclass(frozen=True)
@@ -20,51 +72,64 @@ class Job:
 
     cell: Cell
     variance: float = 0.0
-    # The name of a slow-flow baseline, which is computed and not simulated.
-    theory: str = ""
+    method: Method = field(default_factory=Simulation)
+    origin: Origin | None = None
 
     @classmethod
     def noisy(cls, cell: Cell) -> "Job":
-        cell = cell.in_real_time()
-        if cell.noise.variance == 0 and not cell.noise.correlated:
-            cell = cell.model_copy(update={"noise": NO_NOISE})
-        by_default = cell.model_copy(
-            update={"noise": cell.noise.model_copy(update={"per": "auto"})}
-        )
-        return cls(
-            _placed(by_default if by_default.noise_per_example == cell.noise_per_example else cell)
-        )
+        return cls(placed(cell.but(noise=_simplest(cell.noise, cell))))
 
-    @classmethod
-    def baseline(cls, name: str, cell: Cell) -> "Job":
-        cell = cell.in_real_time()
-        if name in ("katzenberger", "limit"):
-            averaged = Gaussian(kind="gaussian", sigma=cell.noise.variance**0.5)
-            exact = {"precision": "float64", "engine": "torch", "device": "cpu"}
-            noise = cell.noise if name == "limit" else averaged
-            return cls(cell.model_copy(update=exact | {"noise": noise}), theory=name)
-        # Without noise there is no SDE to integrate.
-        engine = "torch" if cell.engine == "torchsde" else cell.engine
-        quiet = _placed(cell.model_copy(update={"noise": NO_NOISE, "engine": engine}))
-        return cls(quiet, cell.noise.variance if name == "averaged" else 0.0)
+    def by(self, method: Method) -> "Job":
+        """Return an experiment on this job's cell."""
+        return replace(self, method=method)
 
     @cached_property
     def key(self) -> str:
-        """Names the job's files. Defaults are left out, so that a new setting changes no key."""
-        settings = self.cell.model_dump(mode="json", exclude_defaults=True)
-        settings["device"] = self.cell.device.partition(":")[0]
-        if self.cell.data:
-            where = {"path": None, "name": None, "columns": None, "decimal": None}
-            settings["data"] |= where | {"checksum": load_data(self.cell.data).checksum}
-        if code := self.cell.model.code_file:
-            settings["code"] = hashlib.sha256(code.read_bytes()).hexdigest()
-        return digest([NUMERICS_VERSION, settings, self.variance, self.theory])
+        """The name of the job's files."""
+        return self._key_with(self.method.key)
+
+    @property
+    def former_keys(self) -> list[str]:
+        return [self._key_with(name) for name in self.method.former_names]
+
+    def _key_with(self, method: str) -> str:
+        """Leave defaults out, so that a new setting changes no key."""
+        cell = self.cell
+        settings: dict[str, Any] = cell.model_dump(mode="json", exclude_defaults=True)
+        settings["device"] = cell.device.partition(":")[0]
+        if cell.data:
+            data = load_data(cell.data)
+            own = {
+                k: each for k, each in settings["data"].items() if k not in cell.data.layout_keys
+            }
+            # Keys of format 1 hold these four, as nulls.
+            nulls = dict.fromkeys(["path", "name", "columns", "decimal"])
+            settings["data"] = own | nulls | {"checksum": data.checksum}
+            if cell.model.keeps_integers:
+                settings["data"]["integers"] = getattr(data, "integer_inputs", False)
+        for key, file in cell.code_files.items():
+            name = "code" if key.startswith("model.") else key
+            settings[name] = hashlib.sha256(file.read_bytes()).hexdigest()
+        earlier = [self.origin.key] if self.origin else []
+        return digest([NUMERICS_VERSION, settings, self.variance, method, *earlier])
+
+
+def normalised(cell: Cell) -> Cell:
+    """Spell out a cell's length, and drop what makes no difference to any of its jobs."""
+    cell = cell.in_real_time().but(start=None)
+    if cell.noise.at == cell.model.default_place:
+        cell = cell.but(noise=cell.noise.model_copy(update={"at": None}))
+    return cell.with_extra_noise(lambda key, noise: noise if noise.variance else None)
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _placed(cell: Cell) -> Cell:
-    choice = choose(cell)
-    return cell.model_copy(update={"engine": choice.engine, "device": choice.device})
+def _simplest(noise: Noise, cell: Cell) -> Noise:
+    """Return the plainest way to write a noise, so that equal runs are one job."""
+    if noise.variance == 0 and not noise.correlated:
+        return noise.silenced()
+    by_default = noise.model_copy(update={"per": "auto"})
+    same = noise.at is None and cell.per_example(by_default) == cell.per_example(noise)
+    return by_default if same else noise

@@ -1,22 +1,32 @@
 """The measurements of a batch, snapshot by snapshot."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from dropsde.engines.batch import Batch, State
+from dropsde.errors import ScenarioError
+from dropsde.measurements import Measurement
+from dropsde.objectives.snapshot import Snapshot, measurements_of
+from dropsde.results.cells import Arrays
 
 # A loss this many times both its start and 1 is a blow-up that has merely not overflowed yet.
 BLOW_UP = 1e4
 
 
 class Recording:
-    """`arrays` are (cell, replica, snapshot, ...). A path is NaN from where it diverges."""
+    """`arrays` are (cell, replica, snapshot, ...). A path is NaN from where it diverges.
 
-    def __init__(self, batch: Batch, arrays: dict[str, np.ndarray] | None = None) -> None:
+    An experiment gives its own `measurements`, which include the loss. They are kept in float64.
+    """
+
+    def __init__(self, batch: Batch, measurements: Mapping[str, Measurement] | None = None) -> None:
         self._batch = batch
-        self._dtype = np.dtype(batch.cell.precision)
-        self.arrays = arrays or {"diverged": np.zeros(batch.shape, bool)}
+        self._dtype = torch.float64 if measurements else batch.replicas.dtype
+        self._measurements = measurements or measurements_of(batch.objective)[0]
+        self.arrays: Arrays = {"diverged": np.zeros(batch.shape, bool)}
 
     @property
     def all_diverged(self) -> bool:
@@ -24,30 +34,45 @@ class Recording:
 
     @torch.no_grad()
     def add(self, snapshot: int, state: State) -> None:
-        finite = state.weights.sum(-1).isfinite()
-        weights = state.weights
+        at, finite = self._snapshot_of(state)
+        loss = self._to_host(at.training["loss"])
+        start = self.arrays["loss"][:, :, 0] if snapshot else loss
+        diverged = self.arrays["diverged"]
+        diverged |= ~(finite & (loss / BLOW_UP <= np.maximum(start, 1)) & np.isfinite(loss))
+        at.healthy = ~diverged
+        for name, values in self._measure(at, evolving=True).items():
+            if name not in self.arrays:
+                shape = (*self._batch.shape, len(self._batch.schedule.snapshots), *values.shape[2:])
+                self.arrays[name] = np.full(shape, np.nan, values.dtype)
+            self.arrays[name][at.healthy, snapshot] = values[at.healthy]
+
+    @torch.no_grad()
+    def finish(self, state: State) -> Arrays:
+        at = Snapshot(self._batch.objective, state.weights, (), state.buffers)
+        return self.arrays | self._measure(at, evolving=False)
+
+    def _snapshot_of(self, state: State) -> tuple[Snapshot, np.ndarray]:
+        weights, finite = state.weights, state.weights.sum(-1).isfinite()
         if not finite.all():
             # Decompositions raise on NaN, which would take the healthy paths down as well.
             weights = torch.where(finite[..., None], weights, 0)
-        model = self._batch.model
-        on_device = model.measure(weights, state.eta[:, :, None])
-        if "coordinate" in model.extents:
-            on_device["position"] = model.position(weights)
-        measured = self._to_host(on_device)
-        start = self.arrays["loss"][:, :, 0] if snapshot else measured["loss"]
-        bounded = measured["loss"] / BLOW_UP <= np.maximum(start, 1)
-        diverged = self.arrays["diverged"]
-        diverged |= ~(finite.cpu().numpy() & bounded & np.isfinite(measured["loss"]))
-        for name, values in measured.items():
-            if name not in self.arrays:
-                shape = (*self._batch.shape, len(self._batch.schedule.snapshots), *values.shape[2:])
-                self.arrays[name] = np.full(shape, np.nan, self._dtype)
-            self.arrays[name][~diverged, snapshot] = values[~diverged]
+        at = Snapshot(self._batch.objective, weights, self._batch.noise_at(state), state.buffers)
+        return at, finite.cpu().numpy()
 
-    @torch.no_grad()
-    def finish(self, state: State) -> dict[str, np.ndarray]:
-        return self.arrays | self._to_host(self._batch.model.measure_once(state.weights))
+    def _measure(self, at: Snapshot, evolving: bool) -> Arrays:
+        measured = {}
+        for name, measurement in self._measurements.items():
+            try:
+                values = measurement.compute(at) if measurement.evolves == evolving else None
+            except ScenarioError as error:
+                if not error.key.startswith("record."):
+                    raise
+                # The run is worth more than one of its measurements.
+                self.arrays.setdefault("fault", np.full(self._batch.shape, str(error)))
+                continue
+            if values is not None:
+                measured[name] = self._to_host(values)
+        return measured
 
-    def _to_host(self, measured: dict[str, Tensor]) -> dict[str, np.ndarray]:
-        dtype = self._batch.model.dtype
-        return {name: values.to("cpu", dtype).numpy() for name, values in measured.items()}
+    def _to_host(self, values: Tensor) -> np.ndarray:
+        return values.to("cpu", self._dtype).numpy()

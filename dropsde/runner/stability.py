@@ -1,38 +1,37 @@
 """The largest step that the curvature of the loss allows."""
 
-import torch
+import numpy as np
 
-from dropsde.engines.batch import Batch
-from dropsde.noise.stream import Purpose
+from dropsde.engines.torch_engine import StepGradient
 from dropsde.runner.job import Job
+from dropsde.runner.task import Footprint, Task
+from dropsde.theory.spectrum import largest_eigenvalue
 
-_ITERATIONS = 12
 
+def stable_step(job: Job, footprint: Footprint, replica: int = 0) -> float:
+    """Return the `dt` or `lr` above which the first step is unstable, under that step's noise.
 
-def stable_step(job: Job, replica: int = 0) -> float:
-    """The `dt` or `lr` above which the first step is unstable, under that step's noise.
-
-    Euler and Heun both need step * curvature < 2. The curvature moves with the weights and the
-    noise, so this is a guide and no guarantee.
+    The curvature moves with the weights and the noise, so this is a guide and no guarantee.
+    It is NaN for an optimizer whose steps do not scale with the gradient.
     """
-    cell = job.cell.model_copy(update={"precision": "float64"})
-    batch = Batch([cell], [replica], cell.device, [job.variance])
-    model, state = batch.model, batch.start()
-    block = batch.take(state, 1)
-    eta = block.eta[:, :, 0, :, : model.width]
-    rows = (
-        None
-        if block.rows is None
-        else torch.as_tensor(block.rows[:, 0], device=model.device).long()
-    )
-    slope = model.gradient(state.weights, eta, rows, batch.variance)
+    task = Task((job,), (replica,), footprint)
+    batch = task.batch(change=lambda cell: cell.but(precision="float64"))
+    state, dynamics = task.start(batch), job.cell.dynamics
+    if np.isnan(edge := batch.optimizer.stability_edge):
+        return edge
+    block, tensor = batch.take(state, 1), batch.replicas.tensor
+    eta = [path[..., : each.width] for path, each in zip(block.eta, batch.processes, strict=True)]
+    rows = None if block.rows is None else tensor(block.rows[:, 0, : block.sizes[0]]).long()
+    variance = tensor(block.variances)[:, None] if block.variances.any() else None
+    gradient = StepGradient(batch, eta, 0, rows, variance, None)
+    at_start, length = gradient(state.weights), 1e-8 * max(float(state.weights.norm()), 1e-3)
 
-    # Power iteration on differences of the gradient, which need no second derivative.
-    nudge = 1e-8 * max(float(state.weights.norm()), 1e-3)
-    direction = model.draw(Purpose.PROBE, lambda stream: stream.normal(model.size))
-    for _ in range(_ITERATIONS):
-        nudged = state.weights + nudge * direction / direction.norm().clamp_min(1e-300)
-        direction = (model.gradient(nudged, eta, rows, batch.variance) - slope) / nudge
-    limit = float(2 / direction.norm())
-    dynamics = cell.dynamics
+    def curve(direction: np.ndarray) -> np.ndarray:
+        """Multiply by the Hessian through a difference, which needs no second derivative."""
+        nudge = length / (np.linalg.norm(direction) or 1)
+        change = gradient(state.weights + nudge * tensor(direction.ravel())) - at_start
+        return change.cpu().numpy().ravel() / nudge
+
+    curvature = largest_eigenvalue(curve, batch.model.size, 0.02) + (dynamics.weight_decay or 0)
+    limit = edge / curvature if curvature else np.inf
     return limit if dynamics.step_key == dynamics.speed_key else limit / dynamics.speed

@@ -1,31 +1,54 @@
-"""One point of a sweep: model x noise x dynamics."""
+"""One point of a sweep: model x criterion x noise x dynamics."""
 
+import math
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.scenario.data import Data
-from dropsde.scenario.dynamics import Descent, Dynamics, Flow, Record
+from dropsde.registry import BASELINES
+from dropsde.scenario.criterion import SQUARED, Criterion
+from dropsde.scenario.data import Data, FilePath
+from dropsde.scenario.dynamics import Descent, Dynamics, Flow
 from dropsde.scenario.model import ModelSettings
-from dropsde.scenario.noise import NO_NOISE, Noise
+from dropsde.scenario.noise import NO_NOISE, AnyNoise, ExtraNoise, Noise
+from dropsde.scenario.objects import file_of
+from dropsde.scenario.record import Record
 from dropsde.scenario.settings import Settings, Whole
 
 MAX_STEPS = 10**12
+RESERVED_NAMES = {"case", "replica", "snapshot", "time"}
+_STORED_BESIDE = "analysis", "declined", "fault"
 
 
 class Cell(Settings):
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(ModelSettings.read)]
     data: Annotated[SerializeAsAny[Data] | None, BeforeValidator(Data.read)] = None
-    noise: Annotated[SerializeAsAny[Noise], BeforeValidator(Noise.read)] = NO_NOISE
+    criterion: Annotated[SerializeAsAny[Criterion], BeforeValidator(Criterion.read)] = SQUARED
+    noise: AnyNoise = NO_NOISE
+    extra_noise: ExtraNoise | None = None
     dynamics: Annotated[SerializeAsAny[Dynamics], BeforeValidator(Dynamics.read)]
+    start: FilePath | None = None
     record: Record = Record()
     precision: Literal["float32", "float64"] = "float32"
     tf32: bool = False
     engine: Literal["auto", "fused", "torch", "torchsde"] = "auto"
     device: str = "auto"
+
+    @property
+    def noises(self) -> dict[str, Noise]:
+        """Every noise by its dotted key, with `noise` first."""
+        extra = {f"extra_noise.{name}": noise for name, noise in self.extra_noise or ()}
+        return {"noise": self.noise} | extra
+
+    @property
+    def has_one_noise(self) -> bool:
+        """Whether `noise` is the only noise, and acts throughout the run."""
+        return self.extra_noise is None and self.noise.window == (0, math.inf)
 
     @property
     def batch_size(self) -> int | None:
@@ -34,14 +57,6 @@ class Cell(Settings):
     @property
     def max_norm(self) -> float | None:
         return self.dynamics.max_norm if isinstance(self.dynamics, Descent) else None
-
-    @property
-    def is_plain_gradient_method(self) -> bool:
-        """Whether every step is the same multiple of the gradient, as theory assumes."""
-        descent = self.dynamics
-        return not (
-            isinstance(descent, Descent) and (descent.warmup or descent.decay or descent.max_norm)
-        )
 
     @property
     def uses_heun(self) -> bool:
@@ -53,23 +68,42 @@ class Cell(Settings):
         return is_ou and isinstance(self.dynamics, Flow)
 
     @property
-    def noise_per_example(self) -> bool:
-        if self.noise.correlated or self.noise.law == "zero":
-            return False
-        if self.noise.per == "auto":
-            return self.batch_size is not None
-        return self.noise.per == "example"
-
-    @property
     def slow_rate(self) -> float:
         """Slow time per unit of time."""
-        return self.dynamics.speed * self.noise.variance
+        return self.dynamics.drift_speed * self.noise.variance
+
+    @property
+    def code_files(self) -> dict[str, Path]:
+        """The user's files that running the cell would execute, by the keys that name them."""
+        code = {f"model.{key}": each for key, each in self.model.code.items()}
+        code |= {f"record.measure.{name}": each for name, each in self.record.functions.items()}
+        return {key: file for key, each in code.items() if (file := file_of(each))}
+
+    def per_example(self, noise: Noise) -> bool:
+        """Whether a noise on a layer's outputs gives each example of a batch its own values."""
+        if noise.law == "zero":
+            return False
+        if noise.per == "auto":
+            return self.batch_size is not None and not noise.correlated
+        return noise.per == "example"
+
+    def but(self, **changes: Any) -> Self:
+        """Return a copy with some keys replaced. It is not validated again."""
+        return self.model_copy(update=changes)
 
     def with_dynamics(self, **changes: object) -> Self:
-        return self.model_copy(update={"dynamics": self.dynamics.model_copy(update=changes)})
+        return self.but(dynamics=self.dynamics.model_copy(update=changes))
+
+    def with_extra_noise(self, change: Callable[[str, Noise], Noise | None]) -> Self:
+        """Return a copy in which `change` of its key and itself replaces or drops each one."""
+        if self.extra_noise is None:
+            return self
+        changed = {name: change(f"extra_noise.{name}", each) for name, each in self.extra_noise}
+        kept = {name: noise for name, noise in changed.items() if noise}
+        return self.but(extra_noise=ExtraNoise(**kept) if kept else None)
 
     def in_real_time(self) -> Self:
-        """The cell with its length spelled out, as its baselines need, whose noise is gone."""
+        """Return the cell with its length spelled out, since a baseline has no slow time."""
         if self.dynamics.slow_duration is None:
             return self
         length = self.dynamics.slow_duration / self.slow_rate
@@ -85,12 +119,15 @@ class Cell(Settings):
         return str(device).lower()
 
     @model_validator(mode="after")
-    def _examples_exist_where_needed(self) -> Self:
+    def _parts_fit_together(self) -> Self:
         self.model.check_data(self.data)
+        if self.criterion != SQUARED and not self.model.takes_criterion:
+            remedy = "Remove this key, or use a network such as mlp."
+            raise ScenarioError(f"this {self.model.kind} has its own loss. {remedy}", "criterion")
         needs_examples = {
             "dynamics.batch_size": self.batch_size,
             "dynamics.epochs": isinstance(self.dynamics, Descent) and self.dynamics.epochs,
-            "noise.per": self.noise_per_example,
+            **{f"{key}.per": self.per_example(noise) for key, noise in self.noises.items()},
         }
         for key, needed in needs_examples.items():
             if needed and not self.model.has_examples:
@@ -99,14 +136,24 @@ class Cell(Settings):
         return self
 
     @model_validator(mode="after")
+    def _measurements_have_free_names(self) -> Self:
+        for name in self.record.functions:
+            if name in {*self.model.result_names, *RESERVED_NAMES, *BASELINES, *_STORED_BESIDE}:
+                problem = "the results already use this name. Choose another."
+                raise ScenarioError(problem, f"record.measure.{name}")
+        return self
+
+    @model_validator(mode="after")
     def _run_is_finite(self) -> Self:
         if (slow := self.dynamics.slow_duration) and self.slow_rate * MAX_STEPS < slow:
             problem = "slow time needs noise with a variance well above 0. Give the real length."
             raise ScenarioError(problem, "dynamics.slow_duration")
         if isinstance(flow := self.in_real_time().dynamics, Flow):
-            rates = {"dynamics.dt": 1 / flow.dt}
-            if self.noise.correlated:
-                rates["noise.gamma"] = 2 * self.noise.decay_rate
+            rates = {"dynamics.dt": 1 / flow.dt} | {
+                f"{key}.gamma": 2 * noise.decay_rate
+                for key, noise in self.noises.items()
+                if noise.correlated
+            }
             for key, steps_per_time in rates.items():
                 if (flow.duration or 0) * steps_per_time > MAX_STEPS:
                     problem = f"this needs over {MAX_STEPS:.0e} steps. Shorten dynamics.duration."

@@ -7,12 +7,13 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
 from dropsde.errors import ScenarioError
-from dropsde.scenario.settings import Count, Family, Number, Settings, Whole
+from dropsde.registry import DATA
+from dropsde.scenario.objects import Array
+from dropsde.scenario.settings import Count, Family, Fraction, Settings, Whole
 
 FilePath = Annotated[
     str, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))
 ]
-Fraction = Annotated[Number, Field(ge=0, lt=1)]
 # A name from the header, or a position counted from 1.
 Column = StrictInt | str
 Columns = Annotated[
@@ -34,16 +35,7 @@ Separator = Annotated[str, AfterValidator(_as_separator)]
 
 
 class Data(Family):
-    kinds: ClassVar[dict[str, str]] = {
-        "ratings": "dropsde.scenario.data:Ratings",
-        "table": "dropsde.scenario.data:Table",
-        "arrays": "dropsde.scenario.data:Arrays",
-        "fashion_mnist": "dropsde.scenario.data:Idx",
-        "mnist": "dropsde.scenario.data:Idx",
-        "cifar10": "dropsde.scenario.data:Cifar",
-    }
-    # The function that reads these settings' files, as "module:name".
-    reader: ClassVar[str]
+    kinds = DATA
     # The keys that only say where a file is or how it is laid out. The checksum stands for them.
     layout_keys: ClassVar[tuple[str, ...]] = (
         "path",
@@ -88,7 +80,6 @@ class RatingColumns(Settings):
 
 
 class Ratings(DelimitedData):
-    reader = "dropsde.data.ratings:load_ratings"
     alternatives = ("path", "name")
 
     path: FilePath | None = None
@@ -98,8 +89,6 @@ class Ratings(DelimitedData):
 
 
 class Table(DelimitedData):
-    reader = "dropsde.data.table:load_table"
-
     path: FilePath
     # Left out: the last column is the target, and all others are inputs.
     target: Columns | None = None
@@ -110,10 +99,8 @@ class Table(DelimitedData):
 class Arrays(SplitData):
     """From Python: `x` and `y` are arrays or tensors with a row per example."""
 
-    reader = "dropsde.data.table:load_arrays"
-
-    x: str
-    y: str
+    x: Array
+    y: Array
     standardize: bool = False
 
 
@@ -123,8 +110,8 @@ class Images(Data):
 
 
 class Idx(Images):
-    reader = "dropsde.data.idx:load_idx"
+    """Images in the IDX files of MNIST and Fashion-MNIST."""
 
 
 class Cifar(Images):
-    reader = "dropsde.data.cifar:load_cifar"
+    """Images in the batches of CIFAR-10."""

@@ -6,13 +6,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import reduce
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.scenario.cell import Cell
+from dropsde.scenario.cell import RESERVED_NAMES, Cell
 from dropsde.scenario.explain import explained
 from dropsde.scenario.overrides import (
     accepts,
@@ -25,7 +24,6 @@ from dropsde.scenario.overrides import (
 from dropsde.scenario.settings import Block, Number, Settings, Whole
 
 MAX_CELLS = 20_000
-_RESERVED_DIMENSIONS = {"case", "replica", "snapshot", "time"}
 
 Label = float | int | str
 Index = tuple[int, ...]
@@ -100,7 +98,9 @@ class Grid(Settings):
         flat: Block = {}
         for key, values in sweep.items():
             axes = {key: values}
-            if isinstance(values, dict) and "from" not in values and "to" not in values:
+            # A noise has a key `from` too, but in a sweep that holds a list or a range.
+            ends = [values.get("from"), values.get("to")] if isinstance(values, dict) else [0]
+            if all(end is None or isinstance(end, list | tuple | dict) for end in ends):
                 axes = cls._flatten_nested_keys({f"{key}.{k}": v for k, v in values.items()})  # type: ignore[assignment]
             if repeated := flat.keys() & axes.keys():
                 raise ScenarioError("is given twice. Remove one.", repeated.pop())
@@ -129,7 +129,7 @@ class Grid(Settings):
             cell = self._validated(block, case, swept)
             cells[(*point, case_index) if self.cases else tuple(point)] = cell
             for key in swept:
-                values[key][positions[key]] = reduce(getattr, key.split("."), cell)
+                values[key][positions[key]] = value_at(cell, key)
 
         for key in self.sweep:
             if not values[key]:
@@ -183,10 +183,9 @@ class Grid(Settings):
         return ScenarioError(f"no cell has this setting to sweep. {remedy}", f"sweep.{key}")
 
     def _dimension_names(self, cells: list[Cell]) -> dict[str, str]:
-        taken = set(_RESERVED_DIMENSIONS)
-        for model in {type(cell.model) for cell in cells}:
-            for name, measurement in model.measurements.items():
-                taken |= {name, *measurement.dims}
+        taken = RESERVED_NAMES | {name for cell in cells for name in cell.record.functions}
+        for model in {type(cell.model): cell.model for cell in cells}.values():
+            taken |= model.result_names
         last_names = {key: key.rpartition(".")[2] for key in self.sweep}
         uses = Counter([*last_names.values(), *taken])
         return {
@@ -207,9 +206,16 @@ class Grid(Settings):
         return tuple(labels)
 
 
+def value_at(settings: Any, key: str) -> Any:
+    """Return the setting under a dotted key, or None if there is none."""
+    for name in key.split("."):
+        settings = dict(settings).get(name) if isinstance(settings, Settings) else None
+    return settings
+
+
 def _as_text(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
     if isinstance(value, str):
-        return value
+        return str(value)
     return json.dumps(value, default=str).replace('"', "")

@@ -10,11 +10,12 @@ from dropsde.errors import ScenarioError
 from dropsde.scenario.assignment import overridden
 from dropsde.scenario.objects import is_object
 from dropsde.scenario.origin import Origin
-from dropsde.scenario.plain import plain
+from dropsde.scenario.plain import CODE_KEY, plain
 from dropsde.scenario.scenario import Scenario
 from dropsde.scenario.yaml_text import Document
 
 MAX_BYTES = 2**20
+_NAMES_FILE = re.compile(rf"\.({CODE_KEY}|data\.path|start)$")
 
 
 def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Scenario:
@@ -50,13 +51,12 @@ def parse(
 
 
 def _anchored(value: Any, place: Callable[[Path], Path], key: str = "") -> Any:
-    """`value` with every path in it made absolute, so that the resolved scenario runs anywhere."""
+    """Make every path in `value` absolute, so that the resolved scenario runs anywhere."""
     if isinstance(value, dict):
-        return {name: _anchored(item, place, name) for name, item in value.items()}
+        return {name: _anchored(item, place, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):
         return [_anchored(item, place, key) for item in value]
-    names_file = key.rpartition(".")[2] in ("path", "features", "loss")
-    if names_file and isinstance(value, str) and value and not is_object(value):
+    if _NAMES_FILE.search(key) and isinstance(value, str) and value and not is_object(value):
         return str(place(Path(os.path.expanduser(value))).absolute())  # noqa: PTH111
     return value
 

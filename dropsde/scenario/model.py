@@ -1,58 +1,25 @@
 """What the settings of every model have in common."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 from dropsde.errors import ScenarioError
+from dropsde.measurements import COMMON, Measurements
+from dropsde.registry import MODELS
 from dropsde.scenario.data import Data
 from dropsde.scenario.settings import Count, Family
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """One variable of the results."""
-
-    label: str
-    dims: tuple[str, ...] = ()
-    log_scale: bool = False
-    # False for what is stored once per replica, not at each snapshot.
-    evolves: bool = True
-
-
-COMMON_MEASUREMENTS = {
-    "loss": Measurement("loss $L$", log_scale=True),
-    "noisy_loss": Measurement(r"noisy loss $L(w, \eta)$", log_scale=True),
-    "test_loss": Measurement("test loss", log_scale=True),
-    "regularizer": Measurement("regularizer $R$"),
-    "penalty": Measurement("penalty $vR$"),
-    "position": Measurement("position in weight space", ("coordinate",)),
-    "parameters": Measurement("final weights", ("parameter",), evolves=False),
-    "examples": Measurement("training examples", evolves=False),
-    "diverged": Measurement("diverged", evolves=False),
-}
-BOUND_MEASUREMENTS = {
-    "amplitude_sum": Measurement("sum of the units' root mean square outputs", evolves=False),
-    "whitened_input_norm": Measurement("norm of the whitened inputs", evolves=False),
-}
-
-
 class ModelSettings(Family):
-    kinds: ClassVar[dict[str, str]] = {
-        "student_teacher": "dropsde.scenario.student_teacher:StudentTeacher",
-        "matrix_sensing": "dropsde.scenario.factorization:MatrixSensing",
-        "matrix_completion": "dropsde.scenario.factorization:MatrixCompletion",
-        "linear": "dropsde.scenario.network:Linear",
-        "mlp": "dropsde.scenario.network:MLP",
-        "cnn": "dropsde.scenario.network:CNN",
-        "alexnet": "dropsde.scenario.network:AlexNet",
-        "custom": "dropsde.scenario.network:Custom",
-    }
-    # The `Model` subclass that computes with these settings, as "module:name".
-    implementation: ClassVar[str]
-    measurements: ClassVar[dict[str, Measurement]] = COMMON_MEASUREMENTS
+    kinds = MODELS
+    measurements: ClassVar[Measurements] = COMMON
     # The scalar measurements that the closing table and the figures show, most telling first.
     headline: ClassVar[tuple[str, ...]] = ("loss", "test_loss", "regularizer")
+    # The variable that follows the weights through time.
+    path_variable: ClassVar[str] = "position"
+    # Where a noise acts if it names no place.
+    default_place: ClassVar[str] = "units"
+    # Whether whole-number inputs always reach the model as integers.
+    keeps_integers: ClassVar[bool] = False
 
     width: Count
 
@@ -62,9 +29,24 @@ class ModelSettings(Family):
         return True
 
     @property
-    def code_file(self) -> Path | None:
-        """The user's file that building the model would run."""
-        return None
+    def takes_criterion(self) -> bool:
+        """Whether the model can be trained with any criterion, and not just its own loss."""
+        return False
+
+    @property
+    def code(self) -> dict[str, str]:
+        """The settings that name a user's code, by their keys."""
+        return {}
+
+    @property
+    def recorded(self) -> Measurements:
+        """The measurements of this very model, among those of its kind."""
+        return self.measurements
+
+    @property
+    def result_names(self) -> set[str]:
+        """The names of the model's variables and of their dimensions."""
+        return {name for key, each in self.measurements.items() for name in (key, *each.dims)}
 
     def check_data(self, data: Data | None) -> None:
         """Raise a `ScenarioError` unless the model can be trained with `data`."""

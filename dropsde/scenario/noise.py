@@ -1,27 +1,37 @@
-"""Noise settings. Every noise is a law and a persistence, and that is all the simulator reads."""
+"""Noise settings. A noise has a law, which says how it moves, and a place where it acts."""
 
 import math
-from typing import Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from dropsde.errors import ScenarioError
-from dropsde.scenario.settings import Family, NonNegative, Number, Positive
+from dropsde.registry import NOISES, PLACES
+from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Positive
 
 Law = Literal["zero", "gaussian", "two_point"]
-DropProbability = Annotated[Number, Field(ge=0, lt=1)]
+
+if TYPE_CHECKING:
+    _WithFrom = Family
+else:
+    # A class body cannot name a field `from`.
+    _WithFrom = create_model("_WithFrom", __base__=Family, **{"from": (NonNegative, 0.0)})
 
 
-class Noise(Family):
-    kinds: ClassVar[dict[str, str]] = {
-        "none": "dropsde.scenario.noise:NoNoise",
-        "bernoulli": "dropsde.scenario.noise:Bernoulli",
-        "gaussian": "dropsde.scenario.noise:Gaussian",
-        "ou": "dropsde.scenario.noise:OrnsteinUhlenbeck",
-        "telegraph": "dropsde.scenario.noise:Telegraph",
-    }
+class Noise(_WithFrom):
+    kinds = NOISES
     law: ClassVar[Law]
 
+    until: Positive | None = None
+    at: str | tuple[str, ...] | None = None
+    acts: Literal["scale", "add"] | None = None
     per: Literal["auto", "batch", "example"] = "auto"
 
     @property
@@ -37,14 +47,48 @@ class Noise(Family):
     def correlated(self) -> bool:
         return math.isfinite(self.decay_rate)
 
-    @model_validator(mode="after")
-    def _examples_get_fresh_noise(self) -> Self:
-        if self.correlated and self.per == "example":
+    @property
+    def window(self) -> tuple[float, float]:
+        """The times between which the noise acts."""
+        return getattr(self, "from"), self.until or math.inf
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The keys that say where and when the noise acts, as opposed to those of its law."""
+        return {key: getattr(self, key) for key in Noise.model_fields if key != "kind"}
+
+    def silenced(self, *kept: str) -> "Noise":
+        """Return no noise, at the same place, so that R is still measured there."""
+        return NO_NOISE.model_copy(
+            update={key: getattr(self, key) for key in ("at", "acts", *kept)}
+        )
+
+    def refreshed(self) -> "Noise":
+        """Return the noise with the same values that is drawn afresh at each step."""
+        if self.law == "two_point":
+            chance = self.variance / (1 + self.variance)
+            return Bernoulli(kind="bernoulli", p=chance, **self.placement)
+        return Gaussian(kind="gaussian", sigma=self.variance**0.5, **self.placement)
+
+    @field_validator("at", mode="before")
+    @classmethod
+    def _read_places(cls, given: object) -> object:
+        if given is None:
+            return None
+        names = given if isinstance(given, list | tuple) else [given]
+        # The layers of a Sequential are named by numbers, but 1.10 would be read as 1.1.
+        if not names or any(type(name) not in (str, int) for name in names):
             raise ScenarioError(
-                "correlated noise follows the units through time, so it cannot be drawn per "
-                "example. Use per: batch.",
-                "per",
+                f"needs a place or a list of places: {', '.join(PLACES)}, or the name of a "
+                "submodule, in quotes if it looks like a number."
             )
+        words = [str(name).lower() if str(name).lower() in PLACES else str(name) for name in names]
+        return words[0] if len(words) == 1 else tuple(words)
+
+    @model_validator(mode="after")
+    def _acts_for_some_time(self) -> Self:
+        if self.window[0] >= self.window[1]:
+            raise ScenarioError("must come after `from`, or the noise never acts.", "until")
         return self
 
 
@@ -59,7 +103,7 @@ class NoNoise(Noise):
 class Bernoulli(Noise):
     law = "two_point"
 
-    p: DropProbability
+    p: Fraction
 
     @property
     def variance(self) -> float:
@@ -77,7 +121,7 @@ class Gaussian(Noise):
 
 
 class OrnsteinUhlenbeck(Gaussian):
-    gamma: Positive
+    gamma: NonNegative
 
     @property
     def decay_rate(self) -> float:
@@ -85,11 +129,18 @@ class OrnsteinUhlenbeck(Gaussian):
 
 
 class Telegraph(Bernoulli):
-    gamma: Positive
+    gamma: NonNegative
 
     @property
     def decay_rate(self) -> float:
         return self.gamma
 
 
+AnyNoise = Annotated[SerializeAsAny[Noise], BeforeValidator(Noise.read)]
 NO_NOISE = NoNoise(kind="none")
+
+
+class ExtraNoise(Named):
+    block = Noise
+
+    __pydantic_extra__: dict[str, AnyNoise]

@@ -1,97 +1,119 @@
-"""Python objects in a scenario: a user's module, loss or arrays.
+"""Python objects in a scenario: a user's module, functions or arrays.
 
-Settings hold only text, so that they can be compared, stored and printed. An object is held here
-under a name made from its contents, so changed code or values never meet stored cells again.
+Settings hold only text, so that they can be compared, stored and printed. An object therefore
+stands in them as a name made from its contents, and that name carries a private copy of it.
+The copy lives as long as some settings hold the name.
 """
 
-import hashlib
-import inspect
-import sysconfig
+import copy
 from collections.abc import Iterator, Mapping
-from types import CodeType
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, Self
+from weakref import WeakValueDictionary
 
-from dropsde.errors import InputError
+from pydantic import PlainValidator, WithJsonSchema
 
-OBJECT_KEYS = ("features", "loss", "x", "y")
+from dropsde.errors import InputError, ScenarioError
+from dropsde.scenario.contents import digest_of
+
 _PREFIX = "python-object-"
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-held: dict[str, Any] = {}
 
 
-def name_for(value: Any) -> str:
-    digest = hashlib.sha256()
-    for part in _contents(value, []):
-        digest.update(part.encode() if isinstance(part, str) else part)
-    name = _PREFIX + digest.hexdigest()[:16]
-    held[name] = value
-    return name
+class Held(str):
+    """The name of an object, with a copy of that object."""
+
+    value: Any
+    # A copy still shares its code, and the globals that the code reads, with the user.
+    _code_digest: str | None
+    # What others have computed from the value, to be dropped with it.
+    derived: dict[Any, Any]
+
+    @classmethod
+    def of(cls, value: Any, key: str = "") -> Self:
+        try:
+            held = cls(_PREFIX + digest_of(value))
+            held.value = value.detach().clone() if _is_tensor(value) else copy.deepcopy(value)
+        except (TypeError, RuntimeError, RecursionError) as error:
+            remedy = "Give an array, a function, or a function that builds the object."
+            raise ScenarioError(f"cannot be copied ({error}). {remedy}", key) from None
+        held._code_digest = digest_of(held.value) if callable(value) else None
+        held.derived = {}
+        _alive[id(held)] = held
+        return held
+
+    def up_to_date(self) -> Self:
+        """Return itself, or a new name if what its code reads has changed since it was given."""
+        changed = self._code_digest and self._code_digest != digest_of(self.value)
+        return self.of(self.value) if changed else self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+class Keepsake(tuple[Held, ...]):
+    """Keeps objects alive in this process, and goes without them when it is pickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Keepsake, ()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+_alive: WeakValueDictionary[int, Held] = WeakValueDictionary()
 
 
 def is_object(name: str) -> bool:
     return name.startswith(_PREFIX)
 
 
+def held_as(name: str) -> Held:
+    """Find the object behind a name, which may have been read back from stored results."""
+    if isinstance(name, Held):
+        return name
+    for held in list(_alive.values()):
+        if held == name:
+            return held
+    raise InputError(f"{name} was given from Python and is not stored. Pass it again from there.")
+
+
 def object_called(name: str) -> Any:
-    if name not in held:
-        raise InputError(
-            f"{name} was given from Python and is not stored. Pass it again from there."
-        )
-    return held[name]
+    return held_as(name).value
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """With those of its comprehensions, inner functions and classes."""
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_in(inner)
+def objects_in(value: Any) -> Iterator[Held]:
+    """Yield every object in nested lists and dicts."""
+    if isinstance(value, Held):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from objects_in(item)
 
 
-def _contents(value: Any, around: list[Any]) -> Iterator[str | bytes]:
-    if any(value is each for each in around):
-        return
-    inner: list[Any] = []
-    if hasattr(value, "detach") and hasattr(value, "requires_grad") and not inspect.isclass(value):
-        inner = [value.requires_grad, value.detach().cpu().double().numpy()]
-    elif hasattr(value, "to_numpy") and not inspect.isclass(value):
-        inner = [value.to_numpy()]
-    elif hasattr(value, "tobytes") and hasattr(value, "dtype") and not inspect.isclass(value):
-        yield from (f"{value.dtype}{value.shape}", value.tobytes())
-    elif isinstance(value, Mapping):
-        inner = list(value.items())
-    elif isinstance(value, list | tuple):
-        inner = list(value)
-    elif inspect.iscode(value):
-        yield value.co_code
-        inner = [value.co_consts, value.co_names]
-    elif inspect.isfunction(value) and not value.__code__.co_filename.startswith(_LIBRARIES):
-        used = {
-            name: value.__globals__[name]
-            for name in _names_in(value.__code__)
-            if name in value.__globals__
-        }
-        closure = inspect.getclosurevars(value).nonlocals
-        inner = [value.__code__, value.__defaults__, value.__kwdefaults__, closure, used]
-    elif inspect.isclass(value):
-        yield value.__qualname__
-        if not (getattr(inspect.getmodule(value), "__file__", None) or "").startswith(_LIBRARIES):
-            own = {
-                name: each
-                for name, each in vars(value).items()
-                if inspect.isfunction(each) or not name.startswith("_")
-            }
-            inner = [own, value.__bases__] if value.__module__ != "builtins" else []
-    elif inspect.isroutine(value) or inspect.ismodule(value):
-        yield value.__name__
-        inner = [value.__func__, value.__self__] if inspect.ismethod(value) else []
-        inner += [value.__func__] if isinstance(value, staticmethod) else []
-    elif hasattr(value, "__dict__"):
-        inner = [
-            type(value),
-            vars(value),
-            *(getattr(value, key, None) for key in ("func", "args", "keywords")),
-        ]
-    else:
-        yield repr(value)
-    for each in inner:
-        yield from _contents(each, [*around, value])
+def file_of(code: str) -> Path | None:
+    """Return the file that a reference to code names, or None if it is an object."""
+    return None if is_object(code) else Path(code.rpartition(":")[0])
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "detach") and not callable(value)
+
+
+def _read_array(name: object) -> object:
+    if not (isinstance(name, str) and is_object(name)):
+        raise ScenarioError("needs an array from Python. For a file, use kind: table.")
+    return name
+
+
+def _read_code(reference: object) -> object:
+    if isinstance(reference, str) and is_object(reference):
+        return reference
+    file, _, name = str(reference).rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise ScenarioError("needs a Python file and a name in it, such as my_model.py:features.")
+    return f"{Path(file).absolute()}:{name}"
+
+
+# They are typed as Any, because pydantic would turn a `Held` into plain text.
+Array = Annotated[Any, PlainValidator(_read_array), WithJsonSchema({"type": "string"})]
+Code = Annotated[Any, PlainValidator(_read_code), WithJsonSchema({"type": "string"})]

@@ -20,7 +20,10 @@ class Origin:
         try:
             yield
         except ScenarioError as error:
-            raise ScenarioError(error.problem, error.key, self._place_of(error.key)) from None
+            if error.place:
+                raise
+            located = ScenarioError(error.problem, error.key, self._place_of(error.key))
+            raise located from error.__cause__
 
     def _place_of(self, key: str) -> str:
         """The line of `key`, or of the nearest block around it."""

@@ -38,7 +38,7 @@ def accepts(family: type[Settings], block: Block, key: str) -> bool:
 
 def known_keys(family: type[Settings], block: Block) -> Iterator[str]:
     settings = family.variant(block)
-    for name in settings.model_fields:
+    for name in settings.keys_of(block):
         yield name
         if nested := settings.nested(name):
             inner = known_keys(nested, _as_block(nested, block.get(name)))

@@ -1,44 +1,33 @@
 """A whole experiment: a grid of cells, with its replicas, baselines and analyses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
 
 from dropsde.errors import ScenarioError, suggest
+from dropsde.registry import ANALYSES, BASELINES, Registry
 from dropsde.scenario import yaml_text
 from dropsde.scenario.assignment import overridden
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.explain import explained
 from dropsde.scenario.grid import Axis, Grid, Index
+from dropsde.scenario.objects import Held, objects_in
 from dropsde.scenario.origin import Origin
 from dropsde.scenario.overrides import accepts, leaves, merged
 from dropsde.scenario.plain import plain
 from dropsde.scenario.settings import Block, Whole, read_word
 
-_BLOCKS = ("model", "data", "noise", "dynamics")
-BASELINES = ("noiseless", "averaged", "katzenberger", "limit")
-ANALYSES = (
-    "regularizer",
-    "long_run",
-    "rate",
-    "small_noise",
-    "early_stopping",
-    "bounds",
-    "settled",
-    "step",
-    "noise",
-    "torchsde",
-)
+_BLOCKS = ("model", "data", "criterion", "noise", "extra_noise", "dynamics")
 
 
-def _words(options: tuple[str, ...]) -> BeforeValidator:
+def _words(options: Registry) -> BeforeValidator:
     def read(words: object) -> object:
         words = [words] if isinstance(words, str) else words
         if not isinstance(words, list | tuple):
             raise ScenarioError(f"needs a list from: {', '.join(options)}. Write [] for none.")
-        return tuple(dict.fromkeys(read_word(word, options) for word in words))
+        return tuple(dict.fromkeys(read_word(word, tuple(options)) for word in words))
 
     return BeforeValidator(read)
 
@@ -48,7 +37,7 @@ class Scenario(Cell):
 
     replicas: Annotated[Whole, Field(ge=1, le=10**6)] = 8
     baselines: Annotated[tuple[str, ...], _words(BASELINES)] = ("noiseless", "averaged")
-    analyses: Annotated[tuple[str, ...], _words(ANALYSES)] = ANALYSES
+    analyses: Annotated[tuple[str, ...], _words(ANALYSES)] = tuple(ANALYSES)
     sweep: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
     cases: dict[str, Block] = Field(default_factory=dict)
 
@@ -113,9 +102,16 @@ class Scenario(Cell):
         return type(self)(**overridden(self._document(), changes))
 
     def revalidated(self) -> Self:
-        """Itself, unless `model_copy` or an edit of `sweep` has left its cells behind."""
-        document = self._document()
+        """Return itself, unless its cells are out of date.
+
+        That follows from `model_copy`, an edit of `sweep`, or a change in what given code reads.
+        """
+        document = _map_objects(self._document(), Held.up_to_date)
         return self if document == self._expanded_from else type(self)(**document)
+
+    def given_code(self) -> list[Held]:
+        """Return the modules and functions that were given from Python."""
+        return [held for held in objects_in(self._document()) if callable(held.value)]
 
     def locating_errors(self) -> AbstractContextManager[None]:
         """Within this, an error about a key gains the file and line that the key came from."""
@@ -123,13 +119,21 @@ class Scenario(Cell):
 
     def to_yaml(self) -> str:
         """The scenario with every default and range written out."""
-        return yaml_text.write(self._document())
+        return yaml_text.write(_map_objects(self._document(), str))
 
     def _document(self) -> Block:
         # A null inside a case or a sweep is an override, and stays.
         grid = {"sweep": self.sweep, "cases": self.cases}
         document = self.model_dump(exclude_none=True, warnings=False) | self._incomplete | grid
         return plain({key: value for key, value in document.items() if value is not None})
+
+
+def _map_objects(value: Any, change: Callable[[Held], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_objects(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_objects(item, change) for item in value]
+    return change(value) if isinstance(value, Held) else value
 
 
 def _cell_keys(document: Block) -> Block:

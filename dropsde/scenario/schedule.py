@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.dynamics import Descent, Flow, Record
+from dropsde.scenario.dynamics import Descent, Flow
+from dropsde.scenario.record import Record
 
 # Past this gamma * dt the weights see each noise value held too long, and the run measures dt.
 MAX_DECAY_PER_STEP = 0.5
@@ -13,7 +14,11 @@ MAX_DECAY_PER_STEP = 0.5
 
 @dataclass(frozen=True)
 class Schedule:
-    """Everything is counted in the steps really taken, so sub-steps are steps too."""
+    """Everything is counted in the steps really taken, so sub-steps are steps too.
+
+    `steps`, `duration` and `snapshots` count from the run's own start. That is at `first_step`
+    and `first_time` of the clock, which are zero unless the run goes on from an earlier one.
+    """
 
     steps: int
     duration: float
@@ -23,6 +28,8 @@ class Schedule:
     decay_factor: float = 1.0
     decay_every: int = 1
     warmup_steps: int = 1
+    first_step: int = 0
+    first_time: float = 0.0
 
     @property
     def dt(self) -> float:
@@ -32,7 +39,15 @@ class Schedule:
     def times(self) -> list[float]:
         # Dividing whole steps keeps the times equal, to the last bit, with and without sub-steps.
         whole_steps = self.steps // self.substeps
-        return [step // self.substeps * self.duration / whole_steps for step in self.snapshots]
+        return [
+            self.first_time + step // self.substeps * self.duration / whole_steps
+            for step in self.snapshots
+        ]
+
+    def step_at(self, time: float) -> float:
+        """Return the first step of the clock that starts at or after `time`, or infinity."""
+        steps = (time - self.first_time) / self.dt
+        return self.first_step + math.ceil(steps - 1e-6) if math.isfinite(steps) else math.inf
 
     @classmethod
     def of(cls, cell: Cell, examples: int | None) -> Self:
@@ -40,8 +55,8 @@ class Schedule:
         if isinstance(flow := cell.dynamics, Flow):
             assert flow.duration
             steps = _pieces(flow.duration, flow.dt)
-            decay = cell.noise.decay_rate * flow.duration / steps
-            substeps = _pieces(decay, MAX_DECAY_PER_STEP) if cell.noise.correlated else 1
+            rates = [noise.decay_rate for noise in cell.noises.values() if noise.correlated]
+            substeps = _pieces(max(rates, default=0) * flow.duration / steps, MAX_DECAY_PER_STEP)
             snapshots = tuple(step * substeps for step in _snapshots(steps, cell.record))
             return cls(steps * substeps, flow.duration, snapshots, substeps, examples)
 

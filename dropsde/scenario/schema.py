@@ -1,13 +1,13 @@
 """The scenario format as a JSON Schema, for an editor's completion and checking."""
 
 from collections.abc import Iterator
-from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from dropsde.scenario.scenario import ANALYSES, BASELINES, Scenario
-from dropsde.scenario.settings import Family, Settings
+from dropsde.registry import ANALYSES, BASELINES
+from dropsde.scenario.scenario import Scenario
+from dropsde.scenario.settings import Family, Named, Settings
 
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
@@ -26,28 +26,20 @@ def json_schema() -> dict[str, Any]:
 
 def all_settings(settings: type[Settings] = Scenario) -> Iterator[type[Settings]]:
     """Every class that a block of a scenario can have."""
-    variants = (
-        map(resolve_name, settings.kinds.values()) if issubclass(settings, Family) else [settings]
-    )
-    for variant in variants:
+    for variant in settings.kinds.values() if issubclass(settings, Family) else [settings]:
         yield variant
         for nested in filter(None, map(variant.nested, variant.model_fields)):
             yield from all_settings(nested)
 
 
 def _block(settings: type[Settings]) -> dict[str, Any]:
+    if issubclass(settings, Named):
+        values = _any_kind(settings.block) if settings.block else {"type": "string"}
+        return {"type": "object", "additionalProperties": values}
     properties: dict[str, Any] = {}
     for key, field in settings.model_fields.items():
-        nested = settings.nested(key)
-        if nested and issubclass(nested, Family):
-            properties[key] = {
-                "anyOf": [
-                    {"enum": list(nested.kinds)},
-                    *(_kind(nested, kind) for kind in nested.kinds),
-                ]
-            }
-        elif nested:
-            properties[key] = _block(nested)
+        if nested := settings.nested(key):
+            properties[key] = _any_kind(nested)
         else:
             properties[key] = _with_standard_bounds(
                 TypeAdapter(field.rebuild_annotation()).json_schema()
@@ -57,10 +49,13 @@ def _block(settings: type[Settings]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
-def _kind(family: type[Family], kind: str) -> dict[str, Any]:
-    schema = _block(family.variant({"kind": kind}))
-    schema["properties"]["kind"] = {"const": kind}
-    return schema | {"required": ["kind"]}
+def _any_kind(settings: type[Settings]) -> dict[str, Any]:
+    if not issubclass(settings, Family):
+        return _block(settings)
+    blocks = [_block(variant) | {"required": ["kind"]} for variant in settings.kinds.values()]
+    for kind, block in zip(settings.kinds, blocks, strict=True):
+        block["properties"]["kind"] = {"const": kind}
+    return {"anyOf": [{"enum": list(settings.kinds)}, *blocks]}
 
 
 def _with_standard_bounds(schema: Any) -> Any:

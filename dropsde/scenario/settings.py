@@ -1,13 +1,14 @@
 """The base of all settings, and the value types that they share."""
 
 import re
-from pkgutil import resolve_name
+from collections.abc import Iterable
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from dropsde.errors import ScenarioError, suggest
+from dropsde.registry import MODELS, Registry
 
 Block = dict[str, Any]
 
@@ -35,6 +36,7 @@ Number = Annotated[float, BeforeValidator(_as_number)]
 Whole = Annotated[int, BeforeValidator(_as_number)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Count = Annotated[Whole, Field(ge=1, le=10**12)]
 Matrix = Annotated[tuple[tuple[Number, ...], ...], AfterValidator(_rectangular)]
 
@@ -53,6 +55,11 @@ class Settings(BaseModel):
     def variant(cls, block: Block) -> type[Self]:
         """The class that will read `block`."""
         return cls
+
+    @classmethod
+    def keys_of(cls, block: Block) -> Iterable[str]:
+        """The keys that `block` may have."""
+        return cls.model_fields
 
     @classmethod
     def types_of(cls, key: str) -> list[Any]:
@@ -78,8 +85,11 @@ class Settings(BaseModel):
                 raise ScenarioError("a comma splits a number here. Write a decimal point.", key)
             if ":" in key:
                 raise ScenarioError("put a space after the colon.", key)
-            owner = f" for kind {block['kind']}" if issubclass(cls, Family) else ""
-            raise ScenarioError(f"unknown key{owner}. {suggest(key, cls.model_fields)}", key)
+            raise ScenarioError(cls._unknown(key, block), key)
+
+    @classmethod
+    def _unknown(cls, key: str, block: Block) -> str:
+        return f"unknown key. {suggest(key, cls.model_fields)}"
 
     @model_validator(mode="before")
     @classmethod
@@ -90,7 +100,7 @@ class Settings(BaseModel):
         block = dict(block)
         for key, value in block.items():
             words = [each for each in cls.types_of(key) if get_origin(each) is Literal]
-            if words and value is not None and float not in cls.types_of(key):
+            if words and value is not None and not {float, bool} & set(cls.types_of(key)):
                 block[key] = read_word(value, get_args(words[0]), key)
         return block
 
@@ -106,15 +116,22 @@ class Settings(BaseModel):
 class Family(Settings):
     """A block whose `kind` chooses its class."""
 
-    # Named, not imported, so that reading one kind never loads the libraries of another.
-    kinds: ClassVar[dict[str, str]]
+    kinds: ClassVar[Registry]
 
     kind: str
 
     @classmethod
     def variant(cls, block: Block) -> type[Self]:
-        name = cls.kinds.get(str(block.get("kind")).lower())
-        return resolve_name(name) if name else cls
+        return cls.kinds.get(str(block.get("kind")).lower(), cls)
+
+    @classmethod
+    def _unknown(cls, key: str, block: Block) -> str:
+        remedy = suggest(key, cls.model_fields)
+        # Looking through all kinds would load the libraries of a model that is a single file.
+        others = [kind for kind in cls.kinds if cls.kinds is not MODELS]
+        if owners := [kind for kind in others if key in cls.kinds[kind].model_fields]:
+            remedy = f"Remove it, or use kind: {' or '.join(owners)}."
+        return f"unknown key for kind {block['kind']}. {remedy}"
 
     @classmethod
     def read(cls, value: object) -> object:
@@ -125,6 +142,44 @@ class Family(Settings):
             raise ScenarioError(f"is missing. Choose from: {', '.join(cls.kinds)}.", "kind")
         block = block | {"kind": read_word(block["kind"], tuple(cls.kinds), "kind")}
         return cls.variant(block).model_validate(block)
+
+
+class Named(Settings):
+    """A block whose keys are names that the user chooses. A subclass types its values."""
+
+    model_config = ConfigDict(extra="allow")
+    # The class of each value, if the values are blocks.
+    block: ClassVar[type[Settings] | None] = None
+
+    @classmethod
+    def keys_of(cls, block: Block) -> Iterable[str]:
+        return block
+
+    @classmethod
+    def nested(cls, key: str) -> type[Settings] | None:
+        return cls.block
+
+    @classmethod
+    def refuse_unknown_keys(cls, block: Block) -> None:
+        for name in block:
+            if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+                problem = "a name has up to 64 letters, digits and _, and begins with a letter."
+                raise ScenarioError(f"{problem} Rename it.", name)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_nulls(cls, block: object) -> object:
+        """Let an override remove a name, by setting it to null."""
+        if not isinstance(block, dict):
+            return block
+        return {name: value for name, value in block.items() if value is not None}
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self))
+
+
+def word_from(options: Iterable[str]) -> BeforeValidator:
+    return BeforeValidator(lambda value: read_word(value, tuple(options)))
 
 
 def read_word(value: object, options: tuple[str, ...], key: str = "") -> str:

@@ -1,10 +1,18 @@
 """The plan, in words."""
 
-from collections.abc import Iterable
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
+from rich.filesize import decimal
+
+from dropsde.objectives.base import build_objective
+from dropsde.objectives.sites import words_for
 from dropsde.results import NOISY
-from dropsde.runner.plan import Plan, in_units
+from dropsde.results.cells import CellStore
+from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
+from dropsde.runner.task import Task
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.schedule import MAX_DECAY_PER_STEP
 
@@ -16,19 +24,60 @@ def describe_plan(plan: Plan) -> str:
     lines = {
         "cells": f"{len(cells)}{f' ({grid})' if grid else ''}, {scenario.replicas} replicas each",
         "baselines": ", ".join(scenario.baselines) or "none",
+        "data": plan.data_read,
         "steps": _steps(plan),
         "engine": "; ".join(map(str, plan.choices)),
-        "memory": f"{in_units(plan.recorded_bytes)} of recordings, "
-        f"{in_units(plan.working_bytes)} to advance one path",
+        "memory": f"{decimal(plan.recorded_bytes)} of recordings, "
+        f"{decimal(plan.working_bytes)} to advance one path",
         "time scales": _time_scales(plan),
     }
-    return aligned(lines)
+    return aligned({name: text for name, text in lines.items() if text})
+
+
+def describe_resuming(plan: Plan, tasks: Sequence[Task], store: CellStore) -> str:
+    paths, lines = len(plan.footprints) * plan.scenario.replicas, []
+    if reused := paths - sum(len(task.jobs) * len(task.replicas) for task in tasks):
+        lines.append(f"{reused:,} of {paths:,} paths are already stored")
+    if any(store.has_checkpoint(task.key) for task in tasks):
+        lines.append("an interrupted batch goes on from its checkpoint")
+    return "\n".join(aligned({"resuming": line}) for line in lines)
+
+
+def describe_places(plan: Plan) -> str:
+    """List where noise may act in the first cell of each kind of model, and where it does."""
+    cells = [job.cell for job in plan.jobs[NOISY].values()]
+    lines = []
+    for cell in {cell.model.kind: cell for cell in reversed(cells)}.values():
+        objective = build_objective(cell, [0])
+        for word, places in words_for(objective.places).items():
+            alone = [place.name for place in places] == [word]
+            listed = ", ".join(map(str, places))
+            lines.append(listed if alone else f"{word}: {listed}")
+        for key in cell.noises:
+            if names := [site.place.name for site in objective.sites if site.key == key]:
+                lines.append(f"-> {key} is at {', '.join(names)}")
+    return aligned({"places": f"\n{'':<13}".join(lines)})
+
+
+def describe_declines(plan: Plan) -> str:
+    """Say which baselines are known beforehand to be declined, and why."""
+    lines = []
+    for name in plan.scenario.baselines:
+        jobs = plan.jobs[name].values()
+        objections = {job: job.method.objection(job) for job in set(jobs)}
+        for reason, count in Counter(filter(None, map(objections.get, jobs))).items():
+            lines.append(f"{name}, in {count} of {len(jobs)} cells: {reason}")
+    return aligned({"declined": f"\n{'':<13}".join(lines)}) if lines else ""
 
 
 def describe_stability(plan: Plan) -> str:
-    """By the cell that is nearest its limit, among the first and the last few."""
+    """Describe the cell that is nearest its limit, among the first and the last few."""
     jobs = list(dict.fromkeys(plan.jobs[NOISY].values()))
-    limits = {job: stable_step(job) for job in dict.fromkeys(jobs[:4] + jobs[-4:])}
+    limits = {job: stable_step(job, plan.footprints[job]) for job in {*jobs[:4], *jobs[-4:]}}
+    if not (
+        limits := {job: limits[job] for job in jobs if math.isfinite(limits.get(job, math.nan))}
+    ):
+        return aligned({"stability": "these steps have no limit that the curvature would set"})
     steps = {
         job: plan.footprints[job].schedule.dt
         if isinstance(job.cell.dynamics, Flow)
@@ -66,8 +115,11 @@ def _steps(plan: Plan) -> str:
 def _time_scales(plan: Plan) -> str:
     runs = [(job.cell, plan.footprints[job].schedule) for job in plan.jobs[NOISY].values()]
     text = f"the run lasts {span((schedule.duration for _, schedule in runs), 'g')}"
-    if memories := [1 / cell.noise.decay_rate for cell, _ in runs if cell.noise.correlated]:
-        text += f"; the noise forgets in {span(memories)}"
+    rates = [cell.noise.decay_rate for cell, _ in runs if cell.noise.correlated]
+    if correlation_times := [1 / rate for rate in rates if rate]:
+        text += f"; the noise forgets in {span(correlation_times)}"
+    if 0 in rates:
+        text += "; at gamma 0 it is frozen"
     if slow_times := [1 / cell.slow_rate for cell, _ in runs if cell.slow_rate]:
         text += f"; one slow time is {span(slow_times)}"
     return text

@@ -5,8 +5,8 @@ import pytest
 import torch
 import xarray as xr
 
-from dropsde.models.completion import CompletionModel
-from dropsde.models.sensing import SensingModel
+from dropsde.models.factorization.completion import OnSamples
+from dropsde.models.factorization.sensing import SensingPopulation
 from dropsde.noise.halving import EverySecondValue, HeldTwice
 from dropsde.results.tails import tail_interval
 from dropsde.theory import Bound
@@ -34,8 +34,8 @@ def status(name, **settings):
 
 def test_a_wrong_regularizer_is_noticed(monkeypatch):
     assert status("regularizer", model=SENSING) == "pass"
-    energies = SensingModel.energies
-    monkeypatch.setattr(SensingModel, "energies", lambda *given: energies(*given) / 2)
+    energies = SensingPopulation.energies
+    monkeypatch.setattr(SensingPopulation, "energies", lambda *given: energies(*given) / 2)
     assert status("regularizer", model=SENSING) == "differs"
 
 
@@ -65,7 +65,7 @@ def test_the_long_run_reaches_the_closed_form_optimum_only_under_fast_noise():
 
 def test_lbfgs_finds_the_closed_form_optimum(monkeypatch):
     exact = found("long_run", model=SENSING)["optimum"]
-    monkeypatch.setattr(SensingModel, "closed_form_optimum", lambda *given: None)
+    monkeypatch.setattr(SensingPopulation, "closed_form_optimum", lambda *given: None)
     assert_close(found("long_run", model=SENSING)["optimum"], exact, 1e-4)
 
 
@@ -75,7 +75,7 @@ def test_a_wrong_rate_is_noticed(monkeypatch):
         "noise": OU | {"sigma": 0.1},
         "dynamics": FLOW | {"duration": 20},
     }
-    monkeypatch.setattr("dropsde.runner.slow_flow._response", lambda task: None)
+    monkeypatch.setattr("dropsde.baselines.slow_flow.Limit.response", lambda *given: None)
     assert status("rate", **settings) == "differs"
 
 
@@ -114,12 +114,10 @@ def test_a_step_that_is_too_coarse_is_noticed(noise):
 
 def test_both_step_sizes_see_one_noise_path():
     fine, fresh = process(OU, width=8), process(BERNOULLI, width=8)
-    whole = fine.block(fine.start(), 0, 6)[0].clone()
-    assert torch.equal(EverySecondValue(fine).block(fine.start(), 0, 3)[0], whole[:, :, ::2])
-    whole = fresh.block(fresh.start(), 0, 4)[0].clone()
-    held, after = HeldTwice(fresh).block(fresh.start(), 1, 5)
-    assert torch.equal(held, whole[:, :, [0, 1, 1, 2, 2]])
-    assert torch.equal(after, whole[:, :, 3, 0])
+    whole = fine.block(fine.draw(), 0, 6).clone()
+    assert torch.equal(EverySecondValue(fine).block(fine.draw(), 0, 3), whole[:, :, ::2])
+    whole = fresh.block(None, 0, 4).clone()
+    assert torch.equal(HeldTwice(fresh).block(None, 1, 5), whole[:, :, [0, 1, 1, 2, 2]])
 
 
 def test_bounds_stand_beside_the_gap_and_a_broken_one_is_noticed(monkeypatch):
@@ -134,7 +132,7 @@ def test_bounds_stand_beside_the_gap_and_a_broken_one_is_noticed(monkeypatch):
     assert result["standing"] == "up to constants"
     assert result["holds"].values.tolist() == [0, 1]
     monkeypatch.setattr(
-        CompletionModel, "bounds", lambda *given: [Bound("Wishful", "valid", {"all": 1e-3}, {})]
+        OnSamples, "bounds", lambda *given: [Bound("Wishful", "valid", {"all": 1e-3}, {})]
     )
     assert status("bounds", **settings) == "differs"
 

@@ -5,7 +5,7 @@ from dropsde.engines import graphs
 from dropsde.engines.batch import Batch
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.runner import execute
-from dropsde.scenario.scenario import ANALYSES
+from dropsde.registry import ANALYSES
 from tests.helpers import (
     BERNOULLI,
     DESCENT,
@@ -101,7 +101,7 @@ def test_every_model_gives_the_cpus_results_on_a_gpu(settings):
     options = {
         "engine": "torch",
         "baselines": ["averaged"],
-        "analyses": ANALYSES,
+        "analyses": list(ANALYSES),
         "record": {"points": 2},
     }
     on_cpu, on_gpu = (run(**settings, **options, device=device) for device in ("cpu", "cuda"))
@@ -125,4 +125,4 @@ def test_torchsde_runs_on_a_gpu():
 @pytest.mark.parametrize("noise", NOISES)
 def test_one_seed_gives_the_same_noise_on_a_gpu(noise):
     cell = scenario(noise=noise, precision="float32")
-    assert_close(advanced("torch", cell, device="cuda").eta, advanced("torch", cell).eta, 1e-4)
+    assert_close(advanced("torch", cell, device="cuda").noise, advanced("torch", cell).noise, 1e-4)

@@ -12,7 +12,7 @@ from tests.helpers import (
     OU,
     advanced,
     assert_close,
-    model_and_weights,
+    objective_and_weights,
     run,
     scenario,
     student,
@@ -37,7 +37,7 @@ def test_the_three_engines_follow_one_path(engine, model):
     cell = scenario(model=model)
     own, reference = advanced(engine, cell), advanced("torch", cell)
     assert_close(own.weights, reference.weights, 1e-11)
-    assert_close(own.eta, reference.eta, 1e-11)
+    assert_close(own.noise, reference.noise, 1e-11)
 
 
 @pytest.mark.parametrize("noise", NOISES, ids=lambda noise: noise["kind"])
@@ -91,11 +91,11 @@ def test_the_order_of_each_method(method, order, engine):
 def test_heuns_second_stage_takes_the_next_value_only_of_correlated_noise(noise, second):
     settings = {"noise": noise, "dynamics": HEUN | {"duration": 0.05}, "replicas": 1}
     results = run(**settings)
-    model, _ = model_and_weights()
+    objective, _ = objective_and_weights()
     start, end = torch.tensor(results["weights"].values[0]).view(2, 1, 1, -1)
     eta = torch.tensor(results["eta"].values[0]).view(2, 1, 1, 1, -1)
-    slope = model.gradient(start, eta[0])
-    assert_close(end, start - 0.025 * (slope + model.gradient(start - 0.05 * slope, eta[second])))
+    first = objective.gradient(start, [eta[0]])
+    assert_close(end, start - 0.025 * (first + objective.gradient(start - 0.05 * first, [eta[second]])))
 
 
 def test_auto_takes_the_kernel_and_torchsde_declines_with_its_reason():

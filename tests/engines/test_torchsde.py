@@ -27,7 +27,7 @@ def test_the_noise_keeps_its_variance_at_any_step(decay, monkeypatch):
     monkeypatch.setattr("dropsde.scenario.schedule.MAX_DECAY_PER_STEP", math.inf)
     cell = scenario(model=student(width=20_000, samples=1), noise=OU | {"gamma": decay / 0.05})
     assert Schedule.of(cell, 1).substeps == 1
-    assert float(advanced("torchsde", cell).eta.var()) == pytest.approx(0.25, rel=0.025)
+    assert float(advanced("torchsde", cell).noise.var()) == pytest.approx(0.25, rel=0.025)
 
 
 def test_twenty_thousand_steps_do_not_overflow_the_stack(monkeypatch):
@@ -54,11 +54,11 @@ def test_the_path_does_not_depend_on_the_horizon_or_the_batch():
 def test_the_scenarios_seed_decides_and_torchs_generator_is_left_alone():
     torch.manual_seed(1)
     before = torch.get_rng_state()
-    first = advanced("torchsde", scenario()).eta
+    first = advanced("torchsde", scenario()).noise
     assert torch.equal(torch.get_rng_state(), before)
     torch.manual_seed(2)
-    assert torch.equal(advanced("torchsde", scenario()).eta, first)
-    assert not torch.equal(advanced("torchsde", scenario(seed=1)).eta, first)
+    assert torch.equal(advanced("torchsde", scenario()).noise, first)
+    assert not torch.equal(advanced("torchsde", scenario(seed=1)).noise, first)
 
 
 def test_a_pickled_state_resumes_bit_for_bit():

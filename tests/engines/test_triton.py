@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from dropsde.engines import choice, fused_triton
+from dropsde.engines import choice
+from dropsde.models.student import fused_triton
 from dropsde.engines.batch import Batch
-from dropsde.engines.fused_triton import FusedTriton, kernel_constants
-from tests.helpers import DESCENT, FLOW, NOISES, advanced, assert_close, scenario, student
+from dropsde.models.student.fused_triton import FusedTriton, kernel_constants
+from tests.helpers import DESCENT, FLOW, NOISES, advanced, assert_close, next_noise, scenario, student
 from tests.models.test_student_teacher import awkward
 
 triton = pytest.importorskip("triton")
@@ -34,7 +35,7 @@ def assert_follows_the_torch_engine(settings, device):
     for row, variance in enumerate((0, 0.3)):
         expected = advanced("torch", cell, [4], [variance])
         assert_close(state.weights[row], expected.weights[0], tolerance)
-        assert_close(state.eta[row], expected.eta[0], tolerance)
+        assert_close(next_noise(batch, state)[row], expected.noise[0], tolerance)
 
 
 def test_the_kernels_follow_the_torch_engine_in_the_interpreter():
@@ -63,7 +64,7 @@ def compile_for_h100(kernel, pointers, constants):
     ("dim", "width", "bits"), [(2, 128, 32), (2, 50, 64), (16, 32, 32), (3, 10, 64)]
 )
 def test_the_kernels_compile_for_sm_90(dim, width, bits):
-    from dropsde.engines.kernels.triton_student_teacher import advance_kernel
+    from dropsde.models.student.triton_kernel import advance_kernel
     from dropsde.noise.triton_paths import fill_kernel
 
     constants = kernel_constants(scenario(model=student(width=width, dim=dim)), degree=9)

@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 import dropsde
-from dropsde.scenario.objects import name_for
+from dropsde.scenario.contents import digest_of
 from tests.analysis.test_slow_flow import SENSING, U, V
-from tests.helpers import OU, assert_close, command, last, model_and_weights, run, scenario
+from tests.helpers import OU, assert_close, command, last, objective_and_weights, run, scenario
 
 X = np.random.default_rng(0).normal(size=(30, 3))
 DATA = {"kind": "arrays", "x": X, "y": np.sin(X[:, 0])}
@@ -113,7 +113,7 @@ TARGET = {}
     for value, names in enumerate(versions):
         exec(source.format(value, value, value), names)
     for name in ("by_default", "by_global", "ByAttribute"):
-        assert name_for(versions[0][name]) != name_for(versions[1][name])
+        assert digest_of(versions[0][name]) != digest_of(versions[1][name])
 
 
 def test_frozen_random_features_differ_between_replicas():
@@ -123,7 +123,7 @@ def test_frozen_random_features_differ_between_replicas():
         dropsde.trained_module(results, replica=k).requires_grad_(False) for k in (0, 1)
     )
     assert not torch.equal(first.features[0].weight, second.features[0].weight)
-    inputs, targets = model_and_weights(replicas=2, **frozen)[0].data[0].take(slice(None))
+    inputs, targets = objective_and_weights(replicas=2, **frozen)[0].sample.train.take(slice(None))
     assert_close((second(inputs[1]) - targets[1]).square().mean(), last(results["loss"])[1])
 
 

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import dropsde
-from dropsde.models import completion_scores
+from dropsde.data.source import load_data
+from dropsde.models.factorization import scores as completion_scores
 from tests.helpers import (
     BERNOULLI,
     DESCENT,
@@ -14,8 +15,7 @@ from tests.helpers import (
     finite_differences,
     last,
     mean_over_all_masks,
-    model_and_weights,
-    no_noise,
+    objective_and_weights,
     run,
     scenario,
 )
@@ -39,19 +39,19 @@ MINIBATCH = DESCENT | {"batch_size": 8, "max_norm": 0.9, "decay": {"factor": 0.5
 
 @pytest.mark.parametrize("settings", MODELS)
 def test_dropout_adds_the_explicit_regularizer(settings):
-    model, weights = model_and_weights(model=settings)
-    expected = model.loss(weights, no_noise(model)) + 0.3 / 0.7 * model.energies(weights).sum()
-    assert_close(mean_over_all_masks(model, weights, 0.3), expected)
+    objective, weights = objective_and_weights(model=settings)
+    expected = objective.loss(weights) + 0.3 / 0.7 * objective.regularizer(weights).sum()
+    assert_close(mean_over_all_masks(objective, weights, 0.3), expected)
 
 
 @pytest.mark.parametrize("settings", MODELS)
 def test_the_gradient_matches_finite_differences(settings):
-    model, weights = model_and_weights(model=settings)
-    eta = model.tensor([[[[0.5, -1, 0.2]]]])
+    objective, weights = objective_and_weights(model=settings)
+    eta = objective.replicas.tensor([[[[0.5, -1, 0.2]]]])
     expected = finite_differences(
-        lambda w: model.loss(w, eta) + 0.3 * model.energies(w).sum(), weights
+        lambda w: objective.loss(w, [eta]) + 0.3 * objective.regularizer(w).sum(), weights
     )
-    assert_close(model.gradient(weights, eta, variance=model.tensor([[0.3]]))[0, 0], expected, 1e-7)
+    assert_close(objective.gradient(weights, [eta], variance=objective.replicas.tensor([[0.3]]))[0, 0], expected, 1e-7)
 
 
 @pytest.mark.parametrize(
@@ -151,10 +151,11 @@ def ratings(tmp_path):
 @pytest.mark.parametrize("center", [True, False])
 def test_an_unseen_item_is_predicted_by_the_training_mean(ratings, center):
     ratings["data"]["center"] = center
-    model, weights = model_and_weights(**ratings)
-    u, v = model.factors(weights[0, 0])
-    trained = {(user, item - 5) for user, item in model.train.pairs[0].tolist()}
-    table = dict(zip(map(tuple, model.ratings.pairs.tolist()), model.ratings.values, strict=True))
+    objective, weights = objective_and_weights(**ratings)
+    u, v = objective.model.factors(weights[0, 0])
+    trained = {(user, item - 5) for user, item in objective.sample.train.inputs[0].tolist()}
+    loaded = load_data(objective.cell.data)
+    table = dict(zip(map(tuple, loaded.pairs.tolist()), loaded.values, strict=True))
     mean, seen = np.mean([table[pair] for pair in trained]), {item for _, item in trained}
     errors = [
         value - (center * mean + float(u[user] @ v[item]) if item in seen else mean)
@@ -163,20 +164,20 @@ def test_an_unseen_item_is_predicted_by_the_training_mean(ratings, center):
     ]
     assert len(errors) == 10
     assert len(seen) < 16
-    measured = model.measure(weights, no_noise(model))
-    assert_close(measured["test_loss"], np.mean(np.square(errors)))
-    assert_close(measured["loss"], model.loss(weights, no_noise(model)))
-    assert_close(measured["regularizer"], model.energies(weights).sum())
+    measured = objective.evaluate(weights)
+    assert_close(objective.held_out(weights)["loss"], np.mean(np.square(errors)))
+    assert_close(measured["loss"], objective.loss(weights))
+    assert_close(objective.regularizer(weights), objective.regularizer(weights, torch.arange(30)[None]))
 
 
 def test_the_tensor_code_for_other_devices_gives_the_kernels_scores(ratings):
-    model, weights = model_and_weights(replicas=2, **ratings)
-    test = model._split[1]
+    objective, weights = objective_and_weights(replicas=2, **ratings)
+    test = objective.sample.test
     arguments = (
-        model.constrained(weights)[0],
+        objective.model.table(weights),
         torch.linspace(-1, 1, 22).double().view(1, 2, 11),
-        test.pairs,
-        test.labels,
+        test.inputs,
+        test.targets[..., 0],
     )
     assert_close(
         completion_scores._scores_with_tensors(*arguments), completion_scores.scores(*arguments)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import dropsde
-from dropsde.models.dense import DenseModel
 from tests.helpers import (
     BERNOULLI,
     DESCENT,
@@ -15,8 +14,7 @@ from tests.helpers import (
     assert_close,
     last,
     mean_over_all_masks,
-    model_and_weights,
-    no_noise,
+    objective_and_weights,
     run,
     scenario,
     write_idx,
@@ -44,29 +42,30 @@ def network(request, tmp_path):
 
 @pytest.mark.parametrize("network", NETWORKS, indirect=True)
 def test_dropout_adds_the_explicit_regularizer(network):
-    model, weights = model_and_weights(**network)
-    penalty = 0.3 / 0.7 * model.energies(weights).sum()
+    objective, weights = objective_and_weights(**network)
+    penalty = 0.3 / 0.7 * objective.regularizer(weights).sum()
     assert penalty > 0
     assert_close(
-        mean_over_all_masks(model, weights, 0.3),
-        model.loss(weights, no_noise(model)) + penalty,
+        mean_over_all_masks(objective, weights, 0.3),
+        objective.loss(weights) + penalty,
         1e-13,
     )
 
 
 @pytest.mark.parametrize("network", ["linear", "tanh", "cnn"], indirect=True)
 def test_the_gradient_in_chunks_matches_a_finite_difference(network):
-    model, weights = model_and_weights(replicas=2, **network)
+    objective, weights = objective_and_weights(replicas=2, **network)
+    model = objective.model
     model.chunk = 2
     eta = torch.linspace(-1, 1, 6 * model.width).double().view(1, 2, 3, -1)
-    rows, variance = torch.tensor([[0, 4, 2], [5, 1, 0]]), model.tensor([[0.3]])
+    rows, variance = torch.tensor([[0, 4, 2], [5, 1, 0]]), objective.replicas.tensor([[0.3]])
     direction = torch.linspace(-1, 2, model.size).double().sin()
     ahead, behind = (
-        model.loss(point, eta, rows) + variance * model.energies(point, rows).sum(-1)
+        objective.loss(point, [eta], rows) + variance * objective.regularizer(point, rows)
         for point in (weights + 1e-8 * direction, weights - 1e-8 * direction)
     )
     assert_close(
-        model.gradient(weights, eta, rows, variance) @ direction, (ahead - behind) / 2e-8, 1e-5
+        objective.gradient(weights, [eta], rows, variance) @ direction, (ahead - behind) / 2e-8, 1e-5
     )
 
 
@@ -90,12 +89,11 @@ def test_kept_weights_load_back_as_a_module_with_the_recorded_loss_and_norms(net
     results = dropsde.open_results(tmp_path / "out")
     module = dropsde.trained_module(results, p=0.2, replica=1).requires_grad_(False)
     end = last(results.to_dataset()).sel(p=0.2, replica=1)
-    inputs, targets = (
-        model_and_weights(replicas=2, **network)[0].data[0].take(slice(None), slice(1, 2))
-    )
-    assert_close((module(inputs[0]) - targets[0]).square().sum(1).mean(), end["loss"])
+    objective, _ = objective_and_weights(replicas=2, **network)
+    inputs, targets = objective.sample.train.take(slice(None), 1)
+    assert_close((module(inputs := objective.as_taken(inputs)) - targets).square().sum(1).mean(), end["loss"])
 
-    product, flow = module.readout.weight.norm(), inputs[0, :1]
+    product, flow = module.readout.weight.norm(), inputs[:1]
     for layer in module.features:
         if hasattr(layer, "weight"):
             assert layer.weight.flatten(1).norm(dim=1).max() < 0.5 + 1e-12
@@ -107,10 +105,10 @@ def test_kept_weights_load_back_as_a_module_with_the_recorded_loss_and_norms(net
 
 
 def test_the_path_norm_sums_over_all_paths():
-    model, weights = model_and_weights(model=MLP | {"hidden": [2]})
-    layers = (each.square() for each in model.unpack(weights[0, 0]).values())
+    objective, weights = objective_and_weights(model=MLP | {"hidden": [2]})
+    layers = (each.square() for each in objective.model.unpack(weights[0, 0]).values())
     assert_close(
-        model.measure(weights, no_noise(model))["path_norm"] ** 2,
+        objective.model.path_norm(weights) ** 2,
         torch.einsum("ai,ba,ob->", *layers),
     )
 
@@ -134,13 +132,12 @@ def test_linear_networks_reach_their_closed_forms(deep, monkeypatch):
         baselines=["averaged"],
         analyses=["long_run"],
     )
-    model, _ = model_and_weights(**settings)
-    x, y = (each[0].numpy() for each in model.data[0].take(slice(None)))
+    objective, _ = objective_and_weights(**settings)
+    x, y = (each[0].numpy() for each in objective.sample.train.take(slice(None)))
     moment = x.T @ x / 30
     ridge = moment / 4 if deep else np.diag(np.diag(moment))
     best = np.linalg.solve(moment + ridge, x.T @ y / 30)
     end = last(results["averaged"].to_dataset())
-    assert isinstance(model, DenseModel)
     assert_close(end["loss"], np.mean((x @ best - y) ** 2), 1e-4)
     assert_close(end["regularizer"], (best.T @ ridge @ best).item(), 1e-4)
     assert_close(results["analysis/long_run/optimum"], end["loss"] + end["penalty"], 1e-4)
@@ -163,10 +160,10 @@ def test_the_slow_flow_holds_for_a_small_tanh_network():
 
 def test_a_table_is_standardized_by_its_training_rows(tmp_path):
     np.savez(tmp_path / "t.npz", x=np.arange(40.0).reshape(20, 2) ** 2, y=np.arange(20))
-    model, _ = model_and_weights(
+    objective, _ = objective_and_weights(
         model={"kind": "linear"}, data={"kind": "table", "path": tmp_path / "t.npz"}
     )
-    train, test = model.data
+    train, test = objective.sample.parts
     assert_close(train.inputs.mean(1), 0)
     assert_close(train.inputs.std(1, correction=0), 1)
     assert sorted(torch.cat([train.targets, test.targets], 1).flatten().tolist()) == list(range(20))

@@ -8,8 +8,7 @@ from tests.helpers import (
     finite_differences,
     last,
     mean_over_all_masks,
-    model_and_weights,
-    no_noise,
+    objective_and_weights,
     run,
     student,
 )
@@ -26,18 +25,19 @@ def awkward(dim, **settings):
     )
 
 
-def some_eta(model):
+def some_eta(objective):
+    model = objective.model
     return torch.linspace(-1, 0.7, model.width, dtype=torch.float64).roll(2).view(1, 1, 1, -1)
 
 
 def test_reference_values():
-    model, weights = model_and_weights(model=student(width=3, init={"weights": WEIGHTS}))
-    eta = model.tensor([0.5, -1, 0.25]).view(1, 1, 1, 3)
-    assert_close(model.loss(weights, no_noise(model)), 0.1221443835)
-    assert_close(model.energies(weights).sum(), 0.3966666667)
-    assert_close(model.loss(weights, eta), 0.3594147680)
+    objective, weights = objective_and_weights(model=student(width=3, init={"weights": WEIGHTS}))
+    eta = objective.replicas.tensor([0.5, -1, 0.25]).view(1, 1, 1, 3)
+    assert_close(objective.loss(weights), 0.1221443835)
+    assert_close(objective.regularizer(weights).sum(), 0.3966666667)
+    assert_close(objective.loss(weights, [eta]), 0.3594147680)
     assert_close(
-        model.gradient(weights, eta)[0, 0], [0.556212, -0.15224, 0, 0, 0.336713, -0.329475], 1e-6
+        objective.gradient(weights, [eta])[0, 0], [0.556212, -0.15224, 0, 0, 0.336713, -0.329475], 1e-6
     )
 
 
@@ -45,14 +45,14 @@ def test_reference_values():
     "settings", [awkward(2), awkward(3), student(dim=5, teacher={"units": 2}, mirrored=True)]
 )
 def test_the_population_loss_and_gradient_match_monte_carlo(settings):
-    exact, weights = model_and_weights(model=settings)
-    sampled, _ = model_and_weights(model=settings | {"samples": 400_000})
+    exact, weights = objective_and_weights(model=settings)
+    sampled, _ = objective_and_weights(model=settings | {"samples": 400_000})
     eta = some_eta(exact)
-    np.testing.assert_allclose(sampled.loss(weights, eta), exact.loss(weights, eta), rtol=0.015)
-    np.testing.assert_allclose(sampled.energies(weights), exact.energies(weights), rtol=0.015)
+    np.testing.assert_allclose(sampled.loss(weights, [eta]), exact.loss(weights, [eta]), rtol=0.015)
+    np.testing.assert_allclose(sampled.evaluate(weights)["energies"], exact.energies(weights), rtol=0.015)
     # At a zero row the two take different subgradients.
-    moving = exact.units(weights).any(-1)
-    gradients = (exact.units(model.gradient(weights, eta))[moving] for model in (sampled, exact))
+    moving = exact.model.units(weights).any(-1)
+    gradients = (exact.model.units(each.gradient(weights, [eta]))[moving] for each in (sampled, exact))
     assert_close(*gradients, 0.004)
 
 
@@ -60,21 +60,21 @@ def test_the_population_loss_and_gradient_match_monte_carlo(settings):
     "settings", [awkward(2), awkward(3), student(dim=4, teacher={"units": 2}), student(samples=9)]
 )
 def test_the_gradient_matches_finite_differences(settings):
-    model, weights = model_and_weights(model=settings)
-    eta = some_eta(model)
+    objective, weights = objective_and_weights(model=settings)
+    eta = some_eta(objective)
     expected = finite_differences(
-        lambda w: model.loss(w, eta) + 0.3 * model.energies(w).sum(), weights
+        lambda w: objective.loss(w, [eta]) + 0.3 * objective.regularizer(w).sum(), weights
     )
-    assert_close(model.gradient(weights, eta, variance=model.tensor([[0.3]]))[0, 0], expected, 1e-6)
+    assert_close(objective.gradient(weights, [eta], variance=objective.replicas.tensor([[0.3]]))[0, 0], expected, 1e-6)
 
 
 @pytest.mark.parametrize(
     "settings", [awkward(2), student(width=6, samples=9), student(width=6, mirrored=True)]
 )
 def test_dropout_adds_the_explicit_regularizer(settings):
-    model, weights = model_and_weights(model=settings)
-    expected = model.loss(weights, no_noise(model)) + 0.3 / 0.7 * model.energies(weights).sum()
-    assert_close(mean_over_all_masks(model, weights, 0.3), expected)
+    objective, weights = objective_and_weights(model=settings)
+    expected = objective.loss(weights) + 0.3 / 0.7 * objective.regularizer(weights).sum()
+    assert_close(mean_over_all_masks(objective, weights, 0.3), expected)
 
 
 def test_measurements_of_a_known_student():

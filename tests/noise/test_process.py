@@ -4,19 +4,21 @@ import pytest
 import torch
 
 from dropsde.noise.process import NoiseProcess
+from dropsde.noise.stream import Replicas
 from dropsde.scenario.noise import Noise
 from tests.helpers import NOISES, assert_close
 
 UNITS = 100_000
 
 
-def process(noise, dt=1.0, dtype=torch.float64, width=UNITS):
-    return NoiseProcess([Noise.read(noise)], dt, 0, [0], width, dtype, torch.device("cpu"))
+def process(noise, dt=1.0, dtype=torch.float64, width=UNITS, **more):
+    replica = Replicas(0, [0], dtype, torch.device("cpu"))
+    return NoiseProcess([Noise.read(noise)], dt, replica, width, **more)
 
 
 def path_of(noise, steps, **settings):
     generator = process(noise, **settings)
-    return generator.block(generator.start(), 0, steps)[0][0, 0, :steps, 0].double()
+    return generator.block(generator.draw() if generator.correlated else None, 0, steps)[0, 0, :steps, 0].double()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -38,7 +40,7 @@ def test_two_point_noise_drops_or_rescales(noise):
 def test_slow_ou_noise_still_decays_in_float32():
     generator = process({"kind": "ou", "gamma": 1e-8, "sigma": 1}, dtype=torch.float32, width=8)
     assert generator.transition[0, 0] == pytest.approx(1e-8, rel=1e-7)
-    eta = generator.block(torch.full((1, 1, 8), 1.0), 0, 100)[1]
+    generator.block(eta := torch.full((1, 1, 1, 8), 1.0), 0, 100)
     assert 0 < (eta - 1).abs().max() < 0.01
 
 
@@ -51,5 +53,5 @@ def test_the_tensor_code_for_other_devices_gives_the_kernels_noise(noise, monkey
 
 def test_masks_per_example_are_independent():
     generator = process(NOISES[1], width=20_000)
-    masks = generator.block(generator.start(), 0, 1, examples=3)[0][0, 0, 0]
+    masks = generator.block(None, 0, 1, masks=3)[0, 0, 0]
     assert_close(masks.corrcoef(), torch.eye(3), 0.03)

@@ -1,3 +1,4 @@
+import os
 import time
 
 import numpy as np
@@ -6,7 +7,7 @@ from PIL import Image
 
 import dropsde
 from dropsde.report import gallery
-from dropsde.report.helper import claim, helper_for
+from dropsde.report.helper import helper_for
 from dropsde.results.folder import ResultsFolder
 from tests.helpers import BERNOULLI, DESCENT, assert_close, command, last, run, student
 
@@ -68,21 +69,21 @@ def test_a_selection_from_the_results_is_drawn_by_its_labels():
     assert_close(line.get_xydata().T, [[0.1, 10], expected])
 
 
-@pytest.mark.parametrize("helper", ["works", "fails"])
-def test_drawing_shared_with_a_helper_gives_every_figure(tmp_path, monkeypatch, helper):
-    results = run(tmp_path, analyses=["noise"])
+@pytest.mark.parametrize("fate", ["works", "dies"])
+def test_drawing_shared_with_a_helper_gives_every_figure(tmp_path, monkeypatch, fate):
+    results, save, drawn_here = run(tmp_path, analyses=["noise"]), gallery._save, []
 
-    def wait_for_the_helper(board, name):
-        if helper == "fails":
-            (board / "noise").touch()
-        while not (board / "noise").exists():
+    def save_once_the_helper_has_begun(figure, stem):
+        while fate == "works" and not (tmp_path / "figures/noise.pdf").exists():
             time.sleep(0.05)
-        return claim(board, name)
+        drawn_here.append(stem.name)
+        return save(figure, stem)
 
-    monkeypatch.setattr(gallery, "claim", wait_for_the_helper)
-    if helper == "fails":
-        monkeypatch.setattr("sys.executable", "false")
-    with helper_for(results, cores=2) as started:
-        written = gallery.publish(results, ResultsFolder(tmp_path), helper=started)
+    monkeypatch.setattr(gallery, "_save", save_once_the_helper_has_begun)
+    with helper_for(results, cores=2) as helper:
+        if fate == "dies":
+            helper.submit(os._exit, 1)
+        written = gallery.publish(results, ResultsFolder(tmp_path), helper=helper)
     assert {path.stem for path in written} == {*dropsde.plot(results), "report"}
     assert all(path.exists() for path in written)
+    assert ("noise" in drawn_here) == (fate == "dies")

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import dropsde
-from dropsde.engines.fused_student_teacher import FusedStudentTeacher
+from dropsde.models.student.fused import FusedStudent
 from dropsde.scenario.bundled import FOLDER
 from tests.helpers import BERNOULLI, DESCENT, FLOW, assert_close, last, run, student
 
@@ -59,14 +59,14 @@ def test_a_diverged_cell_is_flagged_with_a_step_that_works(engine):
 
 
 def test_a_failed_cell_is_named_and_the_others_are_kept(monkeypatch):
-    advance = FusedStudentTeacher.advance
+    advance = FusedStudent.advance
 
     def fail_when_narrow(engine, state, count):
         if engine.batch.model.width == 4:
             raise RuntimeError("no luck")
         advance(engine, state, count)
 
-    monkeypatch.setattr(FusedStudentTeacher, "advance", fail_when_narrow)
+    monkeypatch.setattr(FusedStudent, "advance", fail_when_narrow)
     results = run(sweep={"model.width": [4, 6]})
     assert results.attrs["problems"] == "The run at width=4 failed: RuntimeError: no luck"
     assert results["loss"].notnull().all(["replica", "snapshot"]).values.tolist() == [False, True]

@@ -6,7 +6,7 @@ import torch
 
 from dropsde import theory
 from dropsde.noise.stream import Purpose, Stream
-from tests.helpers import BERNOULLI, OU, assert_close, last, model_and_weights, run
+from tests.helpers import BERNOULLI, OU, assert_close, last, objective_and_weights, run
 from tests.noise.test_process import path_of, process
 from tests.theory.test_factorization import regularizer
 
@@ -17,7 +17,7 @@ def test_bernoulli_variance_is_p_over_one_minus_p():
 
 def test_ou_noise_from_a_fixed_start_lacks_the_stationary_covariance():
     generator = process(OU, dt=0.1)
-    eta = generator.block(torch.ones_like(generator.start()), 0, 1)[1]
+    generator.block(eta := torch.ones_like(generator.draw()), 0, 1)
     assert float(eta.mean()) == pytest.approx(np.exp(-0.1), abs=0.003)
     assert float(eta.var()) == pytest.approx(0.25 * (1 - np.exp(-0.2)), rel=0.02)
 
@@ -42,8 +42,8 @@ def test_theorem_1_needs_the_square_of_one_plus_g():
         "target": {"matrix": [[-1]]},
         "init": {"u": [[2]], "v": [[2]]},
     }
-    model, weights = model_and_weights(model=settings)
-    assert float(model.loss(weights, torch.zeros(1, 1, 1, 1))) == (1 + 4) ** 2 > 1 + 4**2
+    objective, weights = objective_and_weights(model=settings)
+    assert float(objective.loss(weights)) == (1 + 4) ** 2 > 1 + 4**2
 
 
 def test_no_rotation_equalizes_unbalanced_factors():

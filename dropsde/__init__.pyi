@@ -1,0 +1,14 @@
+from . import theory as theory
+from .api import check as check
+from .api import run as run
+from .api import sde as sde
+from .errors import InputError as InputError
+from .noise.layer import NoiseLayer as NoiseLayer
+from .report.gallery import plot as plot
+from .results.netcdf import open_results as open_results
+from .results.summary import summary as summary
+from .scenario import Scenario as Scenario
+from .scenario import load as load
+from .trained import trained_module as trained_module
+
+__version__: str

@@ -1,0 +1,68 @@
+"""The baselines that are simulated: training without the noise, and on its average."""
+
+from dataclasses import dataclass
+
+from dropsde.engines.choice import GENERAL, placed
+from dropsde.objectives.base import Objective, build_objective
+from dropsde.registry import ENGINES
+from dropsde.runner.job import Job, Simulation
+from dropsde.scenario import Cell
+from dropsde.scenario.noise import Noise
+
+
+@dataclass(frozen=True)
+class AveragedOverMasks(Simulation):
+    """Train on the loss averaged over several fresh draws of the noise."""
+
+    name = "averaged over masks"
+    draws = 4
+
+
+def noiseless(cell: Cell) -> Job:
+    return Job(_without_sde(cell.but(noise=cell.noise.silenced(), extra_noise=None)))
+
+
+def averaged(cell: Cell) -> Job:
+    """Descend on the mean of the loss over the noise.
+
+    That is L + vR for noise on the units under the squared loss. Elsewhere L + vR is only its
+    second order, which can even get the sign of the noise's effect wrong, so masks are sampled.
+    """
+    objective = build_objective(cell, [0])
+    felt = [key for key in cell.noises if _moves_the_mean(key, objective)]
+    if not felt:
+        return noiseless(cell)
+    if felt == ["noise"] and objective.averages_exactly:
+        quiet = cell.but(noise=cell.noise.silenced("from", "until"), extra_noise=None)
+        return Job(_without_sde(quiet), cell.noise.variance)
+
+    def fresh(key: str, noise: Noise) -> Noise | None:
+        return _fresh(key, objective) if key in felt else None
+
+    sampled = cell.but(noise=fresh("noise", cell.noise) or cell.noise.silenced())
+    return Job(_without_sde(sampled.with_extra_noise(fresh)), method=AveragedOverMasks())
+
+
+def _moves_the_mean(key: str, objective: Objective) -> bool:
+    """Tell whether a noise changes the mean gradient, which noise on the labels may not."""
+    cell = objective.cell
+    on_labels = all(site.place.role == "labels" for site in objective.sites if site.key == key)
+    return cell.noises[key].variance > 0 and not (on_labels and cell.criterion.averages_label_noise)
+
+
+def _fresh(key: str, objective: Objective) -> Noise:
+    """Redraw a noise at each step, and for each example wherever that has the same mean."""
+    noise = objective.cell.noises[key]
+    per_example = objective.cell.per_example(noise)
+    if any(site.place.role == "weights" for site in objective.sites if site.key == key):
+        per = "auto" if per_example else "batch"
+    else:
+        alike = objective.examples and not objective.model.mixes_examples
+        per = "example" if per_example or alike else "batch"
+    return noise.refreshed().model_copy(update={"per": per})
+
+
+def _without_sde(cell: Cell) -> Cell:
+    """Choose the engine for a baseline, which has no SDE to integrate."""
+    integrates = cell.engine in ENGINES and ENGINES[cell.engine].integrates_noise
+    return placed(cell.but(engine=GENERAL) if integrates else cell)

@@ -1,1 +1,0 @@
-"""Compiled inner loops. Each takes exactly the torch engine's steps, only faster."""

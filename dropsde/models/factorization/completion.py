@@ -1,0 +1,158 @@
+"""Matrix completion: entries of a synthetic low-rank matrix, or real ratings."""
+
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dropsde.data.source import load_data
+from dropsde.engines.choice import FUSED
+from dropsde.models.factorization.model import Factors, OnPopulation
+from dropsde.models.factorization.scores import scores
+from dropsde.models.factorization.settings import MatrixCompletion
+from dropsde.noise.stream import Purpose, Replicas
+from dropsde.objectives.base import Objective
+from dropsde.objectives.examples import ExampleObjective, SampledObjective
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.places import UNITS
+from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.objectives.sites import Eta, Pass
+from dropsde.scenario import Cell
+from dropsde.theory import Bound, completion_bound
+
+
+class Completion(Factors):
+    """An input is a pair of row numbers in the table of both factors, U's and then V's."""
+
+    settings: MatrixCompletion
+    takes_integers = True
+
+    @cached_property
+    def probabilities(self) -> list[np.ndarray]:
+        """How often each row, and each column, of a synthetic target is sampled."""
+        sampling = self.settings.sampling
+        weights = [
+            np.array(given or np.arange(1.0, count + 1) ** -sampling.skew)
+            for given, count in zip((sampling.rows, sampling.columns), self.shape, strict=True)
+        ]
+        return [each / each.sum() for each in weights]
+
+    @cached_property
+    def frequencies(self) -> tuple[Tensor, Tensor]:
+        device = self.replicas.device
+        rows, columns = (torch.tensor(p, device=device)[None, :, None] for p in self.probabilities)
+        return rows, columns
+
+    def default_spectrum(self, rank: int) -> np.ndarray:
+        # Entries of mean square 1, as ratings roughly have.
+        spectrum = super().default_spectrum(rank)
+        return spectrum * np.sqrt(self.shape[0] * self.shape[1] / np.square(spectrum).sum())
+
+    def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        pairs = inputs.long()[None, ..., None].expand(len(tensors["u"]), -1, -1, -1, self.width)
+        u = tensors["u"].gather(2, pairs[:, :, :, 0])
+        v = tensors["v"].gather(2, (pairs[:1, :, :, 1, :1] - self.shape[0]).expand_as(u))
+        return self.read_out(tensors, visit(UNITS, u * v))
+
+
+class RatedCompletion(Completion):
+    """Of ratings, the frequencies are those of each replica's training set."""
+
+    chunk = 2**16
+    sample: Sample
+
+    @cached_property
+    def frequencies(self) -> tuple[Tensor, Tensor]:
+        pairs = self.sample.train.inputs
+        counts = torch.stack([each.flatten().bincount(minlength=sum(self.shape)) for each in pairs])
+        rows, columns = (counts.double() / pairs.shape[1])[..., None].split(self.shape, dim=1)
+        return rows, columns
+
+
+class _OnEntries(ExampleObjective):
+    model: Completion
+
+    @property
+    def working_values(self) -> int:
+        size, examples = self.model.size, self.sample.shape.train
+        if self.cell.engine == FUSED:
+            return 2 * size + examples
+        per_step = min(examples, self.cell.batch_size or examples)
+        return 6 * size + 4 * examples + 10 * per_step * self.model.width
+
+    def bounds(self, measured: dict[str, Any]) -> list[Bound]:
+        bound = completion_bound(
+            regularizer=measured["regularizer"],
+            width=self.model.width,
+            examples=self.sample.shape.train,
+            shape=self.model.shape,
+            largest_row_norm=measured["largest_row_norm"],
+            least_frequency=measured["least_frequency"],
+            target_norm=None if self.cell.data else measured["target_singular_values"][0],
+        )
+        return [bound]
+
+
+class OnSamples(_OnEntries, SampledObjective):
+    """Entries of a synthetic target."""
+
+
+class OnRatings(_OnEntries):
+    """Whole sets of ratings are measured by a kernel, which gathers no rows."""
+
+    def evaluate(
+        self,
+        weights: Tensor,
+        eta: Eta = (),
+        rows: Tensor | None = None,
+        buffers: Tensors | None = None,
+    ) -> Tensors:
+        one_mask = self.scales_units and len(self.sites) == 1
+        mask = eta[0] if one_mask and eta else None
+        if rows is not None or any(
+            e is not None and (e is not mask or e.shape[2] > 1) for e in eta
+        ):
+            return super().evaluate(weights, eta, rows, buffers)
+        return self._scores_of(self.sample.train, weights, mask)
+
+    def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
+        return self._scores_of(self.sample.test, weights) if self.sample.shape.test else {}
+
+    def _scores_of(self, examples: Examples, weights: Tensor, eta: Tensor | None = None) -> Tensors:
+        table, labels = self.model.table(weights), examples.targets[..., 0]
+        mask = torch.zeros_like(table[:, :, 0]) if eta is None else eta[:, :, 0]
+        means = scores(table, mask, examples.inputs, labels) / labels.shape[1]
+        return dict(zip(("loss", "noisy_loss", "unit_regularizer"), means, strict=True))
+
+
+def objective(cell: Cell, replicas: Replicas, ratings: Sample | None) -> Objective:
+    settings = cast(MatrixCompletion, cell.model)
+    if cell.data and ratings:
+        rated = RatedCompletion(settings, replicas, load_data(cell.data).shape)
+        rated.sample = ratings
+        return OnRatings(cell, rated, ratings)
+    assert settings.target
+    model, count = Completion(settings, replicas, settings.target.size), settings.samples
+    population = OnPopulation(cell, model)
+    if count is None:
+        return population
+    sample = Sample(Shape((2,), 1, count, integer_inputs=True), lambda: [_entries(model, count)])
+    return OnSamples(population, sample, settings.label_noise**2)
+
+
+def _entries(model: Completion, count: int) -> Examples:
+    """Draw entries independently and with replacement, the row by p and the column by q."""
+    replicas, (left, right) = model.replicas, model.target
+    sides = [
+        [
+            np.searchsorted(weights.cumsum()[:-1], stream.uniform(count, side))
+            for stream in replicas.streams(Purpose.INPUTS)
+        ]
+        for side, weights in enumerate(model.probabilities)
+    ]
+    rows, columns = torch.tensor(np.array(sides), device=replicas.device)
+    labels = replicas.tensor((left[rows] * right[columns]).sum(-1))
+    pairs = torch.stack([rows, columns + model.shape[0]], dim=-1).int()
+    return Examples(pairs, model.with_label_noise(labels))

@@ -1,0 +1,117 @@
+"""What is recorded of a factorization."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dropsde.measurements import COMMON, Measurements, evenness
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from dropsde.objectives.snapshot import Snapshot
+
+MEASUREMENTS = Measurements(COMMON)
+add = MEASUREMENTS.add
+
+
+def _spectrum(at: Snapshot) -> Tensor:
+    return at.model.spectrum(at.model.grams(at.weights))[..., : at.model.extents["mode"]]
+
+
+def _weighted(at: Snapshot) -> tuple[Tensor, Tensor]:
+    """Return the trace norm and the columns' energies under the row and column frequencies."""
+    left, right = grams = at.model.grams(at.weights, weighted=True)
+    return at.model.spectrum(grams).sum(-1), (left * right).diagonal(dim1=-2, dim2=-1)
+
+
+@add("left factor", "row", "unit")
+def u(at: Snapshot) -> Tensor | None:
+    return at.model.factors(at.weights)[0] if "row" in at.model.extents else None
+
+
+@add("right factor", "column", "unit")
+def v(at: Snapshot) -> Tensor | None:
+    return at.model.factors(at.weights)[1] if "row" in at.model.extents else None
+
+
+@add("singular values", "mode")
+def singular_values(at: Snapshot) -> Tensor:
+    return at.shared(_spectrum)
+
+
+@add("target's singular values", "mode", evolves=False)
+def target_singular_values(at: Snapshot) -> Tensor | None:
+    if not at.model.settings.target:
+        return None
+    modes = at.model.extents["mode"]
+    return at.for_all((at.model.target[0].norm(dim=0).tolist() + [0.0] * modes)[:modes])
+
+
+@add("population regularizer")
+def population_regularizer(at: Snapshot) -> Tensor:
+    return at.shared(_weighted)[1].sum(-1)
+
+
+@add(r"induced regularizer $\Theta$")
+def induced_regularizer(at: Snapshot) -> Tensor:
+    return at.shared(_weighted)[0].square() / at.model.width
+
+
+@add("trace norm")
+def trace_norm(at: Snapshot) -> Tensor:
+    return at.shared(_spectrum).sum(-1)
+
+
+@add("weighted trace norm")
+def weighted_trace_norm(at: Snapshot) -> Tensor:
+    return at.shared(_weighted)[0]
+
+
+@add("effective rank")
+def effective_rank(at: Snapshot) -> Tensor:
+    shares = at.shared(_spectrum) / at.shared(_spectrum).sum(-1, keepdim=True)
+    return (-shares.xlogy(shares)).sum(-1).exp()
+
+
+@add("equalization of the columns")
+def equalization(at: Snapshot) -> Tensor:
+    return evenness(at.shared(_weighted)[1])
+
+
+@add("training RMSE")
+def rmse(at: Snapshot) -> Tensor:
+    return at.training["loss"].sqrt()
+
+
+@add("test RMSE")
+def test_rmse(at: Snapshot) -> Tensor | None:
+    return at.held_out["loss"].sqrt() if at.held_out else None
+
+
+@add("test minus training RMSE")
+def rmse_gap(at: Snapshot) -> Tensor | None:
+    return at.held_out["loss"].sqrt() - at.training["loss"].sqrt() if at.held_out else None
+
+
+@add("recovery error", log_scale=True)
+def recovery_error(at: Snapshot) -> Tensor | None:
+    if not at.model.settings.target:
+        return None
+    error = at.model.squared_distance(*at.model.factors(at.weights.double()))
+    return error.sqrt() / at.model.target[0].norm()
+
+
+@add("largest row norm")
+def largest_row_norm(at: Snapshot) -> Tensor:
+    return at.model.table(at.weights).norm(dim=-1).amax(-1)
+
+
+# Only completion samples single entries.
+OF_COMPLETION = Measurements(MEASUREMENTS)
+
+
+@OF_COMPLETION.add("least sampling probability", evolves=False)
+def least_frequency(at: Snapshot) -> Tensor:
+    p, q = at.model.frequencies
+    return (p.amin((1, 2)) * q.amin((1, 2))).expand(at.weights.shape[:2])

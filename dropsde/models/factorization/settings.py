@@ -1,0 +1,114 @@
+"""Settings of the models that fit a matrix as U V', with the noise on the columns."""
+
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from dropsde.errors import ScenarioError
+from dropsde.models.factorization.measurements import MEASUREMENTS, OF_COMPLETION
+from dropsde.scenario.data import Data, Ratings
+from dropsde.scenario.model import ModelSettings
+from dropsde.scenario.settings import Count, Matrix, NonNegative, Positive, Settings
+
+Weights = Annotated[tuple[Positive, ...], Field(min_length=1)]
+
+
+class Target(Settings):
+    alternatives = ("matrix", "rank", "singular_values")
+    displaces: ClassVar[dict[str, str]] = {"matrix": "shape"}
+
+    matrix: Matrix | None = None
+    shape: tuple[Count, Count] | None = None
+    rank: Count | None = None
+    singular_values: Weights | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.shape or (len(self.matrix or ()), len((self.matrix or [()])[0]))
+
+    @model_validator(mode="after")
+    def _shape_fits(self) -> Self:
+        if (self.matrix is None) == (self.shape is None):
+            raise ScenarioError("give a matrix, or a shape with rank or singular_values.", "shape")
+        if (self.rank or len(self.singular_values or ())) > min(self.size):
+            key = "rank" if self.rank else "singular_values"
+            raise ScenarioError(f"this shape allows a rank of at most {min(self.size)}.", key)
+        return self
+
+
+class FactorInit(Settings):
+    displaces: ClassVar[dict[str, str]] = {"std": "u v", "u": "std", "v": "std"}
+
+    std: Positive | None = None
+    u: Matrix | None = None
+    v: Matrix | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if (self.u is None) != (self.v is None) or (self.u and self.std):
+            raise ScenarioError("give std, or both u and v.")
+        return self
+
+
+class Sampling(Settings):
+    """Weights of the rows and columns: given outright, or falling as position^-skew."""
+
+    skew: Annotated[NonNegative, Field(le=10)] = 0.0
+    rows: Weights | None = None
+    columns: Weights | None = None
+
+
+class Factorization(ModelSettings):
+    measurements = MEASUREMENTS
+
+    target: Target | None = None
+    init: FactorInit = FactorInit()
+    samples: Count | None = None
+    label_noise: NonNegative = 0.0
+
+    @property
+    def has_examples(self) -> bool:
+        return self.target is None or self.samples is not None
+
+    def check_shape(self, shape: tuple[int, int]) -> None:
+        for key, given, rows in zip("uv", (self.init.u, self.init.v), shape, strict=True):
+            if given and (len(given), len(given[0])) != (rows, self.width):
+                problem = f"is {len(given)} x {len(given[0])}. Give {rows} rows of {self.width}"
+                raise ScenarioError(f"{problem}, one column per unit.", f"model.init.{key}")
+
+    def check_data(self, data: Data | None) -> None:
+        if self.target:
+            super().check_data(data)
+            self.check_shape(self.target.size)
+        if self.label_noise and self.samples is None:
+            raise ScenarioError(
+                "only samples can be noisy. Set model.samples.", "model.label_noise"
+            )
+
+
+class MatrixSensing(Factorization):
+    headline = ("regularizer", "induced_regularizer", "loss", "recovery_error")
+
+    target: Target
+
+
+class MatrixCompletion(Factorization):
+    measurements = OF_COMPLETION
+    headline = ("test_rmse", "rmse", "regularizer", "induced_regularizer")
+
+    sampling: Sampling = Sampling()
+
+    def check_data(self, data: Data | None) -> None:
+        super().check_data(data)
+        if self.target is None:
+            if not isinstance(data, Ratings):
+                remedy = "Add data: {kind: ratings, path: FILE}, or a synthetic model.target."
+                raise ScenarioError(f"matrix_completion needs ratings. {remedy}", "data")
+            if self.samples or self.sampling != Sampling():
+                key = "model.samples" if self.samples else "model.sampling"
+                raise ScenarioError("applies only to a synthetic target. Remove it.", key)
+            return
+        for key, count in zip(("rows", "columns"), self.target.size, strict=True):
+            if (weights := getattr(self.sampling, key)) and len(weights) != count:
+                problem = f"has {len(weights)} weights. Give {count}."
+                raise ScenarioError(problem, f"model.sampling.{key}")

@@ -1,0 +1,1 @@
+"""Linear regression, multilayer perceptrons and convolutional networks."""

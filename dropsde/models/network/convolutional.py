@@ -1,0 +1,76 @@
+"""The two image networks. Both take pixels in [0, 1]."""
+
+import math
+
+from torch import Tensor, nn
+
+from dropsde.errors import ScenarioError
+from dropsde.models.network.layers import Centre, ChannelsLast
+from dropsde.models.network.model import Network, NetworkObjective
+from dropsde.noise.stream import Replicas
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.sample import Sample
+from dropsde.objectives.sites import Pass
+from dropsde.scenario import Cell
+
+# Filters, stride, and whether pooling follows.
+_ALEXNET = (64, 2, True), (192, 1, True), (384, 1, False), (256, 1, False), (256, 1, True)
+
+
+class ImageNetwork(Network):
+    def features(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        # Convolutions are fastest with the channels innermost. With one channel, only the strides
+        # can say so.
+        count, channels, rows, columns = inputs.shape
+        pixels = inputs.permute(0, 2, 3, 1).contiguous().view(-1)
+        images = pixels.view(count, rows, columns, channels).permute(0, 3, 1, 2)
+        return super().features(tensors, images, visit)
+
+    def activated(self, layer: nn.Conv2d | nn.Linear) -> list[nn.Module]:
+        """Return a layer, its batch norm if the settings ask for one, and its ReLU."""
+        if isinstance(layer, nn.Linear):
+            norm: nn.Module = nn.BatchNorm1d(layer.out_features)
+        else:
+            norm = nn.BatchNorm2d(layer.out_channels)
+        return [layer, *[norm] * self.settings.batch_norm, nn.ReLU(inplace=True)]
+
+
+class CNN(ImageNetwork):
+    """The Fashion-MNIST network of Arora, Bartlett, Mianjy and Srebro."""
+
+    def make_features(self) -> nn.Module:
+        (channels, *sides), filters = self.shape.inputs, 16
+        positions = math.prod((side + 1) // 2 for side in sides)
+        return nn.Sequential(
+            *self.activated(nn.Conv2d(channels, filters, 5, stride=2, padding=2)),
+            ChannelsLast(),
+            *self.activated(nn.Linear(filters * positions, self.width)),
+        )
+
+
+class AlexNet(ImageNetwork):
+    """AlexNet's channels and pooling, with 3 x 3 kernels for small images."""
+
+    def make_features(self) -> nn.Module:
+        channels, *sides = self.shape.inputs
+        if not (positions := math.prod((side + 1) // 16 for side in sides)):
+            raise ScenarioError("alexnet needs images of at least 15 x 15 pixels.", "data")
+        layers: list[nn.Module] = [Centre()]
+        for filters, stride, pools in _ALEXNET:
+            layers += self.activated(nn.Conv2d(channels, filters, 3, stride, padding=1))
+            layers += [nn.MaxPool2d(2)] * pools
+            channels = filters
+        layers += [ChannelsLast(), *self.activated(nn.Linear(channels * positions, 1024))]
+        return nn.Sequential(*layers, *self.activated(nn.Linear(1024, self.width)))
+
+    def initial_half_width(self, shape: tuple[int, ...]) -> float:
+        """Give a variance of 1 / fan-in. Under squared loss He's diverges, and torch's stalls."""
+        return math.sqrt(3 / math.prod(shape[1:]))
+
+
+def cnn(cell: Cell, replicas: Replicas, images: Sample) -> NetworkObjective:
+    return NetworkObjective(cell, CNN(cell.model, replicas, images.shape), images)
+
+
+def alexnet(cell: Cell, replicas: Replicas, images: Sample) -> NetworkObjective:
+    return NetworkObjective(cell, AlexNet(cell.model, replicas, images.shape), images)

@@ -1,0 +1,111 @@
+"""Linear regression and multilayer perceptrons, with all paths stacked in one matrix product."""
+
+import itertools
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dropsde.errors import ScenarioError
+from dropsde.models.network.layers import ACTIVATIONS
+from dropsde.models.network.model import Network, NetworkObjective
+from dropsde.models.network.settings import Dense, TeacherNetwork
+from dropsde.models.network.teacher import teacher_sample
+from dropsde.noise.stream import Replicas
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.sample import Sample
+from dropsde.objectives.sites import Pass
+from dropsde.scenario import Cell
+from dropsde.theory import Bound
+from dropsde.theory.bounds import relu_network_bounds
+
+_MAX_WHITENED_VALUES = 2**26
+
+
+class DenseNetwork(Network):
+    settings: Dense
+    stacks_paths = True
+    chunk = 2048
+
+    @cached_property
+    def width(self) -> int:
+        if self.settings.hidden_widths:
+            return self.settings.width
+        inputs = math.prod(self.shape.inputs)
+        if self.settings.width not in (None, inputs):
+            problem = f"is the number of inputs, which is {inputs}. Remove it."
+            raise ScenarioError(problem, "model.width")
+        return inputs
+
+    def make_features(self) -> nn.Module:
+        # Counted from the end, so that it also flattens the inputs of stacked paths.
+        layers: list[nn.Module] = [nn.Flatten(-len(self.shape.inputs))]
+        widths = math.prod(self.shape.inputs), *self.settings.hidden_widths
+        for below, above in itertools.pairwise(widths):
+            layers.append(nn.Linear(below, above, self.settings.bias))
+            layers += [nn.BatchNorm1d(above)] * self.mixes_examples
+            layers.append(ACTIVATIONS[self.settings.nonlinearity]())
+        return nn.Sequential(*layers)
+
+    def module(self, tensors: Tensors) -> nn.Module:
+        network: Any = super().module(tensors)
+        network.features[0] = nn.Flatten()
+        return network
+
+    def constrained(self, weights: Tensor) -> list[Tensor]:
+        return super().constrained(weights) or [self.unpack(weights)["readout.weight"]]
+
+
+class DenseObjective(NetworkObjective):
+    model: DenseNetwork
+
+    def rank_for_bound(self) -> Tensor | None:
+        """Return the rank of the training inputs, if the two-layer bound applies."""
+        settings = self.model.settings
+        two_layer_relu = len(settings.hidden_widths) == 1 and settings.nonlinearity == "relu"
+        if not (two_layer_relu and self._is_plain and self.sample.shape.outputs == 1):
+            return None
+        return torch.linalg.matrix_rank(self.sample.train.inputs.flatten(2).double())
+
+    def bounds(self, measured: dict[str, Any]) -> list[Bound]:
+        if self.model.settings.nonlinearity != "relu":
+            return []
+        if self.cell.data:
+            return super().bounds(measured)
+        teacher = self.model.settings.teacher or TeacherNetwork()
+        bounded = teacher.inputs == "sphere" and not teacher.label_noise
+        largest = measured["largest_label"] if bounded else math.inf
+        return relu_network_bounds(measured, self.model.width, teacher.outputs, largest, True)
+
+    def closed_form_optimum(
+        self, weights: Tensor, variance: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """Noise on the inputs is a ridge penalty. Above a linear layer, it only rescales."""
+        model, shape, deep = self.model, self.sample.shape, bool(self.model.settings.hidden_widths)
+        if model.settings.nonlinearity != "linear" or not self._is_plain:
+            return None
+        if deep and shape.outputs > 1:
+            return None
+        inputs, targets = self.as_taken(self.sample.train.inputs), self.sample.train.targets
+        x, strength = inputs.flatten(2), variance[..., None, None]
+        moment, cross = x.mT @ x / shape.train, x.mT @ targets / shape.train
+        ridge = moment / model.width if deep else moment.diagonal(dim1=-2, dim2=-1).diag_embed()
+        best = torch.linalg.pinv(moment + strength * ridge, hermitian=True) @ cross
+        least = targets.square().sum(-1).mean(-1) - (best * cross).sum((-2, -1))
+        reached = model.outputs(model.unpack(weights), inputs, Pass((), ()))
+        distance = torch.linalg.matrix_norm(reached - x @ best) / torch.linalg.matrix_norm(x @ best)
+        return least.expand_as(distance), distance
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether it has neither biases nor batch norm, and its inputs are few enough to whiten."""
+        shape, model = self.sample.shape, self.model
+        is_small = shape.train * math.prod(shape.inputs) <= _MAX_WHITENED_VALUES
+        return is_small and not (model.settings.bias or model.mixes_examples)
+
+
+def objective(cell: Cell, replicas: Replicas, data: Sample | None) -> DenseObjective:
+    sample = data or teacher_sample(cell, replicas)
+    return DenseObjective(cell, DenseNetwork(cell.model, replicas, sample.shape), sample)

@@ -1,0 +1,55 @@
+"""Figures of networks."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from dropsde.models.network.settings import MLP
+from dropsde.registry import DASHES
+from dropsde.report.curves import band, cell_panels
+from dropsde.report.finals import final_values
+from dropsde.report.pages import Page, at
+from dropsde.report.style import key, legend_below, log_y_if_wide
+from dropsde.results.statistics import healthy, interval
+
+
+def capacity(page: Page) -> Figure | None:
+    """Losses, their gap and Lemma 1's expression against the width. The lemma is known to fail."""
+    if page.rows.axis and page.rows.axis.key == "model.width":
+        page = page.transposed()
+    over_width = page.columns.axis and page.columns.axis.key == "model.width"
+    if not over_width or not {"gap", "rademacher_as_stated"} <= page.runs.keys():
+        return None
+    return final_values(page, ["loss", "test_loss", "gap", "rademacher_as_stated"])
+
+
+def path_norm(page: Page) -> Figure | None:
+    """R beside half the squared path norm, which is its mean under symmetric, isotropic inputs."""
+    models = [cell.model for cell in page.cells]
+    two_layers = all(
+        isinstance(each, MLP)
+        and each.samples
+        and each.activation == "relu"
+        and len(each.hidden_widths) == 1
+        and not (each.bias or each.batch_norm)
+        for each in models
+    )
+    plain = all(cell.criterion.is_quadratic and not cell.noise.at for cell in page.cells)
+    if not (two_layers and plain) or "path_norm" not in page.runs:
+        return None
+    page, figure, grid, logarithmic = cell_panels(page, "regularizer")
+    estimates = interval(healthy(page.runs, "regularizer"))
+    predicted = (healthy(page.runs, "path_norm") ** 2 / 2).mean("replica")
+    dashed: dict[str, Any] = {"color": "black", "linestyle": DASHES["averaged"], "linewidth": 1}
+    for place, axes in np.ndenumerate(grid):
+        band(axes, at(estimates, *place), "#0072b2", logarithmic)
+        line = at(predicted, *place)[int(logarithmic) :]
+        axes.plot(line["time"], line, **dashed)
+        log_y_if_wide(axes, predicted)
+    handles = [
+        key("$R$ on the training set", color="#0072b2"),
+        key("(path norm)$^2$ / 2", **dashed),
+    ]
+    legend_below(figure, handles, page.title)
+    return figure

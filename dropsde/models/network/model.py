@@ -1,0 +1,161 @@
+"""What all networks share: a feature map, whose outputs are the units, and a linear readout."""
+
+import math
+from abc import abstractmethod
+from collections import OrderedDict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dropsde.errors import ScenarioError
+from dropsde.models.network.layer_norms import norm_product, path_norm
+from dropsde.models.network.layers import ACTIVATIONS, NORMS, affine, apply_layer
+from dropsde.noise.stream import Purpose, Replicas, Stream
+from dropsde.objectives.examples import ExampleObjective
+from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.places import UNITS, Place
+from dropsde.objectives.sample import Sample, Shape
+from dropsde.objectives.sites import Pass
+from dropsde.scenario import Cell
+from dropsde.theory import Bound
+from dropsde.theory.bounds import relu_network_bounds
+
+
+class Network(Model):
+    """A subclass lists the layers of its feature map. They only say what is computed, and are
+    made on the meta device: the weights come from the flat tensor."""
+
+    stacks_paths = False
+    chunk = 256
+    is_sequence = True
+
+    def __init__(self, settings: Any, replicas: Replicas, shape: Shape) -> None:
+        super().__init__(settings, replicas)
+        self.shape = shape
+        self.mixes_examples = getattr(settings, "batch_norm", False)
+
+    @abstractmethod
+    def make_features(self) -> nn.Module:
+        """Return the map from a batch of inputs to (example, width)."""
+
+    def make_architecture(self) -> nn.Sequential:
+        bias = getattr(self.settings, "bias", True)
+        readout = nn.Linear(self.width, self.shape.outputs, bias, "meta")
+        return nn.Sequential(OrderedDict(features=self.make_features(), readout=readout))
+
+    @cached_property
+    def architecture(self) -> nn.Sequential:
+        with torch.device("meta"):
+            return self.make_architecture()
+
+    @cached_property
+    def layout(self) -> dict[str, tuple[int, ...]]:
+        tensors = self.architecture.named_parameters()
+        return {name: tuple(each.shape) for name, each in tensors if each.requires_grad}
+
+    @cached_property
+    def layers(self) -> dict[str, nn.Module]:
+        return {f"features.{k}": layer for k, layer in enumerate(self.architecture[0].children())}
+
+    @cached_property
+    def places(self) -> list[Place]:
+        places, values = [], torch.empty(2, *self.shape.inputs, device="meta")
+        for position, (name, layer) in enumerate(self.layers.items(), 1):
+            values = layer(values)
+            # The top activation goes by the name of the units.
+            hidden = type(layer) in ACTIVATIONS.values() and position < len(self.layers)
+            places.append(Place(name, tuple(values.shape[1:]), "hidden" if hidden else "layer"))
+        units = Place(UNITS, (self.width,), "hidden" if len(self.layers) > 1 else "layer")
+        return [*places, units, Place("readout", (self.shape.outputs,))]
+
+    @property
+    def values_per_example(self) -> int:
+        return sum(place.width for place in self.places if place.role == "hidden") or self.width
+
+    def initial_weights(self) -> Tensor:
+        return self.replicas.draw(Purpose.INIT, self._initial_weights)
+
+    def initial_buffers(self) -> Tensors:
+        return self._initial_buffers
+
+    def initial_half_width(self, shape: tuple[int, ...]) -> float:
+        """Return half the range of a layer's uniform weights: Xavier's, or torch's for filters."""
+        return math.sqrt(6 / sum(shape) if len(shape) == 2 else 1 / math.prod(shape[1:]))
+
+    def features(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        for name, layer in self.layers.items():
+            inputs = visit(name, apply_layer(layer, name, tensors, inputs, visit.training))
+        return inputs
+
+    def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        units = visit(UNITS, self.features(tensors, inputs, visit))
+        return visit("readout", self.read_out(tensors, units))
+
+    def readout(self, tensors: Tensors) -> Tensor:
+        return tensors["readout.weight"]
+
+    def read_out(self, tensors: Tensors, units: Tensor) -> Tensor:
+        return affine(units, tensors["readout.weight"], tensors.get("readout.bias"))
+
+    def constrained(self, weights: Tensor) -> list[Tensor]:
+        tensors = self.unpack(weights)
+        hidden = [each for name, each in tensors.items() if name.startswith("features.")]
+        return [each.flatten(3) for each in hidden if each.dim() > 3]
+
+    def path_norm(self, weights: Tensor) -> Tensor | None:
+        return path_norm(self.architecture, self.unpack(weights), self.shape.inputs)
+
+    def norm_product(self, weights: Tensor) -> Tensor | None:
+        return norm_product(self.architecture, self.unpack(weights), self.shape.inputs)
+
+    def module(self, tensors: Tensors) -> nn.Module:
+        with torch.device("meta"):
+            network = self.make_architecture()
+        network.load_state_dict(tensors, assign=True)
+        return network
+
+    def _initial_weights(self, stream: Stream) -> np.ndarray:
+        parts, draws = [], 0
+        for name, shape in self.layout.items():
+            layer, _, kind = name.rpartition(".")
+            # Batch norm takes no draw, so the other layers start alike with and without it.
+            if self.mixes_examples and isinstance(self.layers.get(layer), NORMS):
+                parts.append(np.full(shape, float(kind == "weight")))
+                continue
+            half_width = 0.0 if name.endswith("bias") else self.initial_half_width(shape)
+            parts.append(half_width * (2 * stream.uniform(math.prod(shape), draws) - 1))
+            draws += 1
+        return np.concatenate(parts)
+
+    @cached_property
+    def _initial_buffers(self) -> Tensors:
+        return {
+            name: torch.full(
+                (len(self.replicas), *each.shape),
+                name.endswith("running_var"),
+                dtype=self.replicas.dtype if each.is_floating_point() else each.dtype,
+                device=self.replicas.device,
+            )
+            for name, each in self.architecture.named_buffers()
+        }
+
+
+class NetworkObjective(ExampleObjective):
+    model: Network
+
+    def __init__(self, cell: Cell, model: Network, sample: Sample) -> None:
+        super().__init__(cell, model, sample)
+        shape = sample.shape
+        if shape.classes:
+            remedy = "Give one class for each example, or probabilities as floats."
+            raise ScenarioError(f"each example has several whole numbers. {remedy}", "criterion")
+        if cell.criterion.classifies and shape.outputs < 2:
+            remedy = "Set model.teacher.outputs." if cell.data is None else "Check the targets."
+            raise ScenarioError(f"needs at least two classes. {remedy}", "criterion")
+
+    def bounds(self, measured: dict[str, Any]) -> list[Bound]:
+        outputs, largest = self.sample.shape.outputs, measured["largest_label"]
+        return relu_network_bounds(measured, self.model.width, outputs, largest, None)

@@ -1,0 +1,113 @@
+"""Settings of the built-in networks."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dropsde.errors import ScenarioError
+from dropsde.models.network.measurements import MEASUREMENTS
+from dropsde.scenario.data import Data, Images, Ratings
+from dropsde.scenario.model import ModelSettings
+from dropsde.scenario.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
+
+
+class Network(ModelSettings):
+    measurements = MEASUREMENTS
+    headline = ("test_loss", "test_accuracy", "loss", "regularizer")
+
+    @property
+    def takes_criterion(self) -> bool:
+        return True
+
+    def check_data(self, data: Data | None) -> None:
+        if data is None or isinstance(data, Ratings):
+            raise ScenarioError(
+                f"{self.kind} needs images or a table. Add such a data block.", "data"
+            )
+
+
+class TeacherNetwork(Settings):
+    """Two layers with the student's activation: unit rows, and output weights +-scale / units."""
+
+    dim: Count | None = None
+    units: Count = 3
+    outputs: Count = 1
+    scale: Positive = 1.0
+    inputs: Literal["gaussian", "sphere"] = "gaussian"
+    correlation: Fraction = 0.0
+    label_noise: NonNegative = 0.0
+
+
+class Dense(Network):
+    bias: bool = False
+    teacher: TeacherNetwork | None = None
+    samples: Count | None = None
+    test_samples: Count = 2000
+
+    @property
+    def hidden_widths(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def nonlinearity(self) -> str:
+        return "linear"
+
+    def check_data(self, data: Data | None) -> None:
+        if data and (self.teacher or self.samples):
+            raise ScenarioError("a teacher and samples replace the data. Keep one of them.", "data")
+        if data:
+            super().check_data(data)
+        elif not self.samples:
+            raise ScenarioError(
+                "is missing. Give it to learn a teacher, or add data.", "model.samples"
+            )
+
+
+class Linear(Dense):
+    """Regression with the noise on the inputs, so that the width is their number."""
+
+    width: Count | None = None  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _has_one_dimension(self) -> Self:
+        if self.width and self.teacher and self.teacher.dim not in (None, self.width):
+            raise ScenarioError(
+                "is the number of inputs, but differs from teacher.dim. Remove one.", "width"
+            )
+        return self
+
+
+class MLP(Dense):
+    displaces: ClassVar[dict[str, str]] = {"depth": "hidden", "hidden": "depth"}
+
+    depth: Annotated[Whole, Field(ge=1, le=1000)] | None = None
+    hidden: tuple[Count, ...] | None = None
+    activation: Literal["relu", "tanh", "gelu", "linear"] = "relu"
+    batch_norm: bool = False
+
+    @property
+    def hidden_widths(self) -> tuple[int, ...]:
+        return (*(self.hidden or (self.width,) * ((self.depth or 1) - 1)), self.width)
+
+    @property
+    def nonlinearity(self) -> str:
+        return self.activation
+
+    @model_validator(mode="after")
+    def _has_one_depth(self) -> Self:
+        if self.depth and self.hidden is not None:
+            raise ScenarioError("give depth or hidden, not both.", "hidden")
+        return self
+
+
+class CNN(Network):
+    batch_norm: bool = False
+
+    def check_data(self, data: Data | None) -> None:
+        if not isinstance(data, Images):
+            remedy = "Add data: {kind: fashion_mnist}, or mnist or cifar10."
+            raise ScenarioError(f"{self.kind} needs images. {remedy}", "data")
+
+
+class AlexNet(CNN):
+    """AlexNet takes the same keys as the small convolutional network."""

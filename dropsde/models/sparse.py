@@ -1,0 +1,89 @@
+"""Sparse regression with f = x . (v * v), in which label noise finds the sparse solution.
+
+The model is that of HaoChen, Wei, Lee and Ma, "Shape matters: understanding the implicit bias of
+the noise covariance" (2021).
+"""
+
+from typing import Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from dropsde.errors import ScenarioError
+from dropsde.measurements import COMMON, Measurements
+from dropsde.noise.stream import Purpose, Replicas
+from dropsde.objectives.examples import SampledObjective
+from dropsde.objectives.formula import FormulaObjective
+from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.places import UNITS
+from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.objectives.sites import Pass
+from dropsde.objectives.snapshot import Snapshot
+from dropsde.scenario import Cell
+from dropsde.scenario.model import ModelSettings
+from dropsde.scenario.settings import Count, Positive
+
+MEASUREMENTS = Measurements(COMMON)
+
+
+@MEASUREMENTS.add("squared recovery error", log_scale=True)
+def squared_recovery_error(at: Snapshot) -> Tensor:
+    """Return |v * v - the true weights|^2, which under Gaussian inputs is the test loss."""
+    return at.held_out["loss"]
+
+
+class SparseRegression(ModelSettings):
+    """`width` is the number of inputs, of which the first `support` have the true weight 1."""
+
+    measurements = MEASUREMENTS
+    headline = ("squared_recovery_error", "loss")
+
+    support: Count = 5
+    samples: Count
+    init: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _support_fits(self) -> Self:
+        if self.support > self.width:
+            raise ScenarioError(f"cannot exceed the width, {self.width}. Lower it.", "support")
+        return self
+
+
+class Squares(Model):
+    """Each input's term x_j v_j^2 is a unit."""
+
+    @property
+    def layout(self) -> dict[str, tuple[int, ...]]:
+        return {"v": (self.width,)}
+
+    @property
+    def truth(self) -> Tensor:
+        return self.replicas.tensor(torch.arange(self.width) < self.settings.support)
+
+    def initial_weights(self) -> Tensor:
+        return self.replicas.tensor(self.settings.init).expand(len(self.replicas), self.width)
+
+    def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        return self.read_out(tensors, visit(UNITS, inputs * tensors["v"].square()[:, :, None]))
+
+
+class OnPopulation(FormulaObjective):
+    model: Squares
+
+    def value(self, weights: Tensor, eta: Tensor) -> Tensor:
+        return (weights.square() * (1 + eta[:, :, 0]) - self.model.truth).square().sum(-1)
+
+    def energies(self, weights: Tensor) -> Tensor:
+        return weights**4
+
+
+def objective(cell: Cell, replicas: Replicas, data: None) -> SampledObjective:
+    model = Squares(cell.model, replicas)
+    shape = Shape((model.width,), 1, model.settings.samples)
+
+    def examples() -> list[Examples]:
+        inputs = replicas.draw(Purpose.INPUTS, lambda own: own.normal(shape.train, model.width))
+        return [Examples(inputs, (inputs * model.truth).sum(-1, keepdim=True))]
+
+    return SampledObjective(OnPopulation(cell, model), Sample(shape, examples))

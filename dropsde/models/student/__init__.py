@@ -1,0 +1,1 @@
+"""A shallow ReLU student that learns a teacher of the same form."""

@@ -1,0 +1,61 @@
+"""The grid of trajectories in motion, as a GIF."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from PIL import Image
+
+from dropsde.models.student.trajectories import draw_grid, has_trajectories
+from dropsde.report.pages import Page
+
+MAX_FRAMES = 80
+_DPI = 90
+_FRAME_MILLISECONDS, _HOLD_MILLISECONDS = 80, 1500
+
+
+def animation(page: Page) -> Callable[[Path], None] | None:
+    """Return a function that writes the page's GIF, or None if the page has no student."""
+    return partial(_write, page) if has_trajectories(page) else None
+
+
+def _write(page: Page, path: Path) -> None:
+    """Frames follow the snapshots, so log spacing gives the early motion its share."""
+    figure, drawn = draw_grid(page)
+    figure.set_dpi(_DPI)
+    canvas = FigureCanvasAgg(figure)
+    clock = figure.text(0.01, 0.02, "", animated=True)
+    for each in drawn:
+        each.trails.set_animated(True)
+        each.dots.set_animated(True)
+    for axes in figure.axes:
+        axes.texts[0].set_visible(False)  # The final spread is not yet true.
+    for label in figure.legends[0].texts:
+        label.set_text(label.get_text().removeprefix("final "))
+    canvas.draw()
+    background = canvas.copy_from_bbox(figure.bbox)
+
+    longest = max((each.panel.times for each in drawn), key=len)
+    frames = []
+    for share in np.linspace(0, 1, min(MAX_FRAMES, max(len(longest), 2))):
+        canvas.restore_region(background)
+        for each in drawn:
+            if len(paths := each.panel.paths):
+                so_far = paths[: round(share * (len(paths) - 1)) + 1]
+                each.trails.set_segments(list(so_far.swapaxes(0, 1)))
+                each.dots.set_offsets(so_far[-1])
+                figure.draw_artist(each.trails)
+                figure.draw_artist(each.dots)
+                figure.draw_artist(each.arrows)
+        if len(longest):
+            clock.set_text(f"{page.time_label} {longest[round(share * (len(longest) - 1))]:.5g}")
+            figure.draw_artist(clock)
+        frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+
+    # By coverage, not frequency, or the teacher's few red pixels would lose their colour.
+    palette = frames[-1].quantize(128, Image.Quantize.MAXCOVERAGE)
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    durations = [_FRAME_MILLISECONDS] * len(rest) + [_HOLD_MILLISECONDS]
+    first.save(path, save_all=True, append_images=rest, duration=durations, loop=0)

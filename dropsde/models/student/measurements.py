@@ -1,0 +1,84 @@
+"""What is recorded of a student."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from dropsde.measurements import COMMON, Measurement, Measurements, dead_fraction
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from dropsde.objectives.snapshot import Snapshot
+
+MEASUREMENTS = Measurements(COMMON, dead_fraction=Measurement("dead fraction", dead_fraction))
+add = MEASUREMENTS.add
+# The final weights are among `weights` already, so only `record.weights: every` adds this.
+MEASUREMENTS["parameters"] = replace(
+    COMMON["parameters"],
+    compute=lambda at: at.weights if at.objective.cell.record.weights == "every" else None,
+)
+
+
+def _against_teacher(at: Snapshot) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each unit's norm, its cosine with the nearest teacher ray, and that ray's number."""
+    norms, directions = at.model.directions(at.weights)
+    return norms, *(directions @ at.model.rays.mT).max(-1)
+
+
+@add("student weights", "unit", "dim")
+def weights(at: Snapshot) -> Tensor:
+    return at.model.units(at.weights)
+
+
+@add("noise", "unit")
+def eta(at: Snapshot) -> Tensor | None:
+    if not at.objective.scales_units:
+        return None
+    own = at.eta[0] if at.eta else None
+    return at.for_all([0.0] * at.model.width) if own is None else own[:, :, 0]
+
+
+@add("teacher weights", "teacher", "dim", evolves=False)
+def teacher_weights(at: Snapshot) -> Tensor:
+    return at.for_all(at.model.teacher)
+
+
+@add("spread of norms (std / mean)")
+def norm_spread(at: Snapshot) -> Tensor:
+    norms = at.shared(_against_teacher)[0]
+    return norms.std(-1, correction=0) / norms.mean(-1)
+
+
+@add("angle to the teacher (degrees)")
+def teacher_angle(at: Snapshot) -> Tensor:
+    """It is weighted by norm, because the direction of a vanishing unit does not matter."""
+    norms, cosines, _ = at.shared(_against_teacher)
+    return (norms * cosines.clamp(-1, 1).acos().rad2deg()).sum(-1) / norms.sum(-1)
+
+
+@add("units per teacher", "teacher")
+def units_per_teacher(at: Snapshot) -> Tensor:
+    norms, _, nearest = at.shared(_against_teacher)
+    counts = norms.new_zeros((*norms.shape[:-1], len(at.model.teacher)))
+    return counts.scatter_add_(-1, nearest, (norms > 0).double())
+
+
+@add("relative displacement", log_scale=True)
+def displacement(at: Snapshot) -> Tensor:
+    return (at.weights - at.model.start).norm(dim=-1) / at.model.start.norm(dim=-1)
+
+
+@add("sum of the units' root mean square outputs", evolves=False)
+def amplitude_sum(at: Snapshot) -> Tensor | None:
+    if not at.objective.sample:
+        return None
+    return (at.model.units(at.weights).norm(dim=-1) * at.model.gains.abs()).sum(-1) / 2**0.5
+
+
+@add("norm of the whitened inputs", evolves=False)
+def whitened_input_norm(at: Snapshot) -> Tensor | None:
+    if not at.objective.sample:
+        return None
+    return at.objective.sample.train.inputs.flatten(1).norm(dim=1).expand(at.weights.shape[:2])

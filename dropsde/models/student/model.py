@@ -1,0 +1,146 @@
+"""A shallow ReLU student, (beta / n) sum_i relu(w_i . x), its teacher, and its two losses."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dropsde.models.student.settings import StudentTeacher
+from dropsde.noise.stream import Purpose, Replicas, Stream
+from dropsde.objectives.base import Objective
+from dropsde.objectives.examples import SampledObjective
+from dropsde.objectives.formula import FormulaObjective
+from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.places import UNITS
+from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.objectives.sites import Pass
+from dropsde.scenario import Cell
+from dropsde.theory import Bound, relu_kernel
+from dropsde.theory.bounds import relu_network_bounds
+
+
+class Student(Model):
+    settings: StudentTeacher
+
+    @property
+    def layout(self) -> dict[str, tuple[int, ...]]:
+        return {"w": (self.width, self.settings.dim)}
+
+    @property
+    def extents(self) -> dict[str, int]:
+        teachers = self.settings.teacher.width
+        return {"unit": self.width, "dim": self.settings.dim, "teacher": teachers}
+
+    @cached_property
+    def teacher(self) -> Tensor:
+        """The teacher's rows. They are the problem itself, so all replicas have the same."""
+        given, dim, tensor = self.settings.teacher, self.settings.dim, self.replicas.tensor
+        if given.weights:
+            return tensor(given.weights)
+        if given.angles:
+            angles = np.radians(given.angles)
+            in_plane = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+            return tensor(np.pad(in_plane, ((0, 0), (0, dim - 2))))
+        rows = Stream(self.replicas.seed, Purpose.TARGET).normal(given.width, dim)
+        return tensor(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+
+    @cached_property
+    def rays(self) -> Tensor:
+        """The teacher's rows as unit vectors, in float64."""
+        return relu_kernel.directions(self.teacher.double())[1]
+
+    @cached_property
+    def gains(self) -> Tensor:
+        """Each unit's fixed output weight. The second half of a mirrored student is negative."""
+        gains = np.full(self.width, self.settings.scale / self.width)
+        gains[self.settings.free_units :] *= -1
+        return self.replicas.tensor(gains)
+
+    @cached_property
+    def start(self) -> Tensor:
+        return self.initial_weights()
+
+    def initial_weights(self) -> Tensor:
+        init, shape = self.settings.init, (self.settings.free_units, self.settings.dim)
+        if init.std is None:
+            rows = self.replicas.tensor(init.weights).expand(len(self.replicas), -1, -1)
+        else:
+            rows = self.replicas.draw(Purpose.INIT, lambda stream: init.std * stream.normal(*shape))
+        return rows.repeat(1, 1 + self.settings.mirrored, 1).flatten(1)
+
+    def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        return self.read_out(tensors, visit(UNITS, (inputs @ tensors["w"].mT).relu() * self.gains))
+
+    def constrained(self, weights: Tensor) -> list[Tensor]:
+        return [self.units(weights)]
+
+    def units(self, weights: Tensor) -> Tensor:
+        """View flat weights as (..., unit, dim)."""
+        return weights.unflatten(-1, (self.width, -1))
+
+    def directions(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the units' norms and unit vectors, in float64."""
+        norms, directions = relu_kernel.directions(self.units(weights).double())
+        return norms.squeeze(-1), directions
+
+
+class OnPopulation(FormulaObjective):
+    """The exact loss under standard Gaussian inputs."""
+
+    model: Student
+    roughness = (
+        "L has no third derivative where rows are parallel; the rate analysis covers this model"
+    )
+
+    @property
+    def working_values(self) -> int:
+        dim, teachers = self.model.settings.dim, self.model.settings.teacher.width
+        return (self.model.width + teachers) * (20 * dim + 4 * teachers)
+
+    def value(self, weights: Tensor, eta: Tensor) -> Tensor:
+        # A small loss is a difference of large sums, which float32 would drown.
+        return relu_kernel.loss(*self._with_teacher(weights.double(), eta.double())).clamp_min(0)
+
+    def energies(self, weights: Tensor) -> Tensor:
+        return self.model.gains.square() * self.model.units(weights).square().sum(-1) / 2
+
+    def derivative(self, weights: Tensor, eta: Tensor, variance: Tensor | None) -> Tensor:
+        gradient = relu_kernel.gradient(*self._with_teacher(weights, eta))
+        gradient = gradient[..., : self.model.width, :].flatten(-2)
+        if variance is None:
+            return gradient
+        return gradient + variance[..., None] * self.model.gains[0].square() * weights
+
+    def _with_teacher(self, weights: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the rows and the gains of the student minus the teacher."""
+        model, paths, teachers = self.model, weights.shape[:-1], len(self.model.teacher)
+        rows = torch.cat([model.units(weights), model.teacher.expand(*paths, -1, -1)], dim=-2)
+        gains = (model.gains * (1 + eta[..., 0, :])).expand(*paths, -1)
+        return rows, torch.cat([gains, gains.new_full((*paths, teachers), -1 / teachers)], dim=-1)
+
+
+class OnSamples(SampledObjective):
+    def bounds(self, measured: dict[str, Any]) -> list[Bound]:
+        # Under Gaussian inputs the labels have no bound.
+        return relu_network_bounds(
+            measured, self.model.width, outputs=1, largest_label=math.inf, symmetric_inputs=True
+        )
+
+
+def objective(cell: Cell, replicas: Replicas, data: None) -> Objective:
+    model = Student(cell.model, replicas)
+    population, count, dim = OnPopulation(cell, model), model.settings.samples, model.settings.dim
+    if count is None:
+        return population
+
+    def examples() -> list[Examples]:
+        inputs = replicas.draw(Purpose.INPUTS, lambda stream: stream.normal(count, dim))
+        # Not a matrix product, whose rounding would depend on the number of replicas.
+        units = ((inputs * row).sum(-1).relu() for row in model.teacher)
+        labels = sum(units, replicas.tensor(0)) / len(model.teacher)
+        return [Examples(inputs, labels[..., None])]
+
+    return OnSamples(population, Sample(Shape((dim,), 1, count), examples))

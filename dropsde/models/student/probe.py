@@ -1,0 +1,116 @@
+"""Measuring how fast a student's norms equalize, in an experiment made for it."""
+
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import numpy as np
+
+from dropsde.analysis.rate import Probe, Rates
+from dropsde.engines.choice import engine_of, probing_engine
+from dropsde.measurements import COMMON, Measurement
+from dropsde.models.student.model import Student
+from dropsde.models.student.settings import StudentTeacher
+from dropsde.objectives.base import build_objective
+from dropsde.results.cells import Arrays
+from dropsde.runner.job import Job, Simulate
+from dropsde.runner.recording import Recording
+from dropsde.runner.task import Task
+from dropsde.scenario import support
+from dropsde.scenario.dynamics import Flow
+from dropsde.scenario.schedule import Schedule
+from dropsde.theory.equalization import cluster_spectrum, descent_slowdown, flow_slowdown
+
+# What the student's theory covers.
+IMPLEMENTS = (
+    support.PLAIN_STEPS,
+    support.ON_UNITS,
+    "dynamics.method=heun model.kind model.width model.dim model.beta model.teacher.* model.init.*",
+)
+_POINTS = 20
+_MAX_CLUSTER_PARAMETERS = 500
+_FUSED_WORK, _TORCH_STEPS = 4e8, 500
+_NORMS = Measurement("norms", lambda at: at.model.directions(at.weights)[0])
+
+
+@dataclass(frozen=True)
+class Equalization(Probe):
+    """Start on the teacher's rays with unequal norms, and fit the decay of the inequality.
+
+    `unit` is the averaged flow's rate per step, which is rate * v * (beta / n)^2 * dt.
+    """
+
+    name = "equalization"
+
+    steps: tuple[int, ...]
+    unit: float
+    rows: np.ndarray = field(compare=False)
+    teachers: int = field(compare=False)
+    predicted: float = field(compare=False)
+    curvatures: np.ndarray = field(compare=False)
+
+    def run(self, task: Task, simulate: Simulate) -> Arrays:
+        if len(self.steps) < 4:
+            return {}
+        whole, last = task.footprint.schedule, self.steps[-1]
+        shorter = {"steps": last, "duration": last * whole.dt, "snapshots": self.steps}
+        batch = task.batch(schedule=replace(whole, **shorter, first_step=0))
+        state = batch.start()
+        state.weights[:] = batch.replicas.tensor(self.rows).flatten()
+        recording = Recording(batch, {"loss": COMMON["loss"], "norms": _NORMS})
+        return simulate(probing_engine(batch.cell)(batch), state, recording)
+
+    def rates(self, arrays: Arrays) -> Rates:
+        measured, e_foldings = np.full(len(arrays["replica"]), np.nan), 0.0
+        if "norms" in arrays:
+            start = _inequality(np.linalg.norm(self.rows, axis=1), self.teachers)
+            remaining = _inequality(arrays["norms"][:, 1:], self.teachers) @ start / (start @ start)
+            measured = _decay_rates(np.array(self.steps[1:]), remaining.T) / self.unit
+            e_foldings = self.steps[-1] * self.unit * self.predicted
+        quantity = "norm-equalization rate"
+        return Rates(quantity, measured, self.predicted, e_foldings, self.curvatures)
+
+
+def equalization_job(job: Job, schedule: Schedule) -> Job | None:
+    """Plan the experiment. It lasts one predicted e-folding time, or as long as the run."""
+    cell, settings = job.cell, cast(StudentTeacher, job.cell.model)
+    teachers, width = settings.teacher.width, settings.width
+    if (
+        support.unimplemented(cell, *IMPLEMENTS)
+        or not (cell.noise.variance and cell.noise.decay_rate)
+        or width < 2 * teachers
+        or settings.dim * teachers > _MAX_CLUSTER_PARAMETERS
+    ):
+        return None
+    teacher = cast(Student, build_objective(cell, [0]).model).teacher.double().numpy()
+    lengths, clusters = np.linalg.norm(teacher, axis=1), np.arange(width) % teachers
+    rays, counts, gain = teacher / lengths[:, None], np.bincount(clusters), settings.scale / width
+    unequal = 1 + _inequality(np.linspace(-0.5, 0.5, width), teachers)
+    norms = (lengths / teachers / counts / gain)[clusters] * unequal
+
+    (curvatures, shares), speed = cluster_spectrum(rays, counts, gain), cell.dynamics.speed
+    if isinstance(cell.dynamics, Flow) and cell.noise.correlated:
+        predicted = flow_slowdown(curvatures, shares, speed, cell.noise.decay_rate)
+    else:
+        persistence = np.exp(-cell.noise.decay_rate * schedule.dt)
+        predicted = descent_slowdown(curvatures, shares, speed * schedule.dt, persistence)
+    unit = cell.slow_rate * gain**2 * schedule.dt
+    affordable = _FUSED_WORK / (width * settings.dim) if engine_of(cell).is_fused else _TORCH_STEPS
+    steps = np.linspace(0, min(schedule.steps, affordable, 1 / (unit * predicted)), _POINTS + 1)
+    snapshots = tuple(np.unique(steps.round().astype(int)).tolist())
+    rows = norms[:, None] * rays[clusters]
+    return job.by(Equalization(snapshots, unit, rows, teachers, predicted, speed * curvatures))
+
+
+def _inequality(norms: np.ndarray, teachers: int) -> np.ndarray:
+    """Return the norms less the mean of their cluster. Unit j lies on ray j mod `teachers`."""
+    clusters = np.arange(norms.shape[-1]) % teachers
+    members = np.eye(teachers)[clusters]
+    return norms - (norms @ members / members.sum(0))[..., clusters]
+
+
+def _decay_rates(steps: np.ndarray, remaining: np.ndarray) -> np.ndarray:
+    """Return a rate for each replica, such that their mean is the decay rate of the mean."""
+    mean = remaining.mean(1, keepdims=True)
+    if not (np.isfinite(mean) & (mean > 0)).all():
+        return np.full(remaining.shape[1], np.nan)
+    return -np.polyfit(steps, np.log(mean) + remaining / mean - 1, 1)[0]

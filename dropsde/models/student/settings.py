@@ -1,0 +1,89 @@
+"""Settings of the shallow ReLU student and its teacher."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+
+from dropsde.errors import ScenarioError
+from dropsde.models.student.measurements import MEASUREMENTS
+from dropsde.scenario.model import ModelSettings
+from dropsde.scenario.settings import Count, Matrix, Number, Positive, Settings
+
+
+class Teacher(Settings):
+    alternatives = ("angles", "weights", "units")
+
+    angles: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
+    weights: Matrix | None = None
+    units: Count | None = None
+
+    @property
+    def width(self) -> int:
+        return self.units or len(self.angles or self.weights or ())
+
+
+class StudentInit(Settings):
+    alternatives = ("std", "weights")
+
+    std: Positive | None = None
+    weights: Matrix | None = None
+
+
+class StudentTeacher(ModelSettings):
+    measurements = MEASUREMENTS
+    path_variable = "weights"
+    headline = ("norm_spread", "regularizer", "loss", "test_loss", "teacher_angle")
+
+    dim: Count = 2
+    beta: Positive | Literal["sqrt_n"] = "sqrt_n"
+    teacher: Teacher = Teacher(units=3)
+    init: StudentInit = StudentInit(std=0.2)
+    mirrored: bool = False
+    samples: Count | None = None
+
+    @property
+    def has_examples(self) -> bool:
+        return self.samples is not None
+
+    @property
+    def scale(self) -> float:
+        """beta as a number."""
+        return math.sqrt(self.width) if self.beta == "sqrt_n" else self.beta
+
+    @property
+    def free_units(self) -> int:
+        """The number of units with initial weights of their own."""
+        return self.width // 2 if self.mirrored else self.width
+
+    @field_validator("beta", mode="wrap")
+    @classmethod
+    def _read_beta(cls, value: object, read: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return read(value.lower() if isinstance(value, str) else value)
+        except ValidationError:
+            raise ScenarioError("needs a positive number or sqrt_n.") from None
+
+    @model_validator(mode="after")
+    def _shapes_agree(self) -> Self:
+        if self.mirrored and self.width % 2:
+            raise ScenarioError("mirrored units come in pairs. Use an even width.", "width")
+        if self.teacher.angles and self.dim < 2:
+            raise ScenarioError("angles need a plane. Give teacher.weights.", "teacher.angles")
+        for key, rows in (("teacher", self.teacher.weights), ("init", self.init.weights)):
+            if rows and len(rows[0]) != self.dim:
+                problem = f"rows have {len(rows[0])} entries but dim is {self.dim}. Change one."
+                raise ScenarioError(problem, f"{key}.weights")
+        if self.teacher.weights and not all(any(row) for row in self.teacher.weights):
+            raise ScenarioError("a row of zeros has no direction. Remove it.", "teacher.weights")
+        if self.init.weights and len(self.init.weights) != self.free_units:
+            each = "mirrored pair" if self.mirrored else "unit"
+            problem = f"has {len(self.init.weights)} rows. Give {self.free_units}, one per {each}."
+            raise ScenarioError(problem, "init.weights")
+        return self

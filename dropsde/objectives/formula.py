@@ -1,0 +1,98 @@
+"""Objectives that are one formula in the weights and the units' noise, with no examples."""
+
+from abc import abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dropsde.errors import ScenarioError
+from dropsde.objectives.base import Objective
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.places import UNITS, of_weights
+from dropsde.objectives.sites import Eta, Pass, Site, sites_of
+
+
+class FormulaObjective(Objective):
+    """A subclass gives the formula, whose `eta` is (cell, replica, 1, unit) and scales the units.
+
+    Noise on the weights, and several noises on the units, follow from it.
+    """
+
+    @abstractmethod
+    def value(self, weights: Tensor, eta: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def energies(self, weights: Tensor) -> Tensor:
+        """Return each unit's share of R, as (cell, replica, unit)."""
+
+    def derivative(self, weights: Tensor, eta: Tensor, variance: Tensor | None) -> Tensor:
+        """Return the gradient of value + variance * R. A subclass may write it out."""
+        with torch.enable_grad():
+            weights = weights.detach().requires_grad_()
+            total = self.value(weights, eta)
+            if variance is not None:
+                total = total + variance * self.energies(weights).sum(-1)
+            return torch.autograd.grad(total.sum(), weights)[0]
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        sites = sites_of(self.cell, self.places)
+        for site in sites:
+            if site.adds and site.place.name == UNITS:
+                remedy = "Use acts: scale, or a model with examples."
+                problem = f"this loss knows only noise that scales its units. {remedy}"
+                raise ScenarioError(problem, f"{site.key}.acts")
+        return sites
+
+    def loss(self, weights: Tensor, eta: Eta = (), rows: Tensor | None = None) -> Tensor:
+        visit = Pass(self.sites if eta else (), eta)
+        return self.value(self._disturbed(weights, visit), self._on_units(weights, visit))
+
+    def gradient(
+        self,
+        weights: Tensor,
+        eta: Eta = (),
+        rows: Tensor | None = None,
+        variance: Tensor | None = None,
+        buffers: Tensors | None = None,
+    ) -> Tensor:
+        visit = Pass(self.sites, eta)
+        on_units = self._on_units(weights, visit)
+        if visit.noise.keys() <= {UNITS}:
+            return self.derivative(weights, on_units, variance)
+        with torch.enable_grad():
+            weights = weights.detach().requires_grad_()
+            disturbed = self._disturbed(weights, visit)
+        outer = self.derivative(disturbed.detach(), on_units, variance)
+        return torch.autograd.grad(disturbed, weights, outer)[0]
+
+    def evaluate(
+        self,
+        weights: Tensor,
+        eta: Eta = (),
+        rows: Tensor | None = None,
+        buffers: Tensors | None = None,
+    ) -> Tensors:
+        loss, energies = self.loss(weights), self.energies(weights)
+        return {
+            "loss": loss,
+            "noisy_loss": self.loss(weights, eta) if any(e is not None for e in eta) else loss,
+            "energies": energies,
+            "unit_regularizer": energies.sum(-1),
+        }
+
+    def _disturbed(self, weights: Tensor, visit: Pass) -> Tensor:
+        if visit.noise.keys() <= {UNITS}:
+            return weights
+        tensors = self.model.unpack(weights).items()
+        return torch.cat([visit(of_weights(name), each).flatten(2) for name, each in tensors], -1)
+
+    def _on_units(self, weights: Tensor, visit: Pass) -> Tensor:
+        """Return the one eta that scales the units as all their noises do together."""
+        total, *others = [eta for _, eta in visit.noise.get(UNITS, ())] or [
+            weights.new_zeros((*weights.shape[:2], 1, self.model.width))
+        ]
+        for eta in others:
+            total = total + eta + total * eta
+        return total

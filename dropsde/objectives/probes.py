@@ -1,0 +1,70 @@
+"""Estimating R where it has no closed form, by differences of the loss along random signs.
+
+For signs xi, [L(e xi) + L(-e xi) - 2 L(0)] / (2 e^2) has the mean R. The signs of successive
+probes differ by the rows of a Hadamard matrix, so with as many probes as the noise has values,
+their mean is the exact trace. The signs are fixed, so that R is a smooth function of the weights.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dropsde.noise.stream import Purpose
+
+if TYPE_CHECKING:
+    from dropsde.objectives.base import Objective
+
+NUDGE = 0.01
+_MOST_PROBES, _MOST_SIGNS = 16, 2**21
+# Probes times examples. Each example has signs of its own, so many examples need few probes.
+_EVALUATIONS = 4096
+_EXAMPLES_WITH_SHARED_SIGNS = 512
+
+
+class Probes:
+    """The signs, and the examples to probe: `rows`, or else a fixed random choice."""
+
+    def __init__(self, objective: "Objective", rows: Tensor | None = None) -> None:
+        self._objective = objective
+        sites, replicas, examples = objective.own_sites, objective.replicas, objective.examples
+        values = max(1, sum(site.place.width for site in sites))
+        shared = [not examples or site.place.role == "weights" for site in sites]
+        most = _EXAMPLES_WITH_SHARED_SIGNS if any(shared) else max(8, _MOST_SIGNS // values)
+        count = min(examples or 1, most, _EVALUATIONS) if rows is None else rows.shape[1]
+        if rows is None and examples and count < examples:
+            chosen = [
+                each.permutation(examples)[:count] for each in replicas.streams(Purpose.SIGNS)
+            ]
+            rows = torch.as_tensor(np.sort(chosen), device=replicas.device).long()
+        self._rows = rows
+        affordable = _MOST_PROBES if any(shared) else min(_MOST_PROBES, _EVALUATIONS // count or 1)
+        self._count = min(1 << (values - 1).bit_length(), 1 << affordable.bit_length() - 1)
+        self._signs = []
+        for site, is_shared in zip(sites, shared, strict=True):
+            shape = 1 if is_shared else count, site.place.width
+            streams = replicas.streams(Purpose.SIGNS, site.number)
+            signs = np.stack([each.signs(shape[0] * shape[1]).reshape(shape) for each in streams])
+            self._signs.append(torch.as_tensor(signs, device=replicas.device))
+
+    def estimate(self, weights: Tensor, buffers: dict[str, Tensor] | None) -> Tensor:
+        def loss(eta: list[Tensor], scale: float) -> Tensor:
+            nudges = [(scale * each).expand(len(weights), -1, -1, -1) for each in eta]
+            return self._objective.precise_loss(weights, nudges, self._rows, buffers)
+
+        if not self._signs:
+            return weights.new_zeros(weights.shape[:2])
+        plain = loss([], 0)
+        rises = [
+            loss(eta, NUDGE) + loss(eta, -NUDGE) - 2 * plain
+            for eta in map(self._probe, range(self._count))
+        ]
+        return torch.stack(rises).mean(0) / (2 * NUDGE**2)
+
+    def _probe(self, number: int) -> list[Tensor]:
+        tensor, first, eta = self._objective.replicas.tensor, 0, []
+        for signs in self._signs:
+            columns = np.arange(first, first := first + signs.shape[-1])
+            eta.append(signs * tensor((-1.0) ** np.bitwise_count(columns & number)))
+        return eta

@@ -1,0 +1,68 @@
+"""The training and test examples of each replica, on their device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What can be known about a sample without making it."""
+
+    inputs: tuple[int, ...]
+    outputs: int
+    train: int
+    test: int = 0
+    # The shape of an example's targets, where those are class numbers.
+    classes: tuple[int, ...] | None = None
+    has_accuracy: bool = False
+    integer_inputs: bool = False
+    standardized: bool = False
+    # Whether all replicas have the same examples.
+    shared: bool = False
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Both tensors are (replica or 1, example, ...). Pixels stay bytes until they are used."""
+
+    inputs: Tensor
+    targets: Tensor
+    # The mean and the deviation, (replica, 2, ...), by which the inputs were standardized.
+    scaling: Tensor | None = None
+
+    def take(self, rows: Tensor | slice, replica: int | None = None) -> tuple[Tensor, Tensor]:
+        """Return some examples of all replicas, or of one without that axis.
+
+        `rows` is (replica, example), or one slice for all replicas.
+        """
+        index: Any = slice(None), rows
+        if replica is not None:
+            index = replica % len(self.inputs), rows if isinstance(rows, slice) else rows[replica]
+        elif isinstance(rows, Tensor):
+            index = torch.arange(len(self.inputs), device=rows.device)[:, None], rows
+        return self.inputs[index], self.targets[index]
+
+
+@dataclass
+class Sample:
+    """`make` returns the training examples, and the test examples if there are any."""
+
+    shape: Shape
+    make: Callable[[], Sequence[Examples]]
+
+    @cached_property
+    def parts(self) -> Sequence[Examples]:
+        return self.make()
+
+    @property
+    def train(self) -> Examples:
+        return self.parts[0]
+
+    @property
+    def test(self) -> Examples:
+        return self.parts[1]

@@ -1,0 +1,132 @@
+"""Sites: each noise at each of its places, and the forward pass that they disturb."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor
+
+from dropsde.errors import ScenarioError, suggest
+from dropsde.noise.stream import SITES
+from dropsde.objectives.places import UNITS, Place
+from dropsde.registry import PLACES
+from dropsde.scenario import Cell
+from dropsde.scenario.noise import Noise
+
+# The noise of one step, site by site, each as (cell, replica, example or 1, value). None is no
+# noise at that site, and so is an entry that is left off the end.
+Eta = Sequence[Tensor | None]
+
+
+@dataclass(frozen=True)
+class Site:
+    """One noise at one place. `number` is its address in the random stream."""
+
+    key: str  # of the noise in the scenario
+    place: Place
+    number: int
+    adds: bool
+    per_example: bool
+    # Whether a value stays with its example from batch to batch, and not with a position.
+    follows_examples: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.key} at {self.place.name}"
+
+    @property
+    def scales_units(self) -> bool:
+        return self.place.name == UNITS and not self.adds
+
+    def apply(self, values: Tensor, eta: Tensor) -> Tensor:
+        if self.place.role == "weights":
+            eta = eta[..., 0, :]
+        eta = eta.reshape(eta.shape[:-1] + self.place.shape)
+        return values + eta if self.adds else values * (1 + eta)
+
+
+class Pass:
+    """One forward pass. A model calls it at each of its places, and goes on with the answer."""
+
+    def __init__(
+        self, sites: Sequence[Site], eta: Eta, paths: Any = (), training: bool = True
+    ) -> None:
+        self.training = training
+        # The units before their noise, from which R has a closed form.
+        self.units: Tensor | None = None
+        self.noise: dict[str, list[tuple[Site, Tensor]]] = {}
+        for site, values in zip(sites, eta, strict=False):
+            if values is not None:
+                self.noise.setdefault(site.place.name, []).append((site, values[paths]))
+
+    def __call__(self, place: str, values: Tensor) -> Tensor:
+        if place == UNITS:
+            self.units = values
+        for site, eta in self.noise.get(place, ()):
+            values = site.apply(values, eta)
+        return values
+
+
+def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
+    """Return the sites of all of a cell's noises, those of `noise` first."""
+    sites: list[Site] = []
+    for key, noise in cell.noises.items():
+        for place in _places_of(key, noise, cell.model.default_place, offered):
+            on_labels = place.role == "labels"
+            if place.role == "weights" and noise.per == "example":
+                problem = "all examples of a batch share the weights. Use per: batch."
+                raise ScenarioError(problem, f"{key}.per")
+            per_example = noise.per != "batch" if on_labels else cell.per_example(noise)
+            per_example &= place.role != "weights" and noise.law != "zero"
+            number = _number(key, place, {site.number for site in sites})
+            adds = noise.acts == "add" if noise.acts else on_labels
+            follows_examples = on_labels and per_example and noise.correlated
+            sites.append(Site(key, place, number, adds, per_example, follows_examples))
+    return sites
+
+
+def words_for(offered: list[Place]) -> dict[str, list[Place]]:
+    """Return all that `at` may be, with the places that each choice stands for."""
+    words = {word: places for word, pick in PLACES.items() if (places := pick(offered))}
+    layers = (place for place in _layers(offered) if not place.objection)
+    return words | {place.name: [place] for place in layers if place.name not in words}
+
+
+def _places_of(key: str, noise: Noise, default: str, offered: list[Place]) -> list[Place]:
+    found: list[Place] = []
+    for word in noise.at if isinstance(noise.at, tuple) else [noise.at or default]:
+        places = (PLACES[word](offered) if word in PLACES else []) or _matching(word, offered)
+        if not places and (noise.at or noise.law != "zero"):
+            problem = f"this model has no place '{word}'." if noise.at else "is missing."
+            remedy = suggest(word, words_for(offered))
+            raise ScenarioError(f"{problem} {remedy} `dropsde check` lists them.", f"{key}.at")
+        for place in places:
+            if place.objection:
+                raise ScenarioError(f"{place.name} {place.objection}", f"{key}.at")
+        found += places
+    return list(dict.fromkeys(found))
+
+
+def _layers(offered: list[Place]) -> list[Place]:
+    return [each for each in offered if each.role in ("hidden", "layer") and each.name != UNITS]
+
+
+def _matching(pattern: str, offered: list[Place]) -> list[Place]:
+    """Find submodules by a glob. One that lies inside another match is left out."""
+    matches = [place for place in _layers(offered) if fnmatchcase(place.name, pattern)]
+    outer = tuple(f"{place.name}." for place in matches)
+    return [place for place in matches if not place.name.startswith(outer)]
+
+
+def _number(key: str, place: Place, taken: set[int]) -> int:
+    """Number a site by its name, so that cells with other sites still share this one's draws."""
+    if (key, place.name) == ("noise", UNITS):
+        return 0
+    if len(taken) >= SITES - 1:
+        raise ScenarioError(f"has over {SITES - 1:,} places. Name fewer.", f"{key}.at")
+    number = zlib.crc32(f"{key} at {place.name}".encode()) % SITES
+    while number == 0 or number in taken:
+        number = (number + 1) % SITES
+    return number

@@ -1,0 +1,158 @@
+"""Going on from where the paths of an earlier run ended.
+
+Each stored cell holds its paths' last state. That is too large for results.nc, which only says
+which stored cell belongs to which labels.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dropsde.engines.batch import Batch, State, stored_name
+from dropsde.errors import InputError, ScenarioError
+from dropsde.objectives.model import Model
+from dropsde.results import NOISY
+from dropsde.results.cells import Arrays, FolderStore, is_recording
+from dropsde.results.netcdf import RESULTS_FILE, opened
+from dropsde.scenario import Scenario
+from dropsde.scenario.grid import Axis, Index, value_at
+from dropsde.scenario.loading import parse
+
+_RERUN = "Run that scenario again into a new folder, and start from there."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A job of an earlier run, and the clock and the shapes with which it ended."""
+
+    key: str
+    step: int
+    time: float
+    cells: Path = field(compare=False)
+    shapes: str = field(compare=False)
+
+
+def end_of(batch: Batch, state: State) -> Arrays:
+    """Return the arrays from which a later run can go on."""
+    schedule, sites = batch.schedule, batch.objective.sites
+    arrays = {name: each.cpu().numpy() for name, each in state.tensors().items()}
+    notes = [
+        {
+            "step": schedule.first_step + schedule.steps,
+            "time": schedule.times[-1],
+            "shapes": _shapes(batch.model),
+            "laws": {s.name: [cell.noises[s.key].law, cell.noises[s.key].variance] for s in sites},
+        }
+        for cell in batch.cells
+    ]
+    texts = np.array([json.dumps(each).encode() for each in notes])
+    return arrays | {"_end": np.broadcast_to(texts[:, None], batch.shape)}
+
+
+def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
+    """Put the origin's last state into the cell at `position` of a fresh state.
+
+    Noise and optimizer state that the earlier run did not have stay as they are at a start.
+    """
+    ends = FolderStore(origin.cells).gathered(origin.key, batch.replicas.numbers, _is_state)
+    if "_end" not in ends:
+        raise ScenarioError(f"{origin.cells} has lost cells during this run. {_RERUN}", "start")
+    laws = json.loads(ends["_end"][0])["laws"]
+    for site in batch.objective.sites:
+        noise, name = batch.cells[position].noises[site.key], stored_name("eta", site.name)
+        law, variance = laws.get(site.name, (None, 0))
+        if name in ends and (law, variance) != (noise.law, noise.variance):
+            # A Gaussian value can be rescaled to another strength. A mask of another p cannot.
+            if law == noise.law == "gaussian" and variance:
+                ends[name] = ends[name] * math.sqrt(noise.variance / variance)
+            else:
+                del ends[name]
+    for name, tensor in state.tensors().items():
+        if name in ends and ends[name].shape == tensor.shape[1:]:
+            tensor[position] = torch.as_tensor(ends[name]).to(tensor)
+    state.weights[position, torch.as_tensor(ends["diverged"])] = torch.nan
+
+
+def check_fit(origin: Origin, model: Model) -> None:
+    if origin.shapes != (shapes := _shapes(model)):
+        problem = f"that run's tensors have the shapes {origin.shapes}, and this one's {shapes}."
+        raise ScenarioError(f"{problem} Give the model the same sizes.", "start")
+
+
+def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Index], Origin]:
+    """Find where each cell's run and baselines go on from.
+
+    A baseline goes on from the same baseline, or from the noisy run if the folder lacks it.
+    """
+    origins = {}
+    starts = {at: Path(cell.start) for at, cell in scenario.cells.items() if cell.start}
+    for folder in dict.fromkeys(starts.values()):
+        earlier, keys = _read(folder)
+        if earlier.replicas < scenario.replicas:
+            problem = f"{folder} holds only {earlier.replicas} replicas. Use at most as many."
+            raise ScenarioError(problem, "replicas")
+        found: dict[str, Origin | None] = {}
+        for at in (at for at in starts if starts[at] == folder):
+            there = tuple(_position(axis, scenario, at, folder) for axis in earlier.axes)
+            for role in roles:
+                candidates = [keys[name][there] for name in (role, NOISY) if name in keys]
+                for key in candidates:
+                    if key not in found:
+                        found[key] = _origin(folder / "cells", key, scenario.replicas)
+                if not (origin := next(filter(None, map(found.get, candidates)), None)):
+                    problem = f"{folder} does not hold the last state of its paths, in cells/."
+                    raise ScenarioError(f"{problem} {_RERUN}", "start")
+                origins[role, at] = origin
+    return origins
+
+
+def _is_state(name: str) -> bool:
+    return name == "diverged" or not is_recording(name)
+
+
+def _read(folder: Path) -> tuple[Scenario, dict[str, dict[Index, str]]]:
+    """Return the stored scenario, and the key of each role's job at each position."""
+    if not (folder / RESULTS_FILE).is_file():
+        problem = f"{folder} holds no results. Give a folder that `dropsde run` has finished."
+        raise ScenarioError(problem, "start")
+    try:
+        with opened(folder / RESULTS_FILE, _RERUN) as stored:
+            scenario = parse(stored.attrs["scenario"], "the stored scenario", {})
+            jobs = json.loads(stored.attrs.get("jobs", "{}"))
+    except InputError as error:
+        raise ScenarioError(str(error), "start") from None
+    keys = {role: dict(zip(scenario.cells, each, strict=True)) for role, each in jobs.items()}
+    return scenario, keys
+
+
+def _position(axis: Axis, scenario: Scenario, at: Index, folder: Path) -> int:
+    """Find a cell's place along an axis of the earlier run."""
+    own = {each.key: each.labels[k] for each, k in zip(scenario.axes, at, strict=True)}
+    label = own.get(axis.key, value_at(scenario.cells[at], axis.key))
+    if label in axis.labels:
+        return axis.labels.index(label)
+    if len(axis.labels) == 1:
+        return 0
+    problem = f"{folder} has no path with {axis.name} = {label}."
+    raise ScenarioError(f"{problem} Use one of {', '.join(map(str, axis.labels))}.", "start")
+
+
+def _origin(cells: Path, key: str, replicas: int) -> Origin | None:
+    ends = FolderStore(cells).gathered(key, range(replicas), "_end".__eq__)
+    if "_end" not in ends:
+        return None
+    note = json.loads(ends["_end"][0])
+    return Origin(key, note["step"], note["time"], cells, note["shapes"])
+
+
+def _shapes(model: Model) -> str:
+    shapes = [
+        *model.layout.values(),
+        *(each.shape[1:] for each in model.initial_buffers().values()),
+    ]
+    return ", ".join(" x ".join(map(str, shape)) or "1" for shape in shapes)

@@ -1,0 +1,33 @@
+"""When a run is recorded, and what is kept beyond the model's own measurements."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
+
+from dropsde.errors import ScenarioError
+from dropsde.scenario.objects import Code
+from dropsde.scenario.settings import Named, Settings, Whole
+
+
+class Functions(Named):
+    __pydantic_extra__: dict[str, Code]
+
+
+class Record(Settings):
+    points: Annotated[Whole, Field(ge=2, le=10**6)] = 200
+    spacing: Literal["log", "linear"] = "log"
+    weights: bool | Literal["every"] = False
+    measure: Functions | None = None
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The user's own measurements, by name."""
+        return dict(self.measure or ())
+
+    @field_validator("weights", mode="wrap")
+    @classmethod
+    def _read_weights(cls, value: object, read: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return read(value.lower() if isinstance(value, str) else value)
+        except ValidationError:
+            raise ScenarioError(f"needs true, false or every, not {value!r}.") from None
