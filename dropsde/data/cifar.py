@@ -84,6 +84,7 @@ def _pickled(content: bytes, source: str) -> tuple[np.ndarray, np.ndarray]:
     The pixels are its longest string, and the labels the run of integers after the key `labels`.
     """
     pixels, labels, collecting = b"", [], False
+    flag, by_column = False, False
     try:
         for opcode, argument, _ in pickletools.genops(io.BytesIO(content)):
             if isinstance(argument, str | bytes | bytearray):
@@ -92,16 +93,24 @@ def _pickled(content: bytes, source: str) -> tuple[np.ndarray, np.ndarray]:
                     if isinstance(argument, str)
                     else bytes(argument)
                 )
-                pixels = max(pixels, text, key=len)
+                # NumPy notes Fortran order by a flag before the values, or by an F after them.
+                if len(text) > len(pixels):
+                    pixels, by_column = text, flag
+                by_column |= text == b"F"
                 collecting = text == b"labels" or (
                     collecting and text in (b"latin1", b"_codecs encode")
                 )
+            elif opcode.name in ("NEWTRUE", "NEWFALSE") or isinstance(argument, bool):
+                flag = opcode.name == "NEWTRUE" or argument is True
             elif collecting and opcode.name in ("BININT1", "INT"):
                 labels.append(argument)
     except ValueError:
         labels = []
     if not labels or len(pixels) != len(labels) * _PIXELS:
         raise InputError(f"{source} is truncated, or is not a CIFAR-10 batch. Get the file again.")
+    if by_column:
+        remedy = "Save numpy.ascontiguousarray of them."
+        raise InputError(f"{source} holds its pixels in Fortran order. {remedy}")
     return np.frombuffer(pixels, np.uint8).reshape(-1, *_SHAPE), checked_labels(
         np.array(labels), source
     )

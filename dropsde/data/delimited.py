@@ -1,272 +1,202 @@
-"""Text tables as people save them: any common separator, titles, empty rows, decimal commas."""
+"""Reading the columns of a text table with pandas, and naming the line of any fault."""
 
 import csv
 import io
-import itertools
 import re
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 import pandas as pd
 
+from dropsde.data.layout import COMMENT, MISSING, STAND_INS, Row, find_header, find_separator, split
 from dropsde.errors import InputError, suggest
+from dropsde.scenario.data import DelimitedData
 
-# In order of preference, where two split a file equally well.
-_SEPARATORS = ("::", "\t", ";", ",", "|", " ")
-_UNIT_SEPARATOR = "\x1f"
-_SAMPLE_LINES, _SAMPLE_BYTES = 200, 2**22
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
-_MARKS = {"point": ".", "comma": ","}
+_SAMPLE_LINES, _SAMPLE_BYTES, _CHUNK_FIELDS = 200, 2**17, 2**20
 
 
 class Delimited:
-    """A table's layout, found from its first lines. `read` parses the columns that are wanted.
-
-    `is_header` picks the header out from among title rows, where its names can be foreseen.
-    """
+    """A table of at least `fewest` columns. `expected` knows its header, if it can be foreseen."""
 
     def __init__(
-        self, content: bytes, source: str, fewest: int, is_header: Callable[[list[str]], bool]
+        self, path: Path, text: bytes, given: DelimitedData, fewest: int, expected: Callable
     ) -> None:
-        self.source = source
-        lines = self._decoded(content[:_SAMPLE_BYTES])
-        separator, sample, self.width = self._find_separator(lines, fewest)
-        self._content = content
-        if separator == "::":
-            # pandas' fast parser takes one character only.
-            self._content, separator = (
-                content.replace(b"::", _UNIT_SEPARATOR.encode()),
-                _UNIT_SEPARATOR,
-            )
-        self._separator = separator
-
-        full = [(k, row) for k, row in enumerate(sample) if sum(map(bool, row)) >= fewest]
-        lower = [row[: self.width] for _, row in full[len(full) // 2 :]]
-        self.filled_width = max(k + 1 for row in lower for k, field in enumerate(row) if field)
-        first, row = next(((k, row) for k, row in full if is_header(row)), None) or self._first_row(
-            full
-        )
-        self.header = row if is_header(row) or not _has_number(row) else None
-        self.width = len(self.header or ()) or self.width
-        self.filled_width = len(self.header or ()) or self.filled_width
-        self._skipped = first + bool(self.header)
+        self.path, self._given, file = path, given, io.BytesIO(text)
+        skipped, offset = sum(1 for _ in islice(file, given.skip or 0)), file.tell()
+        start = [*islice(file, 4), *file.readlines(_SAMPLE_BYTES)][:_SAMPLE_LINES]
+        lines = [line.decode() for line in start] or [""]
+        separator = given.separator or find_separator(lines, fewest, path)
+        first, names, verdict = find_header(lines, separator, given, expected)
+        if (header := verdict if given.header is None else given.header) is None:
+            problem = f"line {skipped + first + 1}: this may be a header, a title or data."
+            raise InputError(f"{path}, {problem} Set data.header to true or false, or data.skip.")
+        rows = {k: row for k, row in split(lines, separator).items() if k >= first + header}
+        if not rows:
+            raise InputError(f"{path} has no rows of data. Check the file, and data.skip.")
+        self.header = names if header else []
+        self.width = max([k + 1 for k, name in enumerate(self.header) if name] or [len(names)])
+        self.sample = [row for row in rows.values() if len(row) >= self.width]
+        self._first_line, end = skipped + min(rows) + 1, len(text)
+        # Empty lines at the end are left out, and so is the footer of numpy.savetxt.
+        while re.match(
+            f"$|{COMMENT}".encode(), text[(last := text.rfind(b"\n", 0, end)) + 1 : end]
+        ):
+            end = last
+        self._body = text[offset + sum(map(len, start[: min(rows)])) : end]
+        old, self._separator = STAND_INS.get(separator, (separator, separator))
+        if old != self._separator:
+            self._body = self._body.replace(old.encode(), self._separator.encode())
 
     def position(self, column: int | str, key: str) -> int:
-        """Where a column stands, given by its name or by its number from 1."""
-        names = [simplified(name) for name in self.header or ()]
-        if isinstance(column, str) and (matches := names.count(simplified(column))):
-            if matches > 1:
-                raise InputError(
-                    f"{self.source}: two columns are called '{column}'. Give {key} a number."
-                )
-            return names.index(simplified(column))
+        """Find a column by its name, or by its number from 1."""
+        exact = [k for k, name in enumerate(self.header) if name == str(column)]
         if isinstance(column, int) and 1 <= column <= self.width:
-            return column - 1
-        remedy = (
-            suggest(column, self.header) if self.header else f"Give a number up to {self.width}."
-        )
-        raise InputError(f"{self.source}: there is no column '{column}' for {key}. {remedy}")
-
-    def read(self, positions: Sequence[int]) -> list[pd.Series]:
-        """The columns as categories of stripped text, indexed by row, without empty rows."""
-        last = self.width - 1
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-                warnings.simplefilter("error", pd.errors.ParserWarning)
-                # One column more than there should be, to notice a row that has too many.
-                frame = pd.read_csv(
-                    io.BytesIO(self._content),
-                    sep=self._separator,
-                    names=range(self.width + 1),
-                    index_col=False,
-                    skiprows=self._skipped,
-                    skip_blank_lines=False,
-                    skipinitialspace=True,
-                    # Not as categories, which pandas would turn into numbers: 007 into 7.
-                    dtype=dict.fromkeys([*positions, self.width], object),
-                    keep_default_na=False,
-                    na_values=[""],
-                    encoding="utf-8-sig",
-                )
-        except UnicodeDecodeError:
-            self._refuse_encoding()
-        except (pd.errors.ParserError, pd.errors.ParserWarning, TypeError):
-            frame = self._read_slowly()
-        for position in positions:
-            frame[position] = _stripped(frame[position])
-        frame = frame.dropna(how="all") if frame[positions[0]].hasnans else frame
-        if frame[self.width].notna().any() or frame[last].hasnans:
-            self._check_widths()
-        if frame.empty:
-            raise InputError(f"{self.source} has no rows of data. Check the file.")
-        for position in positions:
-            if frame[position].hasnans:
-                self.refuse(
-                    frame[position].isna().idxmax(),
-                    f"{self.name(position)} is empty. Fill it in or remove the row.",
-                )
-        return [frame[position] for position in positions]
-
-    def numbers(self, columns: Sequence[pd.Series], decimal: str) -> list[np.ndarray]:
-        mark = _MARKS.get(decimal) or self._find_decimal_mark(columns)
-        grouping = "," if mark == "." else "."
-        grouped = rf"[-+]?[1-9]\d{{0,2}}(\{grouping}\d{{3}})+(\{mark}\d*)?"
-        parsed = []
-        for column in columns:
-            texts = _numerals(column)
-            texts = texts.where(~texts.str.fullmatch(grouped), texts.str.replace(grouping, ""))
-            texts = texts.where(~texts.str.contains(grouping, regex=False), "").str.replace(
-                mark, "."
-            )
-            values = np.asarray(pd.to_numeric(texts, errors="coerce"), float)[column.cat.codes]
-            if not np.isfinite(values).all():
-                row = column.index[np.isfinite(values).argmin()]
-                problem = f"{self.name(column.name)} is '{column[row][:40]}', which is not a number"
-                self.refuse(row, f"{problem} like 3{mark}5. Correct it or remove the row.")
-            parsed.append(values)
-        return parsed
+            if exact in ([], [column - 1]):
+                return column - 1
+            problem = f"{column} is both a position and another column's name."
+            raise InputError(f"{self.path}: {problem} Give {key} a name, in quotation marks.")
+        alike = [k for k, x in enumerate(self.header) if x and simplified(x) == simplified(column)]
+        if len(matches := exact or alike) == 1:
+            return matches[0]
+        problem = "two columns are called" if matches else "there is no column"
+        remedy = f"Give a number up to {self.width}."
+        remedy = suggest(column, self.header) if self.header and not matches else remedy
+        raise InputError(f"{self.path}: {problem} '{column}' for {key}. {remedy[:200]}")
 
     def name(self, position: int) -> str:
-        return (
-            self.header[position]
-            if self.header and self.header[position]
-            else f"column {position + 1}"
-        )
+        return (self.header and self.header[position]) or f"column {position + 1}"
 
-    def refuse(self, row: int, problem: str) -> NoReturn:
-        line, _ = next(itertools.islice(self._rows(), row, None))
-        raise InputError(f"{self.source}, line {line}: {problem}")
+    def read(
+        self, numbers: list[int], texts: list[int], absent: tuple[str, ...], hint: str = ""
+    ) -> tuple[pd.DataFrame, int]:
+        """Return the columns by position, and how many rows were dropped for a missing value.
 
-    def _decoded(self, start: bytes) -> list[str]:
-        lines = start.splitlines()[: -1 if len(start) == _SAMPLE_BYTES else None][:_SAMPLE_LINES]
-        if b"\0" in start:
-            self._refuse_encoding()
-        try:
-            return [line.decode("utf-8-sig") for line in lines]
-        except UnicodeDecodeError:
-            self._refuse_encoding()
-
-    def _refuse_encoding(self) -> NoReturn:
-        raise InputError(f"{self.source} is not UTF-8 text. Save it as CSV in UTF-8.") from None
-
-    def _find_separator(self, lines: list[str], fewest: int) -> tuple[str, list[list[str]], int]:
-        """The one that splits most rows, into the largest share of numbers."""
-        candidates = []
-        for separator in _SEPARATORS:
-            single = _UNIT_SEPARATOR if separator == "::" else separator
-            try:
-                # Line by line, so that one stray quotation mark cannot swallow the rest.
-                split = (
-                    csv.reader(
-                        [line.replace(separator, single)], delimiter=single, skipinitialspace=True
-                    )
-                    for line in lines
-                )
-                rows = [[field.strip() for field in next(row)] for row in split]
-            except csv.Error:
-                continue
-            # Titles stand at the top, so the lower half is the better witness.
-            filled = [row for row in rows if any(row)]
-            widths = Counter(
-                len(row) for row in filled[len(filled) // 2 :] if sum(map(bool, row)) >= fewest
+        The columns in `texts` are categories, in which the words in `absent` are missing values.
+        """
+        mark = {"point": ".", "comma": ","}.get(self._given.decimal) or self._find_mark(numbers)
+        frame = self._parse(numbers, texts, mark)
+        for position in texts:
+            codes, typed = pd.factorize(frame[position])
+            names = typed.astype(str).str.strip()
+            frame[position] = pd.Categorical(names.where(~names.isin(absent))).take(
+                codes, allow_fill=True
             )
-            if widths.total() > len(filled) / 4:
-                fields = [field for row in filled[len(filled) // 2 :] for field in row if field]
-                share = sum(map(_is_number, fields)) / len(fields)
-                candidates.append((share, (separator, rows, widths.most_common(1)[0][0])))
-        if candidates:
-            return max(candidates, key=lambda candidate: candidate[0])[1]
-        problem = f"has no rows of at least {fewest} columns."
-        raise InputError(f"{self.source} {problem} Separate them by commas, semicolons or tabs.")
+        gaps = frame.isna()
+        faults = {f", which is not a number like 3{mark}5. Correct it.": np.isinf(frame[numbers])}
+        if self._given.missing == "refuse":
+            faults[". Fill it in, or set data.missing to drop."] = gaps
+        for problem, where in faults.items():
+            if (rows := where.any(axis=1)).any():
+                position = where.loc[rows.idxmax()].idxmax()
+                self.refuse(rows.idxmax(), problem + hint, position)
+        if (dropped := gaps.any(axis=1)).all():
+            raise InputError(f"{self.path}: every row has a missing value. Fill them in.{hint}")
+        return frame[~dropped] if dropped.any() else frame, int(dropped.sum())
 
-    def _first_row(self, rows: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
-        """A header names every column but perhaps an index, and comes before any complete data."""
-        width = self.filled_width
-        complete = next(
-            ((k, row) for k, row in rows if len(row) >= width and all(row[1:width])), None
-        )
-        if complete and not _has_number(complete[1]):
-            return complete
-        return next(((k, row) for k, row in rows if _has_number(row)), rows[0])
+    def refuse(self, row: int, problem: str, position: int | None = None) -> NoReturn:
+        """Raise an error at a row's line, which first shows the field at `position`, if any."""
+        line, fields = next(islice(self._rows(), row, None), (self._first_line + row, []))
+        if position is not None:
+            field = "".join(fields[position : position + 1]).strip()[:40]
+            problem = f"{self.name(position)} is {repr(field) if field else 'empty'}{problem}"
+        raise InputError(f"{self.path}, line {line}: {problem}")
 
-    def _find_decimal_mark(self, columns: Sequence[pd.Series]) -> str:
-        """By the values that can be read one way only. 1,234 on its own can be read both ways."""
-        votes, doubtful = Counter({".": 0, ",": 0}), None
-        for column in columns:
-            texts = _numerals(column)
-            either = texts.str.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-            for mark in votes:
-                votes[mark] += texts[~either].str.fullmatch(rf"[^{mark}]*\{mark}[\deE+-]+").sum()
-            # Beside semicolons a point may group thousands, too.
-            suspects = column.cat.categories[
-                either & (texts.str.contains(",") | (self._separator == ";"))
-            ]
-            if len(suspects) and doubtful is None:
-                doubtful = column.isin(suspects).idxmax(), column
-        if doubtful and not votes.total():
-            row, column = doubtful
-            problem = f"'{column[row]}' may have a decimal mark or a thousands mark."
-            self.refuse(row, f"{problem} Set data.decimal to point or comma.")
-        return votes.most_common(1)[0][0]
+    def _find_mark(self, positions: list[int]) -> str:
+        """Take the decimal mark from the first value that can be read in one way only."""
+        # Only beside semicolons is a point suspected of grouping thousands.
+        suspects, doubt = ".," if self._separator == ";" else ",", None
+        signs = '"' if self._separator == "," else suspects
+        for number, (_, row) in enumerate(self._rows(strict=False)):
+            if not number and not any(sign.encode() in self._body for sign in signs):
+                break
+            marked = "." in (joined := "".join(row)) or "," in joined
+            for text in (row[k].strip() for k in positions if k < len(row)) if marked else ():
+                if found := re.fullmatch(r"[-+\u2212]?([\d.,'\s]*)([.,])(\d+)([eE].*)?", text):
+                    whole, mark, digits, exponent = found.groups()
+                    if exponent or len(digits) != 3 or not re.fullmatch(r"[1-9]\d{,2}", whole):
+                        return mark if mark not in whole else ".,".replace(mark, "")
+                    doubt = doubt or (mark in suspects and (number, text)) or None
+        if doubt:
+            problem = f"'{doubt[1]}' may have a decimal mark or a thousands mark."
+            self.refuse(doubt[0], f"{problem} Set data.decimal to point or comma.")
+        return "."
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row below the header with its line. Slow, and only for naming a fault."""
-        text = io.TextIOWrapper(io.BytesIO(self._content), "utf-8-sig", "replace", newline="")
-        rows = csv.reader(text, delimiter=self._separator, skipinitialspace=True, strict=True)
-        line = 0
+    def _parse(self, numbers: list[int], texts: list[int], mark: str) -> pd.DataFrame:
+        """Read the rows that are not empty. What is missing is NaN, and a non-number infinite."""
+        parts, short, last = [], False, self.width - 1
         try:
-            for number, row in enumerate(rows):
-                if number >= self._skipped:
-                    yield line + 1, row
-                line = rows.line_num
+            for chunk in pd.read_csv(
+                io.BytesIO(self._body),
+                sep=self._separator,
+                names=range(self.width),
+                usecols=sorted({*numbers, *texts, last}),
+                index_col=False,
+                dtype=dict.fromkeys(texts, object) or None,
+                decimal=mark,
+                na_values=[""] if texts else MISSING,
+                keep_default_na=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
+                chunksize=max(1024, _CHUNK_FIELDS // self.width),
+            ):
+                short |= chunk[last].hasnans
+                for k in chunk[numbers].select_dtypes(exclude=["number", "bool"]):
+                    chunk[k] = _as_numbers(chunk[k], mark)
+                values = pd.DataFrame(chunk[numbers].to_numpy(float), chunk.index, numbers)
+                parts.append(values.join(chunk[texts]))
+        except (ValueError, OverflowError):
+            self._filled_rows()
+            raise InputError(f"{self.path} is not a table. Check data.separator.") from None
+        frame = pd.concat(parts)
+        # pandas pads and cuts rows in silence. If none is short, the count shows any that is long.
+        if short or self._body.count(self._separator.encode()) != len(frame) * last:
+            return frame[frame.index.isin(self._filled_rows())].copy()
+        return frame
+
+    def _filled_rows(self) -> list[int]:
+        """List the rows that are not empty, and refuse one with too many or too few fields."""
+        filled = []
+        for number, (line, row) in enumerate(self._rows()):
+            if any(map(str.strip, row)):
+                count = len(row) - (self._separator == " " and not row[-1])
+                if count < self.width or "".join(row[self.width :]).strip():
+                    problem = f"line {line}: has {count} fields where the table has {self.width}."
+                    remedy = "Mend the row, or set data.separator, data.header or data.skip."
+                    raise InputError(f"{self.path}, {problem} {remedy}")
+                filled.append(number)
+        return filled
+
+    def _rows(self, strict: bool = True) -> Iterator[tuple[int, Row]]:
+        text, line = io.TextIOWrapper(io.BytesIO(self._body), "utf-8"), self._first_line
+        rows = csv.reader(text, delimiter=self._separator, skipinitialspace=True, strict=strict)
+        try:
+            for row in rows:
+                yield line, row
+                line = self._first_line + rows.line_num
         except csv.Error:
-            raise InputError(
-                f"{self.source}, line {line + 1}: a quotation mark is not closed. Close it."
-            ) from None
-
-    def _check_widths(self) -> None:
-        """A field too many or too few would shift the others without a sound."""
-        needed = len(self.header) - (not self.header[-1]) if self.header else self.width
-        for line, row in self._rows():
-            if "".join(row).strip() and (len(row) < needed or "".join(row[self.width :]).strip()):
-                problem = f"has {len(row)} fields where the table has {self.width}."
-                remedy = "Mend the row, and quote any value that holds the separator."
-                raise InputError(f"{self.source}, line {line}: {problem} {remedy}")
-
-    def _read_slowly(self) -> pd.DataFrame:
-        """For what pandas refuses: a faulty row to name, or merely many trailing separators."""
-        self._check_widths()
-        rows = [[field or None for field in row[: self.width]] for _, row in self._rows()]
-        return pd.DataFrame(rows).reindex(columns=range(self.width + 1))
+            problem = f"line {line}: a quotation mark is not closed at the end of its field."
+            raise InputError(f"{self.path}, {problem} Close it.") from None
 
 
-def simplified(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
+def simplified(name: object) -> str:
+    """Return a column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", str(name).casefold())
 
 
-def _numerals(column: pd.Series) -> pd.Index:
-    """A column's distinct texts, with a typeset minus and spaces between thousands undone."""
-    texts = column.cat.categories.astype(str).str.replace("\N{MINUS SIGN}", "-")
-    return texts.str.replace("(?<=[0-9])[ '\xa0\u202f](?=[0-9]{3}(?![0-9]))", "", regex=True)
-
-
-def _is_number(field: str) -> bool:
-    return bool(_NUMBER.fullmatch(field))
-
-
-def _has_number(row: list[str]) -> bool:
-    return any(map(_is_number, row))
-
-
-def _stripped(column: pd.Series) -> pd.Series:
-    """As categories, so that each distinct text is handled once however many rows there are."""
+def _as_numbers(column: pd.Series, mark: str) -> np.ndarray:
+    """Convert what pandas left as text: thousands marks, typeset minus signs, True and False."""
     codes, typed = pd.factorize(column)
-    texts = typed.astype(str).str.strip()
-    merged, distinct = pd.factorize(texts.where(texts != ""))
-    codes = np.append(merged, -1).astype(np.int32)[codes]
-    return pd.Series(pd.Categorical.from_codes(codes, distinct), column.index)
+    texts, other = typed.astype(str).str.strip(), "," if mark == "." else "."
+    gaps, texts = texts.isin(MISSING), texts.str.replace("\N{MINUS SIGN}", "-")
+    texts = texts.str.replace("(?<=[0-9])[ '\u2019\xa0\u202f](?=[0-9]{3}(?![0-9]))", "", regex=True)
+    grouped = texts.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(\{other}\d{{3}})+(\{mark}\d*)?")
+    texts = texts.where(grouped | ~texts.str.contains(other, regex=False), "")
+    texts = texts.str.replace(other, "").str.replace(mark, ".").str.lower()
+    texts = texts.where(texts != "true", "1").where(texts != "false", "0")
+    values = np.array(pd.to_numeric(texts, errors="coerce"), float)
+    values[np.isnan(values) & ~gaps] = np.inf
+    return np.append(values, np.nan)[codes]

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,8 +13,11 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from dropsde.errors import InputError
+from dropsde.files import replacing
 
 _TIMEOUT_SECONDS = 30
+# The seconds to wait before each further attempt.
+_RETRY_PAUSES = (0.5, 2.0)
 
 
 @dataclass(frozen=True)
@@ -26,19 +31,29 @@ def fetch(remote: Remote) -> Path:
     folder = Path(os.environ.get("DROPSDE_CACHE") or pooch.os_cache("dropsde")) / remote.subfolder
     target = folder / remote.url.rpartition("/")[2]
     if not (target.exists() and _matches(target, target.stat().st_mtime_ns, remote.checksum)):
-        remedy = f"Get {remote.url} yourself and put it at {target}, or set data.path to a copy."
-        pooch.get_logger().setLevel("WARNING")
-        bar = _Bar(target.name)
         try:
-            downloader = pooch.HTTPDownloader(progressbar=bar, timeout=_TIMEOUT_SECONDS)
-            pooch.retrieve(remote.url, remote.checksum, target.name, folder, downloader=downloader)
+            with replacing(target) as temporary:
+                _download(remote.url, temporary, target.name)
+                if not _matches(temporary, 0, remote.checksum):
+                    problem = f"{remote.url} has the wrong checksum, and may have been changed."
+                    raise InputError(f"{problem} Set data.path to a copy that you trust.")
         except OSError as error:
-            raise InputError(f"Could not download ({type(error).__name__}). {remedy}") from None
-        except ValueError:
-            raise InputError(f"The download has the wrong checksum. {remedy}") from None
-        finally:
-            bar.close()
+            remedy = f"Get {remote.url} yourself and put it at {target}, or set data.path to a copy"
+            raise InputError(f"Could not download ({type(error).__name__}). {remedy}.") from None
     return target
+
+
+def _download(url: str, path: Path, name: str) -> None:
+    for pause in (*_RETRY_PAUSES, None):
+        try:
+            with closing(_Bar(name)) as bar:
+                downloader = pooch.HTTPDownloader(progressbar=bar, timeout=_TIMEOUT_SECONDS)
+                downloader(url, str(path), None)
+            return
+        except OSError:
+            if pause is None:
+                raise
+            time.sleep(pause)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -48,7 +49,9 @@ def load_idx(settings: Idx) -> ImageSet:
     if settings.path is None:
         return _read(tuple(map(fetch, REMOTES[settings.kind])))
     folder = existing(settings.path)
-    folder = folder.parent if folder.is_file() else folder
+    # One of the four files, or its own folder, stands for the folder that holds them all.
+    while folder.is_file() or re.match(r"(train|t10k).(images|labels).idx", folder.name):
+        folder = folder.parent
     if (own := folder / _TORCHVISION_FOLDERS[settings.kind]).is_dir():
         folder = own
     files = tuple(_find(folder, stem) for stem in _STEMS)
@@ -62,13 +65,16 @@ def load_idx(settings: Idx) -> ImageSet:
 
 
 def _find(folder: Path, stem: str) -> Path:
+    # Unpackers change the punctuation, and drop or keep the endings.
+    part, contents, idx = stem.split("-")
     names = [
-        f"{each}-ubyte{ending}"
-        for each in (stem, stem.replace("-idx", ".idx"))
-        for ending in ("", ".gz")
+        f"{part}{dash}{contents}{ending}{packed}"
+        for dash in "-_"
+        for ending in (f"{dash}{idx}{dash}ubyte", f".{idx}{dash}ubyte", f"{dash}{idx}.ubyte", "")
+        for packed in ("", ".gz")
     ]
     if not (path := find_in(folder, names)):
-        raise InputError(f"{folder} has no {names[0]}, gzipped or not. Check data.path.")
+        raise InputError(f"{folder} has no {stem}-ubyte, gzipped or not. Check data.path.")
     return path
 
 
@@ -92,7 +98,9 @@ def _read(files: tuple[Path, ...]) -> ImageSet:
 
 def _array(path: Path, dimensions: int) -> np.ndarray:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        with path.open("rb") as raw:
+            # Browsers unpack a file and keep its name, so only the content tells.
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
             if magic != 0x800 + dimensions or not all(shape):
                 contents = "labels" if dimensions == 1 else "images"

@@ -1,17 +1,15 @@
 """Ratings: every MovieLens layout, and a user's own table."""
 
-import zipfile
-import zlib
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from typing import NoReturn
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from dropsde.data.delimited import Delimited, simplified
 from dropsde.data.download import Remote, fetch
-from dropsde.data.source import DataSet, existing, find_in, refuse_if_huge, until_changed
+from dropsde.data.source import DataSet, existing, find_in, until_changed
+from dropsde.data.text import read_text
 from dropsde.errors import InputError
 from dropsde.scenario.data import RatingColumns, Ratings
 
@@ -25,7 +23,8 @@ MOVIELENS = {
     name: Remote(f"https://files.grouplens.org/datasets/movielens/{name}.zip", checksum)
     for name, checksum in _CHECKSUMS.items()
 }
-_FILE_NAMES = ("ratings.csv", "ratings.dat", "u.data")
+_FILE_NAMES = ("ratings.csv", "ratings.dat", "u.data", "ratings.csv.gz")
+_ONE_PER_ROW = "Each row must hold one user, one item and one rating."
 _HEADINGS = {
     "user": {"user", "userid", "uid", "customer", "customerid", "row"},
     "item": {"item", "itemid", "iid", "movie", "movieid", "film", "product", "productid", "column"},
@@ -42,40 +41,51 @@ class RatingTable(DataSet):
     shape: tuple[int, int]
     # The file's columns of users, items and ratings.
     names: tuple[str, ...] = field(default=tuple(_HEADINGS), compare=False)
+    # The number of rows that were left out for a missing value.
+    dropped: int = field(default=0, compare=False)
 
     def describe(self) -> str:
         user, item, rating = self.names
+        dropped = f", and left out {self.dropped:,} with missing values" if self.dropped else ""
         return (
             f"Read {len(self.values):,} ratings ({rating}) from {self.values.min():g} to "
             f"{self.values.max():g}, by {self.shape[0]:,} users ({user}) of {self.shape[1]:,} "
-            f"items ({item})."
+            f"items ({item}){dropped}."
         )
 
 
 def load_ratings(settings: Ratings) -> RatingTable:
     path = fetch(MOVIELENS[settings.name]) if settings.name else existing(settings.path or "")
-    if path.is_dir():
-        path = find_in(path, _FILE_NAMES) or _refuse_contents(path)
-    return _read((path,), settings.columns, settings.decimal)
+    if path.is_dir() and (path := find_in(path, _FILE_NAMES) or path).is_dir():
+        problem = f"holds none of {', '.join(_FILE_NAMES)}."
+        raise InputError(f"{path} {problem} Point data.path at the file of ratings.")
+    # Cells that only split the rows differently share one reading.
+    shared = {"test_fraction": 0, "train_limit": None, "center": False}
+    return _read((path,), settings.model_copy(update=shared))
 
 
 @until_changed
-def _read(files: tuple[Path], columns: RatingColumns, decimal: str) -> RatingTable:
+def _read(files: tuple[Path], settings: Ratings) -> RatingTable:
+    path, columns = files[0], settings.columns
+
     def is_header(row: list[str]) -> bool:
         names = set(map(simplified, row))
         return sum(bool(names & _headings(columns, role)) for role in _HEADINGS) >= 2
 
-    table = Delimited(*_contents(files[0]), fewest=3, is_header=is_header)
-    positions = [_position(table, columns, role) for role in _HEADINGS]
+    table = Delimited(path, read_text(path, _FILE_NAMES), settings, 3, is_header)
+    user, item, rating = positions = [_position(table, columns, role) for role in _HEADINGS]
     if len(set(positions)) < 3:
-        raise InputError(f"{table.source}: one column is used twice. Check data.columns.")
-    users, items, ratings = table.read(positions)
-    pairs = np.empty((len(users), 2), np.int32)
-    for side, ids in enumerate((users, items)):
-        pairs[:, side] = pd.factorize(ids.cat.codes)[0]
-    rows, others = (pairs.max(0) + 1).tolist()
-    names = tuple(map(table.name, positions))
-    return RatingTable(pairs, table.numbers([ratings], decimal)[0], (rows, others), names)
+        raise InputError(f"{path}: one column is used twice. Check data.columns.")
+    if not table.header and columns == RatingColumns() and _is_matrix(table.sample):
+        raise InputError(f"{path} looks like a matrix. {_ONE_PER_ROW} Or set data.columns.")
+    frame, dropped = table.read([rating], [user, item], ("",))
+    pairs = np.stack([pd.factorize(frame[k].cat.codes)[0] for k in (user, item)], 1, dtype="i4")
+    users, items = (pairs.max(0) + 1).tolist()
+    values, names = np.array(frame[rating]), tuple(map(table.name, positions))
+    if settings.header is None and values[0] == len(values) - 1 > values[1:].max(initial=5):
+        problem = "this may count the ratings below. Pass it with data.skip, or set data.header."
+        table.refuse(frame.index[0], problem)
+    return RatingTable(pairs, values, (users, items), names, dropped)
 
 
 def _headings(columns: RatingColumns, role: str) -> set[str]:
@@ -87,42 +97,20 @@ def _position(table: Delimited, columns: RatingColumns, role: str) -> int:
     key = f"data.columns.{role}"
     if (given := getattr(columns, role)) is not None:
         return table.position(given, key)
-    if table.header is None:
-        return list(_HEADINGS).index(role)
-    matches = [name for name in table.header if simplified(name) in _HEADINGS[role]]
+    if not table.header:
+        return table.position(list(_HEADINGS).index(role) + 1, key)
+    matches = [k for k, name in enumerate(table.header) if simplified(name) in _HEADINGS[role]]
     if len(matches) != 1:
-        problem = f"cannot tell the {role} column among {', '.join(table.header)}."
-        raise InputError(f"{table.source}: {problem} Name it in {key}.")
-    return table.position(matches[0], key)
+        problem = f"cannot tell the {role} column among {', '.join(table.header)[:200]}."
+        raise InputError(f"{table.path}: {problem} Name it in {key}. {_ONE_PER_ROW}")
+    return matches[0]
 
 
-def _contents(path: Path) -> tuple[bytes, str]:
-    """The table's bytes and its name in messages. An archive is never unpacked to disk."""
-    if path.suffix.lower() != ".zip":
-        refuse_if_huge(path, path.stat().st_size)
-        return path.read_bytes(), str(path)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            files = [
-                each
-                for each in archive.infolist()
-                if not each.is_dir() and "__MACOSX" not in each.filename
-            ]
-            named = [
-                each for each in files if PurePosixPath(each.filename).name.lower() in _FILE_NAMES
-            ]
-            member, *others = named or files or _refuse_contents(path)
-            if others:
-                _refuse_contents(path)
-            refuse_if_huge(f"{path}: {member.filename}", member.file_size)
-            with archive.open(member) as file:
-                return file.read(member.file_size), f"{path}: {member.filename}"
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError, OSError):
-        raise InputError(
-            f"{path} is damaged, encrypted or unreadable. Get the file again."
-        ) from None
-
-
-def _refuse_contents(path: Path) -> NoReturn:
-    problem = f"does not hold exactly one of {', '.join(_FILE_NAMES)}."
-    raise InputError(f"{path} {problem} Point data.path at the file of ratings.")
+def _is_matrix(rows: list[list[str]]) -> bool:
+    """Tell whether the items are fractions, or the columns from there on all hold like values."""
+    texts = pd.DataFrame(rows).iloc[:, 1:20].replace(",", ".", regex=True)
+    values = texts.apply(pd.to_numeric, errors="coerce").astype(float).replace(np.inf, np.nan)
+    if values.empty or values[1].isna().all():
+        return False
+    alike = values.median().max() <= values.max().min() and values.count().gt(0).sum() > 2
+    return bool(alike or (values[1] % 1 > 0).any())

@@ -61,6 +61,7 @@ def find_in(folder: Path, names: Iterable[str]) -> Path | None:
     names = list(names)
     for pattern in ("*", "*/*", "*/*/*"):
         paths = [path for path in folder.glob(pattern) if path.name.lower() in names]
+        paths = [path for path in paths if path.is_file()]
         if len(parents := sorted({str(path.parent) for path in paths})) > 1:
             problem = f"holds more than one data set: {' and '.join(parents[:2])}."
             raise InputError(f"{folder} {problem} Point data.path at one.")

@@ -1,8 +1,5 @@
 """Examples in rows: a table of numbers, an npz file, or arrays from Python."""
 
-import re
-import zipfile
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from tokenize import TokenError
@@ -12,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from dropsde.data.delimited import Delimited, simplified
+from dropsde.data.layout import MISSING, kinds
 from dropsde.data.source import DataSet, existing, refuse_if_huge, until_changed
+from dropsde.data.text import DAMAGE, read_text
 from dropsde.errors import InputError
 from dropsde.scenario.data import Arrays, Column, Table
 from dropsde.scenario.objects import object_called
@@ -36,6 +35,8 @@ class Rows(DataSet):
     # A text table's columns.
     input_names: tuple[str, ...] = field(default=(), compare=False)
     target_names: tuple[str, ...] = field(default=(), compare=False)
+    # The number of rows that were left out for a missing value.
+    dropped: int = field(default=0, compare=False)
 
     def describe(self) -> str:
         size = " x ".join(f"{length:,}" for length in self.inputs.shape[1:])
@@ -45,7 +46,8 @@ class Rows(DataSet):
         values = f"from {self.targets.min():g} to {self.targets.max():g}"
         if self.class_names:
             values = f"of {len(self.class_names):,} classes{_listed(self.class_names)}"
-        return f"Read {len(self.inputs):,} rows with {inputs} and {targets} {values}."
+        dropped = f", and left out {self.dropped:,} with missing values" if self.dropped else ""
+        return f"Read {len(self.inputs):,} rows with {inputs} and {targets} {values}{dropped}."
 
 
 def _listed(names: tuple[str, ...]) -> str:
@@ -59,7 +61,9 @@ def load_table(settings: Table) -> Rows:
         raise InputError(f"{path} is a folder. Point data.path at a CSV or npz file.")
     if path.suffix.lower() == ".npz":
         return _read_npz((path,), settings.inputs, settings.target)
-    return _read_text((path,), settings.inputs, settings.target, settings.decimal)
+    # Cells that only split the rows differently share one reading.
+    shared = {"test_fraction": 0, "train_limit": None, "standardize": False}
+    return _read_text((path,), settings.model_copy(update=shared))
 
 
 def load_arrays(settings: Arrays) -> Rows:
@@ -67,52 +71,51 @@ def load_arrays(settings: Arrays) -> Rows:
 
 
 @until_changed
-def _read_text(files: tuple[Path], inputs: Columns, target: Columns, decimal: str) -> Rows:
-    refuse_if_huge(files[0], files[0].stat().st_size)
-    named = {
-        simplified(name) for name in (*(inputs or ()), *(target or ())) if isinstance(name, str)
-    }
+def _read_text(files: tuple[Path], settings: Table) -> Rows:
+    path, inputs, target = files[0], settings.inputs or (), settings.target or ()
+    named = {simplified(name) for name in (*inputs, *target) if isinstance(name, str)}
     table = Delimited(
-        files[0].read_bytes(),
-        str(files[0]),
-        2,
-        lambda row: bool(named) and named <= set(map(simplified, row)),
+        path, read_text(path), settings, 2, lambda row: named and named <= {*map(simplified, row)}
     )
-    # A column without a name is a row index, or what a trailing separator leaves.
-    usable = [k for k in range(table.filled_width) if not table.header or table.header[k]]
-    outputs = [table.position(each, "data.target") for each in target] if target else usable[-1:]
-    features = [table.position(each, "data.inputs") for each in inputs or ()]
+    # A column without a name is a row index.
+    usable = [k for k in range(table.width) if not table.header or table.header[k]]
+    outputs = [table.position(each, "data.target") for each in target] or usable[-1:]
+    features = [table.position(each, "data.inputs") for each in inputs]
     features = features or [k for k in usable if k not in outputs]
     if not features or len({*features, *outputs}) < len(features) + len(outputs):
-        raise InputError(
-            f"{files[0]}: inputs and target need columns of their own. Check data.inputs."
-        )
-    try:
-        texts = table.read(features + outputs)
-        codes, classes = _classes(texts[-1].to_numpy(str)) if len(outputs) == 1 else (None, ())
-        columns = table.numbers(texts[: -1 if classes else None], decimal)
-        columns += [np.asarray(codes, float)] if classes else []
-    except InputError as error:
-        hint = (
-            ""
-            if inputs or "data.decimal" in str(error)
-            else " To leave a column out, list the others in data.inputs."
-        )
-        raise InputError(f"{error}{hint}") from None
-    if (
-        len(columns[0]) > 3
-        and all(np.isclose(each[-1], each[:-1].sum()) for each in columns)
-        and any(each[-1] for each in columns)
-    ):
-        table.refuse(texts[0].index[-1], "this row is the total of those above. Remove it.")
+        raise InputError(f"{path}: inputs and target need columns of their own. Check data.inputs.")
+    letters = kinds([row[outputs[0]] for row in table.sample])
+    worded = outputs if len(outputs) == 1 and "t" in letters and "n" not in letters else []
+    numeric = [k for k in features + outputs if k not in worded]
+    hint = " Text must be coded as columns of 0 and 1. To leave a column out, set data.inputs."
+    frame, dropped = table.read(numeric, worded, MISSING, hint)
+    values, classes = frame[numeric].to_numpy(), ()
+    if len(values) > 3 and values[-1].any() and np.isclose(values[-1], values[:-1].sum(0)).all():
+        table.refuse(frame.index[-1], "this row is the total of those above. Remove it.")
+    # Some collections begin with the numbers of rows and of columns.
+    counts = values[0, 0] == len(values) - 1 > 3 and {*values[0, 1:2]} & {
+        table.width - 1,
+        table.width,
+    }
+    if counts and settings.header is None and not table.header:
+        problem = "this may count the rows below. Pass it with data.skip, or set data.header."
+        table.refuse(frame.index[0], problem)
+    targets = values[:, len(features) :]
+    if worded:
+        labels = frame[worded[0]].cat.remove_unused_categories().cat
+        targets, classes = labels.codes.to_numpy(float)[:, None], tuple(labels.categories)
+        if (code := kinds(list(classes)).find("n")) >= 0:
+            problem = ", a number among names of classes. Use only names, or only numbers."
+            table.refuse(frame.index[(targets == code).argmax()], problem, worded[0])
     return Rows(
-        np.stack(columns[: len(features)], 1),
-        np.stack(columns[len(features) :], 1),
-        integer_targets=len(outputs) == 1 and not (columns[-1] % 1).any(),
+        np.array(values[:, : len(features)], order="C"),
+        np.array(targets, order="C"),
+        integer_targets=len(outputs) == 1 and not (targets % 1).any(),
         target_shape=(len(outputs),) if len(outputs) > 1 else (),
         class_names=classes,
         input_names=tuple(map(table.name, features)),
         target_names=tuple(map(table.name, outputs)),
+        dropped=dropped,
     )
 
 
@@ -121,7 +124,7 @@ def _classes(values: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
     if values.size != len(values) or pd.api.types.infer_dtype(values.ravel(), False) != "string":
         return values, ()
     names, codes = np.unique(values.ravel(), return_inverse=True)
-    if any(re.fullmatch(r"[-+\d.,eE ]*\d[.,]?|nan|", name, re.I) for name in names):
+    if set(kinds([name.strip() for name in names])) != {"t"}:
         return values, ()
     return codes, tuple(map(str, names))
 
@@ -134,26 +137,19 @@ def _read_npz(files: tuple[Path], inputs: Columns, target: Columns) -> Rows:
             members = archive.zip.infolist() if archive.zip else []
             refuse_if_huge(path, sum(member.file_size for member in members))
             stored = {name.lower(): name for name in archive.files}
+            stored |= {name: name for name in archive.files}
             sides = []
             for key, names in {"inputs": inputs or ("x",), "target": target or ("y",)}.items():
                 if missing := [name for name in names if str(name).lower() not in stored]:
                     problem = f"has no array '{missing[0]}', only {', '.join(archive.files)}."
                     raise InputError(f"{path} {problem} Name one in data.{key}.")
-                arrays = [archive[stored[str(name).lower()]] for name in names]
+                arrays = [
+                    archive[stored.get(str(name)) or stored[str(name).lower()]] for name in names
+                ]
                 sides.append(arrays[0] if len(arrays) == 1 else np.column_stack(arrays))
     except InputError:
         raise
-    except (
-        ValueError,
-        EOFError,
-        OSError,
-        TokenError,
-        SyntaxError,
-        RuntimeError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ):
+    except (*DAMAGE, TokenError, SyntaxError, MemoryError):
         raise InputError(
             f"{path} is damaged, or holds more than numbers. Save it with numpy.savez."
         ) from None

@@ -96,7 +96,7 @@ def test_a_folder_and_a_zip_are_searched(tmp_path):
         (CLEAN.replace("7,", '"7,'), "line 4: a quotation mark"),
         (CLEAN.replace("rating", "mark"), "cannot tell the rating column.*data.columns.rating"),
         ("user;item;rating\n1;1;1,250\n1;2;3\n", "line 2: '1,250' may have a decimal mark"),
-        (CLEAN.encode("utf-16"), "Save it as CSV in UTF-8"),
+        (CLEAN.encode("utf-16-le"), "Save it as CSV in UTF-8"),
         ("user,item,rating\n", "no rows of data"),
         ("", "no rows of at least 3 columns"),
     ],
@@ -132,6 +132,7 @@ def server(tmp_path, monkeypatch):
         url = f"http://127.0.0.1:{running.server_port}/ml-1m.zip"
         monkeypatch.setitem(ratings.MOVIELENS, "ml-1m", Remote(url, f"sha256:{checksum}"))
         monkeypatch.setenv("DROPSDE_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("dropsde.data.download._RETRY_PAUSES", (0, 0))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield running
         running.shutdown()
