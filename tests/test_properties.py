@@ -1,15 +1,19 @@
 """Whatever is given: a result, or a refusal in plain words."""
 
+import bz2
 import contextlib
+import csv
 import gzip
 import io
+import lzma
 import pickle
+import re
 import zipfile
 
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import dropsde
@@ -154,6 +158,10 @@ FILES = [
     ),
     ("ratings", "r.zip", packed(zipped)),
     ("table", "t.csv", VARIANTS["latest"].encode()),
+    ("table", "t.csv", VARIANTS["latest"].encode("utf-16")),
+    ("table", "t.csv.gz", gzip.compress(VARIANTS["spaces"].encode(), mtime=0)),
+    ("table", "t.csv.xz", lzma.compress(VARIANTS["100K"].encode())),
+    ("table", "t.txt", b'# note\n"a" "b" "y"\n"1" 0.5 TRUE oak\n"2" 1.5 FALSE ash\n# end\n'),
     (
         "table",
         "t.npz",
@@ -181,3 +189,63 @@ def test_the_data_readers_survive_damage(tmp_path_factory, file, data):
     except dropsde.InputError as error:
         outcome = str(error)
     assert len(outcome) == 64 or str(folder) in outcome
+
+
+TABLES = st.integers(2, 5).flatmap(
+    lambda width: st.lists(
+        st.lists(st.integers(-40_000, 40_000).map(lambda k: k / 4), min_size=width, max_size=width),
+        min_size=2,
+        max_size=12,
+    )
+)
+STYLES = st.fixed_dictionaries(
+    {
+        "separator": st.sampled_from(",;\t| "),
+        "mark": st.sampled_from(".,"),
+        "number": st.sampled_from(["{}", "{:.2f}", "{:.7e}", "{:.9g}"]),
+        "header": st.sampled_from(["none", "words", "index", "numbers", "comment"]),
+        "title": st.sampled_from(["", "Mesures d'été\n", "# seed 3\n# run 4\n", "Run 7\n\n"]),
+        "quoting": st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+        "newline": st.sampled_from(["\n", "\r\n", "\r"]),
+        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+        "pack": st.sampled_from([bytes, gzip.compress, bz2.compress, lzma.compress]),
+    }
+)
+
+
+def written(table, separator, mark, number, header, title, quoting, newline, encoding, pack):
+    rows = [[number.format(value).replace(".", mark) for value in row] for row in table]
+    names = ["Größe", "a b", "A B", "µm", "€"][: len(table[0])]
+    if header == "index" and separator != " ":
+        rows = [["", *names], *([k, *row] for k, row in enumerate(rows))]
+    elif header != "none":
+        rows.insert(0, range(len(names)) if header == "numbers" else names)
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, quoting=quoting, lineterminator="\n").writerows(rows)
+    text = title + "# " * (header == "comment") + text.getvalue()
+    return pack(text.replace("\n", newline).encode(encoding))
+
+
+@settings(max_examples=200)
+@given(TABLES, STYLES)
+def test_a_table_reads_the_same_in_any_layout_or_the_key_to_set_is_named(
+    tmp_path_factory, table, style
+):
+    assume(len(table) < 4 or not np.allclose(table[-1], np.sum(table[:-1], 0)))
+    # Two words above two columns are their header, so numbers below them are data.
+    assume((style["title"][:1], style["separator"], style["header"]) != ("M", " ", "numbers"))
+    path = tmp_path_factory.mktemp("table") / "t.txt"
+    path.write_bytes(written(table, **style))
+    told = {
+        "separator": style["separator"],
+        "header": style["header"] not in ("none", "comment"),
+        "skip": style["title"].count("\n"),
+    }
+    for keys in ({}, told):
+        try:
+            rows = load_data(Data.read({"kind": "table", "path": str(path)} | keys))
+            outcome = np.hstack([rows.inputs, rows.targets]).tolist()
+        except dropsde.InputError as error:
+            outcome = str(error)
+        refused = not keys and re.search(r"data\.(separator|header|skip)", str(outcome))
+        assert outcome == table or refused

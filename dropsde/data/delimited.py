@@ -85,16 +85,25 @@ class Delimited:
                 codes, allow_fill=True
             )
         gaps = frame.isna()
-        faults = {f", which is not a number like 3{mark}5. Correct it.": np.isinf(frame[numbers])}
+        remedy = f"Correct it{', or code text as columns of 0 and 1' if hint else ''}."
+        faults = {f", which is not a number like 3{mark}5. {remedy}": np.isinf(frame[numbers])}
         if self._given.missing == "refuse":
             faults[". Fill it in, or set data.missing to drop."] = gaps
         for problem, where in faults.items():
             if (rows := where.any(axis=1)).any():
                 position = where.loc[rows.idxmax()].idxmax()
+                hint += " If this line is not data, set data.skip." * bool(rows.iloc[0])
                 self.refuse(rows.idxmax(), problem + hint, position)
         if (dropped := gaps.any(axis=1)).all():
             raise InputError(f"{self.path}: every row has a missing value. Fill them in.{hint}")
-        return frame[~dropped] if dropped.any() else frame, int(dropped.sum())
+        frame = frame[~dropped] if dropped.any() else frame
+        # In one short column, a value may equal the sum of the others by chance.
+        values = frame[numbers].to_numpy()
+        if len(values) > (3 if len(numbers) > 1 else 9) and values[-1].any():
+            with np.errstate(over="ignore", invalid="ignore"):
+                if np.isclose(values[-1], values[:-1].sum(0)).all():
+                    self.refuse(frame.index[-1], "this row is the total of those above. Remove it.")
+        return frame, int(dropped.sum())
 
     def refuse(self, row: int, problem: str, position: int | None = None) -> NoReturn:
         """Raise an error at a row's line, which first shows the field at `position`, if any."""

@@ -46,19 +46,21 @@ def find_separator(lines: list[str], fewest: int, path: object) -> str:
     widths = {each: mode(map(len, reversed(found))) for each, found in lower.items()}
     fields = {each: [x for row in lower[each] for x in row] for each in lower}
     letters = {each: kinds(fields[each]) for each in lower if widths[each] >= fewest}
-    numbers = {each: found.count("n") for each, found in letters.items()}
+    headed = [
+        x for x in letters if any(len(y) == widths[x] and "n" not in kinds(y) for y in rows[x])
+    ]
     commas = [kinds([x for x in fields[each] if "," in x]) for each in letters if each != ","]
     tabbed = [row for row in rows["\t"] if len(row) > 1]
     spaced = rows[" "][-len(tabbed) :]
     aligned = len({*map(len, tabbed)}) > 1 == len({*map(len, spaced)})
     tests: list[Callable[[str], object]] = [
-        lambda each: numbers[each],
+        lambda each: "n" in letters[each],
         lambda each: "t" not in letters[each],
         # Commas may be decimal marks, tabs may only align columns, and spaces occur in values.
         lambda each: each != "," or all("t" in found for found in commas),
         lambda each: each != "\t" or not aligned or [[*filter(None, x)] for x in tabbed] != spaced,
-        lambda each: each != " " or sum(n >= numbers[" "] for n in numbers.values()) == 1,
-        lambda each: "t" * widths[each] in map(kinds, rows[each]),
+        lambda each: each != " " or (headed == [" "] and lower[" "] != lower.get("\t")),
+        lambda each: each != " " and each in headed,
     ]
     left = list(letters)
     for test in tests:
@@ -85,8 +87,9 @@ def find_header(
     numeric = next((k for k in full if "t" not in kinds(rows[k])), len(lines))
     named = [k for k in rows if k < numeric and expected(rows[k])]
     worded = [k for k in full[:1] if "n" not in kinds(rows[k])]
-    data = [k for k, row in rows.items() if re.search("^n.|.n", kinds(row)) and len(row) > 1]
-    data = [k for k in data if len(rows[k]) >= min(width, 3)]
+    # Two fields with a word among them are a title, such as "Year, 2024".
+    data = [k for k, row in rows.items() if re.search("^n[n-]|n.{2}|.n.|.{2}n", kinds(row))]
+    data = sorted({*data, *(k for k in full if "n" in kinds(rows[k]))})
     first = [*(named + worded + data if given.skip is None else []), *rows][0]
     row, below = rows[first], [row for k, row in rows.items() if k > first and len(row) >= width]
     verdict = first in named or _is_header(row, below)

@@ -108,9 +108,10 @@ def _position(table: Delimited, columns: RatingColumns, role: str) -> int:
 
 def _is_matrix(rows: list[list[str]]) -> bool:
     """Tell whether the items are fractions, or the columns from there on all hold like values."""
-    texts = pd.DataFrame(rows).iloc[:, 1:20].replace(",", ".", regex=True)
-    values = texts.apply(pd.to_numeric, errors="coerce").astype(float).replace(np.inf, np.nan)
-    if values.empty or values[1].isna().all():
+    width = min([20, *map(len, rows)])
+    texts = pd.DataFrame([[x.replace(",", ".") for x in row[1:width]] for row in rows])
+    values = texts.apply(pd.to_numeric, errors="coerce").astype(float).clip(-1e99, 1e99)
+    if values.empty or values[0].isna().all():
         return False
     alike = values.median().max() <= values.max().min() and values.count().gt(0).sum() > 2
-    return bool(alike or (values[1] % 1 > 0).any())
+    return bool(alike or (values[0] % 1 > 0).any())

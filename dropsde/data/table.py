@@ -87,11 +87,9 @@ def _read_text(files: tuple[Path], settings: Table) -> Rows:
     letters = kinds([row[outputs[0]] for row in table.sample])
     worded = outputs if len(outputs) == 1 and "t" in letters and "n" not in letters else []
     numeric = [k for k in features + outputs if k not in worded]
-    hint = " Text must be coded as columns of 0 and 1. To leave a column out, set data.inputs."
+    hint = " To leave a column out, list the others in data.inputs."
     frame, dropped = table.read(numeric, worded, MISSING, hint)
     values, classes = frame[numeric].to_numpy(), ()
-    if len(values) > 3 and values[-1].any() and np.isclose(values[-1], values[:-1].sum(0)).all():
-        table.refuse(frame.index[-1], "this row is the total of those above. Remove it.")
     # Some collections begin with the numbers of rows and of columns.
     counts = values[0, 0] == len(values) - 1 > 3 and {*values[0, 1:2]} & {
         table.width - 1,

@@ -108,3 +108,35 @@ def test_a_pickled_batch_runs_no_code(tmp_path):
         (tmp_path / name).write_bytes(pickle.dumps(BATCH | {b"extra": Touch()}))
     assert len(load("cifar10", tmp_path).test_labels) == 6
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: f"{name}/{name}",
+        lambda name: f"{name}/{name.replace('-idx', '.idx')}",
+        lambda name: f"{name}.gz",
+        lambda name: name.replace("-", "_"),
+        lambda name: name.partition("-idx")[0],
+    ],
+)
+def test_idx_files_are_found_however_they_were_unpacked(tmp_path, rename):
+    pixels, _ = write_idx(tmp_path)
+    for file in list(tmp_path.iterdir()):
+        content, moved = file.read_bytes(), tmp_path / rename(file.name)
+        file.unlink()
+        moved.parent.mkdir(exist_ok=True)
+        moved.write_bytes(content)
+    for path in (tmp_path, moved):
+        assert np.array_equal(load("mnist", path).train_images[:, 0], pixels)
+    assert "12 training and 12 test images" in load("mnist", tmp_path).describe()
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_batch_in_fortran_order_is_refused(tmp_path, protocol):
+    (tmp_path / "data_batch_1").write_bytes(pickle.dumps(BATCH, protocol))
+    (tmp_path / "test_batch").write_bytes(
+        pickle.dumps(BATCH | {b"data": np.asfortranarray(PIXELS)}, protocol)
+    )
+    with pytest.raises(dropsde.InputError, match=r"test_batch .*Fortran order"):
+        load("cifar10", tmp_path)

@@ -1,6 +1,7 @@
 import functools
 import hashlib
 import http.server
+import os
 import threading
 import zipfile
 
@@ -52,6 +53,13 @@ VARIANTS = {
     .replace("\n", '"\n')
     .replace('genres"', "genres"),
     "bars and decimal commas": CLEAN.replace(",", "|").replace(".", ","),
+    "dates with spaces": CLEAN.replace(",9649", ",10 Mar 2021 "),
+    "text ids and dates": "a,W,4,*\na,X,3.5,*\nb,W,5,*\nc,Y,.5,*".replace("*", "10 Mar 2021"),
+    "ids with numbers": "Ann 1\tW\t4\nAnn 1\tX\t3.5\nAnn 2\tW\t5\nAnn 3\tY\t.5",
+    "row names": '"user" "item" "rating"\n"1" 1 10 4\n"2" 1 30 3.5\n"3" 7 10 5\n"4" 3 20 0.5',
+    "quoted line break": CLEAN.replace("964981247", '"one\n2,3,4,5"'),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows-1252": CLEAN.replace("7,", "é,").replace("\n3,", "\nè,").encode("cp1252"),
     "leading zeros": BODY.replace("7,", "01,"),
     "text ids": 'Rating,Note,ITEM,User ID\n4,,"Up, 2",Zoë\n3.5,x,NA,Zoë\n5,,"Up, 2",007\n.5,,b,7',
 }
@@ -97,6 +105,12 @@ def test_a_folder_and_a_zip_are_searched(tmp_path):
         (CLEAN.replace("rating", "mark"), "cannot tell the rating column.*data.columns.rating"),
         ("user;item;rating\n1;1;1,250\n1;2;3\n", "line 2: '1,250' may have a decimal mark"),
         (CLEAN.encode("utf-16-le"), "Save it as CSV in UTF-8"),
+        ("5,3,0,1\n4,0,0,1\n1,1,0,5\n1,0,4,4\n", "looks like a matrix"),
+        ("0.5,1.5,2\n4.5,2.5,1\n1.5,1,3\n", "looks like a matrix"),
+        ("user,Up,Jaws,Big\nAnn,1,,3\nBo,,4,5\n", "one user, one item and one rating"),
+        ("7 7 7\n" + "".join(f"{k} {k} 3\n" for k in range(7)), "line 1: .*count.*data.skip"),
+        ("".join(f"{k},{k},2\n" for k in range(20)) + "Total,190,40", "line 21: .*total"),
+        ("u i r tags\na b 4 5,6,7\nc d 3 1,2,3\n", "separated by ',' or ' '.*data.separator"),
         ("user,item,rating\n", "no rows of data"),
         ("", "no rows of at least 3 columns"),
     ],
@@ -156,3 +170,31 @@ def test_offline_the_error_says_what_to_get_and_where_to_put_it(server):
     server.server_close()
     with pytest.raises(dropsde.InputError, match=r"Get http.*ml-1m.zip .* at .*cache/ml-1m.zip"):
         load(name="ml-1m")
+
+
+def test_a_failed_download_is_tried_again(server):
+    handler, requests = server.RequestHandlerClass, []
+
+    def hang_up_twice(*arguments):
+        requests.append(arguments)
+        return handler(*arguments) if len(requests) > 2 else None
+
+    server.RequestHandlerClass = hang_up_twice
+    assert_is_clean(load(name="ml-1m"))
+    assert len(requests) == 3
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Only POSIX has a umask.")
+def test_the_cache_respects_the_umask(server, tmp_path):
+    load(name="ml-1m")
+    (tmp_path / "plain").touch()
+    assert (tmp_path / "cache/ml-1m.zip").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_rows_with_missing_values_are_dropped_and_counted(tmp_path):
+    table = read(tmp_path, CLEAN + "9,99,NA,1\n,98,4,1\n", missing="drop")
+    assert_is_clean(table)
+    assert table.describe() == (
+        "Read 4 ratings (rating) from 0.5 to 5, by 3 users (userId) of 3 items (movieId), "
+        "and left out 2 with missing values."
+    )
