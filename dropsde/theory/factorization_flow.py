@@ -1,6 +1,6 @@
 """The whole run of a noisy matrix factorization, to first order in the noise's variance."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.linalg import norm
@@ -101,9 +101,11 @@ def predict_factorization(
     with threadpool_limits(1, "blas"):
         for first in range(0, paths, count):
             chosen = np.unravel_index(np.arange(first, min(first + count, paths)), (1, *shape))
-            left, right, clocks, *losses, one, other = (each[chosen] for each in arrays)
-            settings = replace(response, **dict(zip(names, (one, other), strict=True)))
-            problems = Problems.of(u.shape[-2], *losses, settings)
+            left, right, clocks, grams, moments, constants, variances, *settings = (
+                each[chosen] for each in arrays
+            )
+            responses = type(response)(settings[0], settings[1])
+            problems = Problems.of(u.shape[-2], grams, moments, constants, variances, responses)
             groups.append(_integrate(problems, np.concatenate([left, right], 1), clocks))
     weights, observed, unstable = (
         np.concatenate(parts).reshape(shape + parts[0].shape[1:])
