@@ -204,6 +204,17 @@ def test_a_path_that_loses_its_spectral_gap_stops_there_and_says_so():
     assert np.isnan(path.weights[10:]).all()
 
 
+def test_a_path_stops_where_a_relu_turns_off():
+    def loss(w, eta):
+        # On the manifold w_0 = 0 the drift is dw_1/dtau = -1, and H jumps where w_1 = 0.
+        return (w[0] + (w[0] + w[1]).relu() - w[1].relu()) ** 2 + w[1] * eta[0] ** 2
+
+    path = slow_flow(loss, [0, 1], [1], [0.5, 0.99, 1.01, 2], response=None)
+    assert "corner" in path.stopped
+    assert_close(path.weights[:2], [[0, 0.5], [0, 0.01]])
+    assert np.isnan(path.weights[2:]).all()
+
+
 def drop_connect(inputs, hidden):
     def outputs(w, eta):
         first, second = (w * (1 + eta)).split([inputs.shape[1] * hidden, hidden])

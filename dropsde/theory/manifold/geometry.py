@@ -21,6 +21,7 @@ from dropsde.theory.manifold.newton import settle, solve
 from dropsde.theory.manifold.spectrum import MAX_RANK, ZERO, spanning_rows
 
 NO_MANIFOLD = "noiseless descent reaches no zero-loss point"
+CORNER = "the manifold of minima ends or has a corner"
 # Every non-zero eigenvalue of H must be above this share of the largest.
 _GAP = 1e-4
 # A gradient counts as zero below this share of the largest curvature times the weights' length.
@@ -131,7 +132,7 @@ class Manifold:
             if not (np.isfinite(hessian).all() and np.linalg.eigvalsh(hessian)[0] > 0):
                 break
             point = point - np.linalg.solve(hessian, self.normals @ gradient) @ self.normals
-        raise Declined("the manifold of minima ends or has a corner")
+        raise Declined(CORNER)
 
     def retract(self, points: ArrayLike | Tensor) -> np.ndarray:
         """Return the nearest point of the manifold to each of `points` (..., parameter).

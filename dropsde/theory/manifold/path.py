@@ -15,7 +15,7 @@ from dropsde.errors import InputError
 from dropsde.theory.manifold.declined import Declined
 from dropsde.theory.manifold.derivatives import as_array, check_derivatives, magnitude
 from dropsde.theory.manifold.drift import Loss, SlowLaw
-from dropsde.theory.manifold.geometry import Manifold
+from dropsde.theory.manifold.geometry import CORNER, Manifold
 from dropsde.theory.manifold.response import Response
 
 _TOLERANCE = 1e-5
@@ -73,7 +73,7 @@ def slow_flow(
         weights = manifold.polish(weights)
     lost = np.isnan(weights).any(1)
     if lost[:filled].any():
-        weights[lost.argmax() :], stopped = np.nan, "the manifold of minima ends or has a corner"
+        weights[lost.argmax() :], stopped = np.nan, CORNER
     return SlowPath(weights, stopped)
 
 
@@ -86,11 +86,12 @@ class _Field:
     """The drift, extended off the manifold by first returning to it along `anchor`'s normals."""
 
     def __init__(self, law: SlowLaw, manifold: Manifold) -> None:
-        self.law, self.evaluations = law, 0
+        self.law, self.evaluations, self.latest_time = law, 0, 0.0
         self.anchor = self._latest = manifold
         self.velocity = self._latest_velocity = law.drift(manifold)
 
     def __call__(self, time: float, point: np.ndarray) -> np.ndarray:
+        self.latest_time = time
         if np.array_equal(point, self.anchor.point):
             self._latest, self._latest_velocity = self.anchor, self.velocity
         else:
@@ -101,9 +102,24 @@ class _Field:
 
     def accept(self) -> None:
         """Move the anchor to the latest point, which after a step of RK45 is that step's end."""
+        _check_smooth_between(self.anchor, self._latest)
+        check_derivatives(self._latest.loss, self._latest.point)
+        self.law.check_noise(self._latest)
         self.anchor, self.velocity = self._latest, self._latest_velocity
-        check_derivatives(self.anchor.loss, self.anchor.point)
-        self.law.check_noise(self.anchor)
+
+
+def _check_smooth_between(before: Manifold, after: Manifold) -> None:
+    """Decline if H jumps between two points, as it does where a ReLU turns on or off.
+
+    Without a jump, H changes by the integral of the third derivative, which the trapezoid rule
+    gives closely. The solver's error estimate can miss a path that zigzags over a corner.
+    """
+    size, move = before.loss.size, (after.point - before.point)[None]
+    probe = np.random.default_rng(0).normal(size=(1, size))
+    first, last = (each.expansion.second(probe)[0, :size] for each in (before, after))
+    changes = np.array([each.expansion.third(move, probe)[:size] for each in (before, after)])
+    if norm(last - first - changes.mean(0)) > 0.1 * norm(changes) + _TOLERANCE * norm(first):
+        raise Declined(CORNER)
 
 
 def _integrate(field: _Field, times: np.ndarray) -> Iterator[np.ndarray]:
@@ -115,19 +131,19 @@ def _integrate(field: _Field, times: np.ndarray) -> Iterator[np.ndarray]:
     step = first_step = min(end, 0.02 * length / (norm(field.velocity) or np.finfo(float).eps))
     while done < len(times):
         if field.evaluations > _MAX_EVALUATIONS:
-            raise Declined("the manifold has a corner or the slow time is too long")
+            raise Declined(f"the slow time is too long for {_MAX_EVALUATIONS:,} evaluations")
         point, velocity = field.anchor.point, field.velocity
         solver = solver or RK45(field, now, point, end, first_step=min(step, end - now), **accuracy)
         try:
             if solver.step():
-                raise Declined("the manifold of minima ends or has a corner")
+                raise Declined(CORNER)
+            field.accept()
         except Declined:
             # Only the trial step may have gone too far, and not the path.
-            solver, step = None, step / 4
+            solver, step = None, (field.latest_time - now) / 2
             if step < _LEAST_STEP * max(now, first_step):
                 raise
             continue
-        field.accept()
         now, step = solver.t, solver.step_size
         reached = np.count_nonzero(times <= now)
         yield from solver.dense_output()(times[done:reached]).T
