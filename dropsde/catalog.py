@@ -24,8 +24,9 @@ def add_baseline(name: str, job: str, dashes: Any) -> None:
     registry.DASHES[name] = dashes
 
 
-def add_figures(module: str, names: str) -> None:
+def add_figures(module: str, names: str, kinds: str = "") -> None:
     registry.FIGURES.add(module, **{name: f":{name}" for name in names.split()})
+    registry.KINDS_SHOWN |= dict.fromkeys(names.split() if kinds else (), set(kinds.split()))
 
 
 add_model("student_teacher", "student", ".settings:StudentTeacher", ".model:objective")
@@ -100,14 +101,17 @@ registry.ANALYSES.add(
     torchsde=".torchsde_check:ANALYSIS",
 )
 
-add_figures("models.student.trajectories", "trajectories")
+add_figures("models.student.trajectories", "trajectories", "student_teacher")
+add_figures("models.sparse", "recovered_weights", "sparse_regression")
 add_figures("report.theory", "slow_flow regularization_rate")
 add_figures("report.curves", "time_course own_measurements")
 add_figures("report.finals", "final_values final_map")
 add_figures(
-    "models.factorization.figures", "spectrum induced_regularizer learning_curves rmse_table"
+    "models.factorization.figures",
+    "spectrum induced_regularizer learning_curves rmse_table",
+    "matrix_sensing matrix_completion",
 )
-add_figures("models.network.figures", "capacity path_norm")
+add_figures("models.network.figures", "capacity path_norm", "linear mlp cnn alexnet custom")
 add_figures("report.components", "principal_components")
 add_figures("report.theory", "optimum bounds noisy_loss collapse")
 add_figures("report.noise", "noise")

@@ -44,3 +44,5 @@ KERNELS = {"cpu": Registry(), "cuda": Registry()}
 DASHES: dict[str, Any] = {}
 # Figures in the report's order, by the name of their file.
 FIGURES, ANIMATIONS = Registry(), Registry()
+# For a figure that only some kinds of model have: those kinds.
+KINDS_SHOWN: dict[str, set[str]] = {}

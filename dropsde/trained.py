@@ -56,7 +56,7 @@ def trained_module(
     scaling = last("input_scaling") if "input_scaling" in path else np.array([[np.nan]])
     if settings.data and (shape is None or (shape.standardized and np.isnan(scaling[0, 0]))):
         objective = _on_the_same_data(results, settings, replica)
-        found = objective.sample and objective.sample.train.scaling
+        found = objective.sample.train.scaling if objective.sample else None
         scaling = scaling if found is None else found[0].numpy()
     else:
         sample = Sample(shape, _not_needed) if settings.data and shape else None
@@ -110,7 +110,8 @@ def _stored_shape(results: xr.DataTree, position: int) -> Shape | None:
     if not (shapes := json.loads(results.attrs.get("shapes", "[]"))) or not shapes[position]:
         return None
     stored = shapes[position].items()
-    return Shape(**{key: tuple(each) if isinstance(each, list) else each for key, each in stored})
+    values: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in stored}
+    return Shape(**values)
 
 
 def _on_the_same_data(results: xr.DataTree, cell: Cell, replica: int) -> Objective:

@@ -83,7 +83,9 @@ def assert_close(actual, expected, tolerance=1e-10):
 
 def mean_over_all_masks(objective, weights, p):
     """E L(w, eta) under Bernoulli noise, by enumeration."""
-    kept = torch.cartesian_prod(*[torch.tensor([0.0, 1.0], dtype=torch.float64)] * objective.sites[0].place.width)
+    kept = torch.cartesian_prod(
+        *[torch.tensor([0.0, 1.0], dtype=torch.float64)] * objective.sites[0].place.width
+    )
     chances = (kept * (1 - p) + (1 - kept) * p).prod(-1)
     eta = (kept / (1 - p) - 1)[:, None, None, :]
     return float(chances @ objective.loss(weights.expand(len(kept), -1, -1), [eta])[:, 0])

@@ -13,10 +13,10 @@ import pytest
 
 import dropsde
 from dropsde import api
+from dropsde.registry import ANALYSES
 from dropsde.scenario.bundled import FOLDER, descriptions
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.noise import Noise
-from dropsde.registry import ANALYSES
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Family
 from dropsde.scenario.yaml_text import Document
@@ -66,6 +66,7 @@ def reduced(here, monkeypatch):
             scenario.override(changes), out, **options | {"figures": False, "workers": None}
         )
 
+    monkeypatch.setattr(dropsde, "run", shorter_run)
     monkeypatch.setattr(api, "run", shorter_run)
 
 

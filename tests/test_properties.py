@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 
 import dropsde
 from dropsde.data.source import load_data
+from dropsde.registry import BASELINES
 from dropsde.scenario.bundled import FOLDER
 from dropsde.scenario.data import Data
 from dropsde.scenario.loading import parse
-from dropsde.registry import BASELINES
 from tests.data.test_images import BATCH
 from tests.data.test_ratings import VARIANTS
 from tests.helpers import write_idx
@@ -82,7 +82,7 @@ SCENARIOS = st.fixed_dictionaries(
     },
     optional={
         "record": st.fixed_dictionaries({"points": st.integers(2, 5), "weights": st.booleans()}),
-        "baselines": st.lists(st.sampled_from(BASELINES), max_size=2),
+        "baselines": st.lists(st.sampled_from(list(BASELINES)), max_size=2),
         "engine": st.sampled_from(["fused", "torch"]),
         "sweep": st.sampled_from([{"model.width": [2, 4]}, {"seed": [3, 1]}]),
         "cases": st.dictionaries(

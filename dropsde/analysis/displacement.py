@@ -135,5 +135,6 @@ def _stages(plan: Plan, at: Index) -> list[int]:
     """Return the snapshots that are nearest to evenly spaced times."""
     times = _times(plan, at)
     return [
-        int(abs(times - each).argmin()) for each in np.linspace(*times[[0, -1]], _STAGES + 1)[1:]
+        int(abs(times - each).argmin())
+        for each in np.linspace(times[0], times[-1], _STAGES + 1)[1:]
     ]

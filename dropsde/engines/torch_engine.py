@@ -41,8 +41,9 @@ class TorchEngine(Engine):
         block = batch.take(state, count)
         step_sizes = replicas.tensor(block.step_sizes)[:, None, :, None]
         variance = replicas.tensor(block.variances)[:, None] if block.variances.any() else None
-        rows = block.rows
-        rows = None if rows is None else torch.as_tensor(rows, device=replicas.device).long()
+        rows = None
+        if block.rows is not None:
+            rows = torch.as_tensor(block.rows, device=replicas.device).long()
         changed = [state.weights, *state.buffers.values(), *state.optimizer.values()]
         for first in range(0, count, GRAPH_STEPS):
             span = slice(first, first + GRAPH_STEPS)
@@ -58,9 +59,10 @@ class TorchEngine(Engine):
             ]
             sizes = block.sizes[span].tolist()
             steps = partial(self._steps, sizes, list(state.buffers), list(state.optimizer))
+            replay = None
             if self.uses_graphs and sizes == [batch.schedule.examples_per_step or 0] * GRAPH_STEPS:
-                steps = self._replay_of(steps, changed, given) or steps
-            steps(changed, given)
+                replay = self._replay_of(steps, changed, given)
+            (replay or steps)(changed, given)
 
     def _replay_of(self, steps: partial, changed: list[Tensor], given: list) -> Replay | None:
         present = tuple(each is not None for each in given)

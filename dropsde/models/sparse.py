@@ -4,8 +4,9 @@ The model is that of HaoChen, Wei, Lee and Ma, "Shape matters: understanding the
 the noise covariance" (2021).
 """
 
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+import numpy as np
 import torch
 from pydantic import model_validator
 from torch import Tensor
@@ -24,7 +25,17 @@ from dropsde.scenario import Cell
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.settings import Count, Positive
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from dropsde.report.pages import Page
+
 MEASUREMENTS = Measurements(COMMON)
+
+
+@MEASUREMENTS.add("final $v_j^2$", "unit", evolves=False)
+def coefficients(at: Snapshot) -> Tensor:
+    return at.weights.square()
 
 
 @MEASUREMENTS.add("squared recovery error", log_scale=True)
@@ -87,3 +98,23 @@ def objective(cell: Cell, replicas: Replicas, data: None) -> SampledObjective:
         return [Examples(inputs, (inputs * model.truth).sum(-1, keepdim=True))]
 
     return SampledObjective(OnPopulation(cell, model), Sample(shape, examples))
+
+
+def recovered_weights(page: "Page") -> "Figure":
+    """Each input's final weight in every replica, beside the true weights."""
+    from dropsde.report import style  # Only a figure should wait for matplotlib.
+
+    page = page.thinned(3, 4)
+    figure, grid = style.panels(len(page.rows), len(page.columns), (3.4, 2.2), sharey=True)
+    for (row, column), axes in np.ndenumerate(grid):
+        settings = page.cell(row, column).model
+        found = page.runs["coefficients"].isel(page_row=row, page_column=column).values
+        inputs = np.arange(1, found.shape[1] + 1)
+        axes.plot(inputs, found.T, "o", color="#0072b2", markersize=2.5, alpha=0.6, mew=0)
+        truth = inputs <= getattr(settings, "support", 0)
+        axes.step(inputs, truth, where="mid", color=style.ACCENT, linewidth=0.9, zorder=1)
+        title = ",  ".join(filter(None, [page.rows.labels[row], page.columns.labels[column]]))
+        axes.set(title=title, xlabel="input $j$", ylabel="" if column else "final weight $v_j^2$")
+    dots = style.key("simulation", color="#0072b2", marker="o", linestyle="")
+    style.legend_below(figure, [dots, style.key("true weights", color=style.ACCENT)], page.title)
+    return figure

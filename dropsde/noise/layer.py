@@ -1,6 +1,6 @@
 """The noise as a torch layer, for any training loop."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ class NoiseLayer(nn.Module):
     ) -> None:
         super().__init__()
         with explained():
-            self.noise: Any = Noise.read({"kind": kind, **settings})
+            self.noise = cast(Noise, Noise.read({"kind": kind, **settings}))
         for key in settings.keys() & self.noise.placement.keys() - {"per"}:
             raise ScenarioError("is a key of scenarios, which a layer does not take.", key)
         if self.noise.correlated and self.noise.per == "example":

@@ -67,7 +67,7 @@ def measurements_of(objective: Objective) -> tuple[Measurements, dict[str, int]]
     Each of the user's functions is tried on the initial weights, which shows its shape.
     """
     record, model = objective.cell.record, objective.model
-    measurements, extents = Measurements(objective.cell.model.recorded), {}
+    measurements, extents = Measurements(objective.cell.model.recorded), dict(objective.extents)
     if record.weights == "every":
         for name in measurements.keys() & {"parameters", "buffers"}:
             measurements[name] = replace(measurements[name], label=name, evolves=True)
@@ -80,7 +80,7 @@ def measurements_of(objective: Objective) -> tuple[Measurements, dict[str, int]]
         compute = partial(_for_each_path, function, key, shape)
         measurements[name] = Measurement(name.replace("_", " "), compute, tuple(dims))
         extents |= dims
-    return measurements, objective.extents | extents
+    return measurements, extents
 
 
 def _call(

@@ -15,12 +15,13 @@ from matplotlib.figure import Figure
 
 from dropsde.errors import InputError
 from dropsde.files import replacing
-from dropsde.registry import ANIMATIONS, FIGURES
+from dropsde.registry import ANIMATIONS, FIGURES, KINDS_SHOWN
 from dropsde.report.html import write_report
 from dropsde.report.pages import Page, pages_of
 from dropsde.report.style import RC
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
+from dropsde.results.tree import scenario_of
 
 
 def plot(results: xr.DataTree | str | os.PathLike[str]) -> dict[str, Figure]:
@@ -54,7 +55,7 @@ def publish(
         raise InputError(f"{folder.path} has no student weights to animate. Leave out --animate.")
     drawings = _drawings(results)
     shared = _Sharing(helper, results, folder.figures, list(drawings))
-    drawn = {}
+    drawn: dict[str, bool | None] = {}
     with _styled():
         for name in drawings:
             report(len(drawn) / len(drawings))
@@ -126,9 +127,11 @@ def _drawings(results: xr.DataTree) -> dict[str, partial[Figure | None]]:
     """List the figures. A function answers None if it has nothing to show, and its docstring is
     its caption."""
     pages = _named_pages(results)
+    kinds = {cell.model.kind for cell in scenario_of(results).cells.values()}
+    shown = {name: FIGURES[name] for name in FIGURES if kinds & KINDS_SHOWN.get(name, kinds)}
     return {
         name + suffix: partial(draw, page)
-        for name, draw in FIGURES.items()
+        for name, draw in shown.items()
         for suffix, page in ([("", pages[0][1])] if vars(draw).get("once") else pages)
     }
 

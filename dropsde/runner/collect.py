@@ -26,7 +26,8 @@ _HINTS = 3
 
 
 def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.DataTree:
-    scenario, groups, faults = plan.scenario, {}, {}
+    scenario, groups = plan.scenario, {}
+    faults: dict[str, None] = {}
     for role, jobs in plan.jobs.items():
         keys = {at: job.key for at, job in jobs.items()}
         times = {job.key: plan.footprints[job].schedule.times for job in set(jobs.values())}

@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from dropsde.engines.base import Engine
+from dropsde.engines.batch import State
 from dropsde.errors import Failure, InputError
-from dropsde.results.cells import CellStore, FolderStore
+from dropsde.results.cells import Arrays, CellStore, FolderStore
 from dropsde.runner.checkpoint import Checkpoint
 from dropsde.runner.job import Job
 from dropsde.runner.loop import simulate
 from dropsde.runner.plan import Plan
+from dropsde.runner.recording import Recording
 from dropsde.runner.task import Task
 
 Report = Callable[[float], None]
@@ -48,10 +51,14 @@ def run_task(task: Task, store: CellStore, report: Report = lambda share: None) 
         checkpoint = Checkpoint(
             store.checkpoint_path(task.key), [job.key for job in task.jobs], task.replicas
         )
+
+    def with_checkpoints(engine: Engine, state: State, recording: Recording) -> Arrays:
+        return simulate(engine, state, recording, checkpoint, report)
+
     arrays = None
     try:
         with tf32_allowed(task.jobs[0].cell.tf32):
-            arrays = task.jobs[0].method.run(task, lambda *run: simulate(*run, checkpoint, report))
+            arrays = task.jobs[0].method.run(task, with_checkpoints)
     except (torch.OutOfMemoryError, MemoryError):
         if not task.halves():
             raise

@@ -19,7 +19,9 @@ from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Posi
 Law = Literal["zero", "gaussian", "two_point"]
 
 if TYPE_CHECKING:
-    _WithFrom = Family
+
+    class _WithFrom(Family): ...
+
 else:
     # A class body cannot name a field `from`.
     _WithFrom = create_model("_WithFrom", __base__=Family, **{"from": (NonNegative, 0.0)})

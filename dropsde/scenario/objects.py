@@ -32,8 +32,8 @@ class Held(str):
     def of(cls, value: Any, key: str = "") -> Self:
         try:
             held = cls(_PREFIX + digest_of(value))
-            held.value = value.detach().clone() if _is_tensor(value) else copy.deepcopy(value)
-        except (TypeError, RuntimeError, RecursionError) as error:
+            held.value = copy_of(value)
+        except (TypeError, ValueError, RuntimeError, RecursionError) as error:
             remedy = "Give an array, a function, or a function that builds the object."
             raise ScenarioError(f"cannot be copied ({error}). {remedy}", key) from None
         held._code_digest = digest_of(held.value) if callable(value) else None
@@ -95,8 +95,13 @@ def file_of(code: str) -> Path | None:
     return None if is_object(code) else Path(code.rpartition(":")[0])
 
 
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "detach") and not callable(value)
+def copy_of(value: Any) -> Any:
+    """Copy deeply, also the two things that torch will not: a computed tensor and a lazy buffer."""
+    if not callable(value):
+        return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)
+    buffers = value.buffers() if hasattr(value, "named_buffers") else ()
+    lazy = (each for each in buffers if hasattr(each, "materialize"))
+    return copy.deepcopy(value, {id(each): type(each)(dtype=each.dtype) for each in lazy})
 
 
 def _read_array(name: object) -> object:

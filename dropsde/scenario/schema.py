@@ -52,9 +52,10 @@ def _block(settings: type[Settings]) -> dict[str, Any]:
 def _any_kind(settings: type[Settings]) -> dict[str, Any]:
     if not issubclass(settings, Family):
         return _block(settings)
-    blocks = [_block(variant) | {"required": ["kind"]} for variant in settings.kinds.values()]
+    blocks = list(map(_block, settings.kinds.values()))
     for kind, block in zip(settings.kinds, blocks, strict=True):
         block["properties"]["kind"] = {"const": kind}
+        block["required"] = ["kind"]
     return {"anyOf": [{"enum": list(settings.kinds)}, *blocks]}
 
 

@@ -87,7 +87,7 @@ def test_the_flows_start_where_noiseless_descent_ends_and_reach_the_induced_regu
     ("model", "reason"),
     [
         (SENSING | {"width": 1, "init": {"std": 0.5}}, "no zero-loss point"),
-        (SENSING | {"width": 6000, "init": {"std": 0.1}}, "too many"),
+        ({"kind": "mlp", "width": 2000, "samples": 2, "test_samples": 2}, "too many"),
         (
             SENSING
             | {

@@ -4,8 +4,8 @@ import torch
 from dropsde.engines import graphs
 from dropsde.engines.batch import Batch
 from dropsde.engines.torch_engine import TorchEngine
-from dropsde.runner import execute
 from dropsde.registry import ANALYSES
+from dropsde.runner import execute
 from tests.helpers import (
     BERNOULLI,
     DESCENT,

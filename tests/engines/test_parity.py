@@ -95,7 +95,9 @@ def test_heuns_second_stage_takes_the_next_value_only_of_correlated_noise(noise,
     start, end = torch.tensor(results["weights"].values[0]).view(2, 1, 1, -1)
     eta = torch.tensor(results["eta"].values[0]).view(2, 1, 1, 1, -1)
     first = objective.gradient(start, [eta[0]])
-    assert_close(end, start - 0.025 * (first + objective.gradient(start - 0.05 * first, [eta[second]])))
+    assert_close(
+        end, start - 0.025 * (first + objective.gradient(start - 0.05 * first, [eta[second]]))
+    )
 
 
 def test_auto_takes_the_kernel_and_torchsde_declines_with_its_reason():

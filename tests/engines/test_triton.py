@@ -7,10 +7,19 @@ import sys
 import pytest
 
 from dropsde.engines import choice
-from dropsde.models.student import fused_triton
 from dropsde.engines.batch import Batch
+from dropsde.models.student import fused_triton
 from dropsde.models.student.fused_triton import FusedTriton, kernel_constants
-from tests.helpers import DESCENT, FLOW, NOISES, advanced, assert_close, next_noise, scenario, student
+from tests.helpers import (
+    DESCENT,
+    FLOW,
+    NOISES,
+    advanced,
+    assert_close,
+    next_noise,
+    scenario,
+    student,
+)
 from tests.models.test_student_teacher import awkward
 
 triton = pytest.importorskip("triton")

@@ -51,7 +51,11 @@ def test_the_gradient_matches_finite_differences(settings):
     expected = finite_differences(
         lambda w: objective.loss(w, [eta]) + 0.3 * objective.regularizer(w).sum(), weights
     )
-    assert_close(objective.gradient(weights, [eta], variance=objective.replicas.tensor([[0.3]]))[0, 0], expected, 1e-7)
+    assert_close(
+        objective.gradient(weights, [eta], variance=objective.replicas.tensor([[0.3]]))[0, 0],
+        expected,
+        1e-7,
+    )
 
 
 @pytest.mark.parametrize(
@@ -167,7 +171,9 @@ def test_an_unseen_item_is_predicted_by_the_training_mean(ratings, center):
     measured = objective.evaluate(weights)
     assert_close(objective.held_out(weights)["loss"], np.mean(np.square(errors)))
     assert_close(measured["loss"], objective.loss(weights))
-    assert_close(objective.regularizer(weights), objective.regularizer(weights, torch.arange(30)[None]))
+    assert_close(
+        objective.regularizer(weights), objective.regularizer(weights, torch.arange(30)[None])
+    )
 
 
 def test_the_tensor_code_for_other_devices_gives_the_kernels_scores(ratings):

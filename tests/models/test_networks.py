@@ -65,7 +65,9 @@ def test_the_gradient_in_chunks_matches_a_finite_difference(network):
         for point in (weights + 1e-8 * direction, weights - 1e-8 * direction)
     )
     assert_close(
-        objective.gradient(weights, [eta], rows, variance) @ direction, (ahead - behind) / 2e-8, 1e-5
+        objective.gradient(weights, [eta], rows, variance) @ direction,
+        (ahead - behind) / 2e-8,
+        1e-5,
     )
 
 
@@ -91,7 +93,9 @@ def test_kept_weights_load_back_as_a_module_with_the_recorded_loss_and_norms(net
     end = last(results.to_dataset()).sel(p=0.2, replica=1)
     objective, _ = objective_and_weights(replicas=2, **network)
     inputs, targets = objective.sample.train.take(slice(None), 1)
-    assert_close((module(inputs := objective.as_taken(inputs)) - targets).square().sum(1).mean(), end["loss"])
+    assert_close(
+        (module(inputs := objective.as_taken(inputs)) - targets).square().sum(1).mean(), end["loss"]
+    )
 
     product, flow = module.readout.weight.norm(), inputs[:1]
     for layer in module.features:

@@ -37,7 +37,9 @@ def test_reference_values():
     assert_close(objective.regularizer(weights).sum(), 0.3966666667)
     assert_close(objective.loss(weights, [eta]), 0.3594147680)
     assert_close(
-        objective.gradient(weights, [eta])[0, 0], [0.556212, -0.15224, 0, 0, 0.336713, -0.329475], 1e-6
+        objective.gradient(weights, [eta])[0, 0],
+        [0.556212, -0.15224, 0, 0, 0.336713, -0.329475],
+        1e-6,
     )
 
 
@@ -49,10 +51,14 @@ def test_the_population_loss_and_gradient_match_monte_carlo(settings):
     sampled, _ = objective_and_weights(model=settings | {"samples": 400_000})
     eta = some_eta(exact)
     np.testing.assert_allclose(sampled.loss(weights, [eta]), exact.loss(weights, [eta]), rtol=0.015)
-    np.testing.assert_allclose(sampled.evaluate(weights)["energies"], exact.energies(weights), rtol=0.015)
+    np.testing.assert_allclose(
+        sampled.evaluate(weights)["energies"], exact.energies(weights), rtol=0.015
+    )
     # At a zero row the two take different subgradients.
     moving = exact.model.units(weights).any(-1)
-    gradients = (exact.model.units(each.gradient(weights, [eta]))[moving] for each in (sampled, exact))
+    gradients = (
+        exact.model.units(each.gradient(weights, [eta]))[moving] for each in (sampled, exact)
+    )
     assert_close(*gradients, 0.004)
 
 
@@ -65,7 +71,11 @@ def test_the_gradient_matches_finite_differences(settings):
     expected = finite_differences(
         lambda w: objective.loss(w, [eta]) + 0.3 * objective.regularizer(w).sum(), weights
     )
-    assert_close(objective.gradient(weights, [eta], variance=objective.replicas.tensor([[0.3]]))[0, 0], expected, 1e-6)
+    assert_close(
+        objective.gradient(weights, [eta], variance=objective.replicas.tensor([[0.3]]))[0, 0],
+        expected,
+        1e-6,
+    )
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_the_state_moves_with_the_module():
     layer = NoiseLayer("telegraph", gamma=1, p=0.5)
     layer(torch.ones(4))
     assert layer.double()(torch.ones(4, dtype=torch.half)).dtype == torch.half
-    assert layer.to("meta").noise.is_meta
+    assert layer.to("meta").eta.is_meta
 
 
 @pytest.mark.parametrize("noise", [NOISES[1], NOISES[3]], ids=["fresh", "correlated"])

@@ -18,7 +18,9 @@ def process(noise, dt=1.0, dtype=torch.float64, width=UNITS, **more):
 
 def path_of(noise, steps, **settings):
     generator = process(noise, **settings)
-    return generator.block(generator.draw() if generator.correlated else None, 0, steps)[0, 0, :steps, 0].double()
+    return generator.block(generator.draw() if generator.correlated else None, 0, steps)[
+        0, 0, :steps, 0
+    ].double()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

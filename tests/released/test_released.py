@@ -21,9 +21,11 @@ def test_a_short_run_keeps_its_numbers_and_its_job_keys(name, here):
     # Another processor may round differently, so the last bits are left open.
     rounding = 1e-9 if given.precision == "float64" else 1e-4
     for variable, expected in pinned["sums"].items():
-        # The released spectral norms of large layers were lower bounds, up to 2% short.
-        tolerance = 0.04 if variable.endswith("norm_product") else rounding
-        assert found["sums"][variable] == pytest.approx(expected, rel=tolerance), variable
+        if variable.endswith("norm_product"):
+            # Released as a lower bound, which for AlexNet's seven layers was 6% short.
+            assert expected * (1 - rounding) <= found["sums"][variable] < 1.07 * expected
+        else:
+            assert found["sums"][variable] == pytest.approx(expected, rel=rounding), variable
 
 
 def test_the_same_command_runs_into_a_released_folder_and_computes_nothing(tmp_path, monkeypatch):

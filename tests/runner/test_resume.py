@@ -68,9 +68,7 @@ def test_a_run_killed_at_random_moments_resumes_bit_for_bit(tmp_path, kind):
         dropsde.run(whole.override({"seed": 1}), tmp_path / "out")
     shares, simulate = [], execute.simulate
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            execute, "simulate", lambda *given: simulate(*given[:-1], shares.append)
-        )
+        patch.setattr(execute, "simulate", lambda *given: simulate(*given[:-1], shares.append))
         resumed = dropsde.run(whole, tmp_path / "out", quiet=True, figures=False)
     assert shares[0] > 1 / (whole.dynamics.steps if kind == "cnn" else 800_000)
     xr.testing.assert_identical(resumed, dropsde.run(whole, quiet=True))

@@ -54,7 +54,7 @@ def test_files_as_people_save_them_give_the_clean_scenario(text):
         ("0.05", "!!python/name:os.system x", "line 8: dynamics.dt: the tag .* is not allowed"),
         ("1000", "1,000", "line 9: dynamics.duration: the comma in 1,000 is ambiguous"),
         ("0.5}", "0,5}", "line 5: noise.5: a comma splits a number"),
-        ("0.5}", "0.5, per: example}", "line 5: noise.per: correlated noise"),
+        ("0.5}", "0.5, per: example}", "line 5: noise.per: the population loss has no"),
         ("  dt: 0.05\n", "", "line 6: dynamics.dt: is missing"),
         ("  dt", "\tdt", "line 8: YAML does not allow a tab"),
         ("0.5}", "0.5", "not valid YAML"),

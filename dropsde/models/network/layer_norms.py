@@ -86,7 +86,7 @@ def _convolve(
 
 def _operator_norm(apply: Callable[[Tensor], Tensor], like: Tensor) -> float:
     """Estimate a linear map's spectral norm by Lanczos iteration, to about 1%."""
-    _, transposed = torch.func.vjp(apply, like)
+    transposed = torch.func.vjp(apply, like)[1]
 
     def squared(vector: np.ndarray) -> np.ndarray:
         return transposed(apply(like.new_tensor(vector).view_as(like)))[0].cpu().numpy().ravel()

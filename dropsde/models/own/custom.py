@@ -20,6 +20,7 @@ from dropsde.objectives.places import UNITS, Place
 from dropsde.objectives.sample import Sample, Shape
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
+from dropsde.scenario.objects import copy_of
 
 _KEY = "model.features"
 
@@ -36,7 +37,7 @@ class FeatureMap(Network):
         is_module = isinstance(given, nn.Module)
 
         def make() -> nn.Module:
-            return copy.deepcopy(given) if is_module else given(self.width)
+            return copy_of(given) if is_module else given(self.width)
 
         self._wrapper = Wrapper(make, _KEY, replicas, shape, False, is_module, "features.")
         try:

@@ -18,6 +18,7 @@ from dropsde.objectives.places import Place
 from dropsde.objectives.sample import Sample, Shape
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
+from dropsde.scenario.objects import copy_of
 
 _KEY = "model.module"
 _DROPOUTS = (
@@ -44,7 +45,7 @@ class WholeModule(Model):
         is_module = isinstance(given, nn.Module)
 
         def make() -> nn.Module:
-            return _ready_to_train(copy.deepcopy(given) if is_module else given())
+            return _ready_to_train(copy_of(given) if is_module else given())
 
         self.takes_integers = shape.integer_inputs
         self._wrapper = Wrapper(make, _KEY, replicas, shape, shape.integer_inputs, is_module)

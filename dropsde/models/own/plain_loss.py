@@ -41,7 +41,9 @@ class PlainLoss(FormulaObjective):
     def __init__(self, cell: Cell, model: Weights) -> None:
         super().__init__(cell, model)
         self._given = load_code(model.settings.loss or "", _KEY)
-        if (shape := self.loss(model.initial_weights()[None, :1]).shape) != (1, 1):
+        with blamed_on(_KEY):
+            shape = self.loss(model.initial_weights()[None, :1]).shape
+        if shape != (1, 1):
             raise ScenarioError(f"must give one number, not {tuple(shape[2:])}.", _KEY)
 
     @property
@@ -52,14 +54,12 @@ class PlainLoss(FormulaObjective):
         return None
 
     def value(self, weights: Tensor, eta: Tensor) -> Tensor:
-        with blamed_on(_KEY):
-            return vmap(vmap(self._function))(weights, eta[:, :, 0].expand(*weights.shape[:2], -1))
+        return vmap(vmap(self._function))(weights, eta[:, :, 0].expand(*weights.shape[:2], -1))
 
     def energies(self, weights: Tensor) -> Tensor:
         silence = weights.new_zeros(self.model.width)
         curvature = jacrev(grad(self._function, argnums=1), argnums=1)
-        with blamed_on(_KEY):
-            return vmap(vmap(lambda own: curvature(own, silence).diagonal() / 2))(weights)
+        return vmap(vmap(lambda own: curvature(own, silence).diagonal() / 2))(weights)
 
     def _function(self, weights: Tensor, eta: Tensor) -> Tensor:
         # Copies, so that a loss which writes into its arguments cannot change the run.

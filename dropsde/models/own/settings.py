@@ -56,7 +56,7 @@ class Module(Network):
     default_place = "dropout"
     keeps_integers = True
 
-    width: ClassVar[None] = None  # type: ignore[assignment,misc]
+    width: ClassVar[None] = None  # type: ignore[misc]
     module: Code
 
     @property

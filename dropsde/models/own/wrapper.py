@@ -92,7 +92,7 @@ class Wrapper:
             if name.startswith(self.prefix)
         }
         used = dict(given)
-        with ExitStack() as hooks, blamed_on(self.key):
+        with ExitStack() as hooks:
             for place in visit.noise.keys() & self._paths.keys():
                 layer = module.get_submodule(self._paths[place])
                 hooks.enter_context(layer.register_forward_hook(partial(_disturb, visit, place)))

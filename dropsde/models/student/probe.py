@@ -52,8 +52,8 @@ class Equalization(Probe):
         if len(self.steps) < 4:
             return {}
         whole, last = task.footprint.schedule, self.steps[-1]
-        shorter = {"steps": last, "duration": last * whole.dt, "snapshots": self.steps}
-        batch = task.batch(schedule=replace(whole, **shorter, first_step=0))
+        shorter = replace(whole, steps=last, duration=last * whole.dt, snapshots=self.steps)
+        batch = task.batch(schedule=replace(shorter, first_step=0))
         state = batch.start()
         state.weights[:] = batch.replicas.tensor(self.rows).flatten()
         recording = Recording(batch, {"loss": COMMON["loss"], "norms": _NORMS})
