@@ -146,7 +146,7 @@ def _compute(plan: Plan, store: CellStore, executor: Executor, quiet: bool) -> _
         failures = executor.run(tasks, store, report)
     with progress_bar("Analysing", quiet) as report:
         results = executor.call(collect, plan, store, failures)
-        experiments = executor.call(experiments_for, results, plan)
+        experiments = executor.call(experiments_for, results, plan, store)
         jobs = jobs_of(experiments)
         failures |= executor.run(executor.call(plan.tasks, store, jobs), store, report)
         results, crashes = executor.call(judge, results, plan, experiments, store, failures)

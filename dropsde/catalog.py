@@ -26,7 +26,7 @@ def add_baseline(name: str, job: str, dashes: Any) -> None:
 
 def add_figures(module: str, names: str, kinds: str = "") -> None:
     registry.FIGURES.add(module, **{name: f":{name}" for name in names.split()})
-    registry.KINDS_SHOWN |= dict.fromkeys(names.split() if kinds else (), set(kinds.split()))
+    registry.KINDS_SHOWN |= {name: set(kinds.split()) for name in names.split() if kinds}
 
 
 add_model("student_teacher", "student", ".settings:StudentTeacher", ".model:objective")

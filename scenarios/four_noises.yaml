@@ -12,7 +12,7 @@ model:
   samples: 60
   teacher: {dim: 10, units: 3, scale: 3, label_noise: 0.3}
 
-dynamics: {kind: descent, lr: 0.05, steps: 8000}
+dynamics: {kind: descent, lr: 0.1, steps: 3000}
 
 record: {points: 30}
 

@@ -11,7 +11,7 @@ model: {kind: sparse_regression, width: 100, support: 5, samples: 40, init: 1}
 
 noise: {kind: gaussian, at: labels}
 
-dynamics: {kind: descent, lr: 0.0025, batch_size: 1, steps: 150000, decay: {factor: 0.1, every: 50000}}
+dynamics: {kind: descent, lr: 0.0025, steps: 150000, decay: {factor: 0.1, every: 50000}}
 
 record: {points: 61, spacing: linear}
 

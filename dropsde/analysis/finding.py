@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from dropsde.results.cells import Arrays
+from dropsde.results.cells import Arrays, CellStore
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Scenario
@@ -30,7 +30,7 @@ class Analysis:
     results and those jobs' outcomes, and answers None where the analysis does not apply."""
 
     judge: Callable[[xr.DataTree, Plan, Outcomes], xr.Dataset | None]
-    experiments: Callable[[xr.DataTree, Plan], dict[Any, Job]] = lambda results, plan: {}
+    experiments: Callable[[xr.DataTree, Plan, CellStore], dict[Any, Job]] = lambda *given: {}
 
 
 def finding(estimates: xr.Dataset, title: str, status: str, verdict: str) -> xr.Dataset:

@@ -15,6 +15,7 @@ from dropsde.analysis.finding import (
 from dropsde.analysis.optimum import IMPLEMENTS, Optimum
 from dropsde.analysis.weights import final_positions, final_weights, length
 from dropsde.results import NOISY
+from dropsde.results.cells import CellStore
 from dropsde.results.statistics import final, healthy, interval
 from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.thinning import spread_over
@@ -28,7 +29,7 @@ MAX_CELLS = 32
 _CLOSE = 0.1
 
 
-def experiments(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
+def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
     runs, chosen = results.to_dataset(), {}
     jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.noise.variance > 0}
     for at in spread_over(list(jobs), MAX_CELLS):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
 from dropsde.results import NOISY
-from dropsde.results.cells import Arrays
+from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.thinning import spread_over
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan
@@ -60,7 +61,7 @@ class Autocorrelation(Method):
         return {"path": path, "lags": lags, "autocorrelation": np.array(products)}
 
 
-def experiments(results: xr.DataTree, plan: Plan) -> dict[int, Job]:
+def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[int, Job]:
     found = [
         (noise, job.by(Autocorrelation(key)))
         for job in plan.jobs[NOISY].values()
@@ -90,7 +91,10 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
 
 def _beside_theory(outcome: Outcome, plan: Plan) -> xr.Dataset:
     job, (path, lags, products) = outcome.job, (outcome.arrays[name][0] for name in _MEASURED)
-    noise, dt = job.cell.noises[vars(job.method)["noise_key"]], plan.footprint(job).schedule.dt
+    noise, dt = (
+        job.cell.noises[cast(Autocorrelation, job.method).noise_key],
+        plan.footprint(job).schedule.dt,
+    )
     rho = math.exp(-noise.decay_rate * dt) ** lags
     if noise.law == "gaussian":
         spread = 1 + rho**2

@@ -1,6 +1,7 @@
 """The least value of L + vR that lies near the end of a run."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -44,7 +45,9 @@ class Optimum(Method):
         objective = build_objective(task.jobs[0].cell.but(precision="float64"), task.replicas)
         tensor, model = objective.replicas.tensor, objective.model
         variance = tensor([job.cell.noise.variance for job in task.jobs])[:, None]
-        ends = tensor(np.array([vars(job.method)["ends"] for job in task.jobs])[:, task.replicas])
+        ends = tensor(
+            np.array([cast(Optimum, job.method).ends for job in task.jobs])[:, task.replicas]
+        )
         finite = ends.isfinite().all(-1)
         ends = torch.where(finite[..., None], ends, model.initial_weights())
         if (optimum := objective.closed_form_optimum(ends, variance)) is None:

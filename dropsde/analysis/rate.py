@@ -19,7 +19,7 @@ from dropsde.analysis.finding import (
 )
 from dropsde.registry import PROBES
 from dropsde.results import NOISY
-from dropsde.results.cells import Arrays
+from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.statistics import interval
 from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of
@@ -55,7 +55,7 @@ class Probe(Method):
         """Read the rates off the experiment's stored arrays."""
 
 
-def experiments(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
+def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
     if "limit" in baselines_of(results):
         return retractions(results, plan)
     jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.model.kind in PROBES}

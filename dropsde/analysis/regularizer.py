@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,14 +18,14 @@ from dropsde.analysis.finding import (
     place,
     where_least,
 )
-from dropsde.analysis.weights import final_weights, stored
+from dropsde.analysis.weights import as_path, last_state
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.probes import NUDGE
 from dropsde.results import NOISY
-from dropsde.results.cells import Arrays
+from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.statistics import healthy, interval
 from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.thinning import spread_over
@@ -35,6 +36,7 @@ from dropsde.scenario.grid import Index
 
 MAX_CELLS, MAX_COSTLY_CELLS = 16, 3
 _DRAWS, _COSTLY_DRAWS, _EXAMPLES = 1024, 96, 64
+_PROBED_EXAMPLES = 512
 _COSTLY_SIZE = 5000
 _ALLOWED_ERRORS = 5
 
@@ -47,44 +49,37 @@ class SampledRatio(Method):
     most_replicas = 1
 
     draws: int
-    weights: np.ndarray | None = field(compare=False)
-    buffers: np.ndarray | None = field(compare=False)
+    state: Arrays = field(compare=False)
 
     def run(self, task: Task, simulate: Simulate) -> Arrays:
         rows = []
         for job in task.jobs:
-            objective, own = build_objective(job.cell, [0], job.cell.device), job.method
-            assert isinstance(own, SampledRatio)
-            model, tensor = objective.model, objective.replicas.tensor
-            weights = model.initial_weights() if own.weights is None else tensor(own.weights)
-            buffers = (
-                None if own.buffers is None else model.unpack_buffers(tensor(own.buffers)[None])
-            )
-            ratio = _sampled_ratio(objective, weights[None], buffers, self.draws)
+            objective = build_objective(job.cell, [0], job.cell.device)
+            if state := cast(SampledRatio, job.method).state:
+                weights, buffers = as_path(state, 0, objective)
+            else:
+                weights, buffers = objective.model.initial_weights()[None], {}
+            ratio = _sampled_ratio(objective, weights, buffers, self.draws)
             rows.append([*ratio, objective.averages_exactly])
         return dict(zip(("ratio", "error", "exact"), np.array(rows).T[..., None], strict=True))
 
 
-def experiments(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
+def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
     runs = results.to_dataset()
     jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.noise.variance > 0}
     costly = any(plan.footprints[job].parameters > _COSTLY_SIZE for job in jobs.values())
     chosen = {}
     for at in spread_over(list(jobs), MAX_COSTLY_CELLS if costly else MAX_CELLS):
-        footprint = plan.footprints[jobs[at]]
-        weights = final_weights(runs, at, jobs[at].cell, footprint)
-        buffers = stored(runs, at, "buffers", footprint)
-        usable = weights is not None and np.isfinite(weights[0]).all()
-        if not usable or (footprint.has_buffers and buffers is None):
-            weights = buffers = None
-        ends = (None if each is None else each[:1] for each in (weights, buffers))
-        chosen[at] = jobs[at].by(SampledRatio(_COSTLY_DRAWS if costly else _DRAWS, *ends))
+        state = last_state(runs, plan, store, at)
+        usable = state and np.isfinite(state["_weights"][0]).all()
+        method = SampledRatio(_COSTLY_DRAWS if costly else _DRAWS, state if usable else {})
+        chosen[at] = jobs[at].by(method)
     return chosen
 
 
 def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
-    """`sampled` is (E L(w, eta) - L) / vR at replica 0's last weights, or where those are not
-    stored, at its first. `felt` is the same ratio for the run's own noise, over its last half."""
+    """`sampled` is (E L(w, eta) - L) / vR at replica 0's last weights, or if it diverged, at its
+    first. `felt` is the same ratio for the run's own noise, over its last half."""
     runs, scenario = results.to_dataset(), plan.scenario
     sampled, error, exact = (
         per_cell(scenario, {at: each.arrays[name][0] for at, each in outcomes.items()})
@@ -131,19 +126,21 @@ def _sampled_ratio(
 ) -> tuple[float, float]:
     """Return the mean and its standard error."""
     noise, own, rows = objective.cell.noise, objective.replicas, None
-    if (objective.examples or 0) > _EXAMPLES:
-        rows = torch.arange(_EXAMPLES, device=own.device)[None]
+    # An estimate of R needs more examples than a closed form does.
+    count = _EXAMPLES if objective.scales_units else _PROBED_EXAMPLES
+    if (objective.examples or 0) > count:
+        rows = torch.arange(count, device=own.device)[None]
 
     def loss(eta: list[Tensor], scale: float) -> Tensor:
-        count = len(eta[0]) if eta else 1
-        shared = buffers and {k: each.expand(count, *each.shape[1:]) for k, each in buffers.items()}
+        cells = len(eta[0]) if eta else 1
+        shared = buffers and {k: each.expand(cells, *each.shape[1:]) for k, each in buffers.items()}
         scaled = [scale * each for each in eta]
         copies = shared and {name: each.contiguous() for name, each in shared.items()}
-        return objective.precise_loss(weights.expand(count, -1, -1), scaled, rows, copies)
+        return objective.precise_loss(weights.expand(cells, -1, -1), scaled, rows, copies)
 
     plain, penalty = loss([], 0), noise.variance * objective.regularizer(weights, rows, buffers)
     values = sum(site.place.width for site in objective.own_sites)
-    at_once = max(1, min(2**18 // objective.model.size, 2**22 // (_EXAMPLES * values)))
+    at_once = max(1, min(2**18 // objective.model.size, 2**22 // (count * values)))
     rises = []
     for first in range(0, draws, at_once):
         some = Replicas(own.seed, range(first, min(draws, first + at_once)), own.dtype, own.device)

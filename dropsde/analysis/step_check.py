@@ -1,7 +1,7 @@
 """Does halving the step, on the same noise path, move the result beyond its error?"""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
@@ -19,7 +19,7 @@ from dropsde.engines.choice import engine_of, probing_engine
 from dropsde.measurements import COMMON
 from dropsde.noise.halving import EverySecondValue, HeldTwice
 from dropsde.results import NOISY
-from dropsde.results.cells import Arrays
+from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.statistics import interval
 from dropsde.results.thinning import spread_over
 from dropsde.runner.job import Job, Method, Simulate
@@ -70,7 +70,7 @@ class CutSteps(Method):
         return simulate(probing_engine(batch.cell)(batch), state, recording)
 
 
-def experiments(results: xr.DataTree, plan: Plan) -> dict[tuple[Index, int], Job]:
+def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[tuple[Index, int], Job]:
     """Check flows only. For descent the step is part of the model, and no error."""
     jobs = {at: job for at, job in plan.jobs[NOISY].items() if isinstance(job.cell.dynamics, Flow)}
     chosen = spread_over(list(dict.fromkeys(jobs.values())), MAX_CELLS)
@@ -105,7 +105,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     share = per_cell(
         scenario,
         {
-            at: vars(job.method)["steps"] / plan.footprint(job).schedule.steps
+            at: cast(CutSteps, job.method).steps / plan.footprint(job).schedule.steps
             for at, job in jobs.items()
         },
     )

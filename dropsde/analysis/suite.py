@@ -17,11 +17,11 @@ from dropsde.runner.plan import Plan
 Experiments = dict[str, dict[Hashable, Job] | Failure]
 
 
-def experiments_for(results: xr.DataTree, plan: Plan) -> Experiments:
+def experiments_for(results: xr.DataTree, plan: Plan, store: CellStore) -> Experiments:
     experiments: Experiments = {}
     for name in plan.scenario.analyses:
         try:
-            experiments[name] = ANALYSES[name].experiments(results, plan)
+            experiments[name] = ANALYSES[name].experiments(results, plan, store)
         except Exception as error:  # The runs are worth saving whatever becomes of an analysis.
             experiments[name] = Failure.of(error)
     return experiments

@@ -8,7 +8,7 @@ from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell
 from dropsde.engines.choice import probing_engine
 from dropsde.registry import ENGINES
 from dropsde.results import NOISY
-from dropsde.results.cells import Arrays
+from dropsde.results.cells import Arrays, CellStore
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan
 from dropsde.runner.task import Task
@@ -45,7 +45,7 @@ class BesideTorchsde(Method):
         return {"deviation": deviation.nan_to_num(float("inf"), float("inf")).cpu().numpy()}
 
 
-def experiments(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
+def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
     return {
         at: job.by(BesideTorchsde())
         for at, job in plan.jobs[NOISY].items()

@@ -1,6 +1,7 @@
 """The general engine: any objective, any optimizer, any device."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +12,7 @@ from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
 from dropsde.engines.graphs import Replay
 from dropsde.objectives.model import Tensors
-from dropsde.objectives.sites import Eta
+from dropsde.objectives.sites import Site
 from dropsde.scenario import support
 
 GRAPH_STEPS = 16
@@ -88,10 +89,14 @@ class TorchEngine(Engine):
         (weights, *rest), (step_sizes, all_rows, variance, *eta) = changed, given
         buffers = dict(zip(buffer_names, rest, strict=False))
         state = dict(zip(state_names, rest[len(buffers) :], strict=True))
-        for step, size in enumerate(sizes):
-            rows = None if all_rows is None else all_rows[:, step, :size]
-            gradient = StepGradient(self.batch, eta, step, rows, variance, buffers)
-            self.batch.optimizer.step(weights, state, gradient, step_sizes[:, :, step])
+        # Cut once, because indexing step by step costs as much as a small model's arithmetic.
+        by_step = [None if path is None else path.unbind(2) for path in eta]
+        batches = [None] * len(sizes) if all_rows is None else all_rows.unbind(1)
+        for step, (rows, step_size) in enumerate(zip(batches, step_sizes.unbind(2), strict=True)):
+            if rows is not None and sizes[step] < rows.shape[1]:
+                rows = rows[:, : sizes[step]]
+            gradient = StepGradient(self.batch, by_step, step, rows, variance, buffers)
+            self.batch.optimizer.step(weights, state, gradient, step_size)
 
 
 @dataclass
@@ -99,7 +104,7 @@ class StepGradient:
     """The gradient at one step of a block of noise, as an optimizer gets it."""
 
     batch: Batch
-    paths: Eta
+    noise: Sequence[Sequence[Tensor] | None]  # by site and by step
     step: int
     rows: Tensor | None
     variance: Tensor | None
@@ -119,17 +124,27 @@ class StepGradient:
             self.batch.objective.descend(weights, step_size, *self._conditions(False, 0))
 
     def _conditions(self, at_end: bool, draw: int) -> tuple:
-        batch, rows, eta = self.batch, self.rows, []
-        for path, site, each in zip(
-            self.paths, batch.objective.sites, batch.processes, strict=True
+        batch, eta = self.batch, []
+        for steps, site, each in zip(
+            self.noise, batch.objective.sites, batch.processes, strict=True
         ):
-            if path is not None:
-                masks = each.masks // batch.draws
-                path = path[:, :, self.step + (at_end and each.correlated), draw * masks :]
-                if rows is not None and site.follows_examples:
-                    path = path[:, torch.arange(len(rows), device=rows.device)[:, None], rows]
-                path = path[:, :, : masks if rows is None else min(masks, rows.shape[1])]
-            eta.append(path)
+            masks = None if steps is None else steps[self.step + (at_end and each.correlated)]
+            if masks is not None and each.masks > 1:
+                masks = self._of_examples(masks, site, draw)
+            eta.append(masks)
         # Running statistics see each batch once, however often its gradient is asked for.
         buffers, self.buffers = self.buffers, None
-        return eta, rows, self.variance, buffers
+        return eta, self.rows, self.variance, buffers
+
+    def _of_examples(self, masks: Tensor, site: Site, draw: int) -> Tensor:
+        """Pick one draw's masks, and of those the ones for this step's examples."""
+        rows = self.rows
+        if self.batch.draws > 1:
+            masks = masks.chunk(self.batch.draws, dim=2)[draw]
+        if rows is not None and site.follows_examples:
+            return masks[:, torch.arange(len(rows), device=rows.device)[:, None], rows]
+        return (
+            masks
+            if rows is None or rows.shape[1] >= masks.shape[2]
+            else masks[:, :, : rows.shape[1]]
+        )

@@ -4,6 +4,7 @@ The model is that of HaoChen, Wei, Lee and Ma, "Shape matters: understanding the
 the noise covariance" (2021).
 """
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -14,12 +15,13 @@ from torch import Tensor
 from dropsde.errors import ScenarioError
 from dropsde.measurements import COMMON, Measurements
 from dropsde.noise.stream import Purpose, Replicas
+from dropsde.objectives.base import Objective
 from dropsde.objectives.examples import SampledObjective
 from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import Model, Tensors
-from dropsde.objectives.places import UNITS
+from dropsde.objectives.places import LABELS, UNITS
 from dropsde.objectives.sample import Examples, Sample, Shape
-from dropsde.objectives.sites import Pass
+from dropsde.objectives.sites import Eta, Pass
 from dropsde.objectives.snapshot import Snapshot
 from dropsde.scenario import Cell
 from dropsde.scenario.model import ModelSettings
@@ -89,6 +91,30 @@ class OnPopulation(FormulaObjective):
         return weights**4
 
 
+class OnSamples(SampledObjective):
+    descend = Objective.descend
+
+    def gradient(
+        self,
+        weights: Tensor,
+        eta: Eta = (),
+        rows: Tensor | None = None,
+        variance: Tensor | None = None,
+        buffers: Tensors | None = None,
+    ) -> Tensor:
+        """Write it out for label noise, because autograd's overhead is most of so small a step."""
+        if rows is not None or not self._adds_to_labels:
+            return super().gradient(weights, eta, rows, variance, buffers)
+        inputs, labels = self.sample.train.inputs, self.sample.train.targets
+        noisy = sum((each for each in eta if each is not None), labels)
+        residuals = inputs @ weights.square()[..., None] - noisy
+        return (residuals.mT @ inputs)[:, :, 0].mul_(weights).mul_(4 / inputs.shape[1])
+
+    @cached_property
+    def _adds_to_labels(self) -> bool:
+        return all(site.place.name == LABELS and site.adds for site in self.sites)
+
+
 def objective(cell: Cell, replicas: Replicas, data: None) -> SampledObjective:
     model = Squares(cell.model, replicas)
     shape = Shape((model.width,), 1, model.settings.samples)
@@ -97,7 +123,7 @@ def objective(cell: Cell, replicas: Replicas, data: None) -> SampledObjective:
         inputs = replicas.draw(Purpose.INPUTS, lambda own: own.normal(shape.train, model.width))
         return [Examples(inputs, (inputs * model.truth).sum(-1, keepdim=True))]
 
-    return SampledObjective(OnPopulation(cell, model), Sample(shape, examples))
+    return OnSamples(OnPopulation(cell, model), Sample(shape, examples))
 
 
 def recovered_weights(page: "Page") -> "Figure":

@@ -13,7 +13,7 @@ from dropsde.objectives.base import Objective
 from dropsde.objectives.model import Model, Tensors
 from dropsde.objectives.places import INPUTS, LABELS, UNITS, Place, of_weights
 from dropsde.objectives.sample import Examples, Sample
-from dropsde.objectives.sites import Eta, Pass
+from dropsde.objectives.sites import Eta, Pass, of_paths
 from dropsde.scenario import Cell
 
 
@@ -84,8 +84,8 @@ class ExampleObjective(Objective):
     ) -> Tensor:
         gradient = torch.empty_like(weights)
         begun = set()
-        for piece, layers in self._gradients(weights, eta, rows, variance, buffers):
-            totals = self.model.unpack(gradient[piece.paths]).values()
+        for piece, _, layers in self._gradients(weights, eta, rows, variance, buffers):
+            totals = self.model.unpack(of_paths(gradient, piece.paths)).values()
             for total, layer in zip(totals, layers, strict=True):
                 if piece.paths in begun:
                     total.add_(layer, alpha=piece.share)
@@ -94,6 +94,7 @@ class ExampleObjective(Objective):
             begun.add(piece.paths)
         return gradient
 
+    @torch.no_grad()
     def descend(self, weights: Tensor, step_size: Tensor, *conditions: Any) -> None:
         rows = conditions[1]
         count = self.sample.shape.train if rows is None else rows.shape[1]
@@ -101,9 +102,8 @@ class ExampleObjective(Objective):
             super().descend(weights, step_size, *conditions)
             return
         # Each layer moves while its gradient is still in cache, and no flat gradient is made.
-        for piece, layers in self._gradients(weights, *conditions):
-            own_step = step_size[piece.paths[:1]]
-            tensors = self.model.unpack(weights[piece.paths]).values()
+        for piece, tensors, layers in self._gradients(weights, *conditions):
+            own_step = of_paths(step_size, piece.paths[:1])
             for tensor, layer in zip(tensors, layers, strict=True):
                 shape = () if piece.paths else (-1, *[1] * (tensor.dim() - 1))
                 tensor.addcmul_(own_step.view(shape), layer, value=-1)
@@ -175,16 +175,16 @@ class ExampleObjective(Objective):
         rows: Tensor | None,
         variance: Tensor | None,
         buffers: Tensors | None,
-    ) -> Iterator[tuple[_Piece, tuple[Tensor, ...]]]:
-        """Yield each piece's gradient, layer by layer."""
+    ) -> Iterator[tuple[_Piece, list[Tensor], tuple[Tensor, ...]]]:
+        """Yield each piece, views of its paths' weights by layer, and their gradients."""
         buffers, weights = buffers or self.initial_buffers(len(weights)), weights.detach()
         for piece in self._pieces(weights, eta, rows, training=True):
             tensors = self._tensors(weights, buffers, piece)
             leaves = [tensors[name].requires_grad_() for name in self.model.layout]
-            own_variance = None if variance is None else variance[piece.paths[:1]]
+            own_variance = None if variance is None else of_paths(variance, piece.paths[:1])
             with torch.enable_grad():
                 total = self._training_loss(tensors, piece, own_variance).sum()
-            yield piece, torch.autograd.grad(total, leaves, materialize_grads=True)
+            yield piece, leaves, torch.autograd.grad(total, leaves, materialize_grads=True)
 
     def _training_loss(
         self, tensors: Tensors, piece: _Piece, variance: Tensor | None = None
@@ -197,8 +197,8 @@ class ExampleObjective(Objective):
         return loss + variance * self._of_units(tensors, visit.units, outputs)["unit_regularizer"]
 
     def _tensors(self, weights: Tensor, buffers: Tensors, piece: _Piece) -> Tensors:
-        tensors = self.model.unpack(weights[piece.paths])
-        tensors |= {name: each[piece.paths] for name, each in buffers.items()}
+        tensors = self.model.unpack(of_paths(weights, piece.paths))
+        tensors |= {name: of_paths(each, piece.paths) for name, each in buffers.items()}
         return tensors | self.model.frozen(piece.paths[1]) if piece.paths else tensors
 
     def _forward(self, tensors: Tensors, piece: _Piece, visit: Pass) -> tuple[Tensor, Tensor]:
@@ -282,9 +282,14 @@ class ExampleObjective(Objective):
         for replica in [None] if self.model.stacks_paths else range(replicas):
             for start in range(0, count, chunk):
                 span = slice(start, start + chunk)
-                inputs, targets = examples.take(span if rows is None else rows[:, span], replica)
+                some = span if rows is None else rows if chunk >= count else rows[:, span]
+                inputs, targets = examples.take(some, replica)
                 inputs, share = self.as_taken(inputs), min(chunk, count - start) / count
-                masks = [e if e is None or e.shape[2] == 1 else e[:, :, span] for e in eta]
+                masks = (
+                    [e if e is None or e.shape[2] == 1 else e[:, :, span] for e in eta]
+                    if chunk < count
+                    else eta
+                )
                 for paths in [()] if replica is None else [(k, replica) for k in range(cells)]:
                     yield _Piece(paths, inputs, targets, masks, share)
 
@@ -292,7 +297,11 @@ class ExampleObjective(Objective):
         """Convert inputs from the form in which they are stored to the one the model takes."""
         if inputs.dtype == torch.uint8:
             return inputs.to(self.replicas.dtype).div_(255)
-        return inputs if self.model.takes_integers else inputs.to(self.replicas.dtype)
+        return (
+            inputs
+            if self.model.takes_integers or inputs.is_floating_point()
+            else inputs.to(self.replicas.dtype)
+        )
 
 
 def _over_examples(values: Tensor, piece: _Piece) -> Tensor:

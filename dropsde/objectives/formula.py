@@ -90,9 +90,9 @@ class FormulaObjective(Objective):
 
     def _on_units(self, weights: Tensor, visit: Pass) -> Tensor:
         """Return the one eta that scales the units as all their noises do together."""
-        total, *others = [eta for _, eta in visit.noise.get(UNITS, ())] or [
-            weights.new_zeros((*weights.shape[:2], 1, self.model.width))
-        ]
+        if UNITS not in visit.noise:
+            return weights.new_zeros((*weights.shape[:2], 1, self.model.width))
+        total, *others = (eta for _, eta in visit.noise[UNITS])
         for eta in others:
             total = total + eta + total * eta
         return total

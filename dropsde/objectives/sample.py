@@ -40,12 +40,22 @@ class Examples:
 
         `rows` is (replica, example), or one slice for all replicas.
         """
+        if replica is None and isinstance(rows, slice) and self._covers_all(rows):
+            return self.inputs, self.targets
         index: Any = slice(None), rows
         if replica is not None:
             index = replica % len(self.inputs), rows if isinstance(rows, slice) else rows[replica]
         elif isinstance(rows, Tensor):
-            index = torch.arange(len(self.inputs), device=rows.device)[:, None], rows
+            index = self._replicas, rows
         return self.inputs[index], self.targets[index]
+
+    def _covers_all(self, span: slice) -> bool:
+        count = self.targets.shape[1]
+        return span.indices(count) == (0, count, 1)
+
+    @cached_property
+    def _replicas(self) -> Tensor:
+        return torch.arange(len(self.inputs), device=self.inputs.device)[:, None]
 
 
 @dataclass

@@ -43,7 +43,8 @@ class Site:
     def apply(self, values: Tensor, eta: Tensor) -> Tensor:
         if self.place.role == "weights":
             eta = eta[..., 0, :]
-        eta = eta.reshape(eta.shape[:-1] + self.place.shape)
+        if len(self.place.shape) != 1:
+            eta = eta.reshape(eta.shape[:-1] + self.place.shape)
         return values + eta if self.adds else values * (1 + eta)
 
 
@@ -59,7 +60,7 @@ class Pass:
         self.noise: dict[str, list[tuple[Site, Tensor]]] = {}
         for site, values in zip(sites, eta, strict=False):
             if values is not None:
-                self.noise.setdefault(site.place.name, []).append((site, values[paths]))
+                self.noise.setdefault(site.place.name, []).append((site, of_paths(values, paths)))
 
     def __call__(self, place: str, values: Tensor) -> Tensor:
         if place == UNITS:
@@ -67,6 +68,11 @@ class Pass:
         for site, eta in self.noise.get(place, ()):
             values = site.apply(values, eta)
         return values
+
+
+def of_paths(tensor: Tensor, paths: tuple[int, ...]) -> Tensor:
+    """Index a tensor by a cell and a replica. No index means all paths, and costs no time."""
+    return tensor[paths] if paths else tensor
 
 
 def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:

@@ -13,11 +13,17 @@ from dropsde.files import replacing
 
 Arrays = dict[str, np.ndarray]
 Wanted = Callable[[str], bool]
+# Analyses examine the last weights of at most so many replicas, where the results lack them.
+EXAMINED_REPLICAS = 4
 
 
 def is_recording(name: str) -> bool:
     """Tell a recording from a path's last state, whose names begin with an underscore."""
     return not name.startswith("_")
+
+
+def is_model_state(name: str) -> bool:
+    return name.startswith(("_weights", "_buffer"))
 
 
 class CellStore(ABC):
@@ -41,14 +47,13 @@ class CellStore(ABC):
 
     def gathered(self, key: str, replicas: Iterable[int], wanted: Wanted = is_recording) -> Arrays:
         """Return the arrays that all these replicas have, with the replicas on the first axis."""
-        rows = {
-            replica: (piece, row)
-            for piece in self.pieces(key, lambda name: name == "replica" or wanted(name))
-            for row, replica in enumerate(piece["replica"].tolist())
-        }
-        chosen = [rows.get(replica, ({}, 0)) for replica in replicas]
-        names = set.intersection(*(set(piece) for piece, _ in chosen))
-        return {name: np.stack([piece[name][row] for piece, row in chosen]) for name in names}
+        rows: dict[int, Arrays] = defaultdict(dict)
+        for piece in self.pieces(key, lambda name: name == "replica" or wanted(name)):
+            for row, replica in enumerate(piece["replica"].tolist()):
+                rows[replica] |= {name: array[row] for name, array in piece.items()}
+        chosen = [rows[replica] for replica in replicas]
+        names = set.intersection(*map(set, chosen))
+        return {name: np.stack([row[name] for row in chosen]) for name in names}
 
 
 class MemoryStore(CellStore):
@@ -56,12 +61,17 @@ class MemoryStore(CellStore):
         self._pieces: dict[str, list[Arrays]] = defaultdict(list)
 
     def save(self, key: str, replicas: Sequence[int], arrays: Arrays) -> None:
-        # A later run can start only from a folder, so the last state is of no use here.
-        kept = {name: each for name, each in arrays.items() if is_recording(name)}
-        self._pieces[key].append(kept | {"replica": np.array(replicas)})
+        # No run can start from memory, so only what the analyses read of the last state is kept.
+        few = np.array(replicas) < EXAMINED_REPLICAS
+        ends = {name: each[few] for name, each in arrays.items() if is_model_state(name)}
+        recorded = {name: each for name, each in arrays.items() if is_recording(name)}
+        self._pieces[key].append(recorded | {"replica": np.array(replicas)})
+        if ends and few.any():
+            self._pieces[key].append(ends | {"replica": np.array(replicas)[few]})
 
     def pieces(self, key: str, wanted: Wanted = is_recording) -> Iterator[Arrays]:
-        return iter(self._pieces[key])
+        for piece in self._pieces[key]:
+            yield {name: each for name, each in piece.items() if wanted(name)}
 
     def copy_into(self, other: CellStore) -> None:
         for key, pieces in self._pieces.items():

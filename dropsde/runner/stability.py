@@ -20,7 +20,10 @@ def stable_step(job: Job, footprint: Footprint, replica: int = 0) -> float:
     if np.isnan(edge := batch.optimizer.stability_edge):
         return edge
     block, tensor = batch.take(state, 1), batch.replicas.tensor
-    eta = [path[..., : each.width] for path, each in zip(block.eta, batch.processes, strict=True)]
+    eta = [
+        path[..., : each.width].unbind(2)
+        for path, each in zip(block.eta, batch.processes, strict=True)
+    ]
     rows = None if block.rows is None else tensor(block.rows[:, 0, : block.sizes[0]]).long()
     variance = tensor(block.variances)[:, None] if block.variances.any() else None
     gradient = StepGradient(batch, eta, 0, rows, variance, None)

@@ -1,5 +1,7 @@
 """Small layers beside torch's own, and running any layer on weights that it does not hold."""
 
+import math
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,6 +24,20 @@ class ChannelsLast(nn.Module):
 class Centre(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels - 0.5
+
+
+def output_shape(layer: nn.Module, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape that a built-in network's layer gives one example.
+
+    A forward pass on the meta device would tell too, but only after seconds of imports.
+    """
+    if isinstance(layer, nn.Linear):
+        return (layer.out_features,)
+    if isinstance(layer, nn.Conv2d):  # All are padded to keep the size, but for their stride.
+        return layer.out_channels, *(-(-side // layer.stride[0]) for side in shape[1:])
+    if isinstance(layer, nn.MaxPool2d):
+        return shape[0], *(side // 2 for side in shape[1:])
+    return (math.prod(shape),) if isinstance(layer, nn.Flatten | ChannelsLast) else shape
 
 
 def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
 from dropsde.models.network.layer_norms import norm_product, path_norm
-from dropsde.models.network.layers import ACTIVATIONS, NORMS, affine, apply_layer
+from dropsde.models.network.layers import ACTIVATIONS, NORMS, affine, apply_layer, output_shape
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Model, Tensors
@@ -62,12 +62,12 @@ class Network(Model):
 
     @cached_property
     def places(self) -> list[Place]:
-        places, values = [], torch.empty(2, *self.shape.inputs, device="meta")
+        places, shape = [], tuple(self.shape.inputs)
         for position, (name, layer) in enumerate(self.layers.items(), 1):
-            values = layer(values)
+            shape = output_shape(layer, shape)
             # The top activation goes by the name of the units.
             hidden = type(layer) in ACTIVATIONS.values() and position < len(self.layers)
-            places.append(Place(name, tuple(values.shape[1:]), "hidden" if hidden else "layer"))
+            places.append(Place(name, shape, "hidden" if hidden else "layer"))
         units = Place(UNITS, (self.width,), "hidden" if len(self.layers) > 1 else "layer")
         return [*places, units, Place("readout", (self.shape.outputs,))]
 
