@@ -49,6 +49,12 @@ registry.KERNELS["cpu"].add(
 )
 registry.KERNELS["cuda"].add("models", student_teacher=".student.fused_triton:FusedTriton")
 registry.PROBES.add("models", student_teacher=".student.probe:equalization_job")
+registry.PREDICTIONS.add(
+    "models",
+    student_teacher=".student.prediction:StudentClosure",
+    matrix_sensing=".factorization.prediction:EffectiveFlow",
+    matrix_completion=".factorization.prediction:EffectiveFlow",
+)
 
 _TABLE, _IMAGES = "objectives.datasets:from_rows", "objectives.datasets:from_images"
 add_data("ratings", ":Ratings", ".ratings:load_ratings", "models.factorization.ratings:sample")
@@ -84,11 +90,13 @@ registry.ENGINES.add(
 
 add_baseline("noiseless", ".simulated:noiseless", (0, (1, 1.4)))
 add_baseline("averaged", ".simulated:averaged", (0, (4, 2)))
+add_baseline("predicted", ".predicted:predicted", "solid")
 add_baseline("katzenberger", ".slow_flow:katzenberger", (0, (5, 1.5, 1, 1.5)))
 add_baseline("limit", ".slow_flow:limit", "solid")
 
 registry.ANALYSES.add(
     "analysis",
+    crossover=".crossover:ANALYSIS",
     regularizer=".regularizer:ANALYSIS",
     long_run=".long_run:ANALYSIS",
     rate=".rate:ANALYSIS",
@@ -103,6 +111,7 @@ registry.ANALYSES.add(
 
 add_figures("models.student.trajectories", "trajectories", "student_teacher")
 add_figures("models.sparse", "recovered_weights", "sparse_regression")
+add_figures("report.prediction", "prediction crossover")
 add_figures("report.theory", "slow_flow regularization_rate")
 add_figures("report.curves", "time_course own_measurements")
 add_figures("report.finals", "final_values final_map")

@@ -68,9 +68,10 @@ COMMON = Measurements(
     noisy_loss=Measurement(r"noisy loss $L(w, \eta)$", _fitted("noisy_loss"), log_scale=True),
     test_loss=Measurement("test loss", _held_out("loss"), log_scale=True),
     regularizer=Measurement("regularizer $R$", lambda at: at.regularizer),
-    # The runner fills in these two.
+    # The runner fills in these two, and a prediction the third.
     penalty=Measurement("penalty $vR$"),
     diverged=Measurement("diverged", evolves=False),
+    flagged=Measurement("outside the prediction's range", evolves=False),
 )
 
 

@@ -32,8 +32,8 @@ class Registry(Mapping[str, Any]):
 
 # The class of each block of a scenario, by the block's `kind`.
 MODELS, DATA, CRITERIA, NOISES, DYNAMICS = (Registry() for _ in range(5))
-# By a model's kind: the function that builds its objective, and its probe of the rate.
-OBJECTIVES, PROBES = Registry(), Registry()
+# By a model's kind: what builds its objective, probes its rate, and predicts its whole run.
+OBJECTIVES, PROBES, PREDICTIONS = Registry(), Registry(), Registry()
 # By a data set's kind: the function that reads it, and the one that makes examples of it.
 READERS, SAMPLES = Registry(), Registry()
 # By the word in a scenario that asks for them. Flows have methods, and descent has optimizers.

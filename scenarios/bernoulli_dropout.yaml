@@ -17,3 +17,6 @@ noise: {kind: bernoulli, p: 0.5}
 
 # Time counts steps. The step size is part of the model: a larger one leaves wider blobs.
 dynamics: {kind: descent, lr: 0.05, steps: 20000}
+
+# `predicted` allows for the jitter of the steps, which `averaged` leaves out.
+baselines: [noiseless, averaged, predicted]

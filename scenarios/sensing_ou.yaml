@@ -1,7 +1,7 @@
 # OU dropout on a factorization: the gamma x sigma sweep.
 #
-# Fast noise acts as the penalty sigma^2 R and shrinks the spectrum. Slow noise does not: the
-# factors follow it, so the noisy loss stays near zero while the loss without noise is large.
+# Fast noise acts as the penalty sigma^2 R and shrinks the spectrum. Slow noise takes far longer:
+# the factors follow it, so the noisy loss stays near zero while the loss without noise is large.
 
 replicas: 16
 
@@ -16,6 +16,8 @@ noise: {kind: ou}
 dynamics: {kind: flow, dt: 0.02, duration: 200}
 
 record: {points: 100}
+
+baselines: [noiseless, averaged, predicted]
 
 sweep:
   noise.gamma: [0.02, 0.2, 2, 20]

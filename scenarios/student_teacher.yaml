@@ -1,8 +1,8 @@
 # OU dropout on a ReLU student: how its memory and its strength shape the weights.
 #
 # Without noise the units line up with the teacher's three rays, at whatever norms they happen to
-# have. Dropout equalizes the norms, so rays become blobs. It does so only as far as the noise is
-# faster than the weights: at small gamma they follow the noise, and nothing is regularized.
+# have. Dropout equalizes the norms, so rays become blobs. It does so quickly where the noise is
+# faster than the weights. At small gamma they follow the noise, which delays the equalizing.
 
 seed: 0
 replicas: 8                         # independent starts and noise paths; the error bars come from these
@@ -23,6 +23,9 @@ noise: {kind: ou, gamma: 1.0, sigma: 0.5}
 dynamics: {kind: flow, rate: 1.0, dt: 0.05, duration: 1000}
 
 record: {points: 200, spacing: log}
+
+# Beside each run: the same start without noise, on the noise's average, and as theory predicts it.
+baselines: [noiseless, averaged, predicted]
 
 # All cells share their starts and their random numbers, so differences between them are paired.
 sweep:

@@ -10,8 +10,8 @@ import xarray as xr
 from dropsde.results.cells import Arrays, CellStore
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
-from dropsde.scenario import Scenario
-from dropsde.scenario.grid import Index
+from dropsde.scenario import Cell, Scenario
+from dropsde.scenario.grid import Axis, Index
 
 
 class Outcome(NamedTuple):
@@ -31,6 +31,8 @@ class Analysis:
 
     judge: Callable[[xr.DataTree, Plan, Outcomes], xr.Dataset | None]
     experiments: Callable[[xr.DataTree, Plan, CellStore], dict[Any, Job]] = lambda *given: {}
+    # Why its prediction for a cell will be declined, as far as that is known beforehand.
+    objection: Callable[[Cell], str | None] = lambda cell: None
 
 
 def finding(estimates: xr.Dataset, title: str, status: str, verdict: str) -> xr.Dataset:
@@ -66,12 +68,16 @@ def place(scenario: Scenario, at: Index) -> str:
 
 
 def per_cell(
-    scenario: Scenario, values: Mapping[Index, Any], dims: tuple[str, ...] = ()
+    scenario: Scenario,
+    values: Mapping[Index, Any],
+    dims: tuple[str, ...] = (),
+    without: Axis | None = None,
 ) -> xr.DataArray:
     """Lay `values` out along the scenario's axes, with NaN for the cells that have none."""
+    axes = [axis for axis in scenario.axes if axis != without]
     own = np.shape(next(iter(values.values()))) if values else ()
-    grid = np.full((*(len(axis.labels) for axis in scenario.axes), *own), np.nan)
+    grid = np.full((*(len(axis.labels) for axis in axes), *own), np.nan)
     for at, value in values.items():
         grid[at] = value
-    labels = {axis.name: list(axis.labels) for axis in scenario.axes}
+    labels = {axis.name: list(axis.labels) for axis in axes}
     return xr.DataArray(grid, labels, (*labels, *dims))

@@ -38,6 +38,7 @@ class Rates:
     """What a probe found. Rates are relative to that of the averaged flow."""
 
     quantity: str
+    experiment: str  # a sentence that says what was measured
     measured: np.ndarray  # (replica)
     predicted: float
     e_foldings: float
@@ -72,7 +73,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         return None
     has_limit = "limit" in baselines_of(results)
     estimates = displacement(results, plan, outcomes) if has_limit else _probed(plan, outcomes)
-    scenario = plan.scenario
+    scenario, apart = plan.scenario, estimates.attrs.pop("experiment", "")
     variance = per_cell(
         scenario,
         {
@@ -87,7 +88,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     if not judged.any():
         verdict = (
             f"Not judged: the prediction needs a variance of at most {SMALL_VARIANCE} and a run "
-            "long enough to show a rate. Lower the noise, or lengthen the run."
+            f"long enough to show a rate. Lower the noise, or lengthen the run.{apart}"
         )
         return finding(estimates, "Regularization rate", "note", verdict)
 
@@ -101,7 +102,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         f"{int((judged & ~misses).sum())} of the {int(judged.sum())} cells with small noise and a "
         "long enough run. "
         f"The furthest is {float(measured[worst]):.3g} against "
-        f"{float(predicted[worst]):.3g}{place(scenario, worst)}."
+        f"{float(predicted[worst]):.3g}{place(scenario, worst)}.{apart}"
     )
     return finding(estimates, "Regularization rate", "differs" if misses.any() else "pass", verdict)
 
@@ -111,6 +112,7 @@ def _probed(plan: Plan, outcomes: Outcomes) -> xr.Dataset:
     probes = {at: cast(Probe, job.method).rates(arrays) for at, (job, arrays) in outcomes.items()}
     measured = per_cell(scenario, {at: each.measured for at, each in probes.items()}, ("replica",))
     curvatures = {at: marks(each.curvatures) for at, each in probes.items()}
+    first = next(iter(probes.values()))
     return (
         named(measured=interval(measured))
         .assign(
@@ -118,7 +120,7 @@ def _probed(plan: Plan, outcomes: Outcomes) -> xr.Dataset:
             e_foldings=per_cell(scenario, {at: each.e_foldings for at, each in probes.items()}),
             curvatures=per_cell(scenario, curvatures, ("eigenvalue",)),
         )
-        .assign_attrs(quantity=next(iter(probes.values())).quantity)
+        .assign_attrs(quantity=first.quantity, experiment=f" {first.experiment}")
     )
 
 

@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from dropsde.analysis.crossover import felt
 from dropsde.analysis.finding import (
     Analysis,
     Outcomes,
@@ -26,8 +27,8 @@ from dropsde.objectives.model import Tensors
 from dropsde.objectives.probes import NUDGE
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
-from dropsde.results.statistics import healthy, interval
-from dropsde.results.tails import tail_interval, time_average
+from dropsde.results.statistics import healthy
+from dropsde.results.tails import tail_interval
 from dropsde.results.thinning import spread_over
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan
@@ -88,15 +89,12 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     if sampled.isnull().all():
         return None
 
-    loss, noisy, penalty = (healthy(runs, name) for name in ("loss", "noisy_loss", "penalty"))
-    scale = time_average(penalty).mean("replica")
-    alone = per_cell(scenario, {at: job.cell.has_one_noise for at, job in plan.jobs[NOISY].items()})
     estimates = named(
         sampled=xr.Dataset(
             {"mean": sampled, "low": sampled - 1.96 * error, "high": sampled + 1.96 * error}
         ),
-        felt=interval(time_average(noisy - loss) / scale.where((scale > 0) & (alone == 1))),
-        noisy_loss=tail_interval(noisy),
+        felt=felt(runs, plan),
+        noisy_loss=tail_interval(healthy(runs, "noisy_loss")),
     )
     # Where E L = L + vR holds only to second order, a ratio other than 1 is no fault.
     judged = bool(((exact == 1) & sampled.notnull()).any())
@@ -111,11 +109,6 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         else f"At fixed weights the noise raises the loss by {ratio} times vR"
         f"{place(scenario, worst)}. For this noise and loss, vR is only the second-order term."
     )
-    if (estimates["felt_high"] < 0).any():
-        lowest = where_least(estimates["felt"].where(estimates["felt_high"] < 0))
-        verdict += (
-            f" The weights follow the noise{place(scenario, lowest)}, where it lowers the loss."
-        )
     status = ("pass" if agrees else "differs") if judged else "note"
     return finding(estimates, "Explicit regularizer", status, verdict)
 

@@ -132,10 +132,8 @@ class Batch:
             if not self._acts(site.key, first):
                 eta[-1].zero_()
         state.step += count
-        steps = np.arange(first, state.step)
-        decay = schedule.decay_factor ** (steps // schedule.decay_every)
-        warmup = np.minimum(1, (steps + 1) / schedule.warmup_steps)
-        step_sizes = np.outer(self.speeds * schedule.dt, decay * warmup)
+        factors = schedule.step_factors(np.arange(first, state.step))
+        step_sizes = np.outer(self.speeds * schedule.dt, factors)
         rows, sizes = None, np.full(count, self.objective.examples or 0)
         if minibatches := self._minibatches:
             rows, sizes = minibatches.rows(first, count), minibatches.sizes(first, count)

@@ -106,6 +106,13 @@ class Objective(ABC):
         """Return the least L + vR, and the relative distance of each path's function from it."""
         return None
 
+    def fitted_by(self, weights: Tensor, most_examples: int) -> "Objective":
+        """Return the objective whose targets are the outputs of one path's weights.
+
+        Its Hessian there is this one's Gauss-Newton matrix. A loss without outputs stays as it is.
+        """
+        return self
+
     def least_loss(self, replica: int = 0) -> float | None:
         """Return the loss at which all of a replica's examples are fitted, if that is known."""
         return 0.0

@@ -1,7 +1,9 @@
 """The general objective: a model, a criterion and noise, on a sample of examples."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective
 from dropsde.objectives.model import Model, Tensors
 from dropsde.objectives.places import INPUTS, LABELS, UNITS, Place, of_weights
@@ -156,6 +159,20 @@ class ExampleObjective(Objective):
             return {"loss": self._mean_loss(outputs.double(), targets, piece)}
 
         return self._mean(measure, self._pieces(weights, eta, rows))["loss"]
+
+    def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
+        order = self.replicas.streams(Purpose.SIGNS)[0].permutation(self.sample.shape.train)
+        rows = torch.as_tensor(order[None, :most_examples], device=weights.device).long()
+        buffers, outputs = self.initial_buffers(1), []
+        for piece in self._pieces(weights, (), rows, training=True):
+            own = self._forward(self._tensors(weights, buffers, piece), piece, Pass((), ()))[0]
+            outputs.append(own.reshape(-1, *self.output_shape))
+        targets = self.cell.criterion.fitted_targets(torch.cat(outputs)).flatten(1)[None]
+        examples = Examples(self.sample.train.take(rows)[0], targets)
+        fitted = copy.copy(self)
+        shape = replace(self.sample.shape, train=rows.shape[1], classes=None)
+        fitted.sample = Sample(shape, lambda: [examples])
+        return fitted
 
     def least_loss(self, replica: int = 0) -> float | None:
         targets = self.sample.train.take(slice(None), replica)[1]

@@ -65,6 +65,11 @@ class Probes:
     def _probe(self, number: int) -> list[Tensor]:
         tensor, first, eta = self._objective.replicas.tensor, 0, []
         for signs in self._signs:
-            columns = np.arange(first, first := first + signs.shape[-1])
-            eta.append(signs * tensor((-1.0) ** np.bitwise_count(columns & number)))
+            eta.append(signs * tensor(hadamard_row(number, first, signs.shape[-1])))
+            first += signs.shape[-1]
         return eta
+
+
+def hadamard_row(number: int, first: int, count: int) -> np.ndarray:
+    """Return `count` entries of a row of Sylvester's Hadamard matrix, from the column `first`."""
+    return (-1.0) ** np.bitwise_count(np.arange(first, first + count) & number)

@@ -10,12 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from dropsde.registry import DASHES
-from dropsde.report.pages import Page, at, constant_along
-from dropsde.report.style import key, legend_below, log_y_if_wide, panels
+from dropsde.report.pages import Page, Side, at, constant_along, flagged
+from dropsde.report.style import key, legend_below, log_y_if_wide, marks, panels
 from dropsde.results.statistics import healthy, interval
 from dropsde.results.tree import own_scalars
 
 MAX_PANELS, MAX_LINES = 4, 7
+_DOTS = 25
 
 
 def time_course(page: Page) -> Figure:
@@ -34,43 +35,60 @@ def own_measurements(page: Page) -> Figure | None:
 def curves(page: Page, names: Sequence[str]) -> Figure:
     """A panel for each variable and each of the page's rows; a colour for each column."""
     page = page.thinned(MAX_PANELS, MAX_LINES)
-    runs, baselines = page.runs, page.baselines
     if len(page.rows) == 1:
         figure, grid = panels(1, len(names), sharex=True)
         grid = grid.T
     else:
         figure, grid = panels(len(names), len(page.rows), (2.6, 1.9), sharex=True, sharey="row")
-    logarithmic = all(cell.record.spacing == "log" for cell in page.cells)
     for name, line in zip(names, grid, strict=True):
-        estimates = interval(healthy(runs, name))
-        for row, axes in enumerate(line):
-            for column, colour in enumerate(page.columns.colours):
-                band(axes, at(estimates, row, column), colour, logarithmic)
-            for baseline_name, baseline in baselines.items():
-                if name in baseline:
-                    mean = healthy(baseline, name).isel(page_row=row).mean("replica")
-                    _baseline(axes, mean, page, DASHES[baseline_name], logarithmic)
-        line[0].set_ylabel(runs[name].attrs["long_name"])
-        if page.cells[0].model.is_logarithmic(name):
-            log_y_if_wide(line[0], estimates["mean"])
-            # A baseline that falls to rounding error would flatten everything else.
-            if line[0].get_yscale() == "log":
-                floor = float(estimates["mean"].where(estimates["mean"] > 0).min()) / 300
-                line[0].set_ylim(bottom=max(line[0].get_ylim()[0], floor))
-                line[0].yaxis.set_minor_locator(NullLocator())
-
+        against_time(line, page, name)
     for axes, label in zip(grid[0], page.rows.labels, strict=True):
         axes.set_title(label)
     for axes in grid.flat if len(page.rows) == 1 else grid[-1]:
         axes.set_xlabel(page.time_label)
-    if logarithmic:
-        grid[0, 0].set_xscale("log")
-        grid[0, 0].xaxis.set_minor_locator(NullLocator())
-    labelled = zip(page.columns.labels, page.columns.colours, strict=True)
-    handles = [key(label or "simulation", color=colour) for label, colour in labelled]
-    handles += [key(name, color="black", linestyle=DASHES[name], linewidth=1) for name in baselines]
-    legend_below(figure, handles, page.title)
+    legend_below(figure, legend_of(page, page.columns), page.title)
     return figure
+
+
+def against_time(line: Sequence[Axes], page: Page, name: str) -> None:
+    """Draw a variable on one panel for each of the page's rows."""
+    logarithmic = all(cell.record.spacing == "log" for cell in page.cells)
+    estimates, theory = interval(healthy(page.runs, name)), page.prediction
+    for row, axes in enumerate(line):
+        for column, colour in enumerate(page.columns.colours):
+            dots = None
+            if theory is not None and name in theory:
+                dots = marks(colour, is_open=bool(at(flagged(theory), row, column)))
+            band(axes, at(estimates, row, column), colour, logarithmic, dots)
+        for baseline_name, baseline in page.baselines.items():
+            if name in baseline:
+                mean = healthy(baseline, name).isel(page_row=row).mean("replica")
+                _baseline(axes, mean, page, DASHES[baseline_name], logarithmic, baseline is theory)
+    first = line[0]
+    first.set_ylabel(page.runs[name].attrs["long_name"])
+    if logarithmic:
+        first.set_xscale("log")
+        first.xaxis.set_minor_locator(NullLocator())
+    if page.cells[0].model.is_logarithmic(name):
+        log_y_if_wide(first, estimates["mean"])
+        # A baseline that falls to rounding error would flatten everything else.
+        if first.get_yscale() == "log":
+            floor = float(estimates["mean"].where(estimates["mean"] > 0).min()) / 300
+            first.set_ylim(bottom=max(first.get_ylim()[0], floor))
+            first.yaxis.set_minor_locator(NullLocator())
+
+
+def legend_of(page: Page, side: Side | None, marker: str = "") -> list[Any]:
+    """Return the keys of one side's colours, and of the baselines."""
+    theory = page.prediction
+    style = {"marker": marker} if theory is None else {"marker": "o", "linestyle": ""}
+    coloured = zip(side.labels, side.colours, strict=True) if side else [("", "black")]
+    handles = [key(label or "simulation", color=colour, **style) for label, colour in coloured]
+    for name in page.baselines:
+        handles.append(key(name, color="black", linestyle=DASHES[name], linewidth=1))
+    if theory is not None and flagged(theory).any():
+        handles.append(key("outside the prediction's range", **marks("black", is_open=True)))
+    return handles
 
 
 def cell_panels(page: Page, label: str) -> tuple[Page, Figure, np.ndarray, bool]:
@@ -89,24 +107,34 @@ def cell_panels(page: Page, label: str) -> tuple[Page, Figure, np.ndarray, bool]
     return page, figure, grid, logarithmic
 
 
-def band(axes: Axes, estimate: xr.Dataset, colour: Any, skip_start: bool = False) -> None:
+def band(
+    axes: Axes,
+    estimate: xr.Dataset,
+    colour: Any,
+    skip_start: bool = False,
+    dots: dict[str, Any] | None = None,
+) -> None:
+    """Draw a mean and its interval. With `dots`, the line is left to a prediction."""
     time, mean, low, high = (
         estimate[part].values[int(skip_start) :] for part in ("time", "mean", "low", "high")
     )
-    axes.plot(time, mean, color=colour, marker="o" if np.isfinite(mean).sum() < 3 else "")
-    axes.fill_between(time, low, high, color=colour, alpha=0.18, linewidth=0)
+    if dots:
+        spaced = np.log(time) if skip_start else time
+        stages = np.linspace(np.nanmin(spaced), np.nanmax(spaced), _DOTS)
+        shown = np.unique(np.nanargmin(abs(spaced[:, None] - stages), axis=0))
+        axes.plot(time[shown], mean[shown], **dots, markersize=2.6, zorder=3)
+    else:
+        axes.plot(time, mean, color=colour, marker="o" if np.isfinite(mean).sum() < 3 else "")
+    axes.fill_between(time, low, high, color=colour, alpha=0.12 if dots else 0.18, linewidth=0)
 
 
-def _baseline(axes: Axes, mean: xr.DataArray, page: Page, dashes: Any, skip_start: bool) -> None:
-    """In black where one line serves every column."""
-    shared = constant_along(mean, "page_column")
+def _baseline(
+    axes: Axes, mean: xr.DataArray, page: Page, dashes: Any, skip_start: bool, leads: bool
+) -> None:
+    """Draw it in black where one line serves every column, unless it `leads` as the prediction."""
+    shared = constant_along(mean, "page_column") and not leads
+    plain = dashes == "solid" and not leads
     for column, colour in enumerate(["black"] if shared else page.columns.colours):
         line = mean.isel(page_column=column, snapshot=slice(int(skip_start), None))
-        thin = 0.7 if dashes == "solid" else 1
-        axes.plot(
-            line["time"],
-            line,
-            color="black" if dashes == "solid" else colour,
-            linestyle=dashes,
-            linewidth=thin,
-        )
+        style = {"color": "black" if plain else colour, "linewidth": 0.7 if plain else 1}
+        axes.plot(line["time"], line, linestyle=dashes, **style)

@@ -1,6 +1,6 @@
 """Final values across the sweep: as lines with error bars, and as a map."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,12 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
+from scipy.interpolate import pchip_interpolate
 
 from dropsde.registry import DASHES
-from dropsde.report.pages import Page, Side, constant_along
-from dropsde.report.style import as_text, key, legend_below, log_y_if_wide, wrapped_panels
+from dropsde.report.curves import legend_of
+from dropsde.report.pages import Page, Side, constant_along, flagged
+from dropsde.report.style import as_text, legend_below, log_y_if_wide, marks, wrapped_panels
 from dropsde.results.statistics import final, healthy, interval
 
 MAX_LINES = 6
@@ -23,30 +25,35 @@ def final_values(page: Page, names: Sequence[str] = ()) -> Figure | None:
     if not page.columns.axis:
         return None
     page = page.thinned(MAX_LINES, 200)
-    runs, baselines = page.runs, page.baselines
     names = names or page.headline[:4]
     figure, grid = wrapped_panels(len(names))
     for name, axes in zip(names, grid, strict=True):
-        x = page.columns.as_x_axis(axes)
-        estimates = interval(final(healthy(runs, name)))
-        for row, colour in enumerate(page.rows.colours):
-            beside = 0 if page.columns.numeric else 0.08 * (row - (len(page.rows) - 1) / 2)
-            error_bars(axes, x + beside, estimates.isel(page_row=row), colour, page.columns.numeric)
-        for baseline_name, baseline in baselines.items():
-            if name in baseline:
-                mean = final(healthy(baseline, name)).mean("replica")
-                _baseline(axes, x, mean, page, DASHES[baseline_name])
-        axes.set_ylabel(runs[name].attrs["long_name"])
-        if page.cells[0].model.is_logarithmic(name):
-            log_y_if_wide(
-                axes, np.concatenate([line.get_ydata() for line in axes.lines]).astype(float)
-            )
-
-    labelled = zip(page.rows.labels, page.rows.colours, strict=True)
-    handles = [key(label or "simulation", color=colour, marker="o") for label, colour in labelled]
-    handles += [key(name, color="black", linestyle=DASHES[name], linewidth=1) for name in baselines]
-    legend_below(figure, handles, page.title)
+        across_sweep(axes, page, name, final)
+    legend_below(figure, legend_of(page, page.rows, marker="o"), page.title)
     return figure
+
+
+def across_sweep(
+    axes: Axes, page: Page, name: str, reduce: Callable[[xr.DataArray], xr.DataArray]
+) -> None:
+    """Draw a variable along the page's columns, with `reduce` making one number of each path."""
+    x, theory, numeric = page.columns.as_x_axis(axes), page.prediction, page.columns.numeric
+    predicts = theory is not None and name in theory
+    estimates = interval(reduce(healthy(page.runs, name)))
+    for row, colour in enumerate(page.rows.colours):
+        places = x + (0 if numeric else 0.08 * (row - (len(page.rows) - 1) / 2))
+        own = estimates.isel(page_row=row)
+        error_bars(axes, places, own, colour, joined=numeric and not predicts)
+        if theory is not None and predicts:
+            outside = flagged(theory).isel(page_row=row).values
+            axes.plot(places[outside], own["mean"][outside], **marks(colour, True), zorder=4)
+    for baseline_name, baseline in page.baselines.items():
+        if name in baseline:
+            mean = reduce(healthy(baseline, name)).mean("replica")
+            _baseline(axes, x, mean, page, DASHES[baseline_name], baseline is theory)
+    axes.set_ylabel(page.runs[name].attrs["long_name"])
+    if page.cells[0].model.is_logarithmic(name):
+        log_y_if_wide(axes, np.concatenate([line.get_ydata() for line in axes.lines]).astype(float))
 
 
 def error_bars(axes: Axes, x: np.ndarray, estimate: xr.Dataset, colour: Any, joined: bool) -> None:
@@ -59,18 +66,31 @@ def error_bars(axes: Axes, x: np.ndarray, estimate: xr.Dataset, colour: Any, joi
     axes.vlines(x, low, high, color=colour, linewidth=0.9)
 
 
-def _baseline(axes: Axes, x: np.ndarray, mean: xr.DataArray, page: Page, dashes: Any) -> None:
-    shared = constant_along(mean, "page_row")
+def _baseline(
+    axes: Axes, x: np.ndarray, mean: xr.DataArray, page: Page, dashes: Any, leads: bool
+) -> None:
+    shared = constant_along(mean, "page_row") and not leads
     for row, colour in enumerate(["black"] if shared else page.rows.colours):
         y = mean.isel(page_row=row).values
-        style = {"color": colour, "linestyle": dashes, "linewidth": 0.7 if dashes == "solid" else 1}
+        thickness = 1.2 if leads else 0.7 if dashes == "solid" else 1
+        style = {"color": colour, "linestyle": dashes, "linewidth": thickness}
         if page.columns.numeric:
-            axes.plot(x, y, **style)
+            axes.plot(*(_smoothed(axes, x, y) if leads else (x, y)), **style)
         else:
             gaps = np.full(len(x), np.nan)
             axes.plot(
                 np.ravel([x - 0.35, x + 0.35, gaps], "F"), np.ravel([y, y, gaps], "F"), **style
             )
+
+
+def _smoothed(axes: Axes, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Join a prediction's values by a curve that does not overshoot them."""
+    if len(x) < 3 or not (y > 0).all():
+        return x, y
+    scale = axes.xaxis.get_transform()
+    along = scale.transform(x.astype(float))
+    dense = np.linspace(along[0], along[-1], 100)
+    return scale.inverted().transform(dense), np.exp(pchip_interpolate(along, np.log(y), dense))
 
 
 def final_map(page: Page) -> Figure | None:

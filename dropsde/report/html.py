@@ -63,15 +63,13 @@ def _embedded(path: Path) -> dict[str, object]:
 
 
 def _frames(found: xr.Dataset, axes: list[str]) -> list[pd.DataFrame]:
-    """The estimates per cell, and per cell and bound or hypothesis. Curves are for figures."""
+    """Tabulate estimates by row of the sweep, by cell, and by cell and bound or hypothesis."""
     frames = []
-    for extra in ([], ["bound"], ["hypothesis"]):
-        names = [
-            name for name, each in found.data_vars.items() if set(each.dims) == {*axes, *extra}
-        ]
-        if names:
+    fewer = [[other for other in axes if other != axis] for axis in axes]
+    for dims in (*fewer, axes, [*axes, "bound"], [*axes, "hypothesis"]):
+        if names := [name for name, each in found.data_vars.items() if set(each.dims) == set(dims)]:
             part = found[names].reset_coords(drop=True).expand_dims("only")
-            frame = part.to_dataframe(dim_order=["only", *axes, *extra]).dropna(how="all")
+            frame = part.to_dataframe(dim_order=["only", *dims]).dropna(how="all")
             frames.append(frame.reset_index().drop(columns="only"))
     return frames
 
@@ -94,5 +92,8 @@ def _entry(name: str, row: dict) -> str:
         return "unknown" if name == "holds" else "\N{EN DASH}"
     if name in ("holds", "settled"):
         return "yes" if value else "no"
-    half_width = (row.get(f"{name}_high", math.nan) - row.get(f"{name}_low", math.nan)) / 2
+    low, high = (row.get(f"{name}_{end}", math.nan) for end in ("low", "high"))
+    half_width = (high - low) / 2
+    if math.isinf(high) or abs(low + high - 2 * value) > 0.6 * half_width > 1e-6 * abs(value):
+        return f"{value:.4g} ({low:.2g} to {high:.2g})"
     return f"{value:.4g}" + ("" if math.isnan(half_width) else f" ± {half_width:.2g}")

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -103,13 +104,18 @@ class Page:
         varied = [side for side in self.rest if side.axis and len(side.axis.labels) > 1]
         return ",  ".join(side.labels[0] for side in varied)
 
-    @property
+    @cached_property
     def runs(self) -> xr.Dataset:
         return self.select(self.results.to_dataset())
 
-    @property
+    @cached_property
     def baselines(self) -> dict[str, xr.Dataset]:
         return {name: self.select(each) for name, each in baselines_of(self.results).items()}
+
+    @property
+    def prediction(self) -> xr.Dataset | None:
+        """The baseline that predicts each cell, if there is one. It is drawn through the points."""
+        return next((each for each in self.baselines.values() if "flagged" in each), None)
 
     @property
     def headline(self) -> list[str]:
@@ -151,6 +157,10 @@ class Page:
     def transposed(self) -> Self:
         return replace(self, rows=self.columns, columns=self.rows)
 
+    def middle_row(self) -> Self:
+        middle = self.rows.positions[(len(self.rows) - 1) // 2]
+        return replace(self, rows=replace(self.rows, positions=(middle,)))
+
     def thinned(self, rows: int, columns: int) -> Self:
         return replace(self, rows=self.rows.thinned(rows), columns=self.columns.thinned(columns))
 
@@ -179,6 +189,11 @@ def once(draw: Callable[[Page], Any]) -> Callable[[Page], Any]:
 
 def at(data: Any, row: int, column: int) -> Any:
     return data.isel(page_row=row, page_column=column, missing_dims="ignore")
+
+
+def flagged(prediction: xr.Dataset) -> xr.DataArray:
+    """Tell which cells lie outside a prediction's range, by at least half of their paths."""
+    return prediction["flagged"].mean("replica") >= 0.5
 
 
 def constant_along(data: xr.DataArray, dim: str) -> bool:

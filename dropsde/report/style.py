@@ -70,6 +70,12 @@ def key(label: str, **style: Any) -> Line2D:
     return Line2D([], [], label=label, **style)
 
 
+def marks(colour: Any, is_open: bool) -> dict[str, Any]:
+    """Return the style of simulated points. Open ones lie outside a prediction's range."""
+    fill = "white" if is_open else colour
+    return {"color": colour, "marker": "o", "linestyle": "", "mfc": fill, "mew": 0.7}
+
+
 def legend_below(figure: Figure, handles: list[Any], title: str = "") -> None:
     """Finish a figure: its legend in as few rows as fit, and its title if it has one."""
     if handles:

@@ -24,7 +24,8 @@ def estimate(found: xr.Dataset, name: str) -> xr.Dataset:
 
 
 def regularization_rate(page: Page) -> Figure | None:
-    """The measured rate through its prediction, with the Hessian's spectrum on the gamma axis."""
+    """The measured rate through its prediction, with the Hessian's spectrum on the gamma axis. For
+    a student it is a separate experiment, which starts on the teacher's rays, and not the run."""
     page = page.thinned(5, 20)
     found = page.finding("rate")
     if found is None or not page.columns.axis or found["measured"].isnull().all():

@@ -12,7 +12,7 @@ from dropsde.scenario import Scenario
 from dropsde.scenario.grid import Index
 
 # Text that a job may store for each of its paths.
-NOTES = "declined", "fault"
+NOTES = "declined", "fault", "flag"
 
 
 class Layout(NamedTuple):
@@ -29,8 +29,8 @@ def assemble(
     times: dict[str, list[float]],
     store: CellStore,
     repeat_in_place: bool,
-) -> tuple[xr.Dataset, dict[str, Counter[str]]]:
-    """Return one group of the results, and a count of its paths' notes.
+) -> tuple[xr.Dataset, dict[str, dict[str, Counter[str]]]]:
+    """Return one group of the results, and of each kind of note a count by the job's key.
 
     What is ragged or was not computed is NaN.
     With `repeat_in_place`, an axis along which all jobs are the same takes no memory, at the
@@ -50,17 +50,22 @@ def assemble(
 
     arrays = {name: blank(name) for name in ("loss", "noisy_loss", "regularizer")}
     arrays["diverged"] = np.zeros(paths, bool)
-    notes: dict[str, Counter[str]] = {name: Counter() for name in NOTES}
+    notes: dict[str, dict[str, Counter[str]]] = {name: {} for name in NOTES}
     for at, key in np.ndenumerate(stored):
+        counts: dict[str, Counter[str]] = {name: Counter() for name in NOTES}
         for piece in store.pieces(key):
             wanted = piece["replica"] < scenario.replicas
             for name in piece.keys() & notes.keys():
-                notes[name].update(piece[name][wanted].tolist())
+                counts[name].update(piece[name][wanted].tolist())
+                notes[name][key] = counts[name]
             for name in piece.keys() & measurements.keys():
                 if name not in arrays:
                     arrays[name] = blank(name)
                 place: Any = (piece["replica"][wanted], *map(slice, piece[name].shape[1:]))
                 arrays[name][at][place] = piece[name][wanted]
+
+    if "flagged" in arrays:  # A prediction has only the variables that it predicts.
+        del arrays["noisy_loss"]
 
     variables = {}
     for name in filter(arrays.__contains__, measurements):

@@ -38,16 +38,17 @@ def baselines_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
 
 
 def verdicts_of(results: xr.DataTree) -> list[Verdict]:
-    """Problems, then the analyses in their order, then the baselines that were declined."""
+    """List the problems, then the analyses, then the baselines that are declined or in doubt."""
     problems = results.attrs.get("problems", "").splitlines()
     findings = [each.attrs for each in findings_of(results).values()]
     return [
         *(Verdict("problem", "Run", line) for line in problems),
         *(Verdict(each["status"], each["title"], each["verdict"]) for each in findings),
         *(
-            Verdict("note", f"Baseline {name}", node.attrs["declined"])
+            Verdict("note", f"Baseline {name}", node.attrs[note])
             for name, node in results.children.items()
-            if "declined" in node.attrs
+            for note in ("declined", "flags")
+            if note in node.attrs
         ),
     ]
 

@@ -19,6 +19,7 @@ from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.runner.task import Footprint
+from dropsde.scenario.grid import Index
 from dropsde.version import VERSION
 
 _LIBRARIES = ("torch", "torchsde", "numba", "numpy")
@@ -33,9 +34,12 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.Da
         times = {job.key: plan.footprints[job].schedule.times for job in set(jobs.values())}
         layout = Layout(scenario, plan.measurements, plan.extents)
         groups[role], notes = assemble(layout, keys, times, store, repeat_in_place=role != NOISY)
-        faults |= dict.fromkeys(notes["fault"])
-        if reasons := _reasons_to_decline(notes["declined"]):
-            groups[role].attrs["declined"] = reasons
+        faults |= dict.fromkeys(sum(notes["fault"].values(), Counter()))
+        texts = {
+            "declined": _reasons_to_decline(sum(notes["declined"].values(), Counter())),
+            "flags": _reasons_to_doubt(plan, keys, notes["flag"]),
+        }
+        groups[role].attrs |= {name: text for name, text in texts.items() if text}
 
     problems = [
         f"{_where(plan, role, at)} failed: {failures[job].summary}"
@@ -70,6 +74,21 @@ def _reasons_to_decline(reasons: Counter[str]) -> str:
         for reason, count in sorted(reasons.items())
         if reason
     )
+
+
+def _reasons_to_doubt(plan: Plan, keys: dict[Index, str], flags: dict[str, Counter[str]]) -> str:
+    """Name the cells in which at least half of the predicted paths are flagged."""
+    cells: dict[str, list[str]] = {}
+    for at, key in keys.items():
+        counts = flags.get(key, Counter()).copy()
+        if counts.pop("", 0) <= counts.total() > 0:
+            cells.setdefault(counts.most_common(1)[0][0], []).append(plan.scenario.name_of(at))
+    sentences = []
+    for reason, names in cells.items():
+        listed = "; ".join(names[:_HINTS]) + "; and others" * (len(names) > _HINTS)
+        where = f" in {len(names)} of {len(keys)} cells ({listed})" if len(keys) > 1 else ""
+        sentences.append(f"It is outside its range{where}, because {reason}.")
+    return " ".join(sentences)
 
 
 def _divergences(plan: Plan, groups: dict[str, xr.Dataset]) -> list[str]:

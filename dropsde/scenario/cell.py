@@ -21,7 +21,7 @@ from dropsde.scenario.settings import Settings, Whole
 
 MAX_STEPS = 10**12
 RESERVED_NAMES = {"case", "replica", "snapshot", "time"}
-_STORED_BESIDE = "analysis", "declined", "fault"
+_STORED_BESIDE = "analysis", "declined", "fault", "flag"
 
 
 class Cell(Settings):

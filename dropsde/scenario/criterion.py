@@ -41,6 +41,10 @@ class Criterion(Family):
     def has_minimum(self, hard_labels: bool) -> bool:
         return True
 
+    def fitted_targets(self, outputs: Tensor) -> Tensor:
+        """Return the targets for which these outputs are the best."""
+        return outputs
+
 
 class Squared(Criterion):
     is_quadratic = True
@@ -81,6 +85,9 @@ class CrossEntropy(Criterion):
 
     def has_minimum(self, hard_labels: bool) -> bool:
         return self.smoothing > 0 or not hard_labels
+
+    def fitted_targets(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(-1) - self.smoothing / outputs.shape[-1]) / (1 - self.smoothing)
 
 
 SQUARED = Squared(kind="squared")

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.dynamics import Descent, Flow
@@ -43,6 +43,11 @@ class Schedule:
             self.first_time + step // self.substeps * self.duration / whole_steps
             for step in self.snapshots
         ]
+
+    def step_factors(self, steps: Any) -> Any:
+        """Return what warm-up and decay multiply the step size by, at an array of steps."""
+        warmup = ((steps + 1) / self.warmup_steps).clip(max=1)
+        return self.decay_factor ** (steps // self.decay_every) * warmup
 
     def step_at(self, time: float) -> float:
         """Return the first step of the clock that starts at or after `time`, or infinity."""

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.sites import words_for
+from dropsde.registry import ANALYSES
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
 from dropsde.runner.plan import Plan
@@ -60,13 +61,19 @@ def describe_places(plan: Plan) -> str:
 
 
 def describe_declines(plan: Plan) -> str:
-    """Say which baselines are known beforehand to be declined, and why."""
-    lines = []
+    """Say which predictions are known beforehand to be declined, and why."""
+    objections = {}
     for name in plan.scenario.baselines:
-        jobs = plan.jobs[name].values()
-        objections = {job: job.method.objection(job) for job in set(jobs)}
-        for reason, count in Counter(filter(None, map(objections.get, jobs))).items():
-            lines.append(f"{name}, in {count} of {len(jobs)} cells: {reason}")
+        reasons = {job: job.method.objection(job) for job in set(plan.jobs[name].values())}
+        objections[name] = [reasons[job] for job in plan.jobs[name].values()]
+    for name in plan.scenario.analyses:
+        cells = (job.cell for job in plan.jobs[NOISY].values())
+        objections[f"the prediction of {name}"] = list(map(ANALYSES[name].objection, cells))
+    lines = [
+        f"{name}, in {count} of {len(each)} cells: {reason}"
+        for name, each in objections.items()
+        for reason, count in Counter(filter(None, each)).items()
+    ]
     return aligned({"declined": f"\n{'':<13}".join(lines)}) if lines else ""
 
 

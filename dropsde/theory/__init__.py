@@ -1,12 +1,6 @@
-"""Closed forms: pure functions. The names in `__all__` are public."""
+"""Closed forms and predictions, as pure functions. The names in `__init__.pyi` are public."""
 
-from dropsde.theory.bounds import Bound, completion_bound
-from dropsde.theory.factorization import equalized_factors, optimal_spectrum, shrinkage_optimum
+import lazy_loader
 
-__all__ = [
-    "Bound",
-    "completion_bound",
-    "equalized_factors",
-    "optimal_spectrum",
-    "shrinkage_optimum",
-]
+# Imported on first use, because some need torch or numba and a figure needs neither.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -50,6 +50,11 @@ class Completion(Factors):
         spectrum = super().default_spectrum(rank)
         return spectrum * np.sqrt(self.shape[0] * self.shape[1] / np.square(spectrum).sum())
 
+    def design(self, inputs: Tensor) -> Tensor:
+        rows, columns = self.shape
+        entries = inputs[..., 0].long() * columns + inputs[..., 1] - rows
+        return self.replicas.tensor(torch.nn.functional.one_hot(entries, rows * columns))
+
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
         pairs = inputs.long()[None, ..., None].expand(len(tensors["u"]), -1, -1, -1, self.width)
         u = tensors["u"].gather(2, pairs[:, :, :, 0])

@@ -1,5 +1,6 @@
 """What sensing and completion share: the factors U and V, the target, and the population loss."""
 
+from abc import abstractmethod
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from dropsde.models.factorization.settings import Factorization
 from dropsde.noise.stream import Purpose, Replicas, Stream
+from dropsde.objectives.base import Objective
 from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import Model
 
@@ -63,6 +65,10 @@ class Factors(Model):
 
     def default_spectrum(self, rank: int) -> np.ndarray:
         return np.arange(rank, 0, -1) / rank
+
+    @abstractmethod
+    def design(self, inputs: Tensor) -> Tensor:
+        """Return each example as the weights (replica, example, entry) that it gives U V'."""
 
     def with_label_noise(self, labels: Tensor) -> Tensor:
         """Turn exact values (replica, example) into the targets of a sample."""
@@ -131,6 +137,11 @@ class OnPopulation(FormulaObjective):
     """The squared distance from the target, weighted by the row and column frequencies."""
 
     model: Factors
+
+    def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
+        model = type(self.model)(self.model.settings, self.replicas, self.model.shape)
+        model.target = model.factors(weights[0, 0].double())
+        return type(self)(self.cell, model)
 
     def value(self, weights: Tensor, eta: Tensor) -> Tensor:
         (u, v), (p, q) = self.model.factors(weights.double()), self.model.frequencies

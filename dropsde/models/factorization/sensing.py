@@ -30,6 +30,9 @@ class Sensing(Factors):
     def values_per_example(self) -> int:
         return self.shape[0] * self.width
 
+    def design(self, inputs: Tensor) -> Tensor:
+        return inputs.flatten(2)
+
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
         """Each unit's output is u_j' A v_j."""
         halfway = torch.einsum("...nab,...bj->...naj", inputs, tensors["v"])

@@ -86,9 +86,12 @@ def _convolve(
 
 def _operator_norm(apply: Callable[[Tensor], Tensor], like: Tensor) -> float:
     """Estimate a linear map's spectral norm by Lanczos iteration, to about 1%."""
-    transposed = torch.func.vjp(apply, like)[1]
+    with torch.enable_grad():
+        outputs = apply(inputs := like.clone().requires_grad_())
 
     def squared(vector: np.ndarray) -> np.ndarray:
-        return transposed(apply(like.new_tensor(vector).view_as(like)))[0].cpu().numpy().ravel()
+        image = apply(like.new_tensor(vector).view_as(like))
+        (back,) = torch.autograd.grad(outputs, inputs, image, retain_graph=True)
+        return back.cpu().numpy().ravel()
 
     return math.sqrt(largest_eigenvalue(squared, like.numel(), tolerance=0.02))

@@ -1,5 +1,6 @@
 """A shallow ReLU student, (beta / n) sum_i relu(w_i . x), its teacher, and its two losses."""
 
+import copy
 import math
 from functools import cached_property
 from typing import Any
@@ -91,6 +92,8 @@ class OnPopulation(FormulaObjective):
     """The exact loss under standard Gaussian inputs."""
 
     model: Student
+    # Only a mirrored student, standing in as its own teacher, has units that count negatively.
+    teacher_signs: Tensor | None = None
     roughness = (
         "L has no third derivative where rows are parallel; the rate analysis covers this model"
     )
@@ -114,12 +117,23 @@ class OnPopulation(FormulaObjective):
             return gradient
         return gradient + variance[..., None] * self.model.gains[0].square() * weights
 
+    def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
+        model = copy.copy(self.model)
+        # The teacher is the mean of its units, and a ReLU passes a positive factor through.
+        model.teacher = model.units(weights)[0, 0] * (model.width * model.gains.abs())[:, None]
+        fitted = OnPopulation(self.cell, model)
+        fitted.teacher_signs = model.gains.sign()
+        return fitted
+
     def _with_teacher(self, weights: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows and the gains of the student minus the teacher."""
         model, paths, teachers = self.model, weights.shape[:-1], len(self.model.teacher)
         rows = torch.cat([model.units(weights), model.teacher.expand(*paths, -1, -1)], dim=-2)
         gains = (model.gains * (1 + eta[..., 0, :])).expand(*paths, -1)
-        return rows, torch.cat([gains, gains.new_full((*paths, teachers), -1 / teachers)], dim=-1)
+        taught = gains.new_full((*paths, teachers), -1 / teachers)
+        if self.teacher_signs is not None:
+            taught = taught * self.teacher_signs
+        return rows, torch.cat([gains, taught], dim=-1)
 
 
 class OnSamples(SampledObjective):

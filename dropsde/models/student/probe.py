@@ -29,6 +29,10 @@ IMPLEMENTS = (
 _POINTS = 20
 _MAX_CLUSTER_PARAMETERS = 500
 _FUSED_WORK, _TORCH_STEPS = 4e8, 500
+_WHAT_IT_IS = (
+    "It comes from a separate experiment that starts on the teacher's rays, so it need not be the "
+    "run's own rate."
+)
 _NORMS = Measurement("norms", lambda at: at.model.directions(at.weights)[0])
 
 
@@ -66,8 +70,14 @@ class Equalization(Probe):
             remaining = _inequality(arrays["norms"][:, 1:], self.teachers) @ start / (start @ start)
             measured = _decay_rates(np.array(self.steps[1:]), remaining.T) / self.unit
             e_foldings = self.steps[-1] * self.unit * self.predicted
-        quantity = "norm-equalization rate"
-        return Rates(quantity, measured, self.predicted, e_foldings, self.curvatures)
+        return Rates(
+            "norm-equalization rate",
+            _WHAT_IT_IS,
+            measured,
+            self.predicted,
+            e_foldings,
+            self.curvatures,
+        )
 
 
 def equalization_job(job: Job, schedule: Schedule) -> Job | None:

@@ -36,10 +36,14 @@ class FlowResponse:
         """A flow is stable at any positive curvature."""
         return np.asarray(np.inf)
 
+    def following(self, curvatures: np.ndarray) -> np.ndarray:
+        """Return z (..., mode, component) for a force of 1."""
+        return -1 / (np.asarray(self.gamma) / np.asarray(self.rate) + curvatures[..., None])
+
     def moments(self, curvatures: np.ndarray, forces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Solve (gamma_j / rate + a_k) z_kj = -b_kj and (a_k + a_l) S_kl = -(b z' + z b')_kl."""
         column = curvatures[..., None]
-        following = -forces / (np.asarray(self.gamma) / np.asarray(self.rate) + column)
+        following = forces * self.following(curvatures)
         source = -following @ forces.mT
         return following, (source + source.mT) / (column + column.mT)
 
@@ -69,6 +73,13 @@ class DescentResponse:
         lookahead = 1 + 2 * self.momentum if self.nesterov else 1
         return 2 * (1 + self.momentum) / (lookahead * np.asarray(self.lr))
 
+    def following(self, curvatures: np.ndarray) -> np.ndarray:
+        """Return z (..., mode, component) for a force of 1, as the first entry of Z below."""
+        lr, rho, mu = np.asarray(self.lr), np.asarray(self.persistence), self.momentum
+        # The step that noise of this persistence brings about, once the buffer has its share.
+        step = lr * (1 + mu / (1 - mu * rho) if self.nesterov else 1 / (1 - mu * rho))
+        return -rho * step / (1 - rho + rho * step * curvatures[..., None])
+
     def moments(self, curvatures: np.ndarray, forces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Solve for the moments of a mode whose state steps as x <- A_k x + c sum_j b_kj xi_j.
 
@@ -80,10 +91,10 @@ class DescentResponse:
         """
         if self.momentum:
             return self._moments_with_momentum(curvatures, forces)
-        lr, rho = np.asarray(self.lr), np.asarray(self.persistence)
+        lr = np.asarray(self.lr)
         lost = lr * curvatures[..., None]
-        # 1 - rho A and 1 - A A' are multiplied out, so that a small step loses no digits.
-        following = -lr * rho * forces / (1 - rho + rho * lost)
+        # 1 - A A' is multiplied out, so that a small step loses no digits.
+        following = forces * self.following(curvatures)
         source = (lr * (lr * forces / 2 - (1 - lost) * following)) @ forces.mT
         return following, (source + source.mT) / (lost + lost.mT - lost * lost.mT)
 

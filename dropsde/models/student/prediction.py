@@ -1,0 +1,56 @@
+"""The student's `predicted` baseline."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from dropsde.baselines.predicted import Predicted, Prediction
+from dropsde.engines.batch import Batch
+from dropsde.models.student.model import Student
+from dropsde.models.student.probe import IMPLEMENTS
+from dropsde.models.student.settings import StudentTeacher
+from dropsde.runner.job import Job
+from dropsde.scenario.dynamics import Flow
+from dropsde.theory import student_closure
+
+# With fewer correlation times in the run than this, the loss under telegraph noise was half off.
+_FEWEST_REDRAWS = 10
+_SLOW_MASK = "a mask is redrawn too rarely to be taken for OU noise"
+
+
+@dataclass(frozen=True)
+class StudentClosure(Predicted):
+    implements = IMPLEMENTS
+
+    def objection(self, job: Job) -> str | None:
+        cell, most = job.cell, student_closure.MAX_STUDENT_WEIGHTS
+        if objection := super().objection(job):
+            return objection
+        if (size := cell.model.width * cast(StudentTeacher, cell.model).dim) > most:
+            return f"{size:,} weights are too many; the limit is {most}"
+        if cell.noise.correlated and not isinstance(cell.dynamics, Flow):
+            return "for correlated noise the theory needs a flow"
+        if cell.uses_heun and cell.noise.variance and not cell.noise.correlated:
+            return "for fresh noise the theory needs plain steps, and not Heun's"
+        return None
+
+    def predict(self, batch: Batch) -> Prediction:
+        model, schedule, noise = cast(Student, batch.model), batch.schedule, batch.cell.noise
+        start, teacher = model.units(model.initial_weights()).numpy(), model.teacher.numpy()
+        variances, rates = np.array([[c.noise.variance, c.noise.decay_rate] for c in batch.cells]).T
+        shared = {"beta": model.settings.scale, "variance": variances[:, None]}
+        speeds, flags = batch.speeds[:, None], {}
+        if noise.correlated:
+            found = student_closure.predict_student_flow(
+                start, teacher, **shared, gamma=rates[:, None], rate=speeds, times=schedule.times
+            )
+            slow = (rates * schedule.duration < _FEWEST_REDRAWS) & (variances > 0)
+            flags[_SLOW_MASK] = slow[:, None] & (noise.law == "two_point")
+        else:
+            # A flow under fresh noise is descent with the step rate * dt.
+            found = student_closure.predict_student_descent(
+                start, teacher, **shared, lr=speeds * schedule.dt, steps=schedule.snapshots
+            )
+        variables = {name: getattr(found, name) for name in ("norm_spread", "regularizer", "loss")}
+        return Prediction(variables, found.flags | flags)

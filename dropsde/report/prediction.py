@@ -1,0 +1,89 @@
+"""Figures of what theory predicts at each gamma: the whole run, and the crossover."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import NullLocator
+
+from dropsde.report.curves import MAX_LINES, against_time, legend_of
+from dropsde.report.finals import across_sweep, error_bars
+from dropsde.report.pages import Page
+from dropsde.report.style import MUTED, key, legend_below, panels
+from dropsde.report.theory import estimate
+from dropsde.results.statistics import final
+from dropsde.results.tails import time_average
+
+_SPECTRUM = "#d5d9e0"
+
+
+def prediction(page: Page) -> Figure | None:
+    """Theory, with no fitted number, as curves through the simulation: across the sweep above, and
+    against time below. Bars are 95% intervals, and open marks lie outside the theory's range."""
+    if (theory := page.prediction) is None or not page.columns.axis:
+        return None
+    names = [name for name in page.headline if name in theory][:3]
+    figure, grid = panels(2, len(names), (2.7, 2.25))
+    lines = page.thinned(5, 200)
+    middle = page.thinned(len(page.rows), MAX_LINES).middle_row()
+    for name, above, below in zip(names, *grid, strict=True):
+        # One snapshot of the loss scatters too widely to be compared with a mean.
+        scatters = page.cells[0].model.is_logarithmic(name)
+        across_sweep(above, lines, name, time_average if scatters else final)
+        above.set_title("mean over the last half" if scatters else "at the end")
+        against_time([below], middle, name)
+        below.set(xlabel=page.time_label, title=middle.rows.labels[0])
+    for axes, side in ((grid[0, 0], lines.rows), (grid[1, 0], middle.columns)):
+        if len(side) > 1:
+            marks = zip(side.labels, side.colours, strict=True)
+            handles = [key(label, color=colour, marker="o") for label, colour in marks]
+            axes.legend(
+                handles=handles,
+                loc="lower left",
+                fontsize=8,
+                labelspacing=0.15,
+                handlelength=1.3,
+                borderaxespad=0.2,
+            )
+    legend_below(figure, legend_of(page, None), page.title)
+    return figure
+
+
+def crossover(page: Page) -> Figure | None:
+    """The share of the penalty vR that the run feels, through its prediction from the last weights.
+    Where it is negative, the weights follow the noise. Grey shows the rates at which they can."""
+    page = page.thinned(5, 20)
+    found, axis = page.finding("crossover"), page.columns.axis
+    if found is None or not axis or axis.key != "noise.gamma" or found["felt"].isnull().all():
+        return None
+    gammas = np.array(page.columns.values, float)
+    shown = gammas > 0
+    figure, ((axes,),) = panels(1, 1, (4.9, 3))
+    handles = []
+    for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
+        own = found.isel(page_row=row)
+        if own["felt"].isnull().all():
+            continue
+        beside = 1.07 ** (row - (len(page.rows) - 1) / 2)
+        points = estimate(own, "felt").isel(page_column=shown)
+        error_bars(axes, beside * gammas[shown], points, colour, joined=False)
+        axes.plot(found["curve_gamma"], own["felt_curve"], color=colour, linewidth=1.1)
+        handles.append(key(label or "simulation", color=colour, marker="o", linestyle=""))
+    axes.axhline(0, color=MUTED, linewidth=0.6)
+    axes.set(xscale="log", xlim=(gammas[shown].min() / 2, gammas.max() * 2), ylim=(-1.45, 1.45))
+    axes.set(xlabel=r"$\gamma$", ylabel=r"felt $= (\mathbb{E}\,L(w, \eta) - L)\,/\,vR$")
+    axes.xaxis.set_minor_locator(NullLocator())
+    if found["felt_curve"].notnull().any():
+        shares = _mean_spectrum(found)
+        place = {"transform": axes.get_xaxis_transform(), "zorder": 0, "linewidth": 0}
+        heights = 0.16 * shares / shares.max()
+        axes.fill_between(shares["spectrum_rate"], heights, step="mid", color=_SPECTRUM, **place)
+        handles.append(key("theory, no fit", color="black", linewidth=1.1))
+        handles.append(Patch(color=_SPECTRUM, label="rate \N{MULTIPLICATION SIGN} curvature"))
+    legend_below(figure, handles, page.title)
+    return figure
+
+
+def _mean_spectrum(found: xr.Dataset) -> xr.DataArray:
+    shares = found["spectrum"].fillna(0)
+    return shares.mean([dim for dim in shares.dims if dim != "spectrum_rate"])
