@@ -25,6 +25,8 @@ benchmark: .venv/has-benchmark
 	$(BIN)/python -m benchmarks.completion $(FLAGS)
 	$(BIN)/python -m benchmarks.cnn $(FLAGS)
 	$(BIN)/python -m benchmarks.scaling $(FLAGS)
+	$(BIN)/python -m benchmarks.prediction $(FLAGS)
+	$(BIN)/python -m benchmarks.accuracy $(FLAGS)
 
 benchmark-gpu: .venv/has-benchmark
 	$(BIN)/python -c "import torch; assert not torch.cuda.is_available()" 2>/dev/null \

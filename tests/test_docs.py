@@ -10,9 +10,10 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
+import torch
 
 import dropsde
-from dropsde import api
+from dropsde import api, catalog, registry
 from dropsde.registry import ANALYSES
 from dropsde.scenario.bundled import FOLDER, descriptions
 from dropsde.scenario.model import ModelSettings
@@ -20,7 +21,7 @@ from dropsde.scenario.noise import Noise
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Family
 from dropsde.scenario.yaml_text import Document
-from tests.helpers import FLOW, command, last, run, write_idx
+from tests.helpers import DESCENT, FLOW, OU, assert_close, command, last, run, write_idx
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -105,17 +106,45 @@ def test_each_example_runs_and_each_link_leads_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-def test_a_model_and_a_noise_can_be_added_by_the_architecture_page(monkeypatch):
+@pytest.fixture
+def extended(monkeypatch):
+    """Adds every kind that the architecture page shows, just as it says."""
+    for table in vars(registry).values():
+        if isinstance(table, registry.Registry):
+            monkeypatch.setattr(table, "entries", dict(table.entries))
     text = text_of("architecture")
     for _, code in blocks(text):
         module = types.ModuleType(code.split()[1].removesuffix(".py").replace("/", "."))
         monkeypatch.setitem(sys.modules, module.__name__, module)
         exec(code, vars(module))
-    for kind, target, family in re.findall(r'add `"(\w+)": "(.*?)"` to `(\w+)\.kinds`', text):
-        monkeypatch.setitem(
-            {"ModelSettings": ModelSettings, "Noise": Noise}[family].kinds, kind, target
-        )
+    for entry in re.findall(r"Its entry is `(.*?)`", text):
+        exec(entry, vars(catalog).copy())
 
+
+@pytest.mark.usefixtures("extended")
+def test_a_place_a_criterion_and_an_optimizer_can_be_added_by_the_architecture_page():
+    x = torch.linspace(-1, 1, 12).double().view(6, 2)
+    module = torch.nn.Linear(2, 1).double()
+    settings = {
+        "model": {"kind": "module", "module": module},
+        "data": {"kind": "arrays", "x": x, "y": x[:, :1].square(), "test_fraction": 0},
+        "criterion": "log_cosh",
+        "dynamics": DESCENT | {"optimizer": "adagrad"},
+        "noise": OU | {"at": "first_layer"},
+    }
+    results = run(**settings, baselines=["noiseless"], analyses=list(ANALYSES))
+    assert_sound(results)
+    assert results["loss"].equals(run(**settings | {"noise": OU | {"at": "weights"}})["loss"])
+    optimizer = torch.optim.Adagrad(module.parameters(), 0.05, eps=1e-8)
+    for _ in range(40):
+        optimizer.zero_grad()
+        (module(x) - x[:, :1].square()).cosh().log().mean().backward()
+        optimizer.step()
+    assert_close(last(results["noiseless/position"])[0, :2], module.weight[0].detach())
+
+
+@pytest.mark.usefixtures("extended")
+def test_a_model_and_a_noise_can_be_added_by_the_architecture_page():
     settings = {"model": {"kind": "product", "width": 3}, "dynamics": FLOW | {"duration": 5}}
     held = run(
         **settings,
@@ -147,7 +176,8 @@ def test_the_reference_has_every_key_default_and_variable_and_no_others():
         name for name in known if not re.search(rf"`(kind: )?{name}`|## .*\b{name}\b", text)
     ]
     first_columns = " ".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE))
-    assert set(re.findall(r"`(\w+)`", first_columns)) <= known
+    assert set(re.findall(r"`(\w+)`", first_columns)) <= known | set(registry.PLACES)
+    assert all(f"`theory.{name}" in text_of("python") for name in dropsde.theory.__all__)
     assert all(f"| `{name}` |" in text_of("analyses") for name in ANALYSES)
     assert all(f"| `{name}" in text_of("python") for name in dropsde.__all__)
     assert all(f"`{name}`" in text_of("reproductions") for name in descriptions())

@@ -28,7 +28,7 @@ from dropsde.theory import felt_ratio
 MAX_CELLS = 32
 _PROBES, _COSTLY_PROBES, _COSTLY_WORK = 64, 4, 300_000
 _CURVE = np.geomspace(1e-6, 1e4, 201)
-_BINS = np.geomspace(1e-6, 1e4, 41)
+_BINS = np.geomspace(1e-6, 1e4, 81)
 _SHOWN = 3
 _IMPLEMENTS = (
     support.ANY_PROBLEM,

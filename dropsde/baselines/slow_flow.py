@@ -90,9 +90,9 @@ class SlowFlow(Method):
             recording.add(snapshot, state)
         state.weights = state.weights.nan_to_num()
         arrays, stopped = recording.finish(state), np.isnan(paths[:, :, -1]).any(-1)
+        # To stop is not to diverge, and it leaves no final values.
         for name, each in task.footprint.measurements.items():
             if name in arrays and not each.evolves:
-                # To stop is not to diverge, and there are no final values.
                 arrays[name] = np.where(
                     stopped.T, False if name == "diverged" else np.nan, arrays[name].T
                 ).T
@@ -193,6 +193,8 @@ def flat_loss(objective: Objective, shapes: list[tuple[int, int]]) -> Callable[.
         by_site = [part.reshape(1, 1, *shape) for part, shape in zip(parts, shapes, strict=False)]
         return objective.loss(weights[None, None], by_site)[0, 0]
 
+    # Once outside any transform of torch.func, under which the objective could not set itself up.
+    loss(objective.model.initial_weights()[0])
     return loss
 
 

@@ -20,7 +20,7 @@ _DOTS = 25
 
 
 def time_course(page: Page) -> Figure:
-    """Means over the replicas against time, with 95% bands."""
+    """Means over the replicas against time, with their 95% intervals."""
     names = dict.fromkeys(["loss", "regularizer", page.headline[0]])
     return curves(page, list(names))
 
@@ -123,9 +123,10 @@ def band(
         stages = np.linspace(np.nanmin(spaced), np.nanmax(spaced), _DOTS)
         shown = np.unique(np.nanargmin(abs(spaced[:, None] - stages), axis=0))
         axes.plot(time[shown], mean[shown], **dots, markersize=2.6, zorder=3)
+        axes.vlines(time[shown], low[shown], high[shown], color=colour, linewidth=0.5, alpha=0.45)
     else:
         axes.plot(time, mean, color=colour, marker="o" if np.isfinite(mean).sum() < 3 else "")
-    axes.fill_between(time, low, high, color=colour, alpha=0.12 if dots else 0.18, linewidth=0)
+        axes.fill_between(time, low, high, color=colour, alpha=0.18, linewidth=0)
 
 
 def _baseline(

@@ -38,13 +38,12 @@ def across_sweep(
 ) -> None:
     """Draw a variable along the page's columns, with `reduce` making one number of each path."""
     x, theory, numeric = page.columns.as_x_axis(axes), page.prediction, page.columns.numeric
-    predicts = theory is not None and name in theory
     estimates = interval(reduce(healthy(page.runs, name)))
     for row, colour in enumerate(page.rows.colours):
         places = x + (0 if numeric else 0.08 * (row - (len(page.rows) - 1) / 2))
         own = estimates.isel(page_row=row)
-        error_bars(axes, places, own, colour, joined=numeric and not predicts)
-        if theory is not None and predicts:
+        error_bars(axes, places, own, colour, joined=numeric and theory is None)
+        if theory is not None and name in theory:
             outside = flagged(theory).isel(page_row=row).values
             axes.plot(places[outside], own["mean"][outside], **marks(colour, True), zorder=4)
     for baseline_name, baseline in page.baselines.items():

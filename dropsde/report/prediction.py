@@ -23,7 +23,7 @@ def prediction(page: Page) -> Figure | None:
     if (theory := page.prediction) is None or not page.columns.axis:
         return None
     names = [name for name in page.headline if name in theory][:3]
-    figure, grid = panels(2, len(names), (2.7, 2.25))
+    figure, grid = panels(2, len(names), (2.9, 2.25))
     lines = page.thinned(5, 200)
     middle = page.thinned(len(page.rows), MAX_LINES).middle_row()
     for name, above, below in zip(names, *grid, strict=True):
@@ -33,17 +33,12 @@ def prediction(page: Page) -> Figure | None:
         above.set_title("mean over the last half" if scatters else "at the end")
         against_time([below], middle, name)
         below.set(xlabel=page.time_label, title=middle.rows.labels[0])
-    for axes, side in ((grid[0, 0], lines.rows), (grid[1, 0], middle.columns)):
+    for axes, side in ((grid[0, -1], lines.rows), (grid[1, -1], middle.columns)):
         if len(side) > 1:
-            marks = zip(side.labels, side.colours, strict=True)
-            handles = [key(label, color=colour, marker="o") for label, colour in marks]
+            coloured = zip(side.labels, side.colours, strict=True)
+            handles = [key(label, color=colour, marker="o") for label, colour in coloured]
             axes.legend(
-                handles=handles,
-                loc="lower left",
-                fontsize=8,
-                labelspacing=0.15,
-                handlelength=1.3,
-                borderaxespad=0.2,
+                handles=handles, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1.4
             )
     legend_below(figure, legend_of(page, None), page.title)
     return figure
@@ -70,7 +65,7 @@ def crossover(page: Page) -> Figure | None:
         axes.plot(found["curve_gamma"], own["felt_curve"], color=colour, linewidth=1.1)
         handles.append(key(label or "simulation", color=colour, marker="o", linestyle=""))
     axes.axhline(0, color=MUTED, linewidth=0.6)
-    axes.set(xscale="log", xlim=(gammas[shown].min() / 2, gammas.max() * 2), ylim=(-1.45, 1.45))
+    axes.set(xscale="log", xlim=(gammas[shown].min() / 2, gammas.max() * 2), ylim=(-1.6, 1.6))
     axes.set(xlabel=r"$\gamma$", ylabel=r"felt $= (\mathbb{E}\,L(w, \eta) - L)\,/\,vR$")
     axes.xaxis.set_minor_locator(NullLocator())
     if found["felt_curve"].notnull().any():

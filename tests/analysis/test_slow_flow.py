@@ -22,7 +22,6 @@ def test_limit_predicts_the_displacement_where_katzenberger_misses():
         noise={"kind": "ou", "sigma": 0.05},
         dynamics={"kind": "flow", "method": "heun", "dt": 0.02, "slow_duration": 0.25},
         cases={
-            "slow": {"noise.gamma": 1, "dynamics.dt": 0.05, "noise.sigma": 0.02},
             "middle": {"noise.gamma": 10},
             "fast": {"noise.gamma": 100, "dynamics.dt": 0.005},
         },
@@ -30,8 +29,66 @@ def test_limit_predicts_the_displacement_where_katzenberger_misses():
     )
     found = results["analysis/rate"]
     assert (found["miss_of_limit"] < 0.02).all()
-    assert found["miss_of_katzenberger"].sel(case="slow") > 0.8
+    assert found["miss_of_katzenberger"].sel(case="middle") > 0.3
     assert found.attrs["status"] == "pass"
+
+
+def test_under_slow_noise_limit_misses_by_under_two_per_cent_and_in_proportion_to_v():
+    found = run(
+        **THEORY,
+        replicas=2048,
+        precision="float32",
+        noise={"kind": "ou", "gamma": 0.5},
+        dynamics={"kind": "flow", "method": "heun", "dt": 0.05, "slow_duration": 0.25},
+        record={"points": 2},
+        sweep={"noise.sigma": [0.025, 0.05, 0.1]},
+        analyses=["rate"],
+    )["analysis/rate"]
+    assert found["miss_of_limit_high"][0] < 0.02
+    assert found["miss_of_katzenberger_low"][0] > 0.8
+    # The bias is real. Twice the sigma gives four times as much of it, and not two or eight.
+    low, high = (found[f"miss_of_limit_{end}"].values for end in ("low", "high"))
+    assert low[1] > 0
+    assert 2 < low[2] / high[1] < 4 < high[2] / low[1] < 8
+
+
+def test_limit_covers_several_places_label_noise_cross_entropy_momentum_and_decay():
+    data = {"kind": "arrays", "x": np.array([[1, 0.5], [-0.5, 1]]), "y": np.array([0, 1])}
+    results = run(
+        model={"kind": "mlp", "activation": "tanh", "hidden": [3], "width": 3},
+        data=data | {"test_fraction": 0},
+        criterion={"kind": "cross_entropy", "smoothing": 0.4},
+        noise={"kind": "ou", "gamma": 0.3, "sigma": 0.06, "at": "hidden"},
+        extra_noise={"labels": {"kind": "gaussian", "sigma": 0.03, "at": "labels"}},
+        dynamics={
+            "kind": "descent",
+            "lr": 0.1,
+            "steps": 1500,
+            "momentum": 0.5,
+            "weight_decay": 2e-4,
+        },
+        replicas=8,
+        baselines=["limit"],
+        analyses=["rate"],
+    )
+    assert "declined" not in results["limit"].attrs
+    assert results["analysis/rate/measured"] == pytest.approx(1, abs=0.1)
+
+
+def test_a_path_that_stops_early_says_so_and_is_not_taken_for_diverged(monkeypatch):
+    monkeypatch.setattr("dropsde.theory.manifold.path._MAX_EVALUATIONS", 8)
+    limit = run(**THEORY, noise=BERNOULLI, dynamics=DESCENT | {"steps": 3000})["limit"]
+    assert "it stops early" in limit.attrs["declined"]
+    assert limit["loss"].notnull().all("replica").values[[0, -1]].tolist() == [True, False]
+    assert not limit["diverged"].any()
+
+
+def test_a_released_folders_slow_flow_is_replaced_and_not_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("dropsde.baselines.slow_flow.Limit.name", "limit")
+        first = run(tmp_path, **THEORY)
+    again = run(tmp_path, **THEORY)
+    assert first.attrs["cell_keys"] != again.attrs["cell_keys"]
 
 
 @pytest.mark.parametrize("noise", [OU | {"gamma": 0.5}, {"kind": "gaussian"}])
