@@ -25,6 +25,7 @@ benchmark: .venv/has-benchmark
 	$(BIN)/python -m benchmarks.completion $(FLAGS)
 	$(BIN)/python -m benchmarks.cnn $(FLAGS)
 	$(BIN)/python -m benchmarks.scaling $(FLAGS)
+	$(BIN)/python -m benchmarks.memory $(FLAGS)
 	$(BIN)/python -m benchmarks.prediction $(FLAGS)
 	$(BIN)/python -m benchmarks.accuracy $(FLAGS)
 

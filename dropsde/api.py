@@ -148,6 +148,8 @@ def _compute(plan: Plan, store: CellStore, executor: Executor, quiet: bool) -> _
         results = executor.call(collect, plan, store, failures)
         experiments = executor.call(experiments_for, results, plan, store)
         jobs = jobs_of(experiments)
+        # What is found about a run that failed must not outlast the failure.
+        store = MemoryStore() if failures else store
         failures |= executor.run(executor.call(plan.tasks, store, jobs), store, report)
         results, crashes = executor.call(judge, results, plan, experiments, store, failures)
     keys = plan.keys + [job.key for job in jobs]

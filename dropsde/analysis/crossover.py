@@ -150,7 +150,7 @@ def _blended(gammas: list[float], curves: list[np.ndarray]) -> np.ndarray:
         return np.full(len(_CURVE), np.nan)
     places = np.log(np.clip(np.array(gammas)[finite], _CURVE[0], None))
     shares = (np.interp(np.log(_CURVE), places, own) for own in np.eye(len(finite)))
-    return sum(share * curves[k] for k, share in zip(finite, shares, strict=True))
+    return np.sum([share * curves[k] for k, share in zip(finite, shares, strict=True)], axis=0)
 
 
 def _last_rise(gammas: np.ndarray, values: np.ndarray) -> float:

@@ -137,5 +137,8 @@ def _baseline(
     plain = dashes == "solid" and not leads
     for column, colour in enumerate(["black"] if shared else page.columns.colours):
         line = mean.isel(page_column=column, snapshot=slice(int(skip_start), None))
-        style = {"color": "black" if plain else colour, "linewidth": 0.7 if plain else 1}
+        style: dict[str, Any] = {
+            "color": "black" if plain else colour,
+            "linewidth": 0.7 if plain else 1,
+        }
         axes.plot(line["time"], line, linestyle=dashes, **style)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
@@ -54,7 +55,7 @@ def crossover(page: Page) -> Figure | None:
     gammas = np.array(page.columns.values, float)
     shown = gammas > 0
     figure, ((axes,),) = panels(1, 1, (4.9, 3))
-    handles = []
+    handles: list[Artist] = []
     for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
         own = found.isel(page_row=row)
         if own["felt"].isnull().all():

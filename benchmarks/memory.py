@@ -1,0 +1,50 @@
+"""Memory that must not grow: with the steps of DropConnect, and with the number of runs."""
+
+import gc
+
+import numpy as np
+import psutil
+
+import dropsde
+from benchmarks.measure import fresh_run, is_quick
+
+ALONE = {"replicas": 1, "baselines": [], "analyses": [], "device": "cpu"}
+
+
+def drop_connect(width: int, steps: int) -> dict:
+    return ALONE | {
+        "model": {"kind": "mlp", "depth": 2, "width": width, "samples": 8, "test_samples": 8},
+        "noise": {"kind": "bernoulli", "p": 0.2, "at": "weights"},
+        "dynamics": {"kind": "descent", "lr": 0.001, "steps": steps},
+        "record": {"points": 2},
+    }
+
+
+def run_on_fresh_arrays(seed: int, rows: int) -> float:
+    """Return the megabytes in use afterwards."""
+    x = np.random.default_rng(seed).normal(size=(rows, 100))
+    scenario = ALONE | {
+        "model": {"kind": "linear"},
+        "data": {"kind": "arrays", "x": x, "y": x[:, 0]},
+        "dynamics": {"kind": "descent", "lr": 0.01, "steps": 1},
+    }
+    dropsde.run(scenario, quiet=True)
+    gc.collect()
+    return psutil.Process().memory_info().rss / 1e6
+
+
+def main() -> None:
+    quick = is_quick(__doc__)
+    for width, steps in [(10, 10)] if quick else [(10, 10), (1000, 10), (1000, 1000)]:
+        _, peak = fresh_run(drop_connect(width, steps))
+        print(f"  DropConnect on {width * (width + 11):,} weights, {steps} steps: {peak:.0f} MB")
+    runs, rows = (6, 100) if quick else (50, 20_000)
+    used = [run_on_fresh_arrays(seed, rows) for seed in range(runs)]
+    print(
+        f"  Runs on fresh arrays of {rows * 800 / 1e6:g} MB: {used[4]:.0f} MB after 5, "
+        f"{used[-1]:.0f} MB after {runs}"
+    )
+
+
+if __name__ == "__main__":
+    main()
