@@ -96,7 +96,9 @@ def sde(scenario: ScenarioLike, *, allow_code: bool = False) -> DropoutSDE:
         raise ScenarioError("an SDE needs noise.kind: ou and dynamics.kind: flow.")
     cell = normalised(cell).with_dynamics(method="euler")
     if objection := ENGINES["torchsde"].declines(cell):
-        raise ScenarioError(f"the SDE cannot express this: {objection}. Remove that.")
+        raise ScenarioError(
+            f"the SDE cannot express this: {objection}. Leave that out, or use `run`."
+        )
     job = replace(
         Job.noisy(cell.but(engine=GENERAL)),
         origin=next(iter(origins_of(scenario, [NOISY]).values()), None),

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from torch import Tensor, nn
 
-from dropsde.errors import InputError, ScenarioError
+from dropsde.errors import InputError, ScenarioError, suggest
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.sample import Sample, Shape
 from dropsde.results.statistics import final
@@ -41,6 +41,12 @@ def trained_module(
     if not allow_code:
         refuse_code_from_files(scenario, "model.")
     at = scenario.index_of(cell)
+    if baseline and baseline not in scenario.baselines:
+        raise InputError(
+            f"There is no baseline '{baseline}'. {suggest(baseline, scenario.baselines)}"
+        )
+    if replica not in range(scenario.replicas):
+        raise InputError(f"There is no replica {replica}. Use 0 to {scenario.replicas - 1}.")
     settings, runs = scenario.cells[at], (results.children[baseline] if baseline else results)
     if not settings.record.weights or "parameters" not in runs:
         raise InputError("These results hold no network. Run one with record: {weights: true}.")

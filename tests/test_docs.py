@@ -16,8 +16,6 @@ import dropsde
 from dropsde import api, catalog, registry
 from dropsde.registry import ANALYSES
 from dropsde.scenario.bundled import FOLDER, descriptions
-from dropsde.scenario.model import ModelSettings
-from dropsde.scenario.noise import Noise
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Family
 from dropsde.scenario.yaml_text import Document

@@ -143,14 +143,17 @@ class Batch:
     def noise_at(self, state: State) -> Eta:
         """Return the noise of the step that starts at `state`, for the whole training set.
 
-        Where that has no mask for each of its examples, the step's first mask stands for all.
+        Labels, and correlated noise without minibatches, have a mask for each example. Elsewhere
+        the step's first mask stands for all.
         """
         eta: list[Tensor | None] = []
         for site, process in zip(self.objective.sites, self.processes, strict=True):
             if process.law == "zero" or self.draws > 1 or not self._acts(site.key, state.step):
                 eta.append(None)
             elif not process.correlated:
-                eta.append(process.draw(state.step, masks=1))
+                has_own = site.per_example and site.place.role == "labels"
+                masks = self.objective.examples if has_own else 1
+                eta.append(process.draw(state.step, masks))
             else:
                 covers_all = process.masks == self.objective.examples
                 eta.append(state.eta[site.name][:, :, : None if covers_all else 1])

@@ -13,20 +13,28 @@ from dropsde.engines.batch import Batch, State
 from dropsde.engines.graphs import Replay
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.sites import Site
-from dropsde.scenario import support
+from dropsde.scenario import Cell, support
 
 GRAPH_STEPS = 16
 _GRAPH_MAX_PARAMETERS = 100_000
 
 
 class TorchEngine(Engine):
-    # The optimizer declares the keys of `dynamics` that it reads.
     implements = (
         support.ANY_PROBLEM,
         support.ANY_PLACE,
         support.WINDOW,
-        "noise.per criterion.* extra_noise.* dynamics.*",
+        support.PLAIN_STEPS,
+        support.STEP_SCHEDULE,
+        support.MINIBATCHES,
+        "criterion.* extra_noise.* dynamics.max_norm dynamics.method dynamics.optimizer",
     )
+
+    @classmethod
+    def declines(cls, cell: Cell) -> str | None:
+        read = " ".join(f"dynamics.{key}" for key in cell.dynamics.make_optimizer().takes)
+        key = support.unimplemented(cell, *cls.implements, read)
+        return key and f"it does not implement this {key}"
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)

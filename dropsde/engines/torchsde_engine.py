@@ -49,8 +49,12 @@ class TorchsdeEngine(Engine):
             return objection
         objective = build_objective(cell, [0])
         if any(site.per_example for site in objective.sites):
-            return "it does not implement noise for each example"
-        return "it cannot update buffers" if objective.model.initial_buffers() else None
+            return "it does not implement noise for each example (noise.per)"
+        return (
+            "it cannot update buffers, such as batch norm's"
+            if objective.model.initial_buffers()
+            else None
+        )
 
     @torch.no_grad()
     def advance_block(self, state: State, count: int) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.model import Model, Tensors
 from dropsde.objectives.places import Place, of_weights
-from dropsde.objectives.probes import Probes
+from dropsde.objectives.probes import NUDGE, Probes
 from dropsde.objectives.sample import Sample
 from dropsde.objectives.sites import Eta, Site, sites_of
 from dropsde.registry import OBJECTIVES, SAMPLES
@@ -99,6 +99,16 @@ class Objective(ABC):
         return self.loss(
             weights.double(), [each if each is None else each.double() for each in eta]
         )
+
+    def curvature_along(
+        self, weights: Tensor, eta: list[Tensor], rows: Tensor | None, buffers: Tensors | None
+    ) -> Tensor:
+        """Return half the second derivative of `precise_loss` along `eta`, from a difference."""
+        ahead, here, behind = (
+            self.precise_loss(weights, [k * NUDGE * each for each in eta], rows, buffers)
+            for k in (1, 0, -1)
+        )
+        return (ahead + behind - 2 * here) / (2 * NUDGE**2)
 
     def closed_form_optimum(
         self, weights: Tensor, variance: Tensor

@@ -76,8 +76,8 @@ def _classes_in(rows: Rows, classifies: bool) -> tuple[int, ...] | None:
             return None
     raise ScenarioError(
         "needs targets that are classes (names, or whole numbers from 0) or rows of probabilities "
-        f"that sum to 1. These run from {targets.min():g} to {targets.max():g}. For regression, "
-        "use criterion: squared.",
+        f"that sum to 1. These run from {targets.min():g} to {targets.max():g}. No class can "
+        "be ignored, as torch ignores -100. For regression, use criterion: squared.",
         "criterion",
     )
 

@@ -2,32 +2,23 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import one_hot
 
 from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective
 from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.pieces import Piece, Pieces
 from dropsde.objectives.places import INPUTS, LABELS, UNITS, Place, of_weights
 from dropsde.objectives.sample import Examples, Sample
 from dropsde.objectives.sites import Eta, Pass, of_paths
 from dropsde.scenario import Cell
-
-
-class _Piece(NamedTuple):
-    """Some examples for some paths. `share` is their share of the examples in the loss."""
-
-    paths: tuple[int, ...]  # (cell, replica), or () for all paths
-    inputs: Tensor
-    targets: Tensor
-    eta: Eta
-    share: float
 
 
 class ExampleObjective(Objective):
@@ -69,13 +60,13 @@ class ExampleObjective(Objective):
         own = 0 if shape.shared else (shape.train + shape.test) * inputs
         return 6 * model.size + own + 4 * held * (inputs + model.values_per_example)
 
+    @property
+    def has_minimum(self) -> bool:
+        return self.cell.criterion.has_minimum(hard_labels=self.sample.shape.classes is not None)
+
     def loss(self, weights: Tensor, eta: Eta = (), rows: Tensor | None = None) -> Tensor:
-        buffers = self.initial_buffers(len(weights))
-
-        def measure(piece: _Piece) -> Tensors:
-            return {"loss": self._training_loss(self._tensors(weights, buffers, piece), piece)}
-
-        return self._mean(measure, self._pieces(weights, eta, rows, training=True))["loss"]
+        pieces = self._pieces(weights, eta, rows, training=True)
+        return pieces.mean(lambda piece: {"loss": self._training_loss(piece)})["loss"]
 
     def gradient(
         self,
@@ -85,11 +76,10 @@ class ExampleObjective(Objective):
         variance: Tensor | None = None,
         buffers: Tensors | None = None,
     ) -> Tensor:
-        gradient = torch.empty_like(weights)
-        begun = set()
-        for piece, _, layers in self._gradients(weights, eta, rows, variance, buffers):
+        gradient, begun = torch.empty_like(weights), set()
+        for piece in self._pieces(weights.detach(), eta, rows, buffers, training=True):
             totals = self.model.unpack(of_paths(gradient, piece.paths)).values()
-            for total, layer in zip(totals, layers, strict=True):
+            for total, layer in zip(totals, self._by_layer(piece, variance), strict=True):
                 if piece.paths in begun:
                     total.add_(layer, alpha=piece.share)
                 else:
@@ -99,17 +89,17 @@ class ExampleObjective(Objective):
 
     @torch.no_grad()
     def descend(self, weights: Tensor, step_size: Tensor, *conditions: Any) -> None:
-        rows = conditions[1]
-        count = self.sample.shape.train if rows is None else rows.shape[1]
-        if count > self._chunk(count, training=True):
+        eta, rows, variance, buffers = conditions
+        pieces = self._pieces(weights.detach(), eta, rows, buffers, training=True)
+        if pieces.chunk < pieces.count:
             super().descend(weights, step_size, *conditions)
             return
         # Each layer moves while its gradient is still in cache, and no flat gradient is made.
-        for piece, tensors, layers in self._gradients(weights, *conditions):
+        for piece in pieces:
             own_step = of_paths(step_size, piece.paths[:1])
-            for tensor, layer in zip(tensors, layers, strict=True):
-                shape = () if piece.paths else (-1, *[1] * (tensor.dim() - 1))
-                tensor.addcmul_(own_step.view(shape), layer, value=-1)
+            for name, layer in zip(self.model.layout, self._by_layer(piece, variance), strict=True):
+                shape = () if piece.paths else (-1, *[1] * (layer.dim() - 1))
+                piece.tensors[name].addcmul_(own_step.view(shape), layer, value=-1)
 
     def evaluate(
         self,
@@ -118,58 +108,67 @@ class ExampleObjective(Objective):
         rows: Tensor | None = None,
         buffers: Tensors | None = None,
     ) -> Tensors:
-        buffers = buffers or self.initial_buffers(len(weights))
-
-        def measure(piece: _Piece) -> Tensors:
-            tensors = self._tensors(weights, buffers, piece)
+        def measure(piece: Piece) -> Tensors:
             quiet, noisy = (Pass(self.sites, each, piece.paths, False) for each in ((), piece.eta))
-            outputs, targets = self._forward(tensors, piece, quiet)
-            measured = self._scores(outputs, targets, piece)
+            outputs, targets = self._forward(piece, quiet)
+            measured = self._scores(piece, outputs, targets)
             if quiet.units is not None:
-                measured |= self._of_units(tensors, quiet.units, outputs)
-            measured["noisy_loss"] = measured["loss"]
-            if noisy.noise:
-                disturbed = self._again(tensors, piece, noisy, quiet.units)
-                measured["noisy_loss"] = self._mean_loss(*disturbed, piece)
-            return measured
+                measured |= self._of_units(piece, quiet.units, outputs)
+            if quiet.units is not None and noisy.noise.keys() == {UNITS}:
+                # All that lies below the units is known already.
+                outputs = self.model.read_out(piece.tensors, noisy(UNITS, quiet.units))
+            elif noisy.noise:
+                outputs, targets = self._forward(piece, noisy)
+            return measured | {"noisy_loss": self._mean_loss(piece, outputs, targets)}
 
-        return self._mean(measure, self._pieces(weights, eta, rows))
+        return self._pieces(weights, eta, rows, buffers).mean(measure)
 
     def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
         if not self.sample.shape.test:
             return {}
-        buffers = buffers or self.initial_buffers(len(weights))
-
-        def measure(piece: _Piece) -> Tensors:
-            tensors, quiet = self._tensors(weights, buffers, piece), Pass((), (), training=False)
-            return self._scores(*self._forward(tensors, piece, quiet), piece)
-
-        return self._mean(measure, self._pieces(weights, (), None, examples=self.sample.test))
+        pieces = replace(self._pieces(weights, (), None, buffers), examples=self.sample.test)
+        quiet = Pass((), (), training=False)
+        return pieces.mean(lambda piece: self._scores(piece, *self._forward(piece, quiet)))
 
     def precise_loss(
         self, weights: Tensor, eta: Eta, rows: Tensor | None, buffers: Tensors | None
     ) -> Tensor:
-        buffers = buffers or self.initial_buffers(len(weights))
+        pieces = self._pieces(weights, eta, rows, buffers)
+        return pieces.mean(lambda piece: {"loss": self._precise_loss(piece)})["loss"]
 
-        def measure(piece: _Piece) -> Tensors:
-            visit = Pass(self.sites, piece.eta, piece.paths, training=False)
-            if piece.targets.is_floating_point():
-                piece = piece._replace(targets=piece.targets.double())
-            outputs, targets = self._forward(self._tensors(weights, buffers, piece), piece, visit)
-            return {"loss": self._mean_loss(outputs.double(), targets, piece)}
+    def curvature_along(
+        self, weights: Tensor, eta: list[Tensor], rows: Tensor | None, buffers: Tensors | None
+    ) -> Tensor:
+        """Take it by autograd. A difference that straddles a ReLU's corner would be far off."""
 
-        return self._mean(measure, self._pieces(weights, eta, rows))["loss"]
+        def measure(piece: Piece) -> Tensors:
+            size = weights.new_zeros((*weights.shape[:2], 1, 1), requires_grad=True)
+            loss = self._precise_loss(piece._replace(eta=[size * each for each in piece.eta]))
+            for _ in range(2):
+                if not loss.requires_grad:
+                    return {"half": torch.zeros_like(of_paths(size, piece.paths)[..., 0, 0])}
+                (loss,) = torch.autograd.grad(
+                    loss.sum(), size, create_graph=True, materialize_grads=True
+                )
+            return {"half": of_paths(loss, piece.paths)[..., 0, 0].detach() / 2}
+
+        try:
+            with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+                return self._pieces(weights, eta, rows, buffers).mean(measure)["half"]
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # Some operation of a user's module has no second derivative.
+            return super().curvature_along(weights, eta, rows, buffers)
 
     def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
         order = self.replicas.streams(Purpose.SIGNS)[0].permutation(self.sample.shape.train)
         rows = torch.as_tensor(order[None, :most_examples], device=weights.device).long()
-        buffers, outputs = self.initial_buffers(1), []
-        for piece in self._pieces(weights, (), rows, training=True):
-            own = self._forward(self._tensors(weights, buffers, piece), piece, Pass((), ()))[0]
-            outputs.append(own.reshape(-1, *self.output_shape))
+        outputs = [
+            self._forward(piece, Pass((), ()))[0].reshape(-1, *self.output_shape)
+            for piece in self._pieces(weights, (), rows, training=True)
+        ]
         targets = self.cell.criterion.fitted_targets(torch.cat(outputs)).flatten(1)[None]
-        examples = Examples(self.sample.train.take(rows)[0], targets)
-        fitted = copy.copy(self)
+        examples, fitted = Examples(self.sample.train.take(rows)[0], targets), copy.copy(self)
         shape = replace(self.sample.shape, train=rows.shape[1], classes=None)
         fitted.sample = Sample(shape, lambda: [examples])
         return fitted
@@ -181,79 +180,64 @@ class ExampleObjective(Objective):
         least = self.cell.criterion.least_losses(targets.reshape(-1, *self.output_shape))
         return None if least is None else float(least.mean())
 
-    @property
-    def has_minimum(self) -> bool:
-        return self.cell.criterion.has_minimum(hard_labels=self.sample.shape.classes is not None)
-
-    def _gradients(
+    def _pieces(
         self,
         weights: Tensor,
         eta: Eta,
         rows: Tensor | None,
-        variance: Tensor | None,
-        buffers: Tensors | None,
-    ) -> Iterator[tuple[_Piece, list[Tensor], tuple[Tensor, ...]]]:
-        """Yield each piece, views of its paths' weights by layer, and their gradients."""
-        buffers, weights = buffers or self.initial_buffers(len(weights)), weights.detach()
-        for piece in self._pieces(weights, eta, rows, training=True):
-            tensors = self._tensors(weights, buffers, piece)
-            leaves = [tensors[name].requires_grad_() for name in self.model.layout]
-            own_variance = None if variance is None else of_paths(variance, piece.paths[:1])
-            with torch.enable_grad():
-                total = self._training_loss(tensors, piece, own_variance).sum()
-            yield piece, leaves, torch.autograd.grad(total, leaves, materialize_grads=True)
+        buffers: Tensors | None = None,
+        training: bool = False,
+    ) -> Pieces:
+        buffers = buffers or self.initial_buffers(len(weights))
+        return Pieces(self.model, self.sample.train, weights, buffers, eta, rows, training)
 
-    def _training_loss(
-        self, tensors: Tensors, piece: _Piece, variance: Tensor | None = None
-    ) -> Tensor:
-        visit = Pass(self.sites, piece.eta, piece.paths)
-        outputs, targets = self._forward(tensors, piece, visit)
-        loss = self._mean_loss(outputs, targets, piece)
-        if variance is None or visit.units is None:
-            return loss
-        return loss + variance * self._of_units(tensors, visit.units, outputs)["unit_regularizer"]
-
-    def _tensors(self, weights: Tensor, buffers: Tensors, piece: _Piece) -> Tensors:
-        tensors = self.model.unpack(of_paths(weights, piece.paths))
-        tensors |= {name: of_paths(each, piece.paths) for name, each in buffers.items()}
-        return tensors | self.model.frozen(piece.paths[1]) if piece.paths else tensors
-
-    def _forward(self, tensors: Tensors, piece: _Piece, visit: Pass) -> tuple[Tensor, Tensor]:
+    def _forward(self, piece: Piece, visit: Pass) -> tuple[Tensor, Tensor]:
         """Return the outputs and the targets, both with their noise."""
+        tensors, targets, shape = piece.tensors, piece.targets, self.output_shape
         if visit.noise:
             tensors = {name: visit(of_weights(name), each) for name, each in tensors.items()}
         outputs = self.model.outputs(tensors, visit(INPUTS, piece.inputs), visit)
-        targets, shape = piece.targets, self.output_shape
         if targets.is_floating_point():
             targets = targets.unflatten(-1, shape) if len(shape) > 1 else targets
         elif LABELS in visit.noise:
             targets = one_hot(targets, shape[-1]).to(outputs.dtype)
         return outputs, visit(LABELS, targets)
 
-    def _again(
-        self, tensors: Tensors, piece: _Piece, visit: Pass, units: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Repeat a pass with noise. If only the units get any, all below them is known."""
-        if units is not None and visit.noise.keys() == {UNITS}:
-            return self.model.read_out(tensors, visit(UNITS, units)), piece.targets
-        return self._forward(tensors, piece, visit)
+    def _by_layer(self, piece: Piece, variance: Tensor | None) -> tuple[Tensor, ...]:
+        """Return a piece's gradient for each tensor of the layout."""
+        leaves = [piece.tensors[name].requires_grad_() for name in self.model.layout]
+        with torch.enable_grad():
+            total = self._training_loss(piece, variance).sum()
+        return torch.autograd.grad(total, leaves, materialize_grads=True)
 
-    def _mean_loss(self, outputs: Tensor, targets: Tensor, piece: _Piece) -> Tensor:
-        return _over_examples(self.cell.criterion.losses(outputs, targets), piece)
+    def _training_loss(self, piece: Piece, variance: Tensor | None = None) -> Tensor:
+        visit = Pass(self.sites, piece.eta, piece.paths)
+        outputs, targets = self._forward(piece, visit)
+        loss = self._mean_loss(piece, outputs, targets)
+        if variance is None or visit.units is None:
+            return loss
+        regularizer = self._of_units(piece, visit.units, outputs)["unit_regularizer"]
+        return loss + of_paths(variance, piece.paths[:1]) * regularizer
 
-    def _scores(self, outputs: Tensor, targets: Tensor, piece: _Piece) -> Tensors:
-        scores = {"loss": self._mean_loss(outputs, targets, piece)}
+    def _precise_loss(self, piece: Piece) -> Tensor:
+        if piece.targets.is_floating_point():
+            piece = piece._replace(targets=piece.targets.double())
+        outputs, targets = self._forward(piece, Pass(self.sites, piece.eta, piece.paths, False))
+        return self._mean_loss(piece, outputs.double(), targets)
+
+    def _mean_loss(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensor:
+        return piece.mean(self.cell.criterion.losses(outputs, targets))
+
+    def _scores(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensors:
+        scores = {"loss": self._mean_loss(piece, outputs, targets)}
         if self.sample.shape.has_accuracy:
             classes = targets.argmax(-1) if targets.is_floating_point() else targets
-            scores["accuracy"] = _over_examples((outputs.argmax(-1) == classes).double(), piece)
+            scores["accuracy"] = piece.mean((outputs.argmax(-1) == classes).double())
         return scores
 
-    def _of_units(self, tensors: Tensors, units: Tensor, outputs: Tensor) -> Tensors:
-        readout, criterion, squares = (
-            self.model.readout(tensors),
-            self.cell.criterion,
-            units.square(),
-        )
+    def _of_units(self, piece: Piece, units: Tensor, outputs: Tensor) -> Tensors:
+        readout, criterion = self.model.readout(piece.tensors), self.cell.criterion
+        squares = units.square()
         energies = squares.mean(-2)
         if readout is not None:
             energies = readout.square().sum(-2) * energies
@@ -263,67 +247,6 @@ class ExampleObjective(Objective):
         elif readout is not None and (bend := criterion.curvatures(outputs, readout)) is not None:
             measured["unit_regularizer"] = (bend * squares).sum(-1).mean(-1)
         return measured
-
-    def _mean(self, measure: Callable[[_Piece], Tensors], pieces: Iterator[_Piece]) -> Tensors:
-        """Add up the pieces' measurements, and lay them out by cell and replica."""
-        totals: dict[str, dict[tuple[int, ...], Tensor]] = {}
-        for piece in pieces:
-            for name, value in measure(piece).items():
-                own = totals.setdefault(name, {})
-                if piece.share < 1:
-                    value = own.get(piece.paths, 0) + (piece.share * value).double()
-                own[piece.paths] = value
-        if self.model.stacks_paths:
-            return {name: own[()] for name, own in totals.items()}
-        return {
-            name: torch.stack([own[at] for at in sorted(own)]).unflatten(
-                0, (-1, len(self.replicas))
-            )
-            for name, own in totals.items()
-        }
-
-    def _chunk(self, count: int, training: bool) -> int:
-        return count if training and self.model.mixes_examples else self.model.chunk or count
-
-    def _pieces(
-        self,
-        weights: Tensor,
-        eta: Eta,
-        rows: Tensor | None,
-        training: bool = False,
-        examples: Examples | None = None,
-    ) -> Iterator[_Piece]:
-        examples, (cells, replicas) = examples or self.sample.train, weights.shape[:2]
-        count = examples.targets.shape[1] if rows is None else rows.shape[1]
-        chunk = self._chunk(count, training)
-        for replica in [None] if self.model.stacks_paths else range(replicas):
-            for start in range(0, count, chunk):
-                span = slice(start, start + chunk)
-                some = span if rows is None else rows if chunk >= count else rows[:, span]
-                inputs, targets = examples.take(some, replica)
-                inputs, share = self.as_taken(inputs), min(chunk, count - start) / count
-                masks = (
-                    [e if e is None or e.shape[2] == 1 else e[:, :, span] for e in eta]
-                    if chunk < count
-                    else eta
-                )
-                for paths in [()] if replica is None else [(k, replica) for k in range(cells)]:
-                    yield _Piece(paths, inputs, targets, masks, share)
-
-    def as_taken(self, inputs: Tensor) -> Tensor:
-        """Convert inputs from the form in which they are stored to the one the model takes."""
-        if inputs.dtype == torch.uint8:
-            return inputs.to(self.replicas.dtype).div_(255)
-        return (
-            inputs
-            if self.model.takes_integers or inputs.is_floating_point()
-            else inputs.to(self.replicas.dtype)
-        )
-
-
-def _over_examples(values: Tensor, piece: _Piece) -> Tensor:
-    """Average over the examples, and over their positions if they have any."""
-    return values.mean() if piece.paths else values.mean(-1)
 
 
 class SampledObjective(ExampleObjective):

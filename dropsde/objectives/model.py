@@ -110,7 +110,7 @@ class Model(ABC):
         }
 
     def pack_buffers(self, buffers: Tensors) -> Tensor:
-        parts = [each.reshape(*each.shape[:2], -1) for each in buffers.values()]
+        parts = [each.reshape(*each.shape[:2], each[0, 0].numel()) for each in buffers.values()]
         return torch.cat([part.to(self.replicas.dtype) for part in parts], dim=-1)
 
     def unpack_buffers(self, flat: Tensor) -> Tensors:

@@ -1,8 +1,9 @@
-"""Estimating R where it has no closed form, by differences of the loss along random signs.
+"""Estimating R where it has no closed form.
 
-For signs xi, [L(e xi) + L(-e xi) - 2 L(0)] / (2 e^2) has the mean R. The signs of successive
+Half the loss's second derivative along random signs of eta has the mean R. The signs of successive
 probes differ by the rows of a Hadamard matrix, so with as many probes as the noise has values,
-their mean is the exact trace. The signs are fixed, so that R is a smooth function of the weights.
+their mean is the exact trace. The signs are fixed, so that they add no scatter from one snapshot
+to the next.
 """
 
 from typing import TYPE_CHECKING
@@ -49,18 +50,13 @@ class Probes:
             self._signs.append(torch.as_tensor(signs, device=replicas.device))
 
     def estimate(self, weights: Tensor, buffers: dict[str, Tensor] | None) -> Tensor:
-        def loss(eta: list[Tensor], scale: float) -> Tensor:
-            nudges = [(scale * each).expand(len(weights), -1, -1, -1) for each in eta]
-            return self._objective.precise_loss(weights, nudges, self._rows, buffers)
-
         if not self._signs:
             return weights.new_zeros(weights.shape[:2])
-        plain = loss([], 0)
-        rises = [
-            loss(eta, NUDGE) + loss(eta, -NUDGE) - 2 * plain
-            for eta in map(self._probe, range(self._count))
-        ]
-        return torch.stack(rises).mean(0) / (2 * NUDGE**2)
+        curvatures = []
+        for number in range(self._count):
+            eta = [each.expand(len(weights), -1, -1, -1) for each in self._probe(number)]
+            curvatures.append(self._objective.curvature_along(weights, eta, self._rows, buffers))
+        return torch.stack(curvatures).double().mean(0)
 
     def _probe(self, number: int) -> list[Tensor]:
         tensor, first, eta = self._objective.replicas.tensor, 0, []

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dropsde.errors import ScenarioError, suggest
 from dropsde.noise.stream import SITES
-from dropsde.objectives.places import UNITS, Place
+from dropsde.objectives.places import UNITS, Place, of_weights
 from dropsde.registry import PLACES
 from dropsde.scenario import Cell
 from dropsde.scenario.noise import Noise
@@ -105,7 +105,9 @@ def _places_of(key: str, noise: Noise, default: str, offered: list[Place]) -> li
     for word in noise.at if isinstance(noise.at, tuple) else [noise.at or default]:
         places = (PLACES[word](offered) if word in PLACES else []) or _matching(word, offered)
         if not places and (noise.at or noise.law != "zero"):
-            problem = f"this model has no place '{word}'." if noise.at else "is missing."
+            problem = f"this model has no place '{word}'."
+            if not noise.at:
+                problem = "a module's own dropouts cannot be the place yet, so name another."
             remedy = suggest(word, words_for(offered))
             raise ScenarioError(f"{problem} {remedy} `dropsde check` lists them.", f"{key}.at")
         for place in places:
@@ -120,8 +122,9 @@ def _layers(offered: list[Place]) -> list[Place]:
 
 
 def _matching(pattern: str, offered: list[Place]) -> list[Place]:
-    """Find submodules by a glob. One that lies inside another match is left out."""
-    matches = [place for place in _layers(offered) if fnmatchcase(place.name, pattern)]
+    """Find submodules or tensors by a glob. One that lies inside another match is left out."""
+    among = offered if pattern.startswith(of_weights("")) else _layers(offered)
+    matches = [place for place in among if fnmatchcase(place.name, pattern)]
     outer = tuple(f"{place.name}." for place in matches)
     return [place for place in matches if not place.name.startswith(outer)]
 

@@ -52,7 +52,7 @@ def curves(page: Page, names: Sequence[str]) -> Figure:
 
 def against_time(line: Sequence[Axes], page: Page, name: str) -> None:
     """Draw a variable on one panel for each of the page's rows."""
-    logarithmic = all(cell.record.spacing == "log" for cell in page.cells)
+    logarithmic = page.has_log_time
     estimates, theory = interval(healthy(page.runs, name)), page.prediction
     for row, axes in enumerate(line):
         for column, colour in enumerate(page.columns.colours):
@@ -95,7 +95,7 @@ def cell_panels(page: Page, label: str) -> tuple[Page, Figure, np.ndarray, bool]
     """An empty panel against time for each cell of a thinned page, and whether that is log time."""
     page = page.thinned(MAX_PANELS, 5)
     figure, grid = panels(len(page.rows), len(page.columns), (2.1, 1.9), sharex=True, sharey="row")
-    logarithmic = all(cell.record.spacing == "log" for cell in page.cells)
+    logarithmic = page.has_log_time
     if logarithmic:
         grid[0, 0].set_xscale("log")
         grid[0, 0].xaxis.set_minor_locator(NullLocator())

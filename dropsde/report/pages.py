@@ -55,6 +55,8 @@ class Side:
 
     @property
     def symbol(self) -> str:
+        if self.axis and (parts := self.axis.key.split("."))[0] == "extra_noise" and len(parts) > 2:
+            return f"{_SYMBOLS.get(parts[2], parts[2])} of {parts[1]}"
         return _SYMBOLS.get(self.axis.name, self.axis.name) if self.axis else ""
 
     @property
@@ -120,6 +122,11 @@ class Page:
     @property
     def headline(self) -> list[str]:
         return headline_of(self.results)
+
+    @property
+    def has_log_time(self) -> bool:
+        """Whether time gets a logarithmic axis, which it cannot if it begins at another's end."""
+        return all(cell.record.spacing == "log" and not cell.start for cell in self.cells)
 
     @property
     def time_label(self) -> str:

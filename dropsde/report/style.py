@@ -93,7 +93,7 @@ def log_y_if_wide(axes: Axes, values: Any) -> None:
     """A logarithmic axis where the values are positive and span more than a decade."""
     positive = np.asarray(values)[np.asarray(values) > 0]
     if positive.size and positive.max() > 10 * positive.min():
-        axes.set_yscale("log", nonpositive="mask")
+        axes.set_yscale("log", nonpositive="clip")
         axes.yaxis.set_minor_formatter(NullFormatter())
         if positive.max() > 100 * positive.min():
             axes.yaxis.set_minor_locator(NullLocator())

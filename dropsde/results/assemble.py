@@ -76,7 +76,19 @@ def assemble(
 
     variances = {at: cell.noise.variance for at, cell in scenario.cells.items()}
     variance = xr.Variable(axes, _on_grid(scenario, variances).astype(dtype))
+    time = _time(axes, grid, times, extents["snapshot"])
     variables["penalty"] = variance * variables["regularizer"]
+    if any(cell.noise.window != (0, np.inf) for cell in scenario.cells.values()):
+        first, last = (
+            xr.Variable(
+                axes,
+                _on_grid(
+                    scenario, {at: c.noise.window[k] for at, c in scenario.cells.items()}
+                ).astype(float),
+            )
+            for k in (0, 1)
+        )
+        variables["penalty"] = variables["penalty"] * ((first <= time) & (time < last))
     for name, variable in variables.items():
         variable.attrs["long_name"] = measurements[name].label
     coordinates: dict[str, Any] = {axis.name: list(axis.labels) for axis in scenario.axes}
@@ -84,7 +96,7 @@ def assemble(
     coordinates |= {
         dim: np.arange(extents[dim]) for name in arrays for dim in measurements[name].dims
     }
-    coordinates["time"] = _time(axes, grid, times, extents["snapshot"])
+    coordinates["time"] = time
     return xr.Dataset(variables, coordinates), notes
 
 

@@ -17,6 +17,7 @@ from dropsde.runner.recording import Recording
 from dropsde.runner.start import Origin, end_of
 from dropsde.scenario import Cell
 from dropsde.scenario.noise import Noise
+from dropsde.scenario.objects import Held
 
 if TYPE_CHECKING:
     from dropsde.runner.task import Task
@@ -90,7 +91,15 @@ class Job:
 
     @property
     def former_keys(self) -> list[str]:
-        return [self._key_with(name) for name in self.method.former_names]
+        """The keys under which an earlier release may have stored what this job replaces."""
+        renamed = {
+            key: each.former for key, each in self.cell.model.code.items() if isinstance(each, Held)
+        }
+        if not (self.method.former_names or renamed):
+            return []
+        cell = self.cell.but(model=self.cell.model.model_copy(update=renamed))
+        names = self.method.former_names or [self.method.key]
+        return [replace(self, cell=cell)._key_with(name) for name in names]
 
     def _key_with(self, method: str) -> str:
         """Leave defaults out, so that a new setting changes no key."""

@@ -20,6 +20,7 @@ from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, FolderStore, is_recording
 from dropsde.results.netcdf import RESULTS_FILE, opened
 from dropsde.scenario import Scenario
+from dropsde.scenario.contents import digest_of
 from dropsde.scenario.grid import Axis, Index, value_at
 from dropsde.scenario.loading import parse
 
@@ -35,6 +36,7 @@ class Origin:
     time: float
     cells: Path = field(compare=False)
     shapes: str = field(compare=False)
+    frozen: str = field(compare=False)
 
 
 def end_of(batch: Batch, state: State) -> Arrays:
@@ -50,7 +52,9 @@ def end_of(batch: Batch, state: State) -> Arrays:
         }
         for cell in batch.cells
     ]
-    texts = np.array([json.dumps(each).encode() for each in notes])
+    # Only the first replica's note is read for the frozen tensors, and it is first in its batch.
+    frozen = {"frozen": _frozen(batch.model)}
+    texts = np.array([json.dumps(each | frozen).encode() for each in notes])
     return arrays | {"_end": np.broadcast_to(texts[:, None], batch.shape)}
 
 
@@ -79,6 +83,12 @@ def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
 
 
 def check_fit(origin: Origin, model: Model) -> None:
+    if origin.frozen != _frozen(model):
+        raise ScenarioError(
+            "that run had other frozen tensors, or other values in them. Keep them as they were, "
+            "or give dropsde.trained_module of that run as model.module.",
+            "start",
+        )
     if origin.shapes != (shapes := _shapes(model)):
         problem = f"that run's tensors have the shapes {origin.shapes}, and this one's {shapes}."
         raise ScenarioError(f"{problem} Give the model the same sizes.", "start")
@@ -96,6 +106,11 @@ def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Inde
         if earlier.replicas < scenario.replicas:
             problem = f"{folder} holds only {earlier.replicas} replicas. Use at most as many."
             raise ScenarioError(problem, "replicas")
+        for axis in scenario.axes:
+            is_idle = all(value_at(cell, axis.key) is None for cell in scenario.cells.values())
+            if is_idle and axis.key not in ("cases", *(each.key for each in earlier.axes)):
+                problem = f"no cell has this setting, and {folder} does not sweep it. Remove it."
+                raise ScenarioError(problem, f"sweep.{axis.key}")
         found: dict[str, Origin | None] = {}
         for at in (at for at in starts if starts[at] == folder):
             there = tuple(_position(axis, scenario, at, folder) for axis in earlier.axes)
@@ -138,6 +153,9 @@ def _position(axis: Axis, scenario: Scenario, at: Index, folder: Path) -> int:
         return axis.labels.index(label)
     if len(axis.labels) == 1:
         return 0
+    if label is None:
+        remedy = "Repeat that axis here, with the values to go on from."
+        raise ScenarioError(f"{folder} sweeps {axis.key}. {remedy}", "start")
     problem = f"{folder} has no path with {axis.name} = {label}."
     raise ScenarioError(f"{problem} Use one of {', '.join(map(str, axis.labels))}.", "start")
 
@@ -147,7 +165,11 @@ def _origin(cells: Path, key: str, replicas: int) -> Origin | None:
     if "_end" not in ends:
         return None
     note = json.loads(ends["_end"][0])
-    return Origin(key, note["step"], note["time"], cells, note["shapes"])
+    return Origin(key, note["step"], note["time"], cells, note["shapes"], note["frozen"])
+
+
+def _frozen(model: Model) -> str:
+    return digest_of({name: each.float() for name, each in model.frozen(0).items()})
 
 
 def _shapes(model: Model) -> str:

@@ -1,22 +1,31 @@
 """A digest of a Python object's contents, so that changed code or values never meet stored cells.
 
 Pickles cannot serve: they name an importable function and leave its code out. The digests are
-also part of the keys of stored cells, so they must stay as they are.
+also part of the keys of stored cells, so a change to them needs a `former` name.
 """
 
 import hashlib
 import inspect
+import site
 import sysconfig
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_INSTALLED = (
+    *_LIBRARIES,
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    str(Path(__file__).parents[1]),
+)
 
 
-def digest_of(value: Any) -> str:
+def digest_of(value: Any, shallow: bool = False) -> str:
+    """With `shallow`, leave out what lies behind a user's Python modules and behind decorators."""
     digest = hashlib.sha256()
-    for part in _contents(value, []):
+    for part in _contents(value, [], shallow):
         digest.update(part.encode() if isinstance(part, str) else part)
     return digest.hexdigest()[:16]
 
@@ -32,7 +41,18 @@ def _names_in(code: CodeType) -> Iterator[str]:
         yield from _names_in(inner)
 
 
-def _contents(value: Any, around: list[Any]) -> Iterator[str | bytes]:
+def _read_from_modules(values: list[Any], names: list[str], seen: set[int]) -> list[Any]:
+    """List what code with these names can read from the user's own Python modules."""
+    found = []
+    for module in filter(inspect.ismodule, values):
+        file = getattr(module, "__file__", None) or _LIBRARIES[0]
+        if id(module) not in seen and not file.startswith(_INSTALLED):
+            read = [vars(module)[name] for name in names if name in vars(module)]
+            found += read + _read_from_modules(read, names, seen | {id(module)})
+    return found
+
+
+def _contents(value: Any, around: list[Any], shallow: bool) -> Iterator[str | bytes]:
     if any(value is each for each in around):
         return
     inner: list[Any] = []
@@ -61,6 +81,9 @@ def _contents(value: Any, around: list[Any]) -> Iterator[str | bytes]:
         }
         closure = inspect.getclosurevars(value).nonlocals
         inner = [value.__code__, value.__defaults__, value.__kwdefaults__, closure, used]
+        if not shallow:
+            names = sorted(set(_names_in(value.__code__)))
+            inner += _read_from_modules([*used.values(), *closure.values()], names, set())
     elif inspect.isclass(value):
         yield value.__qualname__
         if not (getattr(inspect.getmodule(value), "__file__", None) or "").startswith(_LIBRARIES):
@@ -75,7 +98,7 @@ def _contents(value: Any, around: list[Any]) -> Iterator[str | bytes]:
         inner = [value.__func__, value.__self__] if inspect.ismethod(value) else []
         # A library's decorator, such as torch.no_grad, may hide the user's code.
         hidden = inspect.unwrap(value) if inspect.isfunction(value) else None
-        inner += [hidden] if _is_own_function(hidden) else []
+        inner += [hidden] if _is_own_function(hidden) and not shallow else []
         inner += [value.__func__] if isinstance(value, staticmethod) else []
     elif isinstance(value, property):
         inner = [value.fget]
@@ -90,4 +113,4 @@ def _contents(value: Any, around: list[Any]) -> Iterator[str | bytes]:
     else:
         yield repr(value)
     for each in inner:
-        yield from _contents(each, [*around, value])
+        yield from _contents(each, [*around, value], shallow)

@@ -17,8 +17,6 @@ from dropsde.scenario.settings import (
     word_from,
 )
 
-_OPTIMIZER_KEYS = ("momentum", "nesterov", "betas", "eps", "weight_decay")
-
 
 class Dynamics(Family):
     kinds = DYNAMICS
@@ -95,7 +93,7 @@ class Descent(Dynamics):
 
     @model_validator(mode="after")
     def _optimizer_reads_every_key(self) -> Self:
-        for key in _OPTIMIZER_KEYS:
+        for key in dict.fromkeys(key for each in OPTIMIZERS.values() for key in each.takes):
             is_set = getattr(self, key) != Descent.model_fields[key].default
             if is_set and key not in OPTIMIZERS[self.optimizer].takes:
                 takers = " or ".join(name for name in OPTIMIZERS if key in OPTIMIZERS[name].takes)

@@ -132,7 +132,10 @@ class Grid(Settings):
                 values[key][positions[key]] = value_at(cell, key)
 
         for key in self.sweep:
-            if not values[key]:
+            if not values[key] and all(cell.start for cell in cells.values()):
+                # It may still tell apart the paths that the cells go on from.
+                values[key] = dict(enumerate(self.sweep[key]))
+            elif not values[key]:
                 raise self._unknown_key(base, key)
         names = self._dimension_names(list(cells.values()))
         axes = [Axis(names[key], key, self._labels(key, values[key])) for key in self.sweep]

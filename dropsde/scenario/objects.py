@@ -6,7 +6,7 @@ The copy lives as long as some settings hold the name.
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 from weakref import WeakValueDictionary
@@ -25,6 +25,8 @@ class Held(str):
     value: Any
     # A copy still shares its code, and the globals that the code reads, with the user.
     _code_digest: str | None
+    # The name that format 1 gave it, which overlooked some of what code can read.
+    former: str
     # What others have computed from the value, to be dropped with it.
     derived: dict[Any, Any]
 
@@ -37,6 +39,7 @@ class Held(str):
             remedy = "Give an array, a function, or a function that builds the object."
             raise ScenarioError(f"cannot be copied ({error}). {remedy}", key) from None
         held._code_digest = digest_of(held.value) if callable(value) else None
+        held.former = _PREFIX + digest_of(value, shallow=True) if callable(value) else str(held)
         held.derived = {}
         _alive[id(held)] = held
         return held
@@ -95,13 +98,19 @@ def file_of(code: str) -> Path | None:
     return None if is_object(code) else Path(code.rpartition(":")[0])
 
 
-def copy_of(value: Any) -> Any:
-    """Copy deeply, also the two things that torch will not: a computed tensor and a lazy buffer."""
+def copy_of(value: Any, shared: Iterable[Any] = ()) -> Any:
+    """Copy all but `shared` deeply, also what torch will not: computed tensors and lazy buffers."""
     if not callable(value):
         return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)
-    buffers = value.buffers() if hasattr(value, "named_buffers") else ()
-    lazy = (each for each in buffers if hasattr(each, "materialize"))
-    return copy.deepcopy(value, {id(each): type(each)(dtype=each.dtype) for each in lazy})
+    copies = {id(each): each for each in shared}
+    is_module = hasattr(value, "named_buffers") and not isinstance(value, type)
+    for layer in value.modules() if is_module else ():
+        for each in (*vars(layer).values(), *layer.buffers(recurse=False)):
+            if hasattr(each, "materialize"):
+                copies[id(each)] = type(each)(dtype=each.dtype)
+            elif getattr(each, "grad_fn", None):
+                copies[id(each)] = each.detach().clone()
+    return copy.deepcopy(value, copies)
 
 
 def _read_array(name: object) -> object:

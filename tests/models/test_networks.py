@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dropsde
+from dropsde.objectives.pieces import as_taken
 from tests.helpers import (
     BERNOULLI,
     DESCENT,
@@ -94,7 +95,8 @@ def test_kept_weights_load_back_as_a_module_with_the_recorded_loss_and_norms(net
     objective, _ = objective_and_weights(replicas=2, **network)
     inputs, targets = objective.sample.train.take(slice(None), 1)
     assert_close(
-        (module(inputs := objective.as_taken(inputs)) - targets).square().sum(1).mean(), end["loss"]
+        (module(inputs := as_taken(inputs, objective.model)) - targets).square().sum(1).mean(),
+        end["loss"],
     )
 
     product, flow = module.readout.weight.norm(), inputs[:1]

@@ -221,7 +221,10 @@ SHARED = nn.ReLU()
             r"batch_size: leaves a batch with one",
         ),
         (NORMED | {"noise": {"kind": "gaussian", "sigma": 1, "at": "hiden"}}, "mean 'hidden'"),
-        (module_of(nn.Linear(3, 1)), r"noise\.at: is missing\. Choose from: inputs, weights, .* 0"),
+        (
+            module_of(nn.Linear(3, 1)),
+            r"noise\.at: .* name another\. Choose from: inputs, weights, .* 0",
+        ),
         (
             module_of(nn.Linear(3, 2)) | CLASSIFY | {"noise": "none"},
             r"shape \(2,\) .* need .*\(3,\)",

@@ -92,6 +92,16 @@ def test_r_is_half_the_trace_of_the_second_derivative_in_eta(at, acts, criterion
     np.testing.assert_allclose(objective.regularizer(weights), hessian.trace() / 2, 2e-3, 1e-9)
 
 
+def test_the_corners_of_a_relu_do_not_disturb_r():
+    """On the inputs of a piecewise linear network, R is the mean squared Jacobian."""
+    model, noise = {"kind": "mlp", "width": 16, "samples": 60}, GAUSSIAN | {"at": "inputs"}
+    objective, weights = objective_and_weights(model=model, noise=noise, replicas=8)
+    below, above = objective.model.unpack(weights[0]).values()
+    x = objective.sample.train.inputs
+    expected = ((((x @ below.mT > 0) * above) @ below) * x).square().sum(-1).mean(-1)
+    assert_close(objective.regularizer(weights)[0], expected)
+
+
 def test_the_estimate_of_r_is_unbiased_where_it_is_not_exact():
     """On a linear model's inputs, R has the closed form of its units."""
     model = {"kind": "linear", "width": 200, "samples": 6000, "test_samples": 1}
@@ -171,6 +181,7 @@ def test_correlated_noise_is_off_outside_its_stretch_and_unchanged_within():
     assert early["weights"][:, :3].equals(always["weights"][:, :3])
     assert early["eta"][:, :2].equals(always["eta"][:, :2])
     assert not early["eta"][:, 2:].any()
+    assert (early["penalty"] > 0).all("replica").values.tolist() == [True] * 2 + [False] * 3
 
 
 @pytest.mark.parametrize("noise", [OU, TELEGRAPH])

@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from dropsde.analysis import step_check
 from dropsde.runner import execute
 from dropsde.scenario import objects
 from dropsde.scenario.contents import digest_of
-from tests.helpers import DESCENT, assert_close, command, last, run, scenario, student
+from tests.helpers import DESCENT, OU, assert_close, command, last, run, scenario, student
 from tests.models.test_custom import DATA, X, custom, features
 from tests.models.test_factorization import SENSING
 
@@ -207,3 +208,58 @@ def test_a_crash_is_no_verdict_and_leaves_its_traceback(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "cells")
     run(tmp_path, analyses=["step"])
     assert not (tmp_path / "dropsde-errors.log").exists()
+
+
+class Net(nn.Sequential):
+    def __init__(self, width=1):
+        super().__init__(nn.Linear(3, width))
+
+
+def test_a_class_builds_a_module_as_a_function_does():
+    assert run(**custom(Net))["loss"].equals(run(**custom(lambda width: Net(width)))["loss"])
+    assert not run(model={"kind": "module", "module": Net}, data=DATA, noise="none").attrs[
+        "problems"
+    ]
+
+
+def test_a_change_in_a_users_python_module_is_seen_and_its_old_folder_still_taken(tmp_path):
+    settings = types.ModuleType("settings")
+    settings.__file__, settings.target = str(tmp_path / "settings.py"), 1.0
+    model = {"kind": "custom", "width": 1, "init": [0]}
+    model["loss"] = lambda w, eta: (w - settings.target).square().sum()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(objects, "digest_of", lambda value, shallow=True: digest_of(value, True))
+        run(tmp_path, model=model)
+    settings.target = 3.0
+    assert_close(run(tmp_path, model=model)["loss"][:, 0], 9)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+def test_modules_with_unusual_parts_train():
+    layers = (
+        nn.Embedding(9, 2, sparse=True),
+        nn.Flatten(),
+        dropsde.NoiseLayer("ou", gamma=1, sigma=1),
+    )
+    module = nn.Sequential(*layers, nn.utils.weight_norm(nn.Linear(6, 1)))
+    data, noise = DATA | {"x": np.arange(90).reshape(30, 3) % 9}, OU | {"at": "weights:3.weight_v"}
+    results = run(
+        model={"kind": "module", "module": module},
+        data=data,
+        noise=noise | {"sigma": 0.01},
+        record={"weights": True, "points": 2},
+    )
+    assert (last(results["loss"]) < results["loss"].isel(snapshot=0)).all()
+    assert dropsde.trained_module(results)(torch.tensor(data["x"])).shape == (30, 1)
+
+
+def test_a_module_that_always_mixes_examples_is_measured_on_all_at_once():
+    x = np.sort(np.random.default_rng(0).normal(size=(600, 1)), axis=0)
+    results = run(
+        model={"kind": "module", "module": nn.BatchNorm1d(1, track_running_stats=False)},
+        data={"kind": "arrays", "x": x, "y": x, "test_fraction": 0},
+        noise="none",
+        record={"weights": True, "points": 2},
+    )
+    outputs = dropsde.trained_module(results)(torch.tensor(x)).detach().numpy()
+    assert_close(last(results["loss"])[0], np.square(outputs - x).mean())

@@ -99,3 +99,31 @@ def test_a_folder_without_its_last_states_says_so(tmp_path):
         run(start=tmp_path)
     with pytest.raises(dropsde.InputError, match="Run that scenario again"):
         dropsde.run(stored_scenario().override({"start": HERE / "folder"}))
+
+
+def test_an_axis_whose_key_is_gone_still_tells_the_paths_apart(tmp_path):
+    sweep = {"noise.gamma": [1, 2]}
+    first = run(tmp_path, sweep=sweep)
+    second = run(start=tmp_path, noise="none", sweep=sweep)
+    assert_close(second["weights"].isel(snapshot=0), last(first["weights"]), 0)
+    with pytest.raises(dropsde.InputError, match="Repeat that axis here"):
+        run(start=tmp_path, noise="none")
+    with pytest.raises(dropsde.InputError, match=r"sweep\.noise\.gama: no cell has this setting"):
+        run(start=tmp_path, sweep=sweep | {"noise.gama": [1, 2]})
+
+
+def test_other_frozen_tensors_are_refused(tmp_path):
+    def freezing(layer):
+        def build():
+            module = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+            module[layer].requires_grad_(False)
+            return module
+
+        model = {"kind": "module", "module": build}
+        return {"model": model, "data": DATA, "criterion": "cross_entropy", "noise": "none"}
+
+    first = run(tmp_path, **freezing(0))
+    assert_close(run(start=tmp_path, **freezing(0))["loss"][:, 0], last(first["loss"]))
+    for other in (freezing(1), freezing(0) | {"seed": 1}):
+        with pytest.raises(dropsde.InputError, match="other frozen tensors"):
+            run(start=tmp_path, **other)

@@ -15,6 +15,7 @@ from dropsde.models.network.settings import Dense, TeacherNetwork
 from dropsde.models.network.teacher import teacher_sample
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.pieces import as_taken
 from dropsde.objectives.sample import Sample
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
@@ -88,7 +89,7 @@ class DenseObjective(NetworkObjective):
             return None
         if deep and shape.outputs > 1:
             return None
-        inputs, targets = self.as_taken(self.sample.train.inputs), self.sample.train.targets
+        inputs, targets = as_taken(self.sample.train.inputs, model), self.sample.train.targets
         x, strength = inputs.flatten(2), variance[..., None, None]
         moment, cross = x.mT @ x / shape.train, x.mT @ targets / shape.train
         ridge = moment / model.width if deep else moment.diagonal(dim1=-2, dim2=-1).diag_embed()

@@ -1,6 +1,5 @@
 """A user's feature map, under a linear readout."""
 
-import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -76,7 +75,7 @@ class FeatureMap(Network):
         return self._wrapper(self._wrapper.template, tensors, inputs, visit)
 
     def module(self, tensors: Tensors) -> nn.Module:
-        network = copy.deepcopy(self.architecture)
+        network = copy_of(self.architecture)
         network[1].to_empty(device=self.replicas.device).to(self.replicas.dtype)
         network.load_state_dict(tensors, strict=False)
         return network

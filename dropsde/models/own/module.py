@@ -1,6 +1,5 @@
 """A user's whole torch module, with its buffers, and with nothing added to it."""
 
-import copy
 import math
 from functools import cached_property
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from dropsde.errors import ScenarioError
 from dropsde.models.own.settings import Module
 from dropsde.models.own.wrapper import TRIAL_EXAMPLES, Wrapper
+from dropsde.noise.layer import NoiseLayer
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Model, Tensors
@@ -36,7 +36,6 @@ class WholeModule(Model):
 
     settings: Module
     stacks_paths = False
-    chunk = 256
     is_replayable = False
 
     def __init__(self, settings: Module, replicas: Replicas, shape: Shape) -> None:
@@ -54,6 +53,7 @@ class WholeModule(Model):
         self.output_shape = tuple(trial.outputs.shape[1:]) or (1,)
         # A module with buffers may keep statistics of the whole batch.
         self.mixes_examples = trial.mixes_examples or bool(buffers)
+        self.chunk = None if trial.mixes_examples and self._wrapper.mixes_in_eval_mode() else 256
 
     @cached_property
     def layout(self) -> dict[str, tuple[int, ...]]:
@@ -107,8 +107,7 @@ class WholeModule(Model):
     @cached_property
     def _in_eval_mode(self) -> nn.Module:
         template = self._wrapper.template
-        shared = {id(each): each for each in (*template.parameters(), *template.buffers())}
-        return copy.deepcopy(template, shared).eval()
+        return copy_of(template, (*template.parameters(), *template.buffers())).eval()
 
     def _refuse_what_cannot_be_trained(self) -> None:
         try:
@@ -177,4 +176,6 @@ def _ready_to_train(module: nn.Module) -> nn.Module:
             layer.p = 0.0
         elif isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
             layer.dropout = 0.0
+        elif isinstance(layer, NoiseLayer):
+            layer.eval()
     return module

@@ -1,6 +1,5 @@
 """Running a user's torch module on tensors that it does not hold, with noise inside it."""
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from dropsde.objectives.own_code import blamed_on
 from dropsde.objectives.places import Place
 from dropsde.objectives.sample import Shape
 from dropsde.objectives.sites import Pass
+from dropsde.scenario.objects import copy_of
 
 TRIAL_EXAMPLES = 4
 
@@ -57,6 +57,9 @@ class Wrapper:
                 problem = f"gives {type(module).__name__}. Give a torch module, or return one."
                 raise ScenarioError(problem, self.key)
             module.to(self.replicas.dtype)
+            for layer in module.modules():
+                if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                    layer.sparse = False  # The flat weights take only dense gradients.
             if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
                 _materialize(module, self._trial_inputs.cpu())
             return module.to(self.replicas.device)
@@ -105,27 +108,30 @@ class Wrapper:
 
     @cached_property
     def trial(self) -> Trial:
-        module, inputs = copy.deepcopy(self.template), self._trial_inputs
+        module, inputs = copy_of(self.template), self._trial_inputs
         devices = [self.replicas.device] if self.replicas.device.type == "cuda" else []
         with torch.no_grad(), blamed_on(self.key), torch.random.fork_rng(devices):
             before = torch.get_rng_state()
-            outputs, seen = self._watch(copy.deepcopy(module), inputs)
-            again = self._watch(copy.deepcopy(module), inputs)[0]
+            outputs, seen = self._watch(copy_of(module), inputs)
+            again = self._watch(copy_of(module), inputs)[0]
             fewer, seen_of_fewer = self._watch(module, inputs[:2])
             draws = not torch.equal(torch.get_rng_state(), before)
         places = [_place(name, calls, seen_of_fewer.get(name, [])) for name, calls in seen.items()]
         if not (torch.is_tensor(outputs) and outputs.shape[:1] == (TRIAL_EXAMPLES,)):
             return Trial(outputs, places, draws, False)
         differs = not torch.allclose(outputs, again, rtol=0, atol=0, equal_nan=True)
-        alone = outputs[:2].shape == fewer.shape and torch.allclose(
-            outputs[:2], fewer, rtol=1e-3, atol=1e-4, equal_nan=True
-        )
-        return Trial(outputs, places, draws or differs, not alone)
+        return Trial(outputs, places, draws or differs, _differ(outputs[:2], fewer))
+
+    @torch.no_grad()
+    def mixes_in_eval_mode(self) -> bool:
+        parts = self._trial_inputs, self._trial_inputs[:2]
+        outputs, fewer = (self._watch(copy_of(self.template).eval(), each)[0] for each in parts)
+        return _differ(outputs[:2], fewer)
 
     @torch.no_grad()
     def takes_lone_examples(self) -> bool:
         try:
-            copy.deepcopy(self.template)(self._trial_inputs[:1].clone())
+            copy_of(self.template)(self._trial_inputs[:1].clone())
         except ValueError:
             return False
         return True
@@ -151,6 +157,11 @@ class Wrapper:
         shape = torch.Size((TRIAL_EXAMPLES, *self.shape.inputs))
         values = self.replicas.tensor(Stream(0, Purpose.PROBE).uniform(shape.numel())).view(shape)
         return values.round().long() if self.takes_integers else values
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    alike = first.shape == second.shape and torch.allclose(first, second, 1e-3, 1e-4, True)
+    return not alike
 
 
 def _disturb(visit: Pass, place: str, layer: nn.Module, given: Any, output: Tensor) -> Tensor:

@@ -1,0 +1,91 @@
+"""Cutting a loss over many paths and examples into the pieces that a model takes at once."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.sample import Examples
+from dropsde.objectives.sites import Eta, of_paths
+
+
+class Piece(NamedTuple):
+    """Some examples for some paths. `share` is their share of the examples in the loss."""
+
+    paths: tuple[int, ...]  # (cell, replica), or () for all paths
+    tensors: Tensors  # those paths' weights, buffers and frozen tensors
+    inputs: Tensor
+    targets: Tensor
+    eta: Eta
+    share: float
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Average over the examples, and over their positions if they have any."""
+        return values.mean() if self.paths else values.mean(-1)
+
+
+@dataclass
+class Pieces:
+    """All paths of `weights` on the `rows` of some examples, or on all of them."""
+
+    model: Model
+    examples: Examples
+    weights: Tensor
+    buffers: Tensors
+    eta: Eta
+    rows: Tensor | None
+    training: bool
+
+    @property
+    def count(self) -> int:
+        return self.examples.targets.shape[1] if self.rows is None else self.rows.shape[1]
+
+    @property
+    def chunk(self) -> int:
+        is_one_batch = self.training and self.model.mixes_examples
+        return self.count if is_one_batch else self.model.chunk or self.count
+
+    def __iter__(self) -> Iterator[Piece]:
+        (cells, replicas), count, chunk = self.weights.shape[:2], self.count, self.chunk
+        for replica in [None] if self.model.stacks_paths else range(replicas):
+            for start in range(0, count, chunk):
+                span, rows, eta = slice(start, start + chunk), self.rows, self.eta
+                if chunk < count:
+                    rows = None if rows is None else rows[:, span]
+                    eta = [e if e is None or e.shape[2] == 1 else e[:, :, span] for e in eta]
+                inputs, targets = self.examples.take(span if rows is None else rows, replica)
+                inputs, share = as_taken(inputs, self.model), min(chunk, count - start) / count
+                for paths in [()] if replica is None else [(k, replica) for k in range(cells)]:
+                    yield Piece(paths, self._tensors(paths), inputs, targets, eta, share)
+
+    def mean(self, measure: Callable[[Piece], Tensors]) -> Tensors:
+        """Add up each piece's measurements, and lay them out by cell and replica."""
+        totals: dict[str, dict[tuple[int, ...], Tensor]] = {}
+        for piece in self:
+            for name, value in measure(piece).items():
+                own = totals.setdefault(name, {})
+                if piece.share < 1:
+                    value = own.get(piece.paths, 0) + (piece.share * value).double()
+                own[piece.paths] = value
+        if self.model.stacks_paths:
+            return {name: own[()] for name, own in totals.items()}
+        return {
+            name: torch.stack([own[at] for at in sorted(own)]).unflatten(0, self.weights.shape[:2])
+            for name, own in totals.items()
+        }
+
+    def _tensors(self, paths: tuple[int, ...]) -> Tensors:
+        tensors = self.model.unpack(of_paths(self.weights, paths))
+        tensors |= {name: of_paths(each, paths) for name, each in self.buffers.items()}
+        return tensors | self.model.frozen(paths[1]) if paths else tensors
+
+
+def as_taken(inputs: Tensor, model: Model) -> Tensor:
+    """Convert inputs from the form in which they are stored to the one that the model takes."""
+    if inputs.dtype == torch.uint8:
+        return inputs.to(model.replicas.dtype).div_(255)
+    is_ready = model.takes_integers or inputs.is_floating_point()
+    return inputs if is_ready else inputs.to(model.replicas.dtype)
