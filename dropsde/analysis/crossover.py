@@ -5,10 +5,12 @@ cannot follow, and falls towards -1 as they do. The crossover is the gamma at wh
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from dropsde.analysis.crossing import fastest_possible, rise, slowest_possible
 from dropsde.analysis.felt_spectrum import FeltSpectrum
 from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding, named, per_cell
 from dropsde.analysis.weights import last_state
@@ -22,6 +24,7 @@ from dropsde.results.thinning import spread_over
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support
+from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.grid import Axis, Index
 from dropsde.theory import felt_ratio
 
@@ -30,6 +33,9 @@ _PROBES, _COSTLY_PROBES, _COSTLY_WORK = 64, 4, 300_000
 _CURVE = np.geomspace(1e-6, 1e4, 201)
 _BINS = np.geomspace(1e-6, 1e4, 81)
 _SHOWN = 3
+_MEASURED = "measured", "measured_low", "measured_high"
+_MEANING = "Below this gamma the weights follow the noise, so that it lowers the loss."
+_NOT_ALONE = "it needs `noise` to be the only noise, and to act throughout the run"
 _IMPLEMENTS = (
     support.ANY_PROBLEM,
     support.ANY_PLACE,
@@ -45,9 +51,9 @@ def applies_to(cell: Cell) -> bool:
 
 
 def objection(cell: Cell) -> str | None:
-    """Say why a cell's crossover will be measured but not predicted."""
+    """Say why the crossover of a cell with correlated noise will not be predicted."""
     if not applies_to(cell):
-        return None
+        return _NOT_ALONE if cell.noise.correlated and cell.noise.variance > 0 else None
     if key := support.unimplemented(cell, *_IMPLEMENTS):
         return f"the theory does not cover this {key}"
     per_example = any(site.per_example for site in build_objective(cell, [0]).sites)
@@ -81,6 +87,8 @@ def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Inde
 def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
     scenario, jobs = plan.scenario, plan.jobs[NOISY]
     gammas = {at: job.cell.noise.decay_rate for at, job in jobs.items() if applies_to(job.cell)}
+    if not gammas and any(objection(job.cell) for job in jobs.values()):
+        return finding(xr.Dataset(), "Crossover", "note", f"Not measured, because {_NOT_ALONE}.")
     applies = per_cell(scenario, gammas).notnull()
     ratio = felt(results.to_dataset(), plan).where(applies)
     if ratio["mean"].isnull().all():
@@ -97,14 +105,14 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     for row, cells in rows.items():
         moving = [at for at in cells if gammas[at] > 0]
         x = np.array([gammas[at] for at in moving])
-        mean, low, high = (np.array([ratio[k].values[at] for at in moving]) for k in ratio)
+        ends = [np.array([ratio[k].values[at] for at in moving]) for k in ("mean", "low", "high")]
         known = [at for at in cells if at in theory]
         curve = _blended([gammas[at] for at in known], [theory[at][0] for at in known])
-        values = {
-            "measured": _last_rise(x, mean),
-            "measured_low": _slowest_possible(x, high),
-            "measured_high": _fastest_possible(x, low),
-            "predicted": _last_rise(_CURVE, curve),
+        values: dict[str, Any] = _measured(
+            x, ends, isinstance(jobs[cells[0]].cell.dynamics, Descent)
+        )
+        values |= {
+            "predicted": rise(_CURVE, curve),
             "felt_curve": curve,
             "spectrum": sum((theory[at][1] / len(known) for at in known), np.zeros(len(_BINS) - 1)),
         }
@@ -120,7 +128,8 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     estimates = estimates.assign_coords(
         curve_gamma=_CURVE, spectrum_rate=np.sqrt(_BINS[1:] * _BINS[:-1])
     )
-    return finding(estimates, "Crossover", "note", _verdict(estimates, list(rows), scenario, axis))
+    examples = {row: jobs[cells[0]].cell for row, cells in rows.items()}
+    return finding(estimates, "Crossover", "note", _verdict(estimates, examples, scenario, axis))
 
 
 def _theory(outcome: Outcome, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
@@ -153,50 +162,51 @@ def _blended(gammas: list[float], curves: list[np.ndarray]) -> np.ndarray:
     return np.sum([share * curves[k] for k, share in zip(finite, shares, strict=True)], axis=0)
 
 
-def _last_rise(gammas: np.ndarray, values: np.ndarray) -> float:
-    """Return the largest gamma at which the values rise through 0, or NaN if they never do.
-
-    For a single mode, artanh(felt) is linear in log(gamma), so that is what is interpolated.
-    """
-    known = np.isfinite(values)
-    x, y = np.log(gammas[known]), np.arctanh(values[known].clip(-0.95, 0.95))
-    if not len(rises := np.flatnonzero((y[:-1] < 0) & (y[1:] >= 0))):
-        return math.nan
-    return math.exp(np.interp(0, y[rises[-1] :][:2], x[rises[-1] :][:2]))
+def _measured(gammas: np.ndarray, ratio: list[np.ndarray], in_steps: bool) -> dict[str, float]:
+    """Return the crossover and its interval, from the mean and the ends of `felt`."""
+    # Under descent, exp(gamma) - 1 plays the part that gamma has in a flow.
+    rates = np.expm1(gammas.clip(max=50)) if in_steps else gammas
+    mean, low, high = ratio
+    ends = rise(rates, mean), slowest_possible(rates, high), fastest_possible(rates, low)
+    return dict(zip(_MEASURED, np.log1p(ends) if in_steps else ends, strict=True))
 
 
-def _slowest_possible(gammas: np.ndarray, upper_ends: np.ndarray) -> float:
-    """Return the lower end of the crossover's interval. Below it, `felt` is surely negative."""
-    if not np.isfinite(upper_ends).any():
-        return math.nan
-    if not (negative := np.flatnonzero(upper_ends < 0)).size:
-        return 0.0
-    rise = _last_rise(gammas, upper_ends)
-    return float(np.fmax(rise, gammas[negative[-1]]))
+def _verdict(
+    found: xr.Dataset, rows: dict[Index, Cell], scenario: Scenario, axis: Axis | None
+) -> str:
+    others, sentences = [each for each in scenario.axes if each != axis], []
+    for row in spread_over(list(rows), _SHOWN):
+        own = found.isel({each.name: k for each, k in zip(others, row, strict=True)})
+        labels = [each.labels[k] for each, k in zip(others, row, strict=True)]
+        where = ", ".join(
+            f"{each.name}={label:g}" if isinstance(label, float) else f"{each.name}={label}"
+            for each, label in zip(others, labels, strict=True)
+        )
+        measurement = _of_the_run(*(float(own[name]) for name in _MEASURED))
+        lead = f"At {where}, it" if where else "It"
+        sentences.append(f"{lead} {measurement}; {_of_theory(own, rows[row])}.")
+    advice = [] if axis else ["Sweep noise.gamma to measure it."]
+    return " ".join([_MEANING, *sentences, *advice])
 
 
-def _fastest_possible(gammas: np.ndarray, lower_ends: np.ndarray) -> float:
-    """Return the upper end of that interval, by the same rule from the other side."""
-    mirrored = _slowest_possible(1 / gammas[::-1], -lower_ends[::-1])
-    return 1 / mirrored if mirrored else math.inf
+def _of_the_run(measured: float, low: float, high: float) -> str:
+    if math.isnan(low):
+        return f"is {measured:.2g}, with no interval" if measured > 0 else "is not measured"
+    if low > 0 and high < math.inf:
+        interval = f"{low:.2g} to {high:.2g}"
+        return f"is {measured:.2g} ({interval})" if measured > 0 else f"lies within {interval}"
+    if low > 0 or high < math.inf:
+        return f"is above {low:.2g}" if low > 0 else f"is below {high:.2g}, if there is one"
+    return "cannot be told from this run"
 
 
-def _verdict(found: xr.Dataset, rows: list[Index], scenario: Scenario, axis: Axis | None) -> str:
-    others, parts = [each for each in scenario.axes if each != axis], []
-    for row in spread_over(rows, _SHOWN):
-        names = "measured", "measured_low", "measured_high", "predicted"
-        measured, low, high, predicted = (float(found[name].values[row]) for name in names)
-        if math.isfinite(measured):
-            text = f"{measured:.2g}" + ("" if math.isnan(low) else f" ({low:.2g} to {high:.2g})")
-        elif low > 0 or high < math.inf:
-            text = f"more than {low:.2g}" if low > 0 else f"less than {high:.2g}"
-        else:
-            text = "a value that this run cannot tell"
-        theory = f"predicted {predicted:.2g}" if math.isfinite(predicted) else "not predicted"
-        labels = (f"{each.name}={each.labels[k]}" for each, k in zip(others, row, strict=True))
-        parts.append(f"{text}{' at ' * bool(others)}{', '.join(labels)}, {theory}")
-    advice = "" if axis else " Sweep noise.gamma to measure it."
-    return f"The weights follow the noise below a gamma of {'; '.join(parts)}.{advice}"
+def _of_theory(own: xr.Dataset, cell: Cell) -> str:
+    if math.isfinite(predicted := float(own["predicted"])):
+        return f"theory gives {predicted:.2g}"
+    if own["felt_curve"].min() > 0:
+        return "theory gives none, as the weights never follow enough of this noise"
+    reason = objection(cell) or "the run diverged, is unstable, or was left out of a large sweep"
+    return f"it is not predicted, because {reason}"
 
 
 ANALYSIS = Analysis(judge, experiments, objection)

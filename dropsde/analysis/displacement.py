@@ -61,7 +61,7 @@ def retractions(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
     for at in spread_over(list(plan.scenario.cells), MAX_CELLS) if "limit" in paths else []:
         starts = paths["limit"][at][:, 0].astype(float)
         if np.isfinite(starts).any():
-            points = paths["run"][at][:, _stages(plan, at)].astype(float)
+            points = paths["run"][at][:, [0, *_stages(plan, at)]].astype(float)
             method = Retraction(plan.jobs[NOISY][at].key, starts, points)
             jobs[at] = plan.jobs["limit"][at].by(method)
     return jobs
@@ -76,20 +76,27 @@ def displacement(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dat
     scenario, paths = plan.scenario, _paths(results, plan)
     moved = {}
     for name, path in paths.items():
-        moves = {
-            at: (each.arrays["points"] if name == "run" else path[at][:, _stages(plan, at)])
-            - paths["limit"][at][:, :1]
-            for at, each in outcomes.items()
-        }
+        moves = {}
+        for at, (job, arrays) in outcomes.items():
+            points = arrays["points"] if name == "run" else path[at][:, [0, *_stages(plan, at)]]
+            # A fresh run starts off the manifold. One that goes on has its own place on it.
+            moves[at] = points[:, 1:] - (points if job.origin else paths["limit"][at])[:, :1]
         moved[name] = per_cell(scenario, moves, ("replica", "stage", "coordinate"))
     ends = {name: each.isel(stage=-1) for name, each in moved.items()}
     distance = length(ends["limit"]).where(lambda each: each > 1e-9)
     along = (moved["run"] * ends["limit"]).sum("coordinate", skipna=False) / distance
-    unit = length(ends.get("katzenberger", ends["limit"])).mean("replica")
+    # Label noise has no drift in Katzenberger's limit, so there `limit` is its own unit.
+    own, unit = (
+        distance.mean("replica"),
+        length(ends.get("katzenberger", ends["limit"])).mean("replica"),
+    )
+    unit = unit.where(unit > 1e-3 * own, own)
     estimates = named(measured=interval(along.isel(stage=-1) / unit), progress=interval(along))
-    estimates["predicted"] = distance.mean("replica") / unit
+    estimates["predicted"] = own / unit
     for name in list(moved)[1:]:
-        errors = (ends["run"] - ends[name]) / length(ends[name]).mean("replica")
+        errors = (ends["run"] - ends[name]) / length(ends[name]).mean("replica").where(
+            lambda d: d > 1e-9
+        )
         estimates.update(named(**{f"miss_of_{name}": _length_of_mean(errors)}))
         estimates[f"progress_of_{name}"] = length(moved[name]).mean("replica")
     times = {at: _times(plan, at)[_stages(plan, at)] for at in outcomes}

@@ -62,6 +62,6 @@ class FeltSpectrum(Method):
         forces = (fitted.gradient(copies, [_NUDGE * each for each in signs]) - at_rest) / _NUDGE
         rises = sum(fitted.loss(copies, [k * 1e-3 * each for each in signs]) for k in (1, -1))
         regularizer = float((rises - 2 * fitted.loss(weights)).mean()) / 2e-6
-        if not regularizer > 0:
+        if not (regularizer > 0 and forces.isfinite().all()):
             return np.nan
         return felt_spectrum(product, forces[:, 0].cpu().numpy(), regularizer, _STEPS)

@@ -85,6 +85,9 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     judged = (variance <= SMALL_VARIANCE) & measured.notnull()
     if "e_foldings" in estimates:
         judged &= estimates["e_foldings"] >= _LEAST_E_FOLDINGS
+    if predicted.isnull().all():
+        verdict = "Not judged: theory predicts no drift along the manifold under this noise."
+        return finding(estimates, "Regularization rate", "note", verdict)
     if not judged.any():
         verdict = (
             f"Not judged: the prediction needs a variance of at most {SMALL_VARIANCE} and a run "
@@ -94,6 +97,13 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
 
     error = abs(measured / predicted - 1).where(judged)
     covered = (estimates["measured_low"] <= predicted) & (predicted <= estimates["measured_high"])
+    is_vague = estimates["measured_high"] - estimates["measured_low"] > abs(predicted)
+    if not (judged := judged & ~(covered & is_vague & (error > TOLERANCE))).any():
+        verdict = (
+            f"Cannot tell: the interval is wider than the predicted rate. Raise replicas.{apart}"
+        )
+        return finding(estimates, "Regularization rate", "note", verdict)
+    error = error.where(judged)
     misses = (error > TOLERANCE) & ~covered
     worst = where_least(-error.where(misses) if misses.any() else -error)
     verdict = (

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from dropsde.baselines.slow_flow import in_float64
+from dropsde.baselines.slow_flow import NO_HEUN, in_float64
 from dropsde.engines.batch import Batch
 from dropsde.registry import PREDICTIONS
 from dropsde.results.cells import Arrays
@@ -32,6 +32,8 @@ class Predicted(Method):
             return f"no theory predicts a whole run of {kind}; the crossover analysis covers it"
         if job.origin:
             return "the theory begins at the initial weights, and not where another run ended"
+        if job.cell.holds_fresh_noise:
+            return NO_HEUN
         key = support.unimplemented(job.cell, *self.implements)
         return key and f"the theory does not cover this {key}"
 

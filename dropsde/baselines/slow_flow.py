@@ -27,6 +27,7 @@ from dropsde.scenario.schedule import Schedule
 from dropsde.theory import manifold
 
 MAX_PARAMETERS, MAX_NOISE_VALUES = 20_000, 200_000
+NO_HEUN = "for fresh noise the theory needs plain steps, and not Heun's"
 _DESCENT_STEPS, _STRIDE = 20_000, 250
 
 
@@ -143,7 +144,7 @@ class Limit(SlowFlow):
     def objection(self, job: Job) -> str | None:
         if job.cell.batch_size:
             return "the theory is for the whole training set at each step"
-        return super().objection(job)
+        return NO_HEUN if job.cell.holds_fresh_noise else super().objection(job)
 
     def shapes(self, objective: Objective) -> list[tuple[int, int]]:
         examples = objective.examples

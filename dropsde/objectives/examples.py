@@ -143,7 +143,9 @@ class ExampleObjective(Objective):
 
         def measure(piece: Piece) -> Tensors:
             size = weights.new_zeros((*weights.shape[:2], 1, 1), requires_grad=True)
-            loss = self._precise_loss(piece._replace(eta=[size * each for each in piece.eta]))
+            loss = self._precise_loss(
+                piece._replace(eta=[e if e is None else size * e for e in piece.eta])
+            )
             for _ in range(2):
                 if not loss.requires_grad:
                     return {"half": torch.zeros_like(of_paths(size, piece.paths)[..., 0, 0])}

@@ -82,9 +82,11 @@ class Side:
             axes.set_xlim(-0.5, len(x) - 0.5)
         elif x.min() == 0 and len(x) > 2 and x.max() >= 30 * (least := np.sort(x)[1]):
             # Such as a frozen mask beside gammas that span decades.
-            axes.set_xscale("symlog", linthresh=least, linscale=0.8)
+            axes.set_xscale("symlog", linthresh=least, linscale=1.2)
             axes.xaxis.set_minor_locator(NullLocator())
             axes.set_xlim(-0.3 * least, 1.6 * x.max())
+            ticks = np.array(self.thinned(5).values)
+            axes.set_xticks(ticks, [as_text(tick) for tick in ticks.tolist()])
         elif x.min() > 0 and x.max() >= 4 * x.min() and np.ptp(np.diff(x)) >= x.min():
             axes.set_xscale("log")
             axes.xaxis.set_minor_locator(NullLocator())
@@ -165,7 +167,10 @@ class Page:
         return replace(self, rows=self.columns, columns=self.rows)
 
     def middle_row(self) -> Self:
-        middle = self.rows.positions[(len(self.rows) - 1) // 2]
+        """Return the page of the middle row, among those that have any noise."""
+        rows = enumerate(self.rows.positions)
+        noisy = [own for row, own in rows if self.cell(row, -1).noise.variance]
+        middle = (noisy or self.rows.positions)[(len(noisy or self.rows) - 1) // 2]
         return replace(self, rows=replace(self.rows, positions=(middle,)))
 
     def thinned(self, rows: int, columns: int) -> Self:

@@ -1,5 +1,7 @@
 """Figures of what theory predicts at each gamma: the whole run, and the crossover."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.artist import Artist
@@ -16,6 +18,8 @@ from dropsde.results.statistics import final
 from dropsde.results.tails import time_average
 
 _SPECTRUM = "#d5d9e0"
+_CROSSOVER = "measured_low", "measured_high", "measured"
+_DIAMOND: dict[str, Any] = {"marker": "D", "markersize": 3.2, "mfc": "white", "mew": 0.8}
 
 
 def prediction(page: Page) -> Figure | None:
@@ -64,9 +68,18 @@ def crossover(page: Page) -> Figure | None:
         points = estimate(own, "felt").isel(page_column=shown)
         error_bars(axes, beside * gammas[shown], points, colour, joined=False)
         axes.plot(found["curve_gamma"], own["felt_curve"], color=colour, linewidth=1.1)
+        low, high, middle = (float(own[name].values.flat[0]) for name in _CROSSOVER)
+        if low > 0 and high < np.inf:
+            height = 0.05 * ((len(page.rows) - 1) / 2 - row)
+            axes.plot([low, high], [height] * 2, color=colour, linewidth=0.9)
+            axes.plot(middle, height, **_DIAMOND, color=colour)
         handles.append(key(label or "simulation", color=colour, marker="o", linestyle=""))
     axes.axhline(0, color=MUTED, linewidth=0.6)
-    axes.set(xscale="log", xlim=(gammas[shown].min() / 2, gammas.max() * 2), ylim=(-1.6, 1.6))
+    lowest, highest = float(found["felt"].min()), float(found["felt"].max())
+    axes.set(xscale="log", xlim=(gammas[shown].min() / 2, gammas.max() * 2))
+    axes.set_ylim(min(-1.6, 1.15 * lowest), max(1.5, 1.15 * highest))
+    if found["measured"].notnull().any():
+        handles.append(key("measured crossover", **_DIAMOND, color="black", linewidth=0.9))
     axes.set(xlabel=r"$\gamma$", ylabel=r"felt $= (\mathbb{E}\,L(w, \eta) - L)\,/\,vR$")
     axes.xaxis.set_minor_locator(NullLocator())
     if found["felt_curve"].notnull().any():

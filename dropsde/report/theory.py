@@ -38,7 +38,7 @@ def regularization_rate(page: Page) -> Figure | None:
         error_bars(axes, x, estimate(found, "measured").isel(page_row=row), colour, joined=False)
         if row == 0 or not shared:
             predicted = found["predicted"].isel(page_row=row)
-            style = "-" if page.columns.numeric else "_"
+            style = "-" if page.columns.numeric and predicted.count() > 1 else "_"
             axes.plot(
                 x,
                 predicted,

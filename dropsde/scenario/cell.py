@@ -63,6 +63,12 @@ class Cell(Settings):
         return isinstance(self.dynamics, Flow) and self.dynamics.method == "heun"
 
     @property
+    def holds_fresh_noise(self) -> bool:
+        """Whether a fresh value serves both stages of a Heun step, which no theory here covers."""
+        noises = self.noises.values()
+        return self.uses_heun and any(each.variance and not each.correlated for each in noises)
+
+    @property
     def is_ou_flow(self) -> bool:
         is_ou = self.noise.law == "gaussian" and self.noise.correlated
         return is_ou and isinstance(self.dynamics, Flow)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dropsde.errors import InputError
 from dropsde.theory.manifold.response import Response
 
 # Below this share of the largest, a curvature or a remainder is only the products' rounding.
@@ -32,6 +33,8 @@ def felt_spectrum(
     probe, and the shares sum to at most 1.
     """
     forces = np.asarray(forces, float)
+    if forces.ndim != 2 or not (np.isfinite(forces).all() and regularizer > 0):
+        raise InputError("give finite forces as (probe, parameter), and a regularizer above 0.")
     lengths = np.linalg.norm(forces, axis=1)
     basis = [forces / np.where(lengths > 0, lengths, np.inf)[:, None]]
     tridiagonal = np.zeros((len(forces), steps + 1, steps + 1))
@@ -46,8 +49,8 @@ def felt_spectrum(
         basis.append(rest / np.where(goes_on, length, np.inf)[:, None])
     curvatures, vectors = np.linalg.eigh(tridiagonal[:, :steps, :steps])
     weights = np.square(lengths[:, None] * vectors[:, 0]) / (len(forces) * regularizer)
-    stiff = curvatures > _NEGLIGIBLE**2 * curvatures.max()
-    curvatures = np.where(stiff, curvatures, curvatures.max())
+    stiff = curvatures > _NEGLIGIBLE**2 * abs(curvatures).max()
+    curvatures = np.where(stiff, curvatures, abs(curvatures).max() or 1.0)
     return curvatures.ravel(), (stiff * weights / (2 * curvatures)).ravel()
 
 
@@ -58,6 +61,8 @@ def felt_ratio(curvatures: ArrayLike, shares: ArrayLike, response: Response) -> 
     NaN if descent is unstable at these curvatures.
     """
     curvatures, shares = np.asarray(curvatures, float), np.asarray(shares, float)
+    if curvatures.ndim != 1 or curvatures.shape != shares.shape or not (curvatures > 0).all():
+        raise InputError("give curvatures above 0 as a flat array, and one share for each.")
     following = response.following(curvatures)
     is_stable = curvatures[shares > 0].max(initial=0) < response.curvature_limit
     return np.where(is_stable, 1 + 2 * (shares * curvatures) @ following, np.nan)

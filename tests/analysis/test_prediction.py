@@ -7,7 +7,7 @@ from torch import nn
 
 import dropsde
 from dropsde import theory
-from dropsde.analysis import crossover
+from dropsde.analysis import crossing
 from dropsde.results.tails import time_average
 from dropsde.theory.student_closure import gauss_newton_modes
 from tests.helpers import (
@@ -79,6 +79,7 @@ def test_cells_outside_the_range_are_flagged_and_marked(tmp_path):
         ({"model": student(width=201)}, "402 weights are too many"),
         ({"dynamics": DESCENT}, "needs a flow"),
         ({"dynamics": FLOW | {"weight_decay": 0.1}}, "does not cover this dynamics.weight_decay"),
+        ({"noise": BERNOULLI, "dynamics": FLOW | {"method": "heun"}}, "and not Heun's"),
         ({"noise": OU | {"until": 1}}, "does not cover this noise.until"),
         ({"model": SENSING | {"target": {"shape": [30, 20], "rank": 1}}}, "600 matrix entries"),
         ({"model": {"kind": "linear", "samples": 3}}, "no theory predicts a whole run of linear"),
@@ -166,7 +167,10 @@ def test_a_convolutional_network_gets_a_prediction_and_adam_only_a_measurement(t
     given |= {"record": {"points": 3}, "dynamics": DESCENT | {"lr": 0.01, "steps": 4}}
     assert 0 < found(**given)["predicted"] < 1
     given["dynamics"] |= {"optimizer": "adam", "lr": 1e-4}
-    assert "not predicted" in found(**given).attrs["verdict"]
+    assert (
+        "not predicted, because the theory does not cover this dynamics.optimizer"
+        in found(**given).attrs["verdict"]
+    )
     dropsde.check(scenario(**given, analyses=["crossover"]))
     assert "crossover, in 1 of 1 cells: the theory does not cover" in capsys.readouterr().out
 
@@ -176,9 +180,21 @@ def test_a_crossover_outside_the_sweep_is_bounded_and_not_made_up():
     result = found(**WIDE, replicas=8, dynamics=dynamics, sweep={"noise.gamma": [5, 10]})
     assert np.isnan(result["measured"])
     assert (result["measured_low"], result["measured_high"]) == (0, pytest.approx(5))
-    assert "less than 5" in result.attrs["verdict"]
+    assert "is below 5, if there is one" in result.attrs["verdict"]
 
 
 def test_one_mode_is_interpolated_exactly():
     gammas = np.array([0.1, 1, 10])
-    assert crossover._last_rise(gammas, (gammas - 2) / (gammas + 2)) == pytest.approx(2)
+    assert crossing.rise(gammas, (gammas - 2) / (gammas + 2)) == pytest.approx(2)
+    assert np.isnan(crossing.rise(gammas[::2], np.array([-0.99, 0.99])))
+
+
+def test_a_crossover_that_cannot_be_measured_says_why():
+    assert "the only noise" in found(noise=OU | {"until": 1}).attrs["verdict"]
+
+
+def test_a_wide_factorization_under_a_mask_that_hardly_changes_is_flagged():
+    model = SENSING | {"width": 12, "target": {"shape": [3, 3], "rank": 2}, "init": {"std": 0.3}}
+    given = {"model": model, "dynamics": FLOW | {"duration": 20}, "baselines": ["predicted"]}
+    results = run(**given, sweep={"noise.gamma": [0.01, 10]})
+    assert results["predicted/flagged"].values.tolist() == [[1, 1], [0, 0]]

@@ -189,3 +189,24 @@ def test_the_students_rate_matches_its_prediction_from_slow_to_fast_noise():
     ]
     np.testing.assert_allclose(found["measured"], found["predicted"], rtol=0.1)
     assert found.attrs["status"] == "pass"
+
+
+LABEL_NOISE = {
+    "model": {"kind": "custom", "width": 1, "init": [2, 0.5]}
+    | {"loss": lambda w, eta: (w[0] * w[1] - 1 - eta[0]) ** 2},
+    "noise": {"kind": "gaussian", "sigma": 0.1},
+    "baselines": ["limit", "katzenberger"],
+    "analyses": ["rate"],
+}
+
+
+def test_label_noise_drifts_although_katzenbergers_flow_stands_still(tmp_path):
+    given = LABEL_NOISE | {"replicas": 64, "dynamics": DESCENT | {"lr": 0.12, "steps": 300}}
+    for results in (run(tmp_path, **given), run(start=tmp_path, **given)):
+        assert results["analysis/rate/measured"] == pytest.approx(1, abs=0.1)
+        assert results["analysis/rate"].attrs["status"] == "pass"
+
+
+def test_limit_declines_fresh_noise_under_heuns_method():
+    results = run(**LABEL_NOISE, dynamics=FLOW | {"method": "heun"})
+    assert "and not Heun's" in results["limit"].attrs["declined"]

@@ -19,6 +19,10 @@ from dropsde.scenario.dynamics import Flow
 from dropsde.theory import DescentResponse, FlowResponse
 from dropsde.theory.factorization_flow import MAX_ENTRIES, predict_factorization
 
+# At v = 0.25 and a fifth of a correlation time, R was 30% too high, however wide the factors.
+_HELD_VARIANCE = 0.05
+_HELD = "the run has too few correlation times for noise of this strength"
+
 
 @dataclass(frozen=True)
 class EffectiveFlow(Predicted):
@@ -30,13 +34,11 @@ class EffectiveFlow(Predicted):
     )
 
     def objection(self, job: Job) -> str | None:
-        cell, target = job.cell, cast(Factorization, job.cell.model).target
+        target = cast(Factorization, job.cell.model).target
         if target is None:
             return "the theory needs a synthetic target, and not ratings"
         if (entries := math.prod(target.size)) > MAX_ENTRIES:
             return f"{entries:,} matrix entries are too many; the limit is {MAX_ENTRIES}"
-        if cell.uses_heun and cell.noise.variance and not cell.noise.correlated:
-            return "for fresh noise the theory needs plain steps, and not Heun's"
         return super().objection(job)
 
     def predict(self, batch: Batch) -> Prediction:
@@ -57,7 +59,9 @@ class EffectiveFlow(Predicted):
             times=speeds[..., None] * schedule.times,
             response=response,
         )
-        return Prediction({"loss": found.loss, "regularizer": found.regularizer}, found.flags)
+        held = variances > _HELD_VARIANCE * np.maximum(1, rates * schedule.duration)
+        flags = found.flags | {_HELD: held[:, None]}
+        return Prediction({"loss": found.loss, "regularizer": found.regularizer}, flags)
 
 
 def _quadratic_form(objective: Objective) -> tuple[Tensor, Tensor, Tensor]:

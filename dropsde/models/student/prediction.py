@@ -31,8 +31,6 @@ class StudentClosure(Predicted):
             return f"{size:,} weights are too many; the limit is {most}"
         if cell.noise.correlated and not isinstance(cell.dynamics, Flow):
             return "for correlated noise the theory needs a flow"
-        if cell.uses_heun and cell.noise.variance and not cell.noise.correlated:
-            return "for fresh noise the theory needs plain steps, and not Heun's"
         return None
 
     def predict(self, batch: Batch) -> Prediction:
