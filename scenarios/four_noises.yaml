@@ -1,7 +1,8 @@
 # Dropout, DropConnect, weight noise and label noise on one small network that overfits.
 #
-# Each run stands beside descent on its loss averaged over the noise. That explains the first
-# three. Label noise averages to nothing, so whatever it does comes from its fluctuations.
+# Each run stands beside descent on its loss averaged over the noise. That explains the test
+# loss of the first three. Label noise averages to nothing, so whatever it does comes from its
+# fluctuations.
 
 replicas: 8
 

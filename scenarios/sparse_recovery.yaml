@@ -1,9 +1,9 @@
 # Label noise recovers a sparse vector from fewer examples than inputs, after HaoChen et al.
 #
 # f = x . (v * v) has 100 inputs, of which five have the true weight 1, and it sees 40 examples.
-# From v = 1, plain descent fits them with a dense vector, at a squared error of about 60 to 80.
+# From v = 1, plain descent fits them with a dense vector, at a squared error of 60 to 90.
 # Noise on the labels drives it along the fitting solutions to the sparse one, and the falling
-# step size then lets it settle there, at a squared error below 0.1.
+# step size then lets it settle there, at a squared error of about 0.1.
 
 replicas: 3
 
