@@ -35,6 +35,8 @@ class Model(ABC):
     is_replayable = True
     # Whether `module` returns a plain sequence of layers, before which another may be put.
     is_sequence = False
+    # What the plan should tell the user about how the model is run.
+    remark = ""
 
     def __init__(self, settings: Any, replicas: Replicas) -> None:
         self.settings = settings

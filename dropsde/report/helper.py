@@ -10,6 +10,8 @@ from loky import ProcessPoolExecutor
 
 # The helper gets a copy of the results, with every baseline spelled out.
 _MAX_BYTES = 2**27
+# So that it does not outlive a run that was killed.
+_IDLE_SECONDS = 60
 
 
 @contextmanager
@@ -21,7 +23,9 @@ def helper_for(results: xr.DataTree, cores: int) -> Iterator[Executor | None]:
     if cores < 2 or results.nbytes > _MAX_BYTES:
         yield None
         return
-    helper = ProcessPoolExecutor(1, initializer=import_module, initargs=["dropsde.report.gallery"])
+    helper = ProcessPoolExecutor(
+        1, timeout=_IDLE_SECONDS, initializer=import_module, initargs=["dropsde.report.gallery"]
+    )
     try:
         helper.submit(int)
         yield helper

@@ -36,6 +36,7 @@ class Footprint:
     measurements: dict[str, Measurement]
     shape: Shape | None
     has_buffers: bool
+    remark: str
 
     @classmethod
     def of(cls, job: Job) -> "Footprint":
@@ -73,6 +74,7 @@ class Footprint:
             described,
             shape,
             bool(model.initial_buffers()),
+            model.remark,
         )
 
 

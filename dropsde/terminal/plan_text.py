@@ -25,6 +25,7 @@ def describe_plan(plan: Plan) -> str:
     lines = {
         "cells": f"{len(cells)}{f' ({grid})' if grid else ''}, {scenario.replicas} replicas each",
         "baselines": ", ".join(scenario.baselines) or "none",
+        "model": "; ".join(sorted({each.remark for each in plan.footprints.values()} - {""})),
         "data": plan.data_read,
         "steps": _steps(plan),
         "engine": "; ".join(map(str, plan.choices)),

@@ -66,7 +66,7 @@ def test_places_have_independent_noise_that_does_not_depend_on_the_others():
 
 def test_a_glob_picks_the_outermost_submodules_and_check_lists_their_shapes(capsys):
     blocks = [nn.Sequential(nn.Linear(3, 3), nn.Tanh()) for _ in range(2)]
-    module = nn.Sequential(nn.Sequential(*blocks), nn.Linear(3, 1))
+    module = nn.Sequential(nn.Sequential(*blocks), nn.Linear(3, 1), nn.Dropout())
     data = {"kind": "arrays", "x": np.eye(3), "y": np.ones(3)}
     given = scenario(
         model={"kind": "module", "module": module}, data=data, noise=OU | {"at": "0.*"}
@@ -74,6 +74,7 @@ def test_a_glob_picks_the_outermost_submodules_and_check_lists_their_shapes(caps
     dropsde.check(given)
     printed = capsys.readouterr().out
     assert "noise is at 0.0, 0.1\n" in printed
+    assert "its own dropout is switched off, in 1 of its layers" in printed
     assert "0.1.0 (3)" in printed
     assert "weights:1.weight (1 x 3)" in printed
 

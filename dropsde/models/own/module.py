@@ -44,7 +44,10 @@ class WholeModule(Model):
         is_module = isinstance(given, nn.Module)
 
         def make() -> nn.Module:
-            return _ready_to_train(copy_of(given) if is_module else given())
+            module = copy_of(given) if is_module else given()
+            if isinstance(module, nn.Module) and (dropouts := _prepare_for_training(module)):
+                self.remark = f"its own dropout is switched off, in {dropouts} of its layers"
+            return module
 
         self.takes_integers = shape.integer_inputs
         self._wrapper = Wrapper(make, _KEY, replicas, shape, shape.integer_inputs, is_module)
@@ -164,18 +167,20 @@ def objective(cell: Cell, replicas: Replicas, data: Sample) -> ModuleObjective:
     return ModuleObjective(cell, WholeModule(cell.model, replicas, data.shape), data)
 
 
-def _ready_to_train(module: nn.Module) -> nn.Module:
-    """Switch the module's own dropouts off, so that all its noise is the scenario's."""
-    if not isinstance(module, nn.Module):
-        return module
+def _prepare_for_training(module: nn.Module) -> int:
+    """Switch the module's own dropouts off, so that all noise is the scenario's, and count them."""
     # Single layers that were put in eval mode stay so, as a frozen batch norm should.
     if not module.training:
         module.train()
+    count = 0
     for layer in module.modules():
-        if isinstance(layer, _DROPOUTS):
+        if isinstance(layer, _DROPOUTS) and layer.p:
             layer.p = 0.0
-        elif isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+        elif isinstance(layer, nn.MultiheadAttention | nn.RNNBase) and layer.dropout:
             layer.dropout = 0.0
         elif isinstance(layer, NoiseLayer):
             layer.eval()
-    return module
+        else:
+            continue
+        count += 1
+    return count
