@@ -54,8 +54,8 @@ def objection(cell: Cell) -> str | None:
     """Say why the crossover of a cell with correlated noise will not be predicted."""
     if not applies_to(cell):
         return _NOT_ALONE if cell.noise.correlated and cell.noise.variance > 0 else None
-    if key := support.unimplemented(cell, *_IMPLEMENTS):
-        return f"the theory does not cover this {key}"
+    if reason := support.beyond_theory(cell, *_IMPLEMENTS):
+        return reason
     per_example = any(site.per_example for site in build_objective(cell, [0]).sites)
     return "the theory is for noise that all examples share" if per_example else None
 

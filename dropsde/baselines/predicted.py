@@ -34,8 +34,7 @@ class Predicted(Method):
             return "the theory begins at the initial weights, and not where another run ended"
         if job.cell.holds_fresh_noise:
             return NO_HEUN
-        key = support.unimplemented(job.cell, *self.implements)
-        return key and f"the theory does not cover this {key}"
+        return support.beyond_theory(job.cell, *self.implements)
 
     def predict(self, batch: Batch) -> Prediction:
         raise NotImplementedError

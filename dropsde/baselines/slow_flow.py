@@ -54,9 +54,9 @@ class SlowFlow(Method):
             return f"{size:,} parameters are too many; the limit is {MAX_PARAMETERS:,}"
         if objective.roughness:
             return objective.roughness
-        if key := support.unimplemented(cell, *self.implements):
-            return f"the theory does not cover this {key}"
-        if any(noise.window != (0, math.inf) for noise in cell.noises.values()):
+        if reason := support.beyond_theory(cell, *self.implements):
+            return reason
+        if not all(noise.acts_throughout for noise in cell.noises.values()):
             return "the theory is for noise that acts throughout the run"
         if objective.model.mixes_examples:
             return "the theory has no batch norm or other buffers"
@@ -77,8 +77,7 @@ class SlowFlow(Method):
         shape = len(task.jobs), len(task.replicas)
         if objection := self.objection(task.jobs[0]):
             return {"declined": np.full(shape, objection)}
-        quiet = [noiseless(job.cell).cell for job in task.jobs]
-        quiet = [cell.with_dynamics(weight_decay=None) for cell in quiet]
+        quiet = [noiseless(job.cell).cell.with_dynamics(weight_decay=None) for job in task.jobs]
         batch = Batch(quiet, task.replicas, schedule=task.footprint.schedule)
         state = task.start(batch)
         _descend(batch, state)
@@ -106,10 +105,10 @@ class SlowFlow(Method):
         paths = np.full((*starts.shape[:2], len(schedule.snapshots), starts.shape[2]), np.nan)
         declined, known = np.full(starts.shape[:2], "", object), {}
         for at in np.ndindex(*starts.shape[:2]):
-            objective = build_objective(task.jobs[at[0]].cell, [task.replicas[at[1]]])
             # Replicas that have the same start and no examples of their own have the same path.
-            same = at if objective.sample else (at[0], starts[at].numpy().tobytes())
+            same = at if task.footprint.shape else (at[0], starts[at].numpy().tobytes())
             if same not in known:
+                objective = build_objective(task.jobs[at[0]].cell, [task.replicas[at[1]]])
                 known[same] = self._path(objective, starts[at], schedule)
             paths[at], declined[at] = known[same]
         return paths, declined.astype(str)

@@ -78,7 +78,7 @@ def assemble(
     variance = xr.Variable(axes, _on_grid(scenario, variances).astype(dtype))
     time = _time(axes, grid, times, extents["snapshot"])
     variables["penalty"] = variance * variables["regularizer"]
-    if any(cell.noise.window != (0, np.inf) for cell in scenario.cells.values()):
+    if not all(cell.noise.acts_throughout for cell in scenario.cells.values()):
         first, last = (
             xr.Variable(
                 axes,

@@ -1,6 +1,5 @@
 """One point of a sweep: model x criterion x noise x dynamics."""
 
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -48,7 +47,7 @@ class Cell(Settings):
     @property
     def has_one_noise(self) -> bool:
         """Whether `noise` is the only noise, and acts throughout the run."""
-        return self.extra_noise is None and self.noise.window == (0, math.inf)
+        return self.extra_noise is None and self.noise.acts_throughout
 
     @property
     def batch_size(self) -> int | None:

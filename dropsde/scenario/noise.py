@@ -55,6 +55,10 @@ class Noise(_WithFrom):
         return getattr(self, "from"), self.until or math.inf
 
     @property
+    def acts_throughout(self) -> bool:
+        return self.window == (0, math.inf)
+
+    @property
     def placement(self) -> dict[str, Any]:
         """The keys that say where and when the noise acts, as opposed to those of its law."""
         return {key: getattr(self, key) for key in Noise.model_fields if key != "kind"}

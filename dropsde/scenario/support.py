@@ -48,6 +48,12 @@ def unimplemented(cell: Cell, *declared: str) -> str | None:
     return None
 
 
+def beyond_theory(cell: Cell, *declared: str) -> str | None:
+    """Give `unimplemented` as the reason for which a theory declines the cell."""
+    key = unimplemented(cell, *declared)
+    return key and f"the theory does not cover this {key}"
+
+
 @cache
 def _words(declared: tuple[str, ...]) -> frozenset[str]:
     return frozenset(" ".join(declared).split())

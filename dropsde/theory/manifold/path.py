@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 from numpy.linalg import norm
 from numpy.typing import ArrayLike
 from scipy.integrate import RK45
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from dropsde.errors import InputError
@@ -17,6 +15,7 @@ from dropsde.theory.manifold.derivatives import as_array, check_derivatives, mag
 from dropsde.theory.manifold.drift import Loss, SlowLaw
 from dropsde.theory.manifold.geometry import CORNER, Manifold
 from dropsde.theory.manifold.response import Response
+from dropsde.theory.threads import one_blas_thread
 
 _TOLERANCE = 1e-5
 _MAX_EVALUATIONS = 3000
@@ -59,7 +58,7 @@ def slow_flow(
     if times.ndim != 1 or not (np.isfinite(times).all() and (np.diff(times, prepend=0) >= 0).all()):
         raise InputError("times must be finite, at least 0 and in rising order.")
     # numpy's threads wait by spinning, and would take the cores from torch's between the calls.
-    with _thread_pools().limit(limits=1, user_api="blas"):
+    with one_blas_thread():
         law = SlowLaw(response, weight_decay)
         manifold = law.begin(loss, start, variances, floor)
         field = _Field(law, manifold)
@@ -75,11 +74,6 @@ def slow_flow(
     if lost[:filled].any():
         weights[lost.argmax() :], stopped = np.nan, CORNER
     return SlowPath(weights, stopped)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 class _Field:

@@ -1,11 +1,9 @@
 """The time loop that the flow and descent share, and the flags on its result."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Protocol
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from dropsde.simd.kernel import share_out
 from dropsde.theory.student_closure.observables import (
@@ -14,6 +12,7 @@ from dropsde.theory.student_closure.observables import (
     StudentPrediction,
     observe,
 )
+from dropsde.theory.threads import one_blas_thread
 
 STRONG_NOISE = "the noise is too strong and slow for the closure"
 NARROW_STUDENT = "the student is too narrow for the closure"
@@ -77,7 +76,7 @@ def predict(
                             whole[batch, some_times] = part
 
     # The matrices are small, and BLAS's own threads would compete with these.
-    with _thread_pools().limit(limits=1, user_api="blas"):
+    with one_blas_thread():
         share_out(work, paths)
     lost = np.logical_or.accumulate(~np.isfinite(result.loss + result.norm_spread), axis=1)
     for part in result:
@@ -115,8 +114,3 @@ def _interpolate(before: np.ndarray, after: np.ndarray, progress: np.ndarray) ->
     """Blend two arrays (path, ...) linearly into (path, time, ...)."""
     progress = progress.reshape(-1, *[1] * (before.ndim - 1))
     return before[:, None] + np.where(progress > 0, progress * (after - before)[:, None], 0)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
