@@ -8,36 +8,43 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numba.extending import register_jitable
+
+from dropsde.simd.cache import SourceKeyedCache
 
 # Without numba's runtime (`_nrt`) a kernel cannot allocate, and pays no atomic reference count
 # for each array that it slices or passes on.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _CACHE_LINE = 64
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """Compile a part of a kernel."""
-    return numba.njit(function, forceinline=True, **_OPTIONS)
+    """Compile a part of a kernel. Python cannot call it."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls, and keep the machine code on disk."""
-    try:
-        return numba.njit(function, cache=True, **_OPTIONS)
-    except RuntimeError:  # Neither the installation nor the user's cache is writable.
-        return numba.njit(function, **_OPTIONS)
+def kernel(function: Callable[..., Any], owner: Callable[..., Any] | None = None) -> Any:
+    """Compile a function that Python calls, and keep the machine code on disk.
+
+    A function that was made around another one names that as its `owner`.
+    """
+    compiled = numba.njit(function, **_OPTIONS)
+    with suppress(RuntimeError):  # Neither the installation nor the user's cache is writable.
+        compiled._cache = SourceKeyedCache(function, owner or function)
+    return compiled
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An empty array on cache lines of its own, so that no vector or thread straddles two."""
+    """An array of zeros on cache lines of its own, so that no vector or thread straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 2 * _CACHE_LINE, np.uint8)
+    memory = np.zeros(size + 2 * _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
 

@@ -1,0 +1,80 @@
+"""Machine code on disk, under a name that changes with every source that it was made from.
+
+numba itself watches only a kernel's own file, and pip leaves its cache behind on an upgrade.
+"""
+
+import hashlib
+import inspect
+import pickle
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
+
+from dropsde.files import replacing
+
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(rb"^(?:from|import) dropsde\.([\w.]+)", re.MULTILINE)
+
+
+class SourceKeyedCache(FunctionCache):
+    """The cache of `function`, which is filed under the name and the sources of `owner`."""
+
+    def __init__(self, function: Callable[..., Any], owner: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _Files(Path(self.cache_path), function, owner)
+
+    def _index_key(self, signature: Any, codegen: Any) -> str:
+        return _digest(repr((signature, codegen.magic_tuple())).encode())
+
+
+class _Files:
+    """One file for each signature and processor, with no index for two processes to race over."""
+
+    def __init__(self, folder: Path, function: Any, owner: Any) -> None:
+        self._folder, self._name = folder, f"{owner.__module__}.{owner.__name__}"
+        # Read now, since a file may be replaced while this process still runs the old code.
+        sources = _with_imports({Path(inspect.getfile(each)) for each in (function, owner)})
+        versions = f"{numba.__version__} {sys.implementation.cache_tag}".encode()
+        self._sources = _digest(b"".join(sorted(_read(each)[0] for each in sources)))
+        self._stem = f"{self._name}-{self._sources}-{_digest(versions)}"
+
+    def load(self, key: str) -> Any:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return pickle.loads((self._folder / f"{self._stem}-{key}.nbc").read_bytes())
+
+    def save(self, key: str, code: Any) -> None:
+        # A full disk costs only a compilation next time.
+        with suppress(OSError):
+            for other in self._folder.glob(f"{self._name}-*.nbc"):
+                if self._sources not in other.name:
+                    other.unlink(missing_ok=True)
+            with replacing(self._folder / f"{self._stem}-{key}.nbc") as path:
+                path.write_bytes(dumps(code))
+
+
+def _with_imports(files: set[Path]) -> set[Path]:
+    """Return the files, and every file of the package that they import, however indirectly."""
+    found = files.union(*(_read(file)[1] for file in files))
+    return found if found == files else _with_imports(found)
+
+
+@cache
+def _read(file: Path) -> tuple[bytes, list[Path]]:
+    """Return a file's hash and what it imports. A folder stands for all the files in it."""
+    text, imported = file.read_bytes(), []
+    for name in _IMPORT.findall(text):
+        path = _PACKAGE.joinpath(*name.decode().split("."))
+        imported += path.glob("*.py") if path.is_dir() else [path.with_suffix(".py")]
+    return hashlib.sha256(text).digest(), imported
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
