@@ -45,7 +45,10 @@ add_model("module", "own", ".settings:Module", ".module:objective")
 registry.KERNELS["cpu"].add(
     "models",
     student_teacher=".student.fused:FusedStudent",
+    matrix_sensing=".factorization.fused_sensing:FusedSensing",
     matrix_completion=".factorization.fused:FusedCompletion",
+    linear=".network.fused:FusedDense",
+    mlp=".network.fused:FusedDense",
 )
 registry.KERNELS["cuda"].add("models", student_teacher=".student.fused_triton:FusedTriton")
 registry.PROBES.add("models", student_teacher=".student.probe:equalization_job")

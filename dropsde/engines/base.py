@@ -16,7 +16,7 @@ _BLOCK_VALUES, _BLOCK_VALUES_ON_A_GPU, _BLOCK_STEPS = 2**21, 2**25, 2**14
 class Engine(ABC):
     # The settings that it implements, as `scenario.support` reads them.
     implements: ClassVar[tuple[str, ...]]
-    # Whether it makes per-example masks as it goes, so that no block has to hold them.
+    # Whether it makes fresh per-example masks as it goes, so that no block has to hold them.
     draws_own_masks: ClassVar[bool] = False
     # Whether it steps the noise itself, so that a batch cannot give it another.
     integrates_noise: ClassVar[bool] = False
@@ -49,10 +49,16 @@ class Engine(ABC):
         """Take steps whose noise fits in memory, and during which no noise starts or stops."""
 
     @cached_property
+    def makes_masks(self) -> bool:
+        """Whether the masks of this batch are among those that the engine draws itself."""
+        cell = self.batch.cell
+        return self.draws_own_masks and cell.per_example(cell.noise) and not cell.noise.correlated
+
+    @cached_property
     def longest_block(self) -> int:
         batch, (cells, replicas) = self.batch, self.batch.shape
         values = sum(
-            (1 if self.draws_own_masks else process.masks) * padded(process.width)
+            (1 if self.makes_masks else process.masks) * padded(process.width)
             for process in batch.processes
         )
         per_step = replicas * (cells * values + (batch.cell.batch_size or 0)) or 1

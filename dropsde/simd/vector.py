@@ -15,7 +15,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.np.arrayobj import populate_array
 
 LANES, WIDE, RECORD = 8, 16, 4
 _INT32 = ir.IntType(32)
@@ -23,9 +24,9 @@ _INT32 = ir.IntType(32)
 _FUSE = ("contract",)
 
 
-def padded(count: int) -> int:
+def padded(count: int, lanes: int = LANES) -> int:
     """`count` rounded up to whole vectors."""
-    return -(-count // LANES) * LANES
+    return -(-count // lanes) * lanes
 
 
 class Vector(types.Type):
@@ -82,6 +83,22 @@ load = _loader(LANES)
 load_record = _loader(RECORD)
 # Two registers that work as one, and so share every scalar that is broadcast to them.
 load_wide = _loader(WIDE)
+# For integers of half the size.
+load_double_wide = _loader(2 * WIDE)
+
+
+@intrinsic
+def as_matrix(typing: Any, flat: Any, rows: Any, columns: Any) -> Any:
+    """View the start of a flat array as a matrix. numba's `reshape` would call into C."""
+    matrix = flat.copy(ndim=2)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = context.make_array(flat)(context, builder, values[0])
+        view, size = context.make_array(matrix)(context, builder), given.itemsize
+        strides = builder.mul(values[2], size), size
+        return populate_array(view, given.data, values[1:], strides, size, None)._getvalue()
+
+    return matrix(flat, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -136,15 +153,22 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     return (types.void(array, index, vector), generate) if array.dtype == vector.dtype else None
 
 
-@intrinsic
-def full(typing: Any, array: Any, value: Any) -> Any:
-    """`value` in every lane, in the element type of `array`."""
-    vector = Vector(array.dtype)
+def _filler(lanes: int) -> Any:
+    def full(typing: Any, array: Any, value: Any) -> Any:
+        vector = Vector(array.dtype, lanes)
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _broadcast(context, builder, values[1], value, vector)
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return _broadcast(context, builder, values[1], value, vector)
 
-    return vector(array, value), generate
+        return vector(array, value), generate
+
+    full.__name__ = full.__qualname__ = f"full_{lanes}"
+    return intrinsic(full)
+
+
+# `full(array, value)` has `value` in every lane, in the element type of `array`.
+full = _filler(LANES)
+full_wide = _filler(WIDE)
 
 
 @intrinsic
@@ -155,7 +179,7 @@ def zero_like(typing: Any, vector: Any) -> Any:
     return vector(vector), generate
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     lanes = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
@@ -165,7 +189,7 @@ def _transpose(builder: Any, vectors: list[Any]) -> list[Any]:
     low, high = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
     for _ in range(2):
         pairs = (vectors[0], vectors[2]), (vectors[1], vectors[3])
-        vectors = [_shuffle(builder, *pair, lanes) for pair in pairs for lanes in (low, high)]
+        vectors = [shuffle(builder, *pair, lanes) for pair in pairs for lanes in (low, high)]
     return vectors
 
 
@@ -177,7 +201,7 @@ def store_records(typing: Any, table: Any, first: Any, fields: Any) -> Any:
         records = builder.gep(_records(context, builder, table, values[0]), [values[1]])
         for k, both in enumerate(_transpose(builder, cgutils.unpack_tuple(builder, values[2]))):
             for half in (0, RECORD):
-                record = _shuffle(builder, both, both, range(half, half + RECORD))
+                record = shuffle(builder, both, both, range(half, half + RECORD))
                 builder.store(record, builder.gep(records, [_INT32(k + half)]), align=1)
 
     return types.void(table, types.intp, fields), generate
@@ -196,7 +220,7 @@ def gather_records(typing: Any, table: Any, numbers: Any, first: Any) -> Any:
         picks = [builder.load(builder.gep(chosen, [_INT32(lane)])) for lane in range(LANES)]
         loaded = [builder.load(builder.gep(records, [pick]), align=1) for pick in picks]
         joined = [
-            _shuffle(builder, loaded[k], loaded[k + RECORD], range(LANES)) for k in range(RECORD)
+            shuffle(builder, loaded[k], loaded[k + RECORD], range(LANES)) for k in range(RECORD)
         ]
         return context.make_tuple(builder, fields, _transpose(builder, joined))
 
@@ -210,17 +234,36 @@ def _records(context: Any, builder: Any, table: Any, value: Any) -> Any:
     )
 
 
+def _digits(vector: Vector) -> int:
+    return 23 if vector.dtype.bitwidth == 32 else 52
+
+
+def _in_lowest_bits(builder: Any, value: Any, vector: Vector, offset: float) -> Any:
+    """Return integers that end in `value + offset`, rounded. Unlike a cast, it is safe on NaN."""
+    beside = value.type([2.0 ** _digits(vector) + offset] * vector.lanes)
+    integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
+    return builder.bitcast(builder.fadd(value, beside), integers)
+
+
 @intrinsic
 def convert(typing: Any, array: Any, source: Any) -> Any:
-    """Signed integer or boolean lanes in the element type of `array`. True becomes 1."""
-    vector = Vector(array.dtype)
+    """The lanes in the element type of `array`.
+
+    True becomes 1. Floats are rounded, and only to integers of at most half their size.
+    """
+    vector = Vector(array.dtype, source.lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         target = context.get_value_type(vector)
         if isinstance(array.dtype, types.Float):
             return builder.sitofp(values[1], target)
-        widens = source.dtype == types.boolean
-        return builder.zext(values[1], target) if widens else builder.trunc(values[1], target)
+        if source.dtype == types.boolean:
+            return builder.zext(values[1], target)
+        whole = values[1]
+        if isinstance(source.dtype, types.Float):
+            whole = _in_lowest_bits(builder, whole, source, 2.0 ** (_digits(source) - 1))
+        widens = source.dtype.bitwidth < array.dtype.bitwidth
+        return builder.sext(whole, target) if widens else builder.trunc(whole, target)
 
     return vector(array, source), generate
 
@@ -244,8 +287,8 @@ def total(typing: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         value, lanes = values[0], vector.lanes
         while lanes := lanes // 2:
-            low = _shuffle(builder, value, value, range(lanes))
-            high = _shuffle(builder, value, value, range(lanes, 2 * lanes))
+            low = shuffle(builder, value, value, range(lanes))
+            high = shuffle(builder, value, value, range(lanes, 2 * lanes))
             value = builder.fadd(low, high)
         return builder.extract_element(value, _INT32(0))
 
@@ -266,38 +309,51 @@ def _llvm_function(name: str) -> Any:
 
 sqrt = _llvm_function("sqrt")
 absolute = _llvm_function("fabs")
+rounded = _llvm_function("rint")
+
+
+@intrinsic
+def power_of_two(typing: Any, exponent: Any) -> Any:
+    """2 to the power of whole numbers, which must lie within the element type's range."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        bias = 127 if exponent.dtype.bitwidth == 32 else 1023
+        low = _in_lowest_bits(builder, values[0], exponent, bias)
+        high = builder.shl(low, low.type([_digits(exponent)] * exponent.lanes))
+        return builder.bitcast(high, values[0].type)
+
+    return exponent(exponent), generate
 
 
 def _define(function: Callable[..., Any], on_floats: str | None, on_integers: str | None) -> None:
     """Give vectors a binary operator: the name of an LLVM instruction, or a comparison."""
 
-    @intrinsic
-    def apply(typing: Any, left: Any, right: Any) -> Any:
+    def instruction(left: Any, right: Any) -> tuple[Any, str | None]:
         vector = left if isinstance(left, Vector) else right
+        others = (each for each in (left, right) if each != vector)
+        if not isinstance(vector, Vector) or not all(isinstance(e, types.Number) for e in others):
+            return vector, None
+        return vector, on_floats if isinstance(vector.dtype, types.Float) else on_integers
+
+    def result(left: Any, right: Any) -> Any:
+        vector, name = instruction(left, right)
+        return Vector(types.boolean, vector.lanes) if name in ("<", ">") else name and vector
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, name = instruction(*signature.args)
         is_float = isinstance(vector.dtype, types.Float)
-        name = on_floats if is_float else on_integers
-        if name is None or (isinstance(right, Vector) and right != vector):
-            return None
+        typed = zip(values, signature.args, strict=True)
+        operands = [_broadcast(context, builder, *each, vector) for each in typed]
+        if name in ("<", ">"):
+            return (builder.fcmp_ordered if is_float else builder.icmp_signed)(name, *operands)
+        return getattr(builder, str(name))(*operands, flags=_FUSE if is_float else ())
 
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            first = _broadcast(context, builder, values[0], left, vector)
-            second = _broadcast(context, builder, values[1], right, vector)
-            if name in ("<", ">"):
-                compare = builder.fcmp_ordered if is_float else builder.icmp_signed
-                return compare(name, first, second)
-            return getattr(builder, name)(first, second, flags=_FUSE if is_float else ())
-
-        result = Vector(types.boolean, vector.lanes) if name in ("<", ">") else vector
-        return result(left, right), generate
-
-    def implement(left: Any, right: Any) -> Any:
-        if isinstance(left, Vector) or isinstance(right, Vector):
-            return lambda left, right: apply(left, right)
-        return None
-
-    overload(function, strict=False)(implement)
-    if in_place := getattr(operator, f"i{function.__name__.rstrip('_')}", None):
-        overload(in_place, strict=False)(implement)
+    # Lowered in place. As overloads, each pair of types would be compiled as a function of its own.
+    in_place = getattr(operator, f"i{function.__name__.rstrip('_')}", None)
+    for each in filter(None, (function, in_place)):
+        type_callable(each)(lambda typing: result)
+        for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(each, *operands)(generate)
 
 
 _define(operator.add, "fadd", "add")

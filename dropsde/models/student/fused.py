@@ -1,16 +1,16 @@
-"""The student on its CPU kernel."""
+"""The student on its CPU kernels."""
 
 from typing import cast
 
 import numpy as np
 
-from dropsde.engines.base import Engine
-from dropsde.engines.batch import Batch, State
-from dropsde.models.student.kernel import Problem, Sample, Steps, Workspace, advance_paths
-from dropsde.models.student.kernel_gradients import capacity
+from dropsde.engines.batch import Batch
+from dropsde.engines.compiled import CompiledEngine
+from dropsde.models.student import kernel
+from dropsde.models.student.kernel_gradients import Scratch, capacity
 from dropsde.models.student.model import Student
 from dropsde.scenario import support
-from dropsde.simd.kernel import share_out
+from dropsde.simd.vector import WIDE, padded
 
 POPULATION = (
     support.PLAIN_STEPS,
@@ -22,32 +22,28 @@ POPULATION = (
 )
 
 
-class FusedStudent(Engine):
+class FusedStudent(CompiledEngine):
     implements = (*POPULATION, support.MINIBATCHES, "model.samples dynamics.max_norm")
-    is_fused = True
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        self._model = model = cast(Student, batch.model)
-        teacher = model.teacher.numpy()
-        count = model.width + len(teacher)
+        model = cast(Student, batch.model)
+        teacher, width, dim = model.teacher.numpy(), model.width, model.settings.dim
+        count = width + len(teacher)
+        self._shape = dim, capacity(count)
         readout, teacher_gains = np.zeros((2, capacity(count)), teacher.dtype)
-        readout[: model.width] = model.gains.numpy()
-        teacher_gains[model.width : count] = -1 / len(teacher)
-        heun, max_norm = batch.cell.uses_heun, batch.cell.max_norm or 0.0
-        self._problem = Problem(teacher, readout, teacher_gains, batch.variances, heun, max_norm)
+        readout[:width], teacher_gains[width:count] = model.gains.numpy(), -1 / len(teacher)
 
-    def advance_block(self, state: State, count: int) -> None:
-        block = self.batch.take(state, count)
-        weights = self._model.units(state.weights).numpy()
-        problem = self._problem._replace(variances=block.variances.astype(weights.dtype))
-        steps, sample = Steps(block.eta[0].numpy(), block.lookahead, block.step_sizes), None
-        if examples := self.batch.objective.sample:
-            inputs, labels = examples.train.inputs.numpy(), examples.train.targets[..., 0].numpy()
-            sample = Sample(inputs, labels, block.all_rows(), block.sizes)
+        positions = np.arange(dim * capacity(count)).reshape(self._shape).T
+        self.slots = positions[:width].ravel()
+        self.template = np.zeros(padded(positions.size, WIDE), teacher.dtype)
+        self.template[positions[width:count]] = teacher
+        self.problem = kernel.Problem(dim, width, count, readout, teacher_gains)
+        self.kernel = kernel.advance_in_the_plane if dim == 2 else kernel.advance_in_space
+        if sample := batch.objective.sample:
+            inputs, labels = sample.train.inputs.numpy(), sample.train.targets[..., 0].numpy()
+            self.problem = kernel.Sample(self.problem, inputs, labels)
+            self.kernel = kernel.advance_on_samples
 
-        def advance_share(start: int, stop: int) -> None:
-            work = Workspace.allocate(weights.shape[-1], problem.readout.size, weights.dtype)
-            advance_paths(weights, problem, steps, sample, work, start, stop)
-
-        share_out(advance_share, weights.shape[0] * weights.shape[1])
+    def workspace(self) -> Scratch:
+        return Scratch.allocate(*self._shape, self.template.dtype)

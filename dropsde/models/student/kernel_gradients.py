@@ -20,6 +20,7 @@ from dropsde.simd.vector import (
     full,
     gather_records,
     load,
+    load_double_wide,
     load_record,
     load_wide,
     padded,
@@ -47,12 +48,14 @@ def capacity(rows: int) -> int:
 class Scratch(NamedTuple):
     """One thread's working memory."""
 
+    gains: np.ndarray  # (row)
     directions: np.ndarray  # (dim, row)
     weighted: np.ndarray  # (dim, row)
     per_row: np.ndarray  # (2, row)
     pairs: np.ndarray  # (2, row x lane)
     terms: np.ndarray  # a record for each row
     sums: np.ndarray  # a record for each rank
+    keys: np.ndarray  # (row): the angles as integers of half the size
     ranks: np.ndarray  # (row)
     order: np.ndarray  # (2, row)
     bins: np.ndarray
@@ -60,9 +63,12 @@ class Scratch(NamedTuple):
     @classmethod
     def allocate(cls, dim: int, rows: int, dtype: Any) -> Self:
         flat = (2, rows * WIDE), (rows * RECORD,), ((rows + 1) * RECORD,)
+        keys = padded(rows, 4 * WIDE)
         return cls(
+            aligned((rows,), dtype),
             *(aligned(shape, dtype) for shape in ((dim, rows), (dim, rows), (2, rows), *flat)),
-            *(aligned(shape, np.int32) for shape in ((rows,), (2, rows), (_BINS,))),
+            aligned((keys,), f"int{4 * np.dtype(dtype).itemsize}"),
+            *(aligned(shape, np.int32) for shape in ((keys,), (2, rows), (_BINS,))),
         )
 
 
@@ -89,15 +95,17 @@ def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: S
         store(weighted, (1, i), side * gain * y)
         linear_x += gain * x
         linear_y += gain * y
+    resolution = 0.6 * 2.0 ** (4 * rows.itemsize - 1)
     # A loop of its own: shorter chains let the processor overlap more vectors.
     for i in range(0, gains.size, LANES):
         angle = load(folded, (1, i)) * _angle_over_sine(load(folded, (0, i)))
         x, y = load(weighted, (0, i)), load(weighted, (1, i))
         store(angles, i, angle)
+        store(scratch.keys, i, convert(scratch.keys, angle * resolution))
         store_records(scratch.terms, i, (x, y, angle * x, angle * y))
 
     if count < _SORT_FROM:
-        _rank_by_counting(angles, count, ranks)
+        _rank_by_counting(scratch.keys, count, ranks)
     else:
         _rank_by_sorting(angles, count, scratch)
     _sum_below_each_rank(scratch.terms, ranks, count, sums)
@@ -120,24 +128,20 @@ def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: S
 
 
 @inline
-def _rank_by_counting(angles: Any, count: int, ranks: Any) -> None:
-    """Quadratic, but two instructions for eight pairs and no branch to mispredict."""
-    last = angles.size - LANES
-    for i in range(0, angles.size, 4 * LANES):
-        # Four vectors share each broadcast angle. Past the end, the last one is done again.
-        starts = i, min(i + LANES, last), min(i + 2 * LANES, last), min(i + 3 * LANES, last)
-        first, second = load(angles, starts[0]), load(angles, starts[1])
-        third, fourth = load(angles, starts[2]), load(angles, starts[3])
-        first_rank = second_rank = third_rank = fourth_rank = full(ranks, 0)
-        for other in angles[:count]:
-            first_rank += convert(ranks, first > other)
-            second_rank += convert(ranks, second > other)
-            third_rank += convert(ranks, third > other)
-            fourth_rank += convert(ranks, fourth > other)
-        store(ranks, starts[0], first_rank)
-        store(ranks, starts[1], second_rank)
-        store(ranks, starts[2], third_rank)
-        store(ranks, starts[3], fourth_rank)
+def _rank_by_counting(keys: Any, count: int, ranks: Any) -> None:
+    """Quadratic, but two instructions for 32 pairs and no branch to mispredict.
+
+    The order of two rows enters the gradient only through the square of their angle. So keys with
+    half the digits of the weights are enough.
+    """
+    for i in range(0, keys.size, 4 * WIDE):
+        first, second = load_double_wide(keys, i), load_double_wide(keys, i + 2 * WIDE)
+        first_rank = second_rank = zero_like(first)
+        for other in keys[:count]:
+            first_rank += convert(keys, first > other)
+            second_rank += convert(keys, second > other)
+        store(ranks, i, convert(ranks, first_rank))
+        store(ranks, i + 2 * WIDE, convert(ranks, second_rank))
 
 
 @inline

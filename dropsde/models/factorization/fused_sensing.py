@@ -1,0 +1,72 @@
+"""Matrix sensing on its CPU kernels."""
+
+import math
+from typing import cast
+
+import numpy as np
+
+from dropsde.engines.batch import Batch
+from dropsde.engines.compiled import RULES
+from dropsde.models.factorization import sensing_kernel as kernel
+from dropsde.models.factorization.sensing import Sensing
+from dropsde.models.factorization.settings import MatrixSensing
+from dropsde.models.network.fused import DenseEngine
+from dropsde.models.network.kernel import LAYER
+from dropsde.scenario import Cell, support
+from dropsde.simd.kernel import aligned
+from dropsde.simd.vector import WIDE, padded
+
+# Of rows x columns x width. Beyond it, torch's matrix products are as fast.
+MAX_VOLUME = 2**15
+
+
+class FusedSensing(DenseEngine):
+    implements = (
+        support.PLAIN_STEPS,
+        support.STEP_SCHEDULE,
+        support.MINIBATCHES,
+        support.ON_UNITS,
+        support.WINDOW,
+        RULES,
+        "model.kind model.width model.target.* model.init.* model.samples model.label_noise",
+    )
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        model = cast(Sensing, batch.model)
+        self._entries, row = math.prod(model.shape), model.width
+        if batch.objective.sample:
+            row = padded(model.width, WIDE)
+            layers = self.layers(
+                [self._entries, model.width, 1], False, {1: batch.objective.sites[0]}
+            )
+            layers.stride[0], layers.weights[1] = row, self._entries * row
+            summed = np.zeros(1, LAYER)
+            summed["units"], summed["outputs"], summed["stride"] = self._entries, 1, 1
+            self.kernel = kernel.advance_on_samples
+            self.problem = kernel.Sampled(self.network(layers, False), summed, *model.shape)
+        else:
+            self.kernel, self.across_lanes = kernel.advance_on_population, True
+            self.problem = kernel.Population(model.matrix.contiguous().numpy(), model.width)
+        self.template = np.zeros(sum(model.shape) * row, batch.cell.precision)
+        self.slots = np.arange(self.template.size).reshape(-1, row)[:, : model.width].ravel()
+
+    @classmethod
+    def declines(cls, cell: Cell) -> str | None:
+        model = cast(MatrixSensing, cell.model)
+        if math.prod(model.target.size) * model.width > MAX_VOLUME:
+            return f"its kernel takes rows x columns x width up to {MAX_VOLUME:,}"
+        return super().declines(cell)
+
+    def workspace(self) -> kernel.PopulationWorkspace | kernel.SampledWorkspace:
+        width, size, dtype = self.batch.model.width, self.template.size, self.template.dtype
+        if self.across_lanes:
+            vectors = padded(width), size, self._entries
+            return kernel.PopulationWorkspace(*(aligned((n * WIDE,), dtype) for n in vectors))
+        row = padded(width, WIDE)
+        by_unit = (self._entries + 1) * row
+        lengths = by_unit, padded(self._entries, WIDE), by_unit, size
+        tiles = self.network_workspace(self.problem.by_unit)
+        work = kernel.SampledWorkspace(tiles, *(aligned((n,), dtype) for n in lengths))
+        work.weights[-row:] = 1
+        return work

@@ -1,0 +1,145 @@
+"""Gradients of matrix sensing. The weights are the rows of U and then those of V."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dropsde.engines.step_loop import Steps, step_loop
+from dropsde.models.network import kernel as network
+from dropsde.simd.kernel import inline
+from dropsde.simd.matrices import add_inner_products, multiply, multiply_by_lane, transpose
+from dropsde.simd.vector import LANES, WIDE, full_wide, load, load_wide, store
+
+
+class Population(NamedTuple):
+    target: np.ndarray  # (row, column)
+    width: int
+
+
+class PopulationWorkspace(NamedTuple):
+    gains: np.ndarray  # (padded unit x path)
+    scaled: np.ndarray  # the weights times the gains
+    residual: np.ndarray  # (row x column x path)
+
+
+@inline
+def population_gradient(
+    problem: Population, work: PopulationWorkspace, steps: Steps, at: Any, weights: Any, out: Any
+) -> None:
+    """Differentiate |U diag(1 + eta) V' - M|^2 + variance * R, with a path in each lane."""
+    (rows, columns), width, (gains, scaled, residual) = problem.target.shape, problem.width, work
+    row, path = width * WIDE, at[1] * WIDE
+    v, end = rows * row, (rows + columns) * row
+    cells, replicas, length, _, values = steps.eta.shape
+    for unit in range(0, width, LANES):
+        eta = steps.eta, (path * length + at[3]) * values + unit, length * values
+        transpose((gains, unit * WIDE, WIDE), eta, cells * replicas - path)
+    for unit in range(0, row, WIDE):
+        gain = 1 + load_wide(gains, unit)
+        for i in range(unit, end, row):
+            store(scaled, i, load_wide(weights, i) * gain)
+
+    line = columns * WIDE
+    factors = (scaled, 0, row, WIDE), (weights, v, row, WIDE)
+    multiply_by_lane((residual, 0, line), *factors, (rows, columns, width))
+    for a in range(rows):
+        for b in range(columns):
+            i = a * line + b * WIDE
+            store(residual, i, 2 * (load_wide(residual, i) - problem.target[a, b]))
+    for own, other, along, across, count, terms in (
+        (0, v, line, WIDE, rows, columns),
+        (v, 0, WIDE, line, columns, rows),
+    ):
+        factors = (residual, 0, along, across), (scaled, other, WIDE, row)
+        multiply_by_lane((out, own, row), *factors, (count, width, terms))
+
+    if steps.is_averaged:
+        variance = 2 * load_wide(steps.variances, path)
+        for unit in range(0, row, WIDE):
+            for own, own_end, other, other_end in ((0, v, v, end), (v, end, 0, v)):
+                square = full_wide(out, 0)
+                for i in range(other + unit, other_end, row):
+                    square += load_wide(weights, i) * load_wide(weights, i)
+                for i in range(own + unit, own_end, row):
+                    store(out, i, load_wide(out, i) + variance * square * load_wide(weights, i))
+
+
+class Sampled(NamedTuple):
+    """A measurement <A, U V'> is a linear network on the entries of A.
+
+    Its units are <A, u_j v_j'>, and its readout is their sum. Unless the units are needed one by
+    one, the single layer U diag(1 + eta) V' does the same with far less work.
+    """
+
+    by_unit: network.Problem
+    summed: np.ndarray  # that single layer
+    rows: int
+    columns: int
+
+
+class SampledWorkspace(NamedTuple):
+    tiles: network.Workspace
+    weights: np.ndarray  # of the network by unit
+    product: np.ndarray  # the weights of the single layer
+    gradient: np.ndarray  # in either of those
+    scaled: np.ndarray  # the factors times the gains
+
+
+@inline
+def _prepare(
+    problem: Sampled, work: SampledWorkspace, steps: Steps, replica: int, step: int
+) -> None:
+    network.prepare(problem.by_unit, work.tiles, steps, replica, step)
+
+
+@inline
+def sampled_gradient(
+    problem: Sampled, work: SampledWorkspace, steps: Steps, at: Any, weights: Any, out: Any
+) -> None:
+    """Differentiate the loss on a batch. Each row of a factor is padded to wide vectors."""
+    rows, columns, layers = problem.rows, problem.columns, problem.by_unit.layers
+    row, gradient, scaled = layers[0].stride, work.gradient, work.scaled
+    v, end = rows * row, (rows + columns) * row
+    by_unit = layers[1].mask > network.BATCH_MASK or steps.variances[at[0]] > 0
+    if by_unit:
+        inner = work.weights
+        for a in range(rows):
+            for b in range(columns):
+                for unit in range(0, row, WIDE):
+                    both = load_wide(weights, a * row + unit) * load_wide(
+                        weights, v + b * row + unit
+                    )
+                    store(inner, (a * columns + b) * row + unit, both)
+    else:
+        inner, layers, eta = work.product, problem.summed, steps.eta[at[0], at[1], at[3], 0]
+        for unit in range(0, len(eta), LANES):
+            for i in range(unit, end, row):
+                store(scaled, i, load(weights, i) * (1 + load(eta, unit)))
+        for i in range(0, len(inner), WIDE):
+            store(inner, i, full_wide(inner, 0))
+        factors = (scaled, 0, row, WIDE), (weights, v, row, WIDE)
+        add_inner_products((inner, 0, columns), *factors, (rows, columns, row // WIDE))
+
+    network.backpropagate(
+        problem.by_unit, work.tiles, steps, at, layers, inner, gradient[: len(inner)]
+    )
+
+    for own, other, along, across, count, terms in (
+        (0, v, columns, 1, rows, columns),
+        (v, 0, 1, columns, columns, rows),
+    ):
+        if not by_unit:
+            factors = (gradient, 0, along, across), (scaled, other, WIDE, row)
+            multiply((out, own, row), *factors, (count, row // WIDE, terms))
+            continue
+        for a in range(count):
+            for unit in range(0, row, WIDE):
+                pull = full_wide(out, 0)
+                for b in range(terms):
+                    entry = load_wide(gradient, (a * along + b * across) * row + unit)
+                    pull += entry * load_wide(weights, other + b * row + unit)
+                store(out, own + a * row + unit, pull)
+
+
+advance_on_population = step_loop(population_gradient, across_lanes=True)
+advance_on_samples = step_loop(sampled_gradient, _prepare)

@@ -1,0 +1,126 @@
+"""Small dense networks on their CPU kernel."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+
+from dropsde.engines.batch import Batch
+from dropsde.engines.compiled import RULES, CompiledEngine
+from dropsde.models.network import kernel
+from dropsde.models.network.dense import DenseNetwork
+from dropsde.noise.philox import GROUP, in_groups
+from dropsde.objectives.base import build_objective
+from dropsde.objectives.pieces import as_taken
+from dropsde.objectives.places import INPUTS, UNITS
+from dropsde.objectives.sites import Site
+from dropsde.scenario import Cell, support
+from dropsde.simd.kernel import aligned
+from dropsde.simd.vector import WIDE, padded
+
+# Beyond this, torch's matrix products are as fast, and use every core even for a single path.
+MAX_WEIGHTS = 20_000
+_LARGEST_TILE = 128
+_ACTIVATIONS = {"linear": kernel.LINEAR, "relu": kernel.RELU, "tanh": kernel.TANH}
+
+
+class DenseEngine(CompiledEngine):
+    """The base of the engines whose model is a dense network, or can be written as one."""
+
+    draws_own_masks = True
+
+    def layers(self, widths: Sequence[int], bias: bool, sites: dict[int, Site]) -> np.recarray:
+        """Describe linear layers between these widths, with `sites` by the layer that they feed."""
+        layers = np.zeros(len(widths) - 1, kernel.LAYER).view(np.recarray)
+        layers.units, layers.outputs, layers.stride = widths[:-1], widths[1:], widths[1:]
+        layers.weights[1:] = ((layers.units + bias) * layers.stride).cumsum()[:-1]
+        layers.row[1:] = (layers.units + 1).cumsum()[:-1]
+        position = 0
+        for (k, site), process in zip(sites.items(), self.batch.processes, strict=True):
+            mask = kernel.EXAMPLE_MASKS if site.per_example else kernel.BATCH_MASK
+            if self.makes_masks:
+                mask = kernel.DRAWN_NORMALS if process.law == "gaussian" else kernel.DRAWN_WORDS
+            layers.mask[k], layers.eta[k] = mask, position
+            layers.purpose[k] = process.mask_source().purpose
+            position += padded(site.place.width)
+        return layers
+
+    def network(self, layers: np.recarray, bias: bool) -> kernel.Problem:
+        batch, sample = self.batch, self.batch.objective.sample
+        assert sample
+        inputs = as_taken(sample.train.inputs, batch.model).flatten(2)
+        targets = sample.train.targets.reshape(*inputs.shape[:2], -1).to(inputs.dtype)
+        examples = batch.schedule.examples_per_step or 0
+        source = batch.processes[0].mask_source() if batch.processes else None
+        return kernel.Problem(
+            inputs.contiguous().numpy(),
+            targets.contiguous().numpy(),
+            int(bias),
+            batch.cell.criterion.classifies,
+            float(getattr(batch.cell.criterion, "smoothing", 0)),
+            np.asarray(layers).view(kernel.LAYER),
+            padded(math.ceil(examples / math.ceil(examples / _LARGEST_TILE)), WIDE),
+            int((layers.units + 1).sum() + layers.outputs[-1]),
+            batch.draws,
+            examples,
+            source.table if source else np.zeros((3, batch.shape[0])),
+            batch.replicas.seed,
+            np.array(batch.replicas.numbers, np.int64),
+        )
+
+    def network_workspace(self, problem: kernel.Problem) -> kernel.Workspace:
+        layers, tile, dtype = problem.layers, problem.tile, problem.inputs.dtype
+        tiles = math.ceil(problem.masks / tile)
+        height = int(layers["units"][0] + layers["outputs"][-1]) + 2
+        memory = aligned((3 * problem.rows + tiles * height, tile), dtype)
+        memory[layers["row"] + layers["units"]] = 1
+        values = sum(padded(site.place.width) for site in self.batch.objective.sites)
+        # Memory that stays untouched, as one of each pair does, is never mapped.
+        tiled, fresh = (problem.draws * tiles, values, tile), (in_groups(WIDE * values + GROUP),)
+        draws = (aligned(shape, each) for shape in (tiled, fresh) for each in (np.int32, dtype))
+        return kernel.Workspace(memory.reshape(-1), *draws)
+
+
+class FusedDense(DenseEngine):
+    implements = (
+        support.PLAIN_STEPS,
+        support.STEP_SCHEDULE,
+        support.MINIBATCHES,
+        support.ON_UNITS,
+        support.WINDOW,
+        RULES,
+        "noise.at=hidden noise.at=inputs data.* model.kind model.width model.depth model.hidden",
+        "model.bias model.samples model.test_samples model.teacher.* model.activation=tanh",
+        "model.activation=linear criterion.kind=cross_entropy criterion.smoothing",
+    )
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        model = cast(DenseNetwork, batch.model)
+        settings, shape = model.settings, model.shape
+        widths = math.prod(shape.inputs), *settings.hidden_widths, shape.outputs
+        hidden = [place.name for place in model.places if place.role == "hidden"]
+        depths = dict(zip(hidden, itertools.count(1))) | {INPUTS: 0, UNITS: len(widths) - 2}
+        sites = {depths[site.place.name]: site for site in batch.objective.sites}
+        layers = self.layers(widths, settings.bias, sites)
+        layers.activation[1:] = _ACTIVATIONS[settings.nonlinearity]
+        self.kernel, self.problem = kernel.advance_networks, self.network(layers, settings.bias)
+        self.template = np.zeros(padded(model.size, WIDE), batch.cell.precision)
+        # A bias already follows its layer's weights, which only need to be transposed.
+        self.slots = np.arange(model.size)
+        for slots in model.unpack(torch.from_numpy(self.slots)).values():
+            slots.copy_(slots.clone().view(slots.shape[::-1]).t())
+
+    @classmethod
+    def declines(cls, cell: Cell) -> str | None:
+        if objection := super().declines(cell):
+            return objection
+        if build_objective(cell, [0]).model.size > MAX_WEIGHTS:
+            return f"its kernel takes up to {MAX_WEIGHTS:,} weights"
+        return None
+
+    def workspace(self) -> kernel.Workspace:
+        return self.network_workspace(self.problem)

@@ -1,0 +1,133 @@
+"""The kernels of sensing and of dense networks, against the torch engine."""
+
+import numpy as np
+import pytest
+import torch
+
+from dropsde.engines.batch import Batch
+from dropsde.engines.choice import choose, engine_class
+from tests.helpers import BERNOULLI, DESCENT, FLOW, NOISES, OU, assert_close, scenario
+
+SENSING = {"kind": "matrix_sensing", "width": 5, "target": {"shape": [7, 6], "rank": 2}}
+MLP = {"kind": "mlp", "width": 9, "samples": 150, "teacher": {"dim": 5}}
+DEEP = MLP | {"hidden": [6, 17], "bias": True, "teacher": {"dim": 3, "outputs": 5}}
+X = np.random.default_rng(0).normal(size=(45, 2, 3))
+CLASSES = {"kind": "arrays", "x": X, "y": X[:, 0].argmax(-1)}
+PROBLEMS = {
+    "sensing": {"model": SENSING},
+    "wide sensing": {"model": SENSING | {"width": 19}},
+    "sampled sensing": {"model": SENSING | {"samples": 150, "label_noise": 0.1}},
+    "wide sampled sensing": {"model": SENSING | {"width": 19, "samples": 21}},
+    "linear": {"model": {"kind": "linear", "width": 11, "samples": 21, "bias": True}},
+    "relu": {"model": MLP},
+    "deep relu": {"model": DEEP},
+    "deep linear": {"model": DEEP | {"activation": "linear", "bias": False}},
+    "tanh": {"model": DEEP | {"activation": "tanh"}},
+    "probabilities": {"model": DEEP, "criterion": "cross_entropy"},
+    "classes": {
+        "model": {"kind": "mlp", "width": 4, "activation": "tanh"},
+        "data": CLASSES,
+        "criterion": {"kind": "cross_entropy", "smoothing": 0.1},
+    },
+}
+SLOW = DESCENT | {"lr": 0.005}
+RECIPE = SLOW | {"momentum": 0.8, "max_norm": 0.7, "decay": {"factor": 0.5, "every": 4}}
+DYNAMICS = [
+    FLOW | {"dt": 0.005, "method": "heun", "weight_decay": 0.1},
+    RECIPE,
+    RECIPE | {"nesterov": True, "weight_decay": 0.1, "warmup": 3},
+]
+
+
+def ends(engine, cells, replicas=range(2), counts=(1, 6), **averaging):
+    batch = Batch(cells, replicas, **averaging)
+    state, stepper = batch.start(), engine_class(engine, cells[0], "cpu")(batch)
+    for count in counts:
+        stepper.advance(state, count)
+    assert not torch.equal(state.weights, batch.start().weights)
+    return state.tensors()
+
+
+def assert_parity(cell, tolerance=1e-11, **averaging):
+    assert choose(cell).engine == "fused"
+    cells = [cell, cell.with_dynamics(**{cell.dynamics.speed_key: cell.dynamics.speed / 2})]
+    if cell.noise.variance:
+        cells[1] = cells[1].override(
+            {"noise.p" if hasattr(cell.noise, "p") else "noise.sigma": 0.3}
+        )
+    own, reference = (ends(engine, cells, **averaging) for engine in ("fused", "torch"))
+    for name, tensor in reference.items():
+        assert_close(own[name], tensor, tolerance)
+
+
+def with_minibatches(cell):
+    takes_them = cell.model.has_examples and cell.dynamics.kind == "descent"
+    return cell.override({"dynamics.batch_size": 17}) if takes_them else cell
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_every_noise_and_rule_gives_the_torch_engines_steps(problem):
+    for k, noise in enumerate(NOISES):
+        for turn, per in enumerate(["batch", "example"]):
+            cell = scenario(**PROBLEMS[problem], dynamics=DYNAMICS[(k + turn) % 3], noise=noise)
+            if per == "batch" or cell.model.has_examples:
+                assert_parity(with_minibatches(cell).override({"noise.per": per}))
+
+
+@pytest.mark.parametrize("at", ["hidden", "inputs"])
+@pytest.mark.parametrize("noise", [*NOISES[:3], OU | {"per": "example"}, OU], ids=str)
+def test_noise_on_other_layers_may_start_and_stop(noise, at):
+    noise = noise | {"at": at, "from": 2, "until": 5}
+    assert_parity(with_minibatches(scenario(model=DEEP, dynamics=SLOW, noise=noise)))
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_the_averaged_baseline_follows_the_torch_engine(problem):
+    cell = scenario(**PROBLEMS[problem], dynamics=SLOW)
+    if cell.criterion.is_quadratic:
+        assert_parity(cell, variances=[0.3, 0.0])
+    else:
+        for noise in (BERNOULLI, BERNOULLI | {"per": "example"}, NOISES[2] | {"per": "example"}):
+            sampled = scenario(**PROBLEMS[problem], dynamics=SLOW, noise=noise | {"at": "hidden"})
+            assert_parity(sampled, draws=4)
+            assert_parity(with_minibatches(sampled), draws=4)
+
+
+@pytest.mark.parametrize("problem", ["sensing", "sampled sensing", "classes", "deep relu"])
+def test_a_path_depends_on_no_other_path_thread_or_pause(problem, monkeypatch):
+    given = PROBLEMS[problem] | {"precision": "float32", "dynamics": RECIPE, "noise": BERNOULLI}
+    cell = with_minibatches(scenario(**given))
+    assert_parity(cell, 1e-5)
+    alone = ends("fused", [cell], [4], [30])["_weights"]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 4)
+    diverging = cell.with_dynamics(lr=1e38)
+    among = ends("fused", [diverging, diverging, cell], range(7), [1, 12, 17])["_weights"]
+    assert torch.equal(among[2, 4], alone[0, 0])
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "reason"),
+    [
+        (MLP, {"model.activation": "gelu"}, "model.activation"),
+        (MLP, {"model.batch_norm": True}, "model.batch_norm"),
+        (MLP, {"noise.at": "labels"}, "noise.at"),
+        (MLP, {"noise.at": ["inputs", "hidden"]}, "noise.at"),
+        (MLP, {"model.width": 10**5}, "weights"),
+        (SENSING, {"model.width": 10**5}, "rows x columns x width"),
+        *(
+            (model, {key: value}, key.removesuffix(".more"))
+            for model in (MLP, SENSING)
+            for key, value in {
+                "dynamics.optimizer": "adam",
+                "noise.at": "weights",
+                "noise.acts": "add",
+                "extra_noise.more": OU,
+            }.items()
+        ),
+    ],
+)
+def test_a_kernel_declines_by_name_what_it_does_not_implement(model, change, reason):
+    choice = choose(scenario(model=model, dynamics=DESCENT).override(change))
+    assert choice.engine == "torch"
+    assert reason in choice.reason
