@@ -1,6 +1,8 @@
-"""The base of the engines that run a model's gradient in the compiled step loop."""
+"""What the engines of the CPU kernels share."""
 
+import math
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -9,8 +11,8 @@ import numpy as np
 import torch
 
 from dropsde.engines.base import Engine
-from dropsde.engines.batch import Block, State
-from dropsde.engines.step_loop import Rule, Steps
+from dropsde.engines.batch import Batch, State
+from dropsde.engines.step_loop import Rule, Steps, exchange
 from dropsde.simd.kernel import aligned, share_out
 from dropsde.simd.vector import WIDE, padded
 
@@ -21,10 +23,52 @@ RULES = (
 )
 
 
-class CompiledEngine(Engine):
-    """A subclass sets the four attributes below, and says what memory a thread needs."""
+class CpuKernel(Engine):
+    """An engine that hands blocks of steps to compiled code, and whole paths to each thread."""
 
     is_fused = True
+    # Whether each of the kernel's values is a vector of sixteen paths.
+    across_lanes = False
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        self._idle: SimpleQueue = SimpleQueue()
+
+    @abstractmethod
+    def workspace(self) -> Any:
+        """Return new working memory for one thread."""
+
+    def share_out(self, advance: Callable[[Any, int, int], None], paths: int) -> None:
+        """Call `advance(workspace, start, stop)` on each thread's share of the paths."""
+
+        def advance_share(start: int, stop: int) -> None:
+            try:
+                work = self._idle.get_nowait()
+            except Empty:
+                work = self.workspace()
+            advance(work, start, stop)
+            self._idle.put(work)
+
+        share_out(advance_share, paths)
+
+    def take(self, state: State, count: int) -> Steps:
+        """Return the next steps, with all sites' eta side by side, and move the state past them."""
+        first, dtype, (cells, replicas) = state.step, self.batch.cell.precision, self.batch.shape
+        block = self.batch.take(state, count, 1 if self.makes_masks else None)
+        variances, step_sizes = block.variances.astype(dtype), block.step_sizes.T.astype(dtype, "C")
+        if self.across_lanes:
+            of_path = np.minimum(np.arange(padded(cells * replicas, WIDE)) // replicas, cells - 1)
+            variances, step_sizes = variances[of_path], step_sizes.take(of_path, axis=1)
+        eta, lookahead = np.zeros((cells, replicas, count, 1, 0), dtype), 0
+        if sites := block.eta:
+            eta = (torch.cat(sites, dim=-1) if len(sites) > 1 else sites[0]).numpy()
+            lookahead = block.lookahead
+        acting, rows = (any(block.active), bool(variances.any())), block.all_rows()
+        return Steps(first, eta, lookahead, *acting, variances, step_sizes, rows, block.sizes)
+
+
+class LoopKernel(CpuKernel):
+    """An engine that runs the shared step loop. A subclass sets these four attributes."""
 
     # A result of `step_loop`, and the `problem` that its gradient gets.
     kernel: Any
@@ -33,73 +77,52 @@ class CompiledEngine(Engine):
     template: np.ndarray
     # Where each parameter lies among those values.
     slots: np.ndarray
-    # Whether each value is a vector of sixteen paths.
-    across_lanes = False
-
-    @abstractmethod
-    def workspace(self) -> Any:
-        """Return the `work` of one thread."""
 
     def advance_block(self, state: State, count: int) -> None:
-        first = state.step
-        steps = self._steps(first, self.batch.take(state, count, 1 if self.makes_masks else None))
-        packed, places = self._packing
-        tensors = [each.numpy() for each in (state.weights, *state.optimizer.values())]
-        for values, tensor in zip(packed, tensors, strict=True):
-            values.reshape(-1)[places] = tensor
+        steps = self.take(state, count)
+        packed, slots = self._packed, self._slots
+        tensors = state.weights, *state.optimizer.values()
+        pairs = [
+            (own.reshape(*own.shape[:2], -1, self._lanes), each.view(-1, len(slots)).numpy())
+            for own, each in zip(packed, tensors, strict=True)
+        ]
 
-        def advance_share(start: int, stop: int) -> None:
-            try:
-                work, stages = self._idle.get_nowait()
-            except Empty:
-                work, stages = self.workspace(), aligned((3, packed.shape[3]), packed.dtype)
+        def advance(work: Any, start: int, stop: int) -> None:
+            stages = aligned((3, packed.shape[3]), packed.dtype)
+            for pair in pairs:
+                exchange(*pair, slots, True, start, stop)
             self.kernel(self.problem, work, steps, self._rule, packed, stages, start, stop)
-            self._idle.put((work, stages))
+            for pair in pairs:
+                exchange(*pair, slots, False, start, stop)
 
-        share_out(advance_share, packed.shape[1] * packed.shape[2])
-        for values, tensor in zip(packed, tensors, strict=True):
-            tensor[:] = values.take(places)
+        self.share_out(advance, packed.shape[1] * packed.shape[2])
 
-    def _steps(self, first: int, block: Block) -> Steps:
-        dtype, (cells, replicas) = self.template.dtype, self.batch.shape
-        variances, step_sizes = block.variances.astype(dtype), block.step_sizes.T.astype(dtype, "C")
+    @property
+    def _lanes(self) -> int:
+        return WIDE if self.across_lanes else 1
+
+    @cached_property
+    def _slots(self) -> np.ndarray:
+        return self.slots.astype(np.uint32)
+
+    @cached_property
+    def _packed(self) -> np.ndarray:
+        """The kernel's `state`."""
+        shape, values = self.batch.shape, self.template.repeat(self._lanes)
         if self.across_lanes:
-            of_path = np.minimum(np.arange(padded(cells * replicas, WIDE)) // replicas, cells - 1)
-            variances, step_sizes = variances[of_path], step_sizes.take(of_path, axis=1)
-        if len(block.eta) == 1:
-            eta, lookahead = block.eta[0].numpy(), block.lookahead
-        elif block.eta:
-            eta, lookahead = torch.cat(block.eta, dim=-1).numpy(), block.lookahead
-        else:
-            eta, lookahead = np.zeros((cells, replicas, len(block.sizes), 1, 0), dtype), 0
-        acting, rows = (any(block.active), bool(variances.any())), block.all_rows()
-        return Steps(first, eta, lookahead, *acting, variances, step_sizes, rows, block.sizes)
-
-    @cached_property
-    def _idle(self) -> SimpleQueue:
-        return SimpleQueue()
-
-    @cached_property
-    def _packing(self) -> tuple[np.ndarray, np.ndarray]:
-        """The kernel's `state`, and the place in it of each (cell, replica, parameter)."""
-        (cells, replicas), size = self.batch.shape, len(self.template)
-        lanes = WIDE if self.across_lanes else 1
-        group, lane = divmod(np.arange(cells * replicas).reshape(cells, replicas, 1), lanes)
-        groups = (1, int(group.max()) + 1) if self.across_lanes else (cells, replicas)
-        tensors = 2 if self._rule.momentum else 1
-        packed = aligned((tensors, *groups, size * lanes), self.template.dtype)
-        packed[0] = self.template.repeat(lanes)
-        return packed, (group * size + self.slots) * lanes + lane
+            shape = 1, math.ceil(math.prod(shape) / WIDE)
+        packed = aligned((2 if self._rule.momentum else 1, *shape, len(values)), values.dtype)
+        packed[0] = values
+        return packed
 
     @cached_property
     def _rule(self) -> Rule:
-        cell, lanes = self.batch.cell, WIDE if self.across_lanes else 1
-        slots = torch.as_tensor(self.slots)[None, None] * lanes
+        cell, slots = self.batch.cell, torch.as_tensor(self.slots)[None, None] * self._lanes
         limited = [
             (vector[0] + lane, vector[1 % len(vector)] - vector[0], len(vector))
             for vectors in (self.batch.model.constrained(slots) if cell.max_norm else [])
-            for vector in vectors.flatten(0, -2).tolist()
-            for lane in range(lanes)
+            for vector in np.sort(vectors.flatten(0, -2).numpy())
+            for lane in range(self._lanes)
         ]
         return Rule(
             cell.uses_heun,

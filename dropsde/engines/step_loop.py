@@ -46,6 +46,12 @@ def batch_at(steps: Steps, replica: int, step: int) -> tuple[int, int, slice]:
 
 
 @inline
+def clear(values: np.ndarray) -> None:
+    for i in range(0, len(values), WIDE):
+        store(values, i, full_wide(values, 0))
+
+
+@inline
 def _nothing(problem: Any, work: Any, steps: Steps, replica: int, step: int) -> None:
     pass
 
@@ -75,11 +81,10 @@ def step_loop(
     ) -> None:
         cells, ahead = state.shape[1], stages[2]
         for replica in range(start // cells, (stop - 1) // cells + 1):
+            own = range(max(0, start - replica * cells), min(cells, stop - replica * cells))
             for step in range(len(steps.sizes)):
                 prepare(problem, work, steps, replica, step)
-                for cell in range(
-                    max(0, start - replica * cells), min(cells, stop - replica * cells)
-                ):
+                for cell in own:
                     weights = state[0, cell, replica]
                     if across_lanes:
                         step_size = load_wide(steps.step_sizes, (step, replica * WIDE))
@@ -101,6 +106,23 @@ def step_loop(
                         _limit_norms(weights, rule)
 
     return kernel(advance, owner=gradient)
+
+
+@kernel
+def exchange(
+    packed: np.ndarray, paths: np.ndarray, slots: np.ndarray, packs: bool, start: int, stop: int
+) -> None:
+    """Copy between `packed` (cell, replica, value, lane) and `paths` (path, parameter)."""
+    cells, replicas, _, lanes = packed.shape
+    for number in range(start, stop):
+        replica, cell = number // cells, number % cells
+        first = (cell * replicas + replica) * lanes
+        for lane in range(min(lanes, len(paths) - first)):
+            for k in range(len(slots)):
+                if packs:
+                    packed[cell, replica, slots[k], lane] = paths[first + lane, k]
+                else:
+                    paths[first + lane, k] = packed[cell, replica, slots[k], lane]
 
 
 @inline

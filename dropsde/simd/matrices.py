@@ -66,7 +66,7 @@ def _block_shape(context: Any, dtype: Any) -> tuple[int, int]:
 
 
 def _in_blocks(builder: Any, count: Any, size: int, visit: Callable[[list[Any]], None]) -> None:
-    """Visit `range(count)` in blocks of `size`, and what is left over in ever smaller ones."""
+    """Visit `range(count)` in blocks of `size`, and what is left over one by one."""
     start = count.type(0)
     for length in dict.fromkeys([size, 1]):
         stop = builder.and_(count, count.type(-length))
@@ -75,7 +75,9 @@ def _in_blocks(builder: Any, count: Any, size: int, visit: Callable[[list[Any]],
         start = stop
 
 
-def _product(name: str, left_is_scalar: bool, finish: Callable[..., None]) -> Any:
+def _product(
+    name: str, left_is_scalar: bool, finish: Callable[..., None], is_tall: bool = False
+) -> Any:
     def product(typing: Any, out: Any, left: Any, right: Any, shape: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
             typed = zip((out, left, right), values, strict=False)
@@ -95,6 +97,8 @@ def _product(name: str, left_is_scalar: bool, finish: Callable[..., None]) -> An
                 finish(builder, target, rows, columns, [builder.load(each) for each in sums])
 
             height, length = _block_shape(context, out[0].dtype)
+            if is_tall:
+                height, length = min(8, height * length), 1
 
             def band(rows: list[Any]) -> None:
                 _in_blocks(builder, sizes[1], length, partial(block, rows))
@@ -113,13 +117,13 @@ def _keep_rolled(builder: Any) -> None:
 
 
 def _store(
-    builder: Any, out: _Operand, rows: list, columns: list, sums: list, scales: bool = False
+    builder: Any, out: _Operand, rows: list, columns: list, sums: list, combine: str | None = None
 ) -> None:
     places = [(row, builder.mul(column, column.type(WIDE))) for row in rows for column in columns]
     for (row, offset), value in zip(places, sums, strict=True):
         address = out.address(row, offset=offset, lanes=WIDE)
-        if scales:
-            value = builder.fmul(value, builder.load(address, align=1))
+        if combine:
+            value = getattr(builder, combine)(value, builder.load(address, align=1))
         builder.store(value, address, align=1)
 
 
@@ -140,8 +144,12 @@ def _add_totals(builder: Any, out: _Operand, rows: list, columns: list, sums: li
 # Each is called as `(out, left, right, (rows, columns, terms))`. `right` holds wide vectors.
 # Numbers times vectors, which are stored side by side in each row of `out`.
 multiply = _product("multiply", True, _store)
-# The same, but what `out` holds is multiplied by the result.
-scale_by_product = _product("scale_by_product", True, partial(_store, scales=True))
+# The same, but what `out` holds is multiplied by the result, or has it added.
+scale_by_product = _product("scale_by_product", True, partial(_store, combine="fmul"))
+add_product = _product("add_product", True, partial(_store, combine="fadd"))
+# Faster where `right` has a single column.
+multiply_column = _product("multiply_column", True, _store, is_tall=True)
+add_to_column = _product("add_to_column", True, partial(_store, combine="fadd"), is_tall=True)
 # Vectors times vectors: sixteen separate products, one in each lane.
 multiply_by_lane = _product("multiply_by_lane", False, _store)
 # Vectors times vectors, summed over the lanes too, and added to the numbers in `out`.

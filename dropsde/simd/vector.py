@@ -52,7 +52,7 @@ def _broadcast(context: Any, builder: Any, value: Any, given: Any, vector: Vecto
     return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, vector.lanes)(None))
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Vector) -> Any:
+def address_of(context: Any, builder: Any, signature: Any, values: Any, vector: Vector) -> Any:
     """The address of `array[index]`, these being the first two arguments."""
     array_type, index_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, values[0])
@@ -70,7 +70,7 @@ def _loader(lanes: int) -> Any:
         vector = Vector(array.dtype, lanes)
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.load(_address(context, builder, signature, values, vector), align=1)
+            return builder.load(address_of(context, builder, signature, values, vector), align=1)
 
         return vector(array, index), generate
 
@@ -109,7 +109,7 @@ def load_partial(typing: Any, array: Any, index: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         limit = _broadcast(context, builder, values[2], count, Vector(types.int32))
         wanted = builder.icmp_signed("<", limit.type(list(range(LANES))), limit)
-        address = _address(context, builder, signature, values, vector)
+        address = address_of(context, builder, signature, values, vector)
         arguments = address, _INT32(1), wanted, context.get_value_type(vector)(None)
         return _call(
             builder,
@@ -126,14 +126,19 @@ def prefetch(typing: Any, array: Any, index: Any, count: Any) -> Any:
     """Ask for `count` values from `array[index]` on, without waiting. Any address is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _address(context, builder, signature, values, Vector(array.dtype))
+        address = address_of(context, builder, signature, values, Vector(array.dtype))
         first = builder.bitcast(address, cgutils.voidptr_t)
         size = builder.mul(values[2], values[2].type(array.dtype.bitwidth // 8))
-        size = builder.add(size, size.type(32))  # The start may lie anywhere within its line.
-        with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (offset, _):
+        last = builder.sub(size, size.type(1))
+
+        def ask(offset: Any) -> None:
             # For reading, into every cache, as data.
             arguments = builder.gep(first, [offset]), _INT32(0), _INT32(3), _INT32(1)
             _call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+        with cgutils.for_range_slice(builder, size.type(0), last, size.type(64)) as (offset, _):
+            ask(offset)
+        ask(last)  # The start may lie anywhere within its line.
 
     return types.void(array, index, types.intp), generate
 
@@ -148,7 +153,7 @@ def _call(builder: Any, symbol: str, result: Any, arguments: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature, values, vector), align=1)
+        builder.store(values[2], address_of(context, builder, signature, values, vector), align=1)
 
     return (types.void(array, index, vector), generate) if array.dtype == vector.dtype else None
 
@@ -280,17 +285,19 @@ def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     return vector(condition, chosen, otherwise), generate
 
 
+def sum_of_lanes(builder: Any, value: Any) -> Any:
+    while lanes := value.type.count // 2:
+        low = shuffle(builder, value, value, range(lanes))
+        value = builder.fadd(low, shuffle(builder, value, value, range(lanes, 2 * lanes)))
+    return builder.extract_element(value, _INT32(0))
+
+
 @intrinsic
 def total(typing: Any, vector: Any) -> Any:
     """The sum of the lanes, added in halves."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value, lanes = values[0], vector.lanes
-        while lanes := lanes // 2:
-            low = shuffle(builder, value, value, range(lanes))
-            high = shuffle(builder, value, value, range(lanes, 2 * lanes))
-            value = builder.fadd(low, high)
-        return builder.extract_element(value, _INT32(0))
+        return sum_of_lanes(builder, values[0])
 
     return vector.dtype(vector), generate
 

@@ -1,12 +1,17 @@
-"""The kernels of sensing and of dense networks, against the torch engine."""
+"""The kernels of sensing and of the networks, against the torch engine."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from dropsde import registry
+from dropsde.data.source import load_data
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose, engine_class
-from tests.helpers import BERNOULLI, DESCENT, FLOW, NOISES, OU, assert_close, scenario
+from dropsde.models.network.fused_cnn import FusedCNN
+from tests.helpers import BERNOULLI, DESCENT, FLOW, NOISES, OU, assert_close, scenario, write_idx
 
 SENSING = {"kind": "matrix_sensing", "width": 5, "target": {"shape": [7, 6], "rank": 2}}
 MLP = {"kind": "mlp", "width": 9, "samples": 150, "teacher": {"dim": 5}}
@@ -91,6 +96,31 @@ def test_the_averaged_baseline_follows_the_torch_engine(problem):
             sampled = scenario(**PROBLEMS[problem], dynamics=SLOW, noise=noise | {"at": "hidden"})
             assert_parity(sampled, draws=4)
             assert_parity(with_minibatches(sampled), draws=4)
+
+
+@pytest.fixture
+def cnn(tmp_path, monkeypatch):
+    monkeypatch.setitem(registry.KERNELS["cpu"].entries, "cnn", FusedCNN)
+    monkeypatch.setattr(FusedCNN, "largest_tile", 16)
+    write_idx(tmp_path, side=9, count=37)
+    return {"model": {"kind": "cnn", "width": 5}, "data": {"kind": "mnist", "path": tmp_path}}
+
+
+def test_the_convolutional_kernel_takes_the_torch_engines_steps(cnn):
+    for noise, dynamics in zip(NOISES, DYNAMICS * 2, strict=False):
+        assert_parity(with_minibatches(scenario(**cnn, noise=noise, dynamics=dynamics)))
+    assert_parity(scenario(**cnn, dynamics=SLOW | {"batch_size": 9}), variances=[0.3, 0.1])
+    noise = BERNOULLI | {"per": "example"}
+    assert_parity(scenario(**cnn, dynamics=SLOW, noise=noise, criterion="cross_entropy"), draws=4)
+    for key, value in {"model.batch_norm": True, "noise.at": "hidden", "model.width": 9999}.items():
+        assert choose(scenario(**cnn).override({key: value})).engine == "torch"
+
+
+def test_the_convolutional_kernel_takes_colours_and_oblong_images(cnn, monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (37, 3, 6, 11), np.uint8)
+    images = replace(load_data(scenario(**cnn).data), train_images=pixels, test_images=pixels)
+    monkeypatch.setattr("dropsde.objectives.datasets.load_data", lambda settings: images)
+    assert_parity(with_minibatches(scenario(**cnn, dynamics=RECIPE | {"max_norm": 0.3})))
 
 
 @pytest.mark.parametrize("problem", ["sensing", "sampled sensing", "classes", "deep relu"])

@@ -6,13 +6,12 @@ from typing import cast
 import numpy as np
 
 from dropsde.engines.batch import Batch
-from dropsde.engines.compiled import RULES
 from dropsde.models.factorization import sensing_kernel as kernel
 from dropsde.models.factorization.sensing import Sensing
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.models.network.fused import DenseEngine
 from dropsde.models.network.kernel import LAYER
-from dropsde.scenario import Cell, support
+from dropsde.scenario import Cell
 from dropsde.simd.kernel import aligned
 from dropsde.simd.vector import WIDE, padded
 
@@ -22,13 +21,8 @@ MAX_VOLUME = 2**15
 
 class FusedSensing(DenseEngine):
     implements = (
-        support.PLAIN_STEPS,
-        support.STEP_SCHEDULE,
-        support.MINIBATCHES,
-        support.ON_UNITS,
-        support.WINDOW,
-        RULES,
-        "model.kind model.width model.target.* model.init.* model.samples model.label_noise",
+        *DenseEngine.implements,
+        "model.target.* model.init.* model.samples model.label_noise",
     )
 
     def __init__(self, batch: Batch) -> None:
@@ -44,7 +38,8 @@ class FusedSensing(DenseEngine):
             summed = np.zeros(1, LAYER)
             summed["units"], summed["outputs"], summed["stride"] = self._entries, 1, 1
             self.kernel = kernel.advance_on_samples
-            self.problem = kernel.Sampled(self.network(layers, False), summed, *model.shape)
+            by_unit = self.network(layers, False)
+            self.problem = kernel.Sampled(by_unit, by_unit._replace(layers=summed), *model.shape)
         else:
             self.kernel, self.across_lanes = kernel.advance_on_population, True
             self.problem = kernel.Population(model.matrix.contiguous().numpy(), model.width)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dropsde.engines.step_loop import Steps, step_loop
+from dropsde.engines.step_loop import Steps, clear, step_loop
 from dropsde.models.network import kernel as network
 from dropsde.simd.kernel import inline
 from dropsde.simd.matrices import add_inner_products, multiply, multiply_by_lane, transpose
@@ -72,7 +72,7 @@ class Sampled(NamedTuple):
     """
 
     by_unit: network.Problem
-    summed: np.ndarray  # that single layer
+    summed: network.Problem
     rows: int
     columns: int
 
@@ -97,32 +97,28 @@ def sampled_gradient(
     problem: Sampled, work: SampledWorkspace, steps: Steps, at: Any, weights: Any, out: Any
 ) -> None:
     """Differentiate the loss on a batch. Each row of a factor is padded to wide vectors."""
-    rows, columns, layers = problem.rows, problem.columns, problem.by_unit.layers
-    row, gradient, scaled = layers[0].stride, work.gradient, work.scaled
+    rows, columns, net = problem.rows, problem.columns, problem.by_unit
+    row, gradient, scaled = net.layers[0].stride, work.gradient, work.scaled
     v, end = rows * row, (rows + columns) * row
-    by_unit = layers[1].mask > network.BATCH_MASK or steps.variances[at[0]] > 0
+    by_unit = net.layers[1].mask > network.BATCH_MASK or steps.variances[at[0]] > 0
     if by_unit:
         inner = work.weights
         for a in range(rows):
             for b in range(columns):
                 for unit in range(0, row, WIDE):
-                    both = load_wide(weights, a * row + unit) * load_wide(
-                        weights, v + b * row + unit
-                    )
-                    store(inner, (a * columns + b) * row + unit, both)
+                    left = load_wide(weights, a * row + unit)
+                    right = load_wide(weights, v + b * row + unit)
+                    store(inner, (a * columns + b) * row + unit, left * right)
     else:
-        inner, layers, eta = work.product, problem.summed, steps.eta[at[0], at[1], at[3], 0]
+        inner, net, eta = work.product, problem.summed, steps.eta[at[0], at[1], at[3], 0]
         for unit in range(0, len(eta), LANES):
             for i in range(unit, end, row):
                 store(scaled, i, load(weights, i) * (1 + load(eta, unit)))
-        for i in range(0, len(inner), WIDE):
-            store(inner, i, full_wide(inner, 0))
+        clear(inner)
         factors = (scaled, 0, row, WIDE), (weights, v, row, WIDE)
         add_inner_products((inner, 0, columns), *factors, (rows, columns, row // WIDE))
 
-    network.backpropagate(
-        problem.by_unit, work.tiles, steps, at, layers, inner, gradient[: len(inner)]
-    )
+    network.dense_gradient(net, work.tiles, steps, at, inner, gradient[: len(inner)])
 
     for own, other, along, across, count, terms in (
         (0, v, columns, 1, rows, columns),

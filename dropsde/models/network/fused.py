@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dropsde.engines.batch import Batch
-from dropsde.engines.compiled import RULES, CompiledEngine
+from dropsde.engines.compiled import RULES, LoopKernel
 from dropsde.models.network import kernel
 from dropsde.models.network.dense import DenseNetwork
 from dropsde.noise.philox import GROUP, in_groups
@@ -23,14 +24,24 @@ from dropsde.simd.vector import WIDE, padded
 
 # Beyond this, torch's matrix products are as fast, and use every core even for a single path.
 MAX_WEIGHTS = 20_000
-_LARGEST_TILE = 128
+CLASSIFIERS = "criterion.kind=cross_entropy criterion.smoothing"
 _ACTIVATIONS = {"linear": kernel.LINEAR, "relu": kernel.RELU, "tanh": kernel.TANH}
 
 
-class DenseEngine(CompiledEngine):
+class DenseEngine(LoopKernel):
     """The base of the engines whose model is a dense network, or can be written as one."""
 
+    implements: ClassVar[tuple[str, ...]] = (
+        support.PLAIN_STEPS,
+        support.STEP_SCHEDULE,
+        support.MINIBATCHES,
+        support.ON_UNITS,
+        support.WINDOW,
+        RULES,
+        "model.kind model.width",
+    )
     draws_own_masks = True
+    largest_tile = 128
 
     def layers(self, widths: Sequence[int], bias: bool, sites: dict[int, Site]) -> np.recarray:
         """Describe linear layers between these widths, with `sites` by the layer that they feed."""
@@ -48,10 +59,19 @@ class DenseEngine(CompiledEngine):
             position += padded(site.place.width)
         return layers
 
+    @staticmethod
+    def reverse_axes(slots: Tensor) -> None:
+        """Deal a tensor's slots out anew, so that the kernel holds it with its axes reversed."""
+        slots.copy_(slots.clone().view(slots.shape[::-1]).permute(*reversed(range(slots.dim()))))
+
+    def inputs(self, stored: Tensor) -> Tensor:
+        """Return what the first layer reads, as (replica or 1, example, input)."""
+        return as_taken(stored, self.batch.model).flatten(2)
+
     def network(self, layers: np.recarray, bias: bool) -> kernel.Problem:
         batch, sample = self.batch, self.batch.objective.sample
         assert sample
-        inputs = as_taken(sample.train.inputs, batch.model).flatten(2)
+        inputs = self.inputs(sample.train.inputs)
         targets = sample.train.targets.reshape(*inputs.shape[:2], -1).to(inputs.dtype)
         examples = batch.schedule.examples_per_step or 0
         source = batch.processes[0].mask_source() if batch.processes else None
@@ -62,7 +82,7 @@ class DenseEngine(CompiledEngine):
             batch.cell.criterion.classifies,
             float(getattr(batch.cell.criterion, "smoothing", 0)),
             np.asarray(layers).view(kernel.LAYER),
-            padded(math.ceil(examples / math.ceil(examples / _LARGEST_TILE)), WIDE),
+            padded(math.ceil(examples / math.ceil(examples / self.largest_tile)), WIDE),
             int((layers.units + 1).sum() + layers.outputs[-1]),
             batch.draws,
             examples,
@@ -86,15 +106,11 @@ class DenseEngine(CompiledEngine):
 
 class FusedDense(DenseEngine):
     implements = (
-        support.PLAIN_STEPS,
-        support.STEP_SCHEDULE,
-        support.MINIBATCHES,
-        support.ON_UNITS,
-        support.WINDOW,
-        RULES,
-        "noise.at=hidden noise.at=inputs data.* model.kind model.width model.depth model.hidden",
+        *DenseEngine.implements,
+        CLASSIFIERS,
+        "noise.at=hidden noise.at=inputs data.* model.depth model.hidden",
         "model.bias model.samples model.test_samples model.teacher.* model.activation=tanh",
-        "model.activation=linear criterion.kind=cross_entropy criterion.smoothing",
+        "model.activation=linear",
     )
 
     def __init__(self, batch: Batch) -> None:
@@ -112,7 +128,7 @@ class FusedDense(DenseEngine):
         # A bias already follows its layer's weights, which only need to be transposed.
         self.slots = np.arange(model.size)
         for slots in model.unpack(torch.from_numpy(self.slots)).values():
-            slots.copy_(slots.clone().view(slots.shape[::-1]).t())
+            self.reverse_axes(slots)
 
     @classmethod
     def declines(cls, cell: Cell) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dropsde.engines.step_loop import Steps, batch_at, step_loop
+from dropsde.engines.step_loop import Steps, batch_at, clear, step_loop
 from dropsde.noise.philox import GROUP, fill_words, in_groups, words_to_normals
 from dropsde.simd.exponential import exp, tanh
 from dropsde.simd.kernel import inline
@@ -76,7 +76,17 @@ def prepare(problem: Problem, work: Workspace, steps: Steps, replica: int, step:
 
 
 @inline
-def _tile_start(problem: Problem, number: int) -> int:
+def tiles_in(problem: Problem, examples: int) -> int:
+    return (examples + problem.tile - 1) // problem.tile
+
+
+@inline
+def slope_rows(problem: Problem) -> int:
+    return problem.rows * problem.tile
+
+
+@inline
+def tile_start(problem: Problem, number: int) -> int:
     height = problem.layers[0].units + problem.layers[-1].outputs + 2
     return (3 * problem.rows + number * height) * problem.tile
 
@@ -89,8 +99,8 @@ def _gather(problem: Problem, memory: Any, examples: Any, replica: int) -> None:
     # The last example fills its vector up, with no share of the loss.
     for position in range((count + WIDE - 1) // WIDE * WIDE):
         example = examples[min(position, count - 1)]
-        at = _tile_start(problem, position // tile) + position % tile
-        for k in range(inputs):
+        at = tile_start(problem, position // tile) + position % tile
+        for k in range(problem.inputs.shape[2]):
             memory[np.uint64(at + k * tile)] = problem.inputs[own, np.uint64(example), k]
         memory[at + inputs * tile] = 1
         at += (inputs + 1) * tile
@@ -128,71 +138,63 @@ def _draw(
 
 
 @inline
-def backpropagate(
-    problem: Problem,
-    work: Workspace,
-    steps: Steps,
-    at: tuple[int, int, int, int],
-    layers: Any,
-    weights: Any,
-    out: Any,
+def add_tile_gradient(
+    problem: Problem, work: Workspace, steps: Steps, at: Any, part: Any, weights: Any, out: Any
 ) -> None:
-    """Overwrite `out` with the gradient of L + variance * R for a network of these layers."""
-    memory, tile, top = work.memory, problem.tile, len(layers) - 1
-    count, variance = steps.sizes[at[2]], steps.variances[at[0]]
-    tiles, slopes = (count + tile - 1) // tile, problem.rows * tile
-    last = (problem.rows - layers[top].outputs) * tile
-    for i in range(0, len(out), WIDE):
-        store(out, i, full_wide(out, 0))
-    for number in range(problem.draws * tiles):
-        draw, first = number // tiles, number % tiles * tile
-        batch, size = _tile_start(problem, number % tiles), min(tile, count - first)
-        vectors = (size + WIDE - 1) // WIDE
-        targets = batch + (layers[0].units + 1) * tile
-        shares = targets + layers[top].outputs * tile
-        # Inputs without a mask are read where they lie.
-        lowest = 0 if steps.is_noisy and layers[0].mask != NO_MASK else batch
+    """Add to `out` the gradient of L + variance * R on one `part`: a draw and a tile.
 
-        for k in range(top + 1):
-            layer = layers[k]
-            rows = layer.row * tile if k else lowest
-            span = rows if k else batch, vectors
-            if k == top and variance > 0:
-                _penalize(problem, memory, layer, span, shares, variance, weights, out)
-            if k or lowest != batch:
-                masks = number, draw * problem.masks + first, size
-                _activate(problem, work, steps, at, layer, span, masks)
-            multiply(
-                (memory, layers[k + 1].row * tile if k < top else last, tile),
-                (weights, layer.weights, 1, layer.stride),
-                (memory, rows, WIDE, tile),
-                (layer.outputs, vectors, layer.units + problem.bias),
-            )
+    Where the inputs have an activation, the derivative in them is left in their `slope_rows`.
+    """
+    (draw, number), memory, tile, layers = part, work.memory, problem.tile, problem.layers
+    count, variance, top = steps.sizes[at[2]], steps.variances[at[0]], len(layers) - 1
+    batch, size = tile_start(problem, number), min(tile, count - number * tile)
+    vectors, slopes = (size + WIDE - 1) // WIDE, slope_rows(problem)
+    masks = draw * tiles_in(problem, count) + number, draw * problem.masks + number * tile, size
+    last, targets = slopes - layers[top].outputs * tile, batch + (layers[0].units + 1) * tile
+    shares = targets + layers[top].outputs * tile
+    # Inputs that stay as they are, are read where they lie.
+    is_masked = steps.is_noisy and layers[0].mask != NO_MASK
+    lowest = 0 if is_masked or layers[0].activation != LINEAR else batch
 
-        errors = slopes + last
-        _errors(problem, memory, (errors, last, targets, shares), layers[top].outputs, vectors)
-        for k in range(top, -1, -1):
-            layer = layers[k]
-            rows = layer.row * tile if k else lowest
-            add_inner_products(
-                (out, layer.weights, layer.stride),
-                (memory, rows, tile, WIDE),
-                (memory, errors, tile, WIDE),
-                (layer.units + problem.bias, layer.outputs, vectors),
-            )
-            if k == 0:
-                break
-            scale_by_product(
-                (memory, slopes + rows, tile),
-                (weights, layer.weights, layer.stride, 1),
-                (memory, errors, WIDE, tile),
-                (layer.units, vectors, layer.outputs),
-            )
-            errors = slopes + rows
-            if k == top and variance > 0:
-                for row in range(errors, errors + layer.units * tile, tile):
-                    for i in range(row, row + vectors * WIDE, WIDE):
-                        store(memory, i, load_wide(memory, i) + load_wide(memory, slopes + i))
+    for k in range(top + 1):
+        layer = layers[k]
+        rows = layer.row * tile if k else lowest
+        span = rows if k else batch, vectors
+        if k == top and variance > 0:
+            _penalize(problem, memory, layer, span, shares, variance, weights, out)
+        if k or lowest != batch:
+            _activate(problem, work, steps, at, layer, span, masks)
+        multiply(
+            (memory, layers[k + 1].row * tile if k < top else last, tile),
+            (weights, layer.weights, 1, layer.stride),
+            (memory, rows, WIDE, tile),
+            (layer.outputs, vectors, layer.units + problem.bias),
+        )
+
+    errors = slopes + last
+    _errors(problem, memory, (errors, last, targets, shares), layers[top].outputs, vectors)
+    for k in range(top, -1, -1):
+        layer = layers[k]
+        rows = layer.row * tile if k else lowest
+        add_inner_products(
+            (out, layer.weights, layer.stride),
+            (memory, rows, tile, WIDE),
+            (memory, errors, tile, WIDE),
+            (layer.units + problem.bias, layer.outputs, vectors),
+        )
+        if k == 0 and layer.activation == LINEAR:
+            break
+        scale_by_product(
+            (memory, slopes + rows, tile),
+            (weights, layer.weights, layer.stride, 1),
+            (memory, errors, WIDE, tile),
+            (layer.units, vectors, layer.outputs),
+        )
+        errors = slopes + rows
+        if k == top and variance > 0:
+            for row in range(errors, errors + layer.units * tile, tile):
+                for i in range(row, row + vectors * WIDE, WIDE):
+                    store(memory, i, load_wide(memory, i) + load_wide(memory, slopes + i))
 
 
 @inline
@@ -295,7 +297,10 @@ def _errors(problem: Problem, memory: Any, starts: Any, outputs: int, vectors: i
 def dense_gradient(
     problem: Problem, work: Workspace, steps: Steps, at: Any, weights: Any, out: Any
 ) -> None:
-    backpropagate(problem, work, steps, at, problem.layers, weights, out)
+    clear(out)
+    for draw in range(problem.draws):
+        for number in range(tiles_in(problem, steps.sizes[at[2]])):
+            add_tile_gradient(problem, work, steps, at, (draw, number), weights, out)
 
 
 advance_networks = step_loop(dense_gradient, prepare)

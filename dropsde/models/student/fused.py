@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 
 from dropsde.engines.batch import Batch
-from dropsde.engines.compiled import CompiledEngine
+from dropsde.engines.compiled import LoopKernel
 from dropsde.models.student import kernel
 from dropsde.models.student.kernel_gradients import Scratch, capacity
 from dropsde.models.student.model import Student
@@ -22,7 +22,7 @@ POPULATION = (
 )
 
 
-class FusedStudent(CompiledEngine):
+class FusedStudent(LoopKernel):
     implements = (*POPULATION, support.MINIBATCHES, "model.samples dynamics.max_norm")
 
     def __init__(self, batch: Batch) -> None:

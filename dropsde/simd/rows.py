@@ -1,0 +1,75 @@
+"""Rows of several vectors that work as one, and so stay in registers from one use to the next.
+
+A row's `offsets` are a tuple with an entry for every eight lanes, whose length the compiler knows.
+LLVM handles only powers of two well. So a row has spare lanes, which it drops as never used.
+"""
+
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from dropsde.simd.vector import LANES, WIDE, Vector, address_of, shuffle, sum_of_lanes
+
+
+def _pieces(offsets: Any) -> list[range]:
+    lanes = range(len(offsets) * LANES)
+    return [lanes[start : start + WIDE] for start in lanes[::WIDE]]
+
+
+def _addresses(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    array, offsets = signature.args[0], signature.args[2]
+    element = context.get_value_type(array.dtype)
+    first = builder.bitcast(
+        address_of(context, builder, signature, values, Vector(array.dtype)), element.as_pointer()
+    )
+    return [
+        builder.bitcast(
+            builder.gep(first, [ir.IntType(32)(piece.start)]),
+            ir.VectorType(element, len(piece)).as_pointer(),
+        )
+        for piece in _pieces(offsets)
+    ]
+
+
+@intrinsic
+def load_row(typing: Any, array: Any, index: Any, offsets: Any) -> Any:
+    row = Vector(array.dtype, max(WIDE, 1 << (len(offsets) * LANES - 1).bit_length()))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        parts = [
+            builder.load(at, align=1) for at in _addresses(context, builder, signature, values)
+        ]
+        if parts[-1].type.count < WIDE:
+            parts[-1] = shuffle(builder, parts[-1], parts[-1].type(ir.Undefined), range(WIDE))
+        parts += [parts[0].type(ir.Undefined)] * (row.lanes // WIDE - len(parts))
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [shuffle(builder, *pair, range(2 * parts[0].type.count)) for pair in pairs]
+        return parts[0]
+
+    return row(array, index, offsets), generate
+
+
+@intrinsic
+def store_row(typing: Any, array: Any, index: Any, offsets: Any, row: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        addresses = _addresses(context, builder, signature, values)
+        for address, piece in zip(addresses, _pieces(offsets), strict=True):
+            builder.store(shuffle(builder, values[3], values[3], piece), address, align=1)
+
+    return types.void(array, index, offsets, row), generate
+
+
+@intrinsic
+def row_total(typing: Any, offsets: Any, row: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        parts = [shuffle(builder, values[1], values[1], piece) for piece in _pieces(offsets)]
+        if len(parts) > 1 and parts[-1].type.count < WIDE:
+            parts[-1] = shuffle(builder, parts[-1], parts[-1].type(None), range(WIDE))
+        summed = reduce(lambda a, b: builder.fadd(a, b, flags=("contract",)), parts[::-1])
+        return sum_of_lanes(builder, summed)
+
+    return row.dtype(offsets, row), generate
