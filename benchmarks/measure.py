@@ -2,26 +2,64 @@
 
 import argparse
 import json
+import math
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import psutil
 import torch
 
 import dropsde
+from benchmarks.peak import peak_rate
 from dropsde.results.cells import MemoryStore
 from dropsde.runner.execute import run_task
 from dropsde.runner.plan import Plan
 
 
-def is_quick(description: str | None) -> bool:
+def options(description: str | None, parts: Collection[str] = ()) -> argparse.Namespace:
+    """Read `quick`, and the `parts` to run, from the command line."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="a tiny run that only shows it works")
-    quick = parser.parse_args().quick
+    if parts:
+        parser.add_argument("--only", dest="parts", nargs="+", choices=parts, default=parts)
+    given = parser.parse_args()
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
-    return quick
+    return given
+
+
+def is_quick(description: str | None) -> bool:
+    return options(description).quick
+
+
+def device_per_core() -> int:
+    """Give JAX as many devices as share eight replicas evenly, and return their number."""
+    import jax
+
+    cores = math.gcd(8, os.cpu_count())
+    jax.config.update("jax_num_cpu_devices", cores)
+    return cores
+
+
+def print_times(title: str, times: Mapping[str, float]) -> None:
+    """List each time, and how many times the product's it is."""
+    print(f"\n{title}")
+    fastest = min((name for name in times if name != "dropsde"), key=times.get)
+    for name, each in times.items():
+        ratio = "" if name == "dropsde" else f"{each / times['dropsde']:8.2f} x"
+        print(f"  {name:<32}{each:9.3f}{ratio}{'  (fastest peer)' * (name == fastest)}")
+
+
+def print_floor(multiplications: float, own_seconds: float) -> None:
+    """Compare a time with that of its multiplications alone, at the processor's peak rate."""
+    floor = multiplications / peak_rate()
+    print(
+        f"  Floor at {peak_rate() / 1e9:.0f} billion multiplications a second: "
+        f"{floor * 1e6:.3g} us; dropsde takes {own_seconds / floor:.1f} times that"
+    )
+    assert own_seconds > floor, "the floor counts more than the kernel does"
 
 
 def seconds(action: Callable[[], object]) -> float:

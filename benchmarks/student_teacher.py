@@ -1,17 +1,22 @@
 """The product's run loop beside torchsde, diffrax and a JAX scan, on the same sweep."""
 
-import math
-import os
 from dataclasses import replace
 
-import jax
 import numpy as np
-import torch
 
 import dropsde
 from benchmarks import student_peers as peers
-from benchmarks.measure import best_seconds, fresh_run, is_quick, run_loop
+from benchmarks.measure import (
+    best_seconds,
+    device_per_core,
+    is_quick,
+    print_floor,
+    print_times,
+    run_loop,
+)
 from dropsde.objectives.base import build_objective
+from dropsde.simd.polynomial import coefficients
+from dropsde.theory.relu_kernel import angle_over_sine
 
 GAMMAS, SIGMAS, DT = [1e-3, 1e-2, 0.1, 1, 10], [0.25, 0.5, 1], 0.05
 
@@ -61,35 +66,30 @@ def compare(makers: dict, scenario: dict, peer_steps: int) -> float:
     times = best_seconds(
         {"dropsde": run_loop(scenario)} | {k: make(work) for k, make in makers.items()}
     )
-    own = times.pop("dropsde") / steps / paths * 1e6
-    model = scenario["model"]
-    print(f"\ndim {model['dim']}, width {model['width']}, {paths} paths: us per step of one path")
-    print(f"  {'dropsde':<24}{own:9.3f}")
-    for name, time in times.items():
-        each = time / peer_steps / paths * 1e6
-        print(f"  {name:<24}{each:9.3f}{each / own:8.1f} x")
-    return own
+    times = {
+        name: time / (steps if name == "dropsde" else peer_steps) / paths * 1e6
+        for name, time in times.items()
+    }
+    shape = "dim {dim}, width {width}".format(**scenario["model"])
+    print_times(f"{shape}, {paths} paths: us per step of one path", times)
+    return times["dropsde"]
 
 
-def arithmetic_floor(dim: int, width: int) -> float:
-    """Microseconds for the algorithm's arithmetic at the rate of a large float32 matrix product.
+def multiplications(dim: int, width: int) -> int:
+    """Count those that a step needs for its gradient. Sums, roots, ranks and noise count as free.
 
-    One operation is one lane of a multiply-add; an add, a comparison or a root counts as one.
+    In the plane, a row has a polynomial for its angle, and a unit has 24 products besides. In
+    space, a pair of rows has a cosine and a polynomial, and pulls on each of the two.
     """
-    rows = width + 3
-    planar = 2 * rows * rows + 75 * rows  # ranking; folding, angles, sums and the step
-    pairwise = width * rows * (2 * dim + 20)  # two products; the angle and its sine
-    operations = planar if dim == 2 else pairwise
-    operations += 2 * width + 70 * width / (len(GAMMAS) * len(SIGMAS))  # OU; shared normals
-    matrix = torch.randn(1024, 1024).numpy()
-    product = best_seconds({"": lambda: matrix @ matrix}, rounds=20)[""]
-    return operations / (1024**3 / product) * 1e6
+    rows, degree = width + 3, len(coefficients(angle_over_sine, 0, 1, 32)) - 1
+    if dim == 2:
+        return rows * degree + width * 24
+    pairs = width * (width - 1) // 2 + 3 * width
+    return pairs * (dim + degree) + width * (rows - 1) * dim
 
 
 def main() -> None:
-    quick = is_quick(__doc__)
-    cores = math.gcd(8, os.cpu_count())
-    jax.config.update("jax_num_cpu_devices", cores)
+    quick, cores = is_quick(__doc__), device_per_core()
     makers = {"torchsde": peers.with_torchsde}
     for name, make in {"diffrax": peers.with_diffrax, "JAX scan": peers.with_jax_scan}.items():
         makers[f"{name}, jit"] = lambda work, make=make: make(work, 1)
@@ -98,12 +98,7 @@ def main() -> None:
     for dim, width, steps, peer_steps in ((2, 50, 20_000, 1000), (16, 64, 2000, 200)):
         steps, peer_steps = (20, 5) if quick else (steps, peer_steps)
         own = compare(makers, sweep(dim, width, steps), peer_steps)
-        floor = arithmetic_floor(dim, width)
-        print(f"  {'arithmetic floor':<24}{floor:9.3f}; dropsde takes {own / floor:.1f} times that")
-
-    print("\nPeak memory of a whole process, dim 2")
-    for steps in (20,) if quick else (2000, 20_000, 200_000):
-        print(f"  {steps:>9,} steps{fresh_run(sweep(2, 50, steps))[1]:8.0f} MB")
+        print_floor(multiplications(dim, width), own / 1e6)
 
 
 if __name__ == "__main__":
