@@ -4,7 +4,9 @@ from .api import run as run
 from .api import sde as sde
 from .errors import InputError as InputError
 from .noise.layer import NoiseLayer as NoiseLayer
+from .report.comparison import compare as compare
 from .report.gallery import plot as plot
+from .report.variable import plot_variable as plot_variable
 from .results.netcdf import open_results as open_results
 from .results.summary import summary as summary
 from .scenario import Scenario as Scenario

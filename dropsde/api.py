@@ -2,25 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import xarray as xr
 
-from dropsde.analysis.suite import experiments_for, jobs_of, judge
+from dropsde.course import Course
 from dropsde.engines.choice import GENERAL
 from dropsde.engines.sde import DropoutSDE
-from dropsde.errors import Failure, InputError, ScenarioError
+from dropsde.errors import InputError, ScenarioError
 from dropsde.registry import ENGINES
-from dropsde.report.helper import helper_for
-from dropsde.report.html import write_report
 from dropsde.results import NOISY
-from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
-from dropsde.runner.collect import collect
 from dropsde.runner.execute import Executor
 from dropsde.runner.job import Job, normalised
 from dropsde.runner.plan import Plan
@@ -29,7 +23,7 @@ from dropsde.runner.task import Footprint, Task
 from dropsde.scenario import Scenario, load
 from dropsde.terminal import plan_text
 from dropsde.terminal.closing import closing_text
-from dropsde.terminal.screen import progress_bar, show
+from dropsde.terminal.screen import show
 from dropsde.trained import keep_code, refuse_code_from_files
 
 ScenarioLike = Scenario | Mapping[str, Any] | str | os.PathLike[str]
@@ -55,22 +49,15 @@ def run(
     """
     scenario = _as_scenario(scenario, allow_code)
     with _executor(scenario, workers, scheduler) as executor, scenario.locating_errors():
-        plan = executor.call(Plan, scenario)
+        course = Course(executor.call(Plan, scenario), executor, quiet)
         if out is None:
-            results = _compute(plan, MemoryStore(), executor, quiet).results
+            overview = course.in_memory()
         else:
-            folder = ResultsFolder(out)
-            with folder.claimed(scenario, plan.keys, overwrite, plan.former_keys):
-                results, reused_all, keys, failures = _compute(plan, folder.cells, executor, quiet)
-                with helper_for(results, torch.get_num_threads() if figures else 0) as helper:
-                    folder.save(results, reused_all)
-                    folder.log(failures)
-                    folder.tidy(keys, overwrite)
-                    _present(results, folder, figures, helper, quiet)
-    keep_code(scenario, results, out)
+            overview = course.into(ResultsFolder(out), figures, overwrite)
+    keep_code(scenario, overview.results, out)
     if not quiet:
-        show(f"\n{closing_text(results)}" + (f"\n\nSaved in {out}" if out else ""))
-    return results
+        show(f"\n{closing_text(overview)}" + (f"\n\nSaved in {out}" if out else ""))
+    return overview.results
 
 
 def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
@@ -128,47 +115,3 @@ def _executor(
     from dropsde.runner.cluster import connected  # Dask is an extra.
 
     return connected(scenario, workers, scheduler)
-
-
-class _Computed(NamedTuple):
-    results: xr.DataTree
-    reused_all: bool  # whether the store held all runs and baselines already
-    keys: list[str]  # of every job, the analyses' experiments too
-    failures: list[Failure]
-
-
-def _compute(plan: Plan, store: CellStore, executor: Executor, quiet: bool) -> _Computed:
-    executor.check(plan, store)
-    tasks = executor.call(plan.tasks, store)
-    if not quiet:
-        show(plan_text.describe_plan(plan))
-        if resuming := plan_text.describe_resuming(plan, tasks, store):
-            show(resuming)
-    with progress_bar("Simulating", quiet) as report:
-        failures = executor.run(tasks, store, report)
-    with progress_bar("Analysing", quiet) as report:
-        results = executor.call(collect, plan, store, failures)
-        experiments = executor.call(experiments_for, results, plan, store)
-        jobs = jobs_of(experiments)
-        # What is found about a run that failed must not outlast the failure.
-        store = MemoryStore() if failures else store
-        failures |= executor.run(executor.call(plan.tasks, store, jobs), store, report)
-        results, crashes = executor.call(judge, results, plan, experiments, store, failures)
-    keys = plan.keys + [job.key for job in jobs]
-    return _Computed(results, not tasks, keys, [*failures.values(), *crashes])
-
-
-def _present(
-    results: xr.DataTree,
-    folder: ResultsFolder,
-    draw: bool,
-    helper: futures.Executor | None,
-    quiet: bool,
-) -> None:
-    if draw:
-        from dropsde.report.gallery import publish  # matplotlib is slow to import.
-
-        with progress_bar("Drawing", quiet) as report:
-            publish(results, folder, report, helper=helper)
-    elif not folder.report.exists():
-        write_report(results, folder)

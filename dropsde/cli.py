@@ -116,17 +116,30 @@ def check(file: Path, allow_code: bool, **options: Any) -> None:
 
 @main.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--only", metavar="NAME", multiple=True, help="A figure or a variable. Repeatable.")
+@click.option("--width", metavar="INCHES", type=float, help="Lay figures out for print this wide.")
+@click.option("--against", metavar="KEY", default="time", help="The x axis for a variable.")
 @click.option("--animate", is_flag=True, help="Also write the weights' motion as a GIF.")
-def plot(folder: Path, animate: bool) -> None:
-    """Redraw the figures and the report from stored results."""
-    from dropsde.report.gallery import publish
-    from dropsde.results.folder import ResultsFolder
-    from dropsde.results.netcdf import open_results
+def plot(folder: Path, only: tuple[str, ...], **options: Any) -> None:
+    """Redraw the figures and the report from stored results, or draw some of the figures."""
+    from dropsde.report.redraw import redraw
 
-    results = open_results(folder)
-    target = ResultsFolder(folder.parent if folder.is_file() else folder)
-    for path in publish(results, target, animate=animate):
+    for path in redraw(folder, only, **options):
         click.echo(path)
+
+
+@main.command()
+@click.argument("folders", metavar="DIR DIR", nargs=2, type=click.Path(path_type=Path))
+@click.option("--out", metavar="DIR", help="Where to write.  [default: <second>-vs-<first>]")
+def compare(folders: tuple[Path, Path], out: str | None) -> None:
+    """Compare two runs: the settings that differ, paired differences, and overlaid figures."""
+    from dropsde.report import comparison
+
+    compared = comparison.compare(*folders)
+    click.echo(compared)
+    first, second = ((each.parent if each.is_file() else each).resolve() for each in folders)
+    page = compared.save(out or second.with_name(f"{second.name}-vs-{first.name}"))
+    click.echo(f"\nThe figures are in {page}")
 
 
 @main.command()

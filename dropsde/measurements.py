@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +26,8 @@ class Measurement:
     """One variable of the results.
 
     `compute` returns a tensor of (cell, replica, *dims), or None where the variable does not
-    apply. A variable that does not evolve is stored once for each path, at its end.
+    apply. A variable that does not evolve is stored once for each path, at its end. `meaning`
+    explains one that leads the answer, and completes the sentence "The <label> is ...".
     """
 
     label: str
@@ -34,6 +35,7 @@ class Measurement:
     dims: tuple[str, ...] = ()
     log_scale: bool = False
     evolves: bool = True
+    meaning: str = ""
 
     def described(self) -> Measurement:
         """Return it without its function, for those who only lay out or label its values."""
@@ -43,13 +45,11 @@ class Measurement:
 class Measurements(dict[str, Measurement]):
     """A model's measurements by name, in the order in which the results list them."""
 
-    def add(
-        self, label: str, *dims: str, log_scale: bool = False, evolves: bool = True
-    ) -> Callable[[Function], Function]:
+    def add(self, label: str, *dims: str, **traits: Any) -> Callable[[Function], Function]:
         """Return a decorator that adds a function as the measurement of the same name."""
 
         def decorate(function: Function) -> Function:
-            self[function.__name__] = Measurement(label, function, dims, log_scale, evolves)
+            self[function.__name__] = Measurement(label, function, dims, **traits)
             return function
 
         return decorate
@@ -66,7 +66,12 @@ def _held_out(name: str) -> Function:
 COMMON = Measurements(
     loss=Measurement("loss $L$", _fitted("loss"), log_scale=True),
     noisy_loss=Measurement(r"noisy loss $L(w, \eta)$", _fitted("noisy_loss"), log_scale=True),
-    test_loss=Measurement("test loss", _held_out("loss"), log_scale=True),
+    test_loss=Measurement(
+        "test loss",
+        _held_out("loss"),
+        log_scale=True,
+        meaning="the loss on examples that training never saw, with the noise switched off",
+    ),
     regularizer=Measurement("regularizer $R$", lambda at: at.regularizer),
     # The runner fills in these two, and a prediction the third.
     penalty=Measurement("penalty $vR$"),

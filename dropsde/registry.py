@@ -43,6 +43,8 @@ KERNELS = {"cpu": Registry(), "cuda": Registry()}
 # Each baseline's line style, as matplotlib takes it.
 DASHES: dict[str, Any] = {}
 # Figures in the report's order, by the name of their file.
-FIGURES, ANIMATIONS = Registry(), Registry()
+FIGURES = Registry()
+# By a figure's name: what writes it as a GIF, and what gives its motion to the report's player.
+ANIMATIONS, MOTIONS = Registry(), Registry()
 # For a figure that only some kinds of model have: those kinds.
 KINDS_SHOWN: dict[str, set[str]] = {}

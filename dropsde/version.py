@@ -1,1 +1,14 @@
+"""Which dropsde this is."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
 VERSION = "0.1.0"
+
+
+@cache
+def source_digest() -> str:
+    """Return a hash of the package's code, which tells apart two copies with one version number."""
+    paths = (p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".jinja", ".js"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:16]

@@ -3,9 +3,11 @@
 import numpy as np
 import xarray as xr
 
-from dropsde.analysis.finding import Analysis, Outcomes, finding, named, per_cell
+from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell, where_least
 from dropsde.objectives.base import build_objective
-from dropsde.results.statistics import final, healthy, interval
+from dropsde.results.rounding import Estimate
+from dropsde.results.statistics import final, healthy, interval, named, student_interval
+from dropsde.results.tree import FINDING
 from dropsde.runner.plan import Plan
 from dropsde.scenario.grid import Index
 from dropsde.theory import Bound
@@ -55,10 +57,9 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
                 each[name].hypotheses[text] if name in each else None for name, text in hypotheses
             ]
         holds[at] = answers.min(1)
-    gap = interval(final(healthy(runs, "test_loss") - healthy(runs, "loss")))
-    value = interval(
-        per_cell(scenario, values, ("bound", "replica")).assign_coords(bound=list(kinds))
-    )
+    gaps = final(healthy(runs, "test_loss") - healthy(runs, "loss"))
+    each_value = per_cell(scenario, values, ("bound", "replica")).assign_coords(bound=list(kinds))
+    gap, value = interval(gaps), interval(each_value)
     met = per_cell(scenario, holds, ("hypothesis",)).assign_coords(
         hypothesis=[": ".join(pair) for pair in hypotheses]
     )
@@ -66,22 +67,22 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         holds=met, standing=("bound", [bound.standing for bound in kinds.values()])
     )
 
-    exceeded = value["mean"] < gap["low"].fillna(gap["mean"])
-    parts = []
+    below = student_interval(gaps - each_value, value["mean"].size)["low"] > 0
+    widest = Estimate.at(gap, where_least(-gap["mean"]))
+    sentences = [f"The test loss exceeds the training loss by at most {widest}."]
     for name, bound in kinds.items():
         own = met.isel(hypothesis=[k for k, pair in enumerate(hypotheses) if pair[0] == name])
-        count = int(exceeded.sel(bound=name).sum())
+        standing = bound.standing + ("" if (own == 1).all() else "; not all hypotheses are met")
+        least = float(value["mean"].sel(bound=name).min())
         size = (
-            f"is below the gap in {count} cells"
-            if count
-            else f"is {float(value['mean'].sel(bound=name).min()):.3g} or more"
+            "is below that gap in some cell"
+            if below.sel(bound=name).any()
+            else f"is {least:.2g} or more"
         )
-        parts.append(
-            f"{name} ({bound.standing}{'' if (own == 1).all() else '; not all hypotheses met'}) "
-            f"{size}"
-        )
-    verdict = f"The gap is at most {float(gap['mean'].max()):.3g}. {'; '.join(parts)}."
-    return finding(estimates, "Bounds", "differs" if exceeded.any() else "note", verdict)
+        sentences.append(f"{name} ({standing}) {size}.")
+    # Only a valid bound is held to its word.
+    broken = (below & (estimates["standing"] == "valid")).any()
+    return finding(estimates, "Bounds", "differs" if broken else FINDING, " ".join(sentences))
 
 
 ANALYSIS = Analysis(judge)

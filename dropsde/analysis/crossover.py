@@ -12,15 +12,17 @@ import xarray as xr
 
 from dropsde.analysis.crossing import fastest_possible, rise, slowest_possible
 from dropsde.analysis.felt_spectrum import FeltSpectrum
-from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding, named, per_cell
+from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding, per_cell
 from dropsde.analysis.weights import last_state
 from dropsde.baselines.slow_flow import response_of
 from dropsde.objectives.base import build_objective
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
-from dropsde.results.statistics import healthy
+from dropsde.results.rounding import label_text
+from dropsde.results.statistics import healthy, named
 from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.thinning import spread_over
+from dropsde.results.tree import FINDING, NOT_JUDGED
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support
@@ -34,7 +36,10 @@ _CURVE = np.geomspace(1e-6, 1e4, 201)
 _BINS = np.geomspace(1e-6, 1e4, 81)
 _SHOWN = 3
 _MEASURED = "measured", "measured_low", "measured_high"
-_MEANING = "Below this gamma the weights follow the noise, so that it lowers the loss."
+_MEANING = (
+    "Below a crossover gamma, the weights have the time to follow the noise, and so escape most of "
+    "its effect."
+)
 _NOT_ALONE = "it needs `noise` to be the only noise, and to act throughout the run"
 _IMPLEMENTS = (
     support.ANY_PROBLEM,
@@ -88,7 +93,9 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     scenario, jobs = plan.scenario, plan.jobs[NOISY]
     gammas = {at: job.cell.noise.decay_rate for at, job in jobs.items() if applies_to(job.cell)}
     if not gammas and any(objection(job.cell) for job in jobs.values()):
-        return finding(xr.Dataset(), "Crossover", "note", f"Not measured, because {_NOT_ALONE}.")
+        return finding(
+            xr.Dataset(), "Crossover", NOT_JUDGED, f"Not measured, because {_NOT_ALONE}."
+        )
     applies = per_cell(scenario, gammas).notnull()
     ratio = felt(results.to_dataset(), plan).where(applies)
     if ratio["mean"].isnull().all():
@@ -129,7 +136,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         curve_gamma=_CURVE, spectrum_rate=np.sqrt(_BINS[1:] * _BINS[:-1])
     )
     examples = {row: jobs[cells[0]].cell for row, cells in rows.items()}
-    return finding(estimates, "Crossover", "note", _verdict(estimates, examples, scenario, axis))
+    return finding(estimates, "Crossover", FINDING, _verdict(estimates, examples, scenario, axis))
 
 
 def _theory(outcome: Outcome, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
@@ -174,16 +181,17 @@ def _measured(gammas: np.ndarray, ratio: list[np.ndarray], in_steps: bool) -> di
 def _verdict(
     found: xr.Dataset, rows: dict[Index, Cell], scenario: Scenario, axis: Axis | None
 ) -> str:
-    others, sentences = [each for each in scenario.axes if each != axis], []
+    others = [each for each in scenario.axes if each != axis]
+    sentences: list[str] = []
     for row in spread_over(list(rows), _SHOWN):
         own = found.isel({each.name: k for each, k in zip(others, row, strict=True)})
         labels = [each.labels[k] for each, k in zip(others, row, strict=True)]
         where = ", ".join(
-            f"{each.name}={label:g}" if isinstance(label, float) else f"{each.name}={label}"
-            for each, label in zip(others, labels, strict=True)
+            f"{each.name}={label_text(label)}" for each, label in zip(others, labels, strict=True)
         )
         measurement = _of_the_run(*(float(own[name]) for name in _MEASURED))
-        lead = f"At {where}, it" if where else "It"
+        subject = "it" if sentences else "that gamma"
+        lead = f"At {where}, {subject}" if where else subject.capitalize()
         sentences.append(f"{lead} {measurement}; {_of_theory(own, rows[row])}.")
     advice = [] if axis else ["Sweep noise.gamma to measure it."]
     return " ".join([_MEANING, *sentences, *advice])

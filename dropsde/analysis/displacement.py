@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import xarray as xr
 
-from dropsde.analysis.finding import Outcomes, named, per_cell
+from dropsde.analysis.finding import Outcomes, per_cell
 from dropsde.analysis.weights import length, positions
 from dropsde.baselines.slow_flow import flat_loss
 from dropsde.objectives.base import build_objective
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays
-from dropsde.results.statistics import interval
+from dropsde.results.statistics import interval, named
 from dropsde.results.thinning import spread_over
 from dropsde.results.tree import baselines_of
 from dropsde.runner.job import Job, Method, Simulate
@@ -67,11 +67,13 @@ def retractions(results: xr.DataTree, plan: Plan) -> dict[Index, Job]:
     return jobs
 
 
-def displacement(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset:
+def displacement(
+    results: xr.DataTree, plan: Plan, outcomes: Outcomes
+) -> tuple[xr.DataArray, xr.Dataset]:
     """Measure the run's displacement in the direction in which `limit` moves, at some stages.
 
-    `miss_of_<baseline>` is the length of the mean final error over that of the prediction. It has
-    an interval too, which tells a bias from chance.
+    Return each replica's final displacement, and the estimates. Of those, `miss_of_<baseline>` is
+    the length of the mean final error over that of the prediction, with an interval.
     """
     scenario, paths = plan.scenario, _paths(results, plan)
     moved = {}
@@ -91,7 +93,8 @@ def displacement(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dat
         length(ends.get("katzenberger", ends["limit"])).mean("replica"),
     )
     unit = unit.where(unit > 1e-3 * own, own)
-    estimates = named(measured=interval(along.isel(stage=-1) / unit), progress=interval(along))
+    measured = along.isel(stage=-1) / unit
+    estimates = named(measured=interval(measured), progress=interval(along))
     estimates["predicted"] = own / unit
     for name in list(moved)[1:]:
         errors = (ends["run"] - ends[name]) / length(ends[name]).mean("replica").where(
@@ -103,7 +106,7 @@ def displacement(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dat
     curvatures = {
         at: np.fmax.reduce(each.arrays["curvatures"][:1]) for at, each in outcomes.items()
     }
-    return estimates.assign(
+    return measured, estimates.assign(
         stage_time=per_cell(scenario, times, ("stage",)),
         curvatures=per_cell(scenario, curvatures, ("eigenvalue",)),
     ).assign_attrs(quantity="displacement along the manifold")

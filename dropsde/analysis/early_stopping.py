@@ -2,8 +2,10 @@
 
 import xarray as xr
 
-from dropsde.analysis.finding import Analysis, Outcomes, finding, named, place, where_least
-from dropsde.results.statistics import final, healthy, interval
+from dropsde.analysis.finding import Analysis, Outcomes, finding, place, where_least
+from dropsde.results.rounding import Estimate
+from dropsde.results.statistics import final, healthy, interval, named, student_interval
+from dropsde.results.tree import FINDING
 from dropsde.runner.plan import Plan
 
 
@@ -23,14 +25,15 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         best_iterate=interval(best),
         change=change,
     )
-    at = where_least(change["mean"])
-    mean, low, high = (float(change[part][at]) for part in ("mean", "low", "high"))
-    outcome = "beats" if high < 0 else "does not clearly beat"
+    # The best cell is picked for being so, which its interval must allow for.
+    at, picked = where_least(change["mean"]), student_interval(noisy - best, change["mean"].size)
+    gain = Estimate.at(picked, at)
     verdict = (
-        f"The noise {outcome} the best noiseless iterate: test RMSE changes by {mean:+.4f} "
-        f"({low:+.4f} to {high:+.4f}){place(plan.scenario, at)}, its best showing."
+        f"The noise {'beats' if gain.high < 0 else 'does not clearly beat'} training without it "
+        f"that stops at its best moment: the final test RMSE differs by {gain}"
+        f"{place(plan.scenario, at)}{', its best cell' * bool(place(plan.scenario, at))}."
     )
-    return finding(estimates, "Early stopping", "note", verdict)
+    return finding(estimates, "Early stopping", FINDING, verdict)
 
 
 ANALYSIS = Analysis(judge)

@@ -8,10 +8,14 @@ import numpy as np
 import xarray as xr
 
 from dropsde.results.cells import Arrays, CellStore
+from dropsde.results.tree import CANNOT_TELL, FINDING, NOT_JUDGED
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.grid import Axis, Index
+
+# Up to this variance, a theory of first order in it is held to its word.
+SMALL_VARIANCE = 0.1
 
 
 class Outcome(NamedTuple):
@@ -35,26 +39,17 @@ class Analysis:
     objection: Callable[[Cell], str | None] = lambda cell: None
 
 
-def finding(estimates: xr.Dataset, title: str, status: str, verdict: str) -> xr.Dataset:
+def finding(estimates: xr.Dataset, title: str, outcome: str, verdict: str) -> xr.Dataset:
     """Attach a verdict to its estimates.
 
-    The status is "pass", "note", "warn" if the numbers are in doubt, or "differs" if they are
-    sound and theory does not describe them.
+    The outcome is "pass", "warn" if the numbers are in doubt, or "differs" if they are sound and a
+    theory that applies does not describe them. The others have the status "note", and a `mark`.
     """
     estimates = estimates.drop_vars("time", errors="ignore")
-    return estimates.assign_attrs(title=title, status=status, verdict=verdict)
-
-
-def named(**estimates: xr.Dataset) -> xr.Dataset:
-    """Put intervals side by side, as `name`, `name_low` and `name_high`."""
-    parts = {"mean": "", "low": "_low", "high": "_high"}
-    return xr.Dataset(
-        {
-            name + suffix: each[part].drop_vars("time", errors="ignore")
-            for name, each in estimates.items()
-            for part, suffix in parts.items()
-        }
-    )
+    status = {"status": outcome}
+    if outcome in (FINDING, CANNOT_TELL, NOT_JUDGED):
+        status = {"status": "note", "mark": outcome}
+    return estimates.assign_attrs(title=title, verdict=verdict, **status)
 
 
 def where_least(values: xr.DataArray) -> Index:
@@ -65,6 +60,15 @@ def where_least(values: xr.DataArray) -> Index:
 def place(scenario: Scenario, at: Index) -> str:
     """Return the words that point to a cell in a verdict, if there is more than one."""
     return f" at {scenario.name_of(at)}" if len(scenario.cells) > 1 else ""
+
+
+def strongest(cell: Cell) -> float:
+    """Return the largest variance among a cell's noises."""
+    return max(noise.variance for noise in cell.noises.values())
+
+
+def of_cells(scenario: Scenario, setting: Callable[[Cell], float]) -> xr.DataArray:
+    return per_cell(scenario, {at: setting(cell) for at, cell in scenario.cells.items()})
 
 
 def per_cell(

@@ -1,13 +1,14 @@
 """Where did the run end up: how near each baseline, and how near the optimum of L + vR?"""
 
-import numpy as np
 import xarray as xr
 
+from dropsde.analysis import settled
+from dropsde.analysis.decision import Decision
 from dropsde.analysis.finding import (
     Analysis,
     Outcomes,
     finding,
-    named,
+    of_cells,
     per_cell,
     place,
     where_least,
@@ -16,17 +17,22 @@ from dropsde.analysis.optimum import IMPLEMENTS, Optimum
 from dropsde.analysis.weights import final_positions, final_weights, length
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
-from dropsde.results.statistics import final, healthy, interval
+from dropsde.results.rounding import Estimate
+from dropsde.results.statistics import final, healthy, interval, named
 from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.thinning import spread_over
-from dropsde.results.tree import baselines_of
+from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, baselines_of
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
+from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.grid import Index
 from dropsde.scenario.support import unimplemented
 
 MAX_CELLS = 32
-_CLOSE = 0.1
+TOLERANCE, RESOLUTION = 0.1, 0.3
+# Noise counts as fast where gamma is this many times the rate or the lr.
+_FAST = 100
+_TITLE = "Optimum of L + vR"
 
 
 def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
@@ -54,51 +60,60 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     if final(loss).isnull().all():
         return None
     tails = {"loss": loss, "regularizer": regularizer, "objective": loss + penalty}
-    estimates = {f"tail_{name}": tail_interval(values) for name, values in tails.items()}
+    estimates = {f"tail_{k}": tail_interval(each, skewed=k == "loss") for k, each in tails.items()}
     own = final_positions(runs, plan.scenario)
     for name, baseline in baselines_of(results).items():
         if own is not None and (other := final_positions(baseline, plan.scenario)) is not None:
             estimates[f"distance_to_{name}"] = interval(length(own - other) / length(other))
 
-    verdict, status = "", "note"
-    if optima := {at: each.arrays for at, each in outcomes.items() if "least" in each.arrays}:
-        least, distance = (
-            per_cell(
-                plan.scenario, {at: each[name] for at, each in optima.items()}, ("replica",)
-            ).pad(replica=(0, plan.scenario.replicas - len(next(iter(optima.values()))[name])))
-            for name in ("least", "distance")
+    optima = {at: each.arrays for at, each in outcomes.items() if "least" in each.arrays}
+    if not optima:
+        verdict = "No optimum of L + vR is known for these settings, or it is too costly to find."
+        return finding(named(**estimates), _TITLE, NOT_JUDGED, verdict)
+    scenario = plan.scenario
+    least, distance = (
+        per_cell(scenario, {at: each[name] for at, each in optima.items()}, ("replica",)).pad(
+            replica=(0, scenario.replicas - len(next(iter(optima.values()))[name]))
         )
-        excess = time_average(tails["objective"]) / least.where(least > 0) - 1
-        estimates |= {
-            "optimum": interval(least),
-            "excess": interval(excess),
-            "distance_to_optimum": interval(distance),
-        }
-        if (mean := estimates["excess"]["mean"]).notnull().any():
-            near, best = int((mean <= _CLOSE).sum()), where_least(mean)
-            status = "pass" if near == mean.count() else "differs"
-            verdict = (
-                f"L + vR is within {_CLOSE:.0%} of its optimum in {near} of {int(mean.count())} "
-                "cells; "
-                f"the least excess is {float(mean[best]):.1%}{place(plan.scenario, best)}. "
-            )
-    return finding(named(**estimates), "Long run", status, (verdict + _nearest(estimates)).strip())
-
-
-def _nearest(estimates: dict[str, xr.Dataset]) -> str:
-    distances = {
-        name.removeprefix("distance_to_"): each["mean"].values.ravel()
-        for name, each in estimates.items()
-        if name.startswith("distance_to_") and name != "distance_to_optimum"
+        for name in ("least", "distance")
+    )
+    excess = time_average(tails["objective"]) / least.where(least > 0) - 1
+    estimates |= {
+        "optimum": interval(least),
+        "excess": interval(excess),
+        "distance_to_optimum": interval(distance),
     }
-    if len(distances) < 2:
-        tail = estimates["tail_objective"]["mean"]
-        return f"Over the last half of the run, L + vR is at least {float(tail.min()):.4g}."
-    table = np.array(list(distances.values()))
-    nearest = np.nan_to_num(table, nan=np.inf).argmin(0)[np.isfinite(table).any(0)]
-    counts = zip(distances, np.bincount(nearest, minlength=len(table)), strict=True)
-    listed = ", ".join(f"{count} {name}" for name, count in counts if count)
-    return f"Cells by their nearest baseline: {listed}."
+    return finding(named(**estimates), _TITLE, *_verdict(excess, results, scenario))
+
+
+def _verdict(excess: xr.DataArray, results: xr.DataTree, scenario: Scenario) -> tuple[str, str]:
+    """Judge the cells that the theory is about: those with fast noise that have settled."""
+    drift = settled.decide(settled.drifts(results), scenario)
+    at_rest = drift.resolved.all("quantity") & ~settled.too_short(results, scenario)
+    applies = at_rest & (of_cells(scenario, _is_fast) == 1)
+    decision = Decision.over_replicas(excess.where(applies), TOLERANCE, RESOLUTION)
+    if not decision.distinct:
+        verdict = "A run reaches the least L + vR only once it has settled under fast noise."
+        if (estimates := interval(excess))["mean"].notnull().any():
+            best = where_least(estimates["mean"])
+            above = Estimate.at(estimates, best).as_percent()
+            verdict += f" Here it comes within {above}{place(scenario, best)}."
+        return NOT_JUDGED, verdict
+    worst = (
+        f"L + vR is {decision.at_worst.as_percent()} above its least value"
+        f"{place(scenario, decision.worst)}"
+    )
+    if decision.alarm:
+        step = scenario.cells[decision.worst].dynamics.step_key
+        remedy = f"The weights jitter around it, and less so at a smaller dynamics.{step}."
+        return "differs", f"The run has settled under fast noise, but {worst}. {remedy}"
+    if not decision.agrees:
+        return CANNOT_TELL, f"Cannot tell: {worst}. Raise replicas."
+    return "pass", f"Fast noise settles near the optimum of L + vR. At worst, {worst}."
+
+
+def _is_fast(cell: Cell) -> bool:
+    return cell.noise.decay_rate >= _FAST * cell.dynamics.drift_speed
 
 
 ANALYSIS = Analysis(judge, experiments)

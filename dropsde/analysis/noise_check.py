@@ -1,4 +1,4 @@
-"""Does the generated noise have the variance and the autocorrelation that it should?"""
+"""Does the generated noise have the variance and the correlation time that it should?"""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ import numpy as np
 import torch
 import xarray as xr
 
+from dropsde.analysis.decision import Decision
 from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.thinning import spread_over
+from dropsde.results.tree import CANNOT_TELL
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan
 from dropsde.runner.task import Task
@@ -21,16 +23,20 @@ from dropsde.runner.task import Task
 MAX_PROCESSES = 6
 _UNITS, _REPLICAS = 2048, 2
 _SHOWN_UNITS, _SHOWN_STEPS = 3, 400
-_LAGS, _LONGEST_LAG, _BLOCK = 14, 20_000, 400
-_ALLOWED_ERRORS = 5
-_MEASURED = "path", "lags", "autocorrelation"
+_LAGS, _LONGEST_LAG = 10, 400
+TOLERANCE, RESOLUTION = 0.02, 0.25
+_TITLE = "Noise generator"
+_MEASURED = "path", "lags", "autocorrelation", "mean_square_change"
 
 
 @dataclass(frozen=True)
 class Autocorrelation(Method):
-    """Run a noise's own generator at the run's step, over enough units to resolve its memory."""
+    """Run a noise's own generator at the run's step, for many units and a short time.
 
-    name = "autocorrelation"
+    The mean square change, 2v (1 - rho), gives gamma as precisely at a short lag as at a long one.
+    """
+
+    name = "autocorrelation and change"
     most_replicas = 1
 
     noise_key: str
@@ -42,23 +48,25 @@ class Autocorrelation(Method):
     def _measure(self, job: Job, task: Task) -> Arrays:
         noise, schedule = job.cell.noises[self.noise_key], task.footprint.schedule
         five_correlation_times = 5 / (noise.decay_rate * schedule.dt or 1 / _LONGEST_LAG)
-        longest = min(max(10, five_correlation_times), _LONGEST_LAG, schedule.steps)
+        longest = min(max(10, five_correlation_times), _LONGEST_LAG)
         lags = np.append(0, np.geomspace(1, longest, _LAGS - 1).round().astype(int))
         dtype = getattr(torch, job.cell.precision)
         replicas = Replicas(job.cell.seed, range(_REPLICAS), dtype, torch.device("cpu"))
         process = NoiseProcess([noise], schedule.dt, replicas, _UNITS)
 
         start = process.draw()
-        shown = process.block(start.clone() if noise.correlated else None, 0, _SHOWN_STEPS)
+        few = NoiseProcess([noise], schedule.dt, replicas, _SHOWN_UNITS)
+        shown = few.block(few.draw() if noise.correlated else None, 0, _SHOWN_STEPS)
         path = shown[0, 0, :_SHOWN_STEPS, 0, :_SHOWN_UNITS].numpy().copy()
-        eta, step, products = start.clone(), 0, []
+        eta, step, products, changes = start.clone(), 0, [], []
         for lag in lags.tolist():
-            while noise.correlated and step < lag:
-                process.block(eta, step, count := min(_BLOCK, lag - step))
-                step += count
+            if noise.correlated and step < lag:
+                process.block(eta, step, lag - step)
+                step = lag
             later = eta if noise.correlated else process.draw(lag)
             products.append(float((start * later).double().mean()) / noise.variance)
-        return {"path": path, "lags": lags, "autocorrelation": np.array(products)}
+            changes.append(float((later - start).double().square().mean()) / noise.variance)
+        return dict(zip(_MEASURED, map(np.array, (path, lags, products, changes)), strict=True))
 
 
 def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[int, Job]:
@@ -80,28 +88,41 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     measured = [_beside_theory(outcome, plan) for outcome in outcomes.values()]
     estimates = xr.concat(measured, "process", data_vars="all")
 
-    error = abs(estimates["autocorrelation"] - estimates["predicted"]) / estimates["standard_error"]
-    agrees = float(error.max()) <= _ALLOWED_ERRORS
-    verdict = (
-        f"The variance and autocorrelation {'match' if agrees else 'do not match'} theory: "
-        f"the largest difference is {float(error.max()):.1f} standard errors."
-    )
-    return finding(estimates, "Noise", "pass" if agrees else "warn", verdict)
+    ratio, error = estimates["ratio_to_theory"], estimates["error_of_ratio"]
+    # A count of a few flips is far from normal, and says little. The last lag has the most.
+    usable = (error < RESOLUTION / 4) | estimates["lag"].isin([0, _LAGS - 1])
+    decision = Decision((ratio - 1).where(usable), error, math.inf, TOLERANCE, RESOLUTION)
+    quantity = "mean square change over time" if decision.worst[1] else "variance"
+    worst = f"its {quantity} is {decision.at_worst.times(1, plus=1)} times the exact one"
+    if decision.alarm:
+        return finding(estimates, _TITLE, "warn", f"The generated noise is wrong: {worst}.")
+    if not decision.agrees:
+        verdict = f"Cannot tell, because the noise changes too rarely to be measured: {worst}."
+        return finding(estimates, _TITLE, CANNOT_TELL, verdict)
+    verdict = f"The generated noise has the right variance and correlation time. At worst, {worst}."
+    return finding(estimates, _TITLE, "pass", verdict)
 
 
 def _beside_theory(outcome: Outcome, plan: Plan) -> xr.Dataset:
-    job, (path, lags, products) = outcome.job, (outcome.arrays[name][0] for name in _MEASURED)
+    job = outcome.job
+    path, lags, products, changes = (outcome.arrays[name][0] for name in _MEASURED)
     noise, dt = (
         job.cell.noises[cast(Autocorrelation, job.method).noise_key],
         plan.footprint(job).schedule.dt,
     )
     rho = math.exp(-noise.decay_rate * dt) ** lags
     if noise.law == "gaussian":
-        spread = 1 + rho**2
+        spread, change_spread = 1 + rho**2, np.full(len(rho), 2.0)
     else:
         kurtosis = noise.variance + 1 / noise.variance - 1
         spread = rho * kurtosis + 1 - rho - rho**2
+        # Each unit has either flipped or not, and this is the chance that it has.
+        flipped = (1 - rho) * 2 * noise.variance / (1 + noise.variance) ** 2
+        change_spread = 1 / flipped.clip(1e-300) - 1
     count = _UNITS * _REPLICAS
+    # At no lag the variance is judged, and at the others the change, unless the noise is frozen.
+    ratios = np.where(lags, changes / np.where(rho < 1, 2 * (1 - rho), np.nan), products)
+    errors = np.sqrt(np.where(lags, change_spread, spread).clip(1e-8) / count)
     return xr.Dataset(
         {
             "noise_kind": noise.kind,
@@ -112,6 +133,8 @@ def _beside_theory(outcome: Outcome, plan: Plan) -> xr.Dataset:
             "lag_time": ("lag", dt * lags),
             "autocorrelation": ("lag", products),
             "predicted": ("lag", rho),
+            "ratio_to_theory": ("lag", ratios),
+            "error_of_ratio": ("lag", errors),
             # At p = 1/2 every square is 1, and only rounding is left.
             "standard_error": ("lag", np.sqrt(spread.clip(1e-8) / count)),
         }

@@ -10,14 +10,13 @@ import xarray as xr
 from torch import Tensor
 
 from dropsde.analysis.crossover import felt
+from dropsde.analysis.decision import Decision
 from dropsde.analysis.finding import (
     Analysis,
     Outcomes,
     finding,
-    named,
     per_cell,
     place,
-    where_least,
 )
 from dropsde.analysis.weights import as_path, last_state
 from dropsde.noise.process import NoiseProcess
@@ -27,9 +26,10 @@ from dropsde.objectives.model import Tensors
 from dropsde.objectives.probes import NUDGE
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
-from dropsde.results.statistics import healthy
+from dropsde.results.statistics import healthy, named
 from dropsde.results.tails import tail_interval
 from dropsde.results.thinning import spread_over
+from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan
 from dropsde.runner.task import Task
@@ -39,7 +39,8 @@ MAX_CELLS, MAX_COSTLY_CELLS = 16, 3
 _DRAWS, _COSTLY_DRAWS, _EXAMPLES = 1024, 96, 64
 _PROBED_EXAMPLES = 512
 _COSTLY_SIZE = 5000
-_ALLOWED_ERRORS = 5
+TOLERANCE, RESOLUTION = 0.1, 0.5
+_TITLE = "Explicit regularizer"
 
 
 @dataclass(frozen=True)
@@ -94,23 +95,27 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
             {"mean": sampled, "low": sampled - 1.96 * error, "high": sampled + 1.96 * error}
         ),
         felt=felt(runs, plan),
-        noisy_loss=tail_interval(healthy(runs, "noisy_loss")),
+        noisy_loss=tail_interval(healthy(runs, "noisy_loss"), skewed=True),
     )
     # Where E L = L + vR holds only to second order, a ratio other than 1 is no fault.
     judged = bool(((exact == 1) & sampled.notnull()).any())
-    distance = (abs(sampled - 1) / error).where(exact == 1) if judged else abs(sampled - 1)
-    worst = where_least(-distance)
-    agrees = bool(distance[worst] <= _ALLOWED_ERRORS)
-    ratio = f"{float(sampled[worst]):.2f} +- {1.96 * float(error[worst]):.2f}"
-    verdict = (
-        f"At fixed weights the noise {'adds' if agrees else 'does not add'} vR to the loss: it "
-        f"adds {ratio} times as much in the worst cell, and 1 is exact."
-        if judged
-        else f"At fixed weights the noise raises the loss by {ratio} times vR"
-        f"{place(scenario, worst)}. For this noise and loss, vR is only the second-order term."
-    )
-    status = ("pass" if agrees else "differs") if judged else "note"
-    return finding(estimates, "Explicit regularizer", status, verdict)
+    departures = (sampled - 1).where(exact == 1) if judged else sampled - 1
+    decision = Decision(departures, error, _COSTLY_DRAWS - 1, TOLERANCE, RESOLUTION)
+    worst = f"{decision.at_worst.times(1, plus=1)} times vR{place(scenario, decision.worst)}"
+    if not judged:
+        verdict = (
+            f"At fixed weights the noise raises the loss by {worst}. For this noise and loss, vR "
+            "is only the second-order term."
+        )
+        return finding(estimates, _TITLE, NOT_JUDGED, verdict)
+    if decision.alarm:
+        verdict = f"At fixed weights the noise should raise the loss by vR, but it adds {worst}."
+        return finding(estimates, _TITLE, "differs", verdict)
+    if not decision.agrees:
+        verdict = f"Cannot tell from the masks drawn: at fixed weights they add {worst}."
+        return finding(estimates, _TITLE, CANNOT_TELL, verdict)
+    verdict = f"At fixed weights the noise adds vR to the loss. At worst it adds {worst}."
+    return finding(estimates, _TITLE, "pass", verdict)
 
 
 @torch.no_grad()

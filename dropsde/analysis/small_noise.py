@@ -3,24 +3,25 @@
 import numpy as np
 import xarray as xr
 
+from dropsde.analysis.decision import Decision
 from dropsde.analysis.finding import (
+    SMALL_VARIANCE,
     Analysis,
     Outcomes,
     finding,
-    named,
     per_cell,
     place,
-    where_least,
 )
-from dropsde.results.statistics import healthy, interval
+from dropsde.results.statistics import healthy, named, student_interval
 from dropsde.results.tails import elapsed
-from dropsde.results.tree import strength_axis
+from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, strength_axis
 from dropsde.runner.plan import Plan
 from dropsde.scenario import support
 
 # Early slow times are left out: there the weights are still on their way to the manifold.
 _SLOW_TIMES = np.linspace(0.25, 1, 16)
-TOLERANCE = 0.15
+TOLERANCE, RESOLUTION = 0.15, 0.5
+_TITLE = "Small-noise limit"
 _IMPLEMENTS = (
     support.ANY_PROBLEM,
     support.PLAIN_STEPS,
@@ -45,7 +46,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         .transpose(*(each.name for each in scenario.axes), ...)
     )
     weakest = min((label, k) for k, label in enumerate(axis.labels) if label)[1]
-    gaps = {}
+    gaps, applies = {}, {}
     for at, cell in scenario.cells.items():
         reference = (*at[:along], weakest, *at[along + 1 :])
         if not cell.slow_rate or cell.noise == scenario.cells[reference].noise:
@@ -66,24 +67,33 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         usable = np.isfinite(own + other).all(1)
         if usable.any() and (moved := max(np.ptp(each[usable].mean(0)) for each in (own, other))):
             gaps[at] = (own - other).mean(1) / moved
+            # The limit leaves out terms of the size vR, so R must move by more than that.
+            variance = cell.noise.variance
+            applies[at] = variance <= SMALL_VARIANCE and moved > variance * other[usable].mean()
     if not gaps:
         return None
 
-    estimate = interval(per_cell(scenario, gaps, ("replica",)))
-    size = abs(estimate["mean"])
-    apart = (size > TOLERANCE) & ~((estimate["low"] < 0) & (estimate["high"] > 0))
-    worst = where_least(-size.where(apart) if apart.any() else -size)
-    verdict = (
-        f"In slow time, {len(gaps) - int(apart.sum())} of {len(gaps)} curves of R fall on that of "
-        "the "
-        f"weakest noise. The largest gap is {float(size[worst]):.2g} times R's "
-        f"change{place(scenario, worst)}."
+    gap = per_cell(scenario, gaps, ("replica",))
+    estimates = named(gap=student_interval(gap)).assign(applies=per_cell(scenario, applies))
+    if not any(applies.values()):
+        verdict = (
+            "Under weak noise, runs of any strength follow one curve in slow time. To test that, "
+            f"sweep {axis.key} over two values with v up to {SMALL_VARIANCE}, in a run that is "
+            "long enough for R to fall."
+        )
+        return finding(estimates, _TITLE, NOT_JUDGED, verdict)
+    decision = Decision.over_replicas(gap.where(estimates["applies"] == 1), TOLERANCE, RESOLUTION)
+    worst = (
+        f"R lies off the curve of the weakest noise by {decision.at_worst.as_percent()} of its "
+        f"change over the run{place(scenario, decision.worst)}"
     )
-    if apart.any():
-        verdict += f" Lower {axis.key} to approach the small-noise limit."
-    return finding(
-        named(gap=estimate), "Small noise", "differs" if apart.any() else "pass", verdict
-    )
+    if decision.alarm:
+        verdict = f"In slow time, {worst}. Lower {axis.key} to approach the limit."
+        return finding(estimates, _TITLE, "differs", verdict)
+    if not decision.agrees:
+        return finding(estimates, _TITLE, CANNOT_TELL, f"Cannot tell: {worst}. Raise replicas.")
+    verdict = f"In slow time, the runs with weak noise follow one curve. At the most, {worst}."
+    return finding(estimates, _TITLE, "pass", verdict)
 
 
 ANALYSIS = Analysis(judge)

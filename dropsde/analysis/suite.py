@@ -9,7 +9,7 @@ from dropsde.errors import Failure
 from dropsde.registry import ANALYSES
 from dropsde.results.cells import CellStore
 from dropsde.results.folder import LOG_FILE
-from dropsde.results.tree import ANALYSIS, CRASHED
+from dropsde.results.tree import CRASHED, add_finding
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 
@@ -55,7 +55,7 @@ def judge(
             )
             found = finding(xr.Dataset(), name, CRASHED, verdict)
         if found is not None:
-            results[f"{ANALYSIS}/{name}"] = xr.DataTree(found)
+            add_finding(results, name, found)
     return results, crashes
 
 

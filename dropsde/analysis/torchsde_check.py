@@ -66,15 +66,20 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         plan.scenario, {at: TOLERANCE[job.cell.precision] for at, job in jobs.items()}
     )
     agrees = not (deviation > tolerance).any()
-    verdict = f"torchsde deviates by at most {float(deviation.max()):.1e} of the distance travelled"
-    verdict += " over the first steps"
+    verdict = (
+        "Over the first steps, the independent solver torchsde deviates by at most "
+        f"{float(deviation.max()):.0e} of the distance travelled"
+    )
     if any(job.cell.uses_heun for job in jobs.values()):
         verdict += " (with Euler in place of Heun, which torchsde cannot match)"
     verdict += (
         "." if agrees else ". Rounding is amplified: lower dynamics.dt or use precision: float64."
     )
     return finding(
-        xr.Dataset({"deviation": deviation}), "torchsde", "pass" if agrees else "warn", verdict
+        xr.Dataset({"deviation": deviation}),
+        "Agreement with torchsde",
+        "pass" if agrees else "warn",
+        verdict,
     )
 
 

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from dropsde.registry import DASHES
-from dropsde.report.pages import Page, Side, at, constant_along, flagged
-from dropsde.report.style import key, legend_below, log_y_if_wide, marks, panels
+from dropsde.report.pages import Page, Side, at, constant_along
+from dropsde.report.style import fitting, key, legend_below, log_y_if_wide, marks, panels
 from dropsde.results.statistics import healthy, interval
-from dropsde.results.tree import own_scalars
+from dropsde.results.tree import flagged, own_scalars
 
 MAX_PANELS, MAX_LINES = 4, 7
 _DOTS = 25
@@ -22,7 +22,9 @@ _DOTS = 25
 def time_course(page: Page) -> Figure:
     """Means over the replicas against time, with their 95% intervals."""
     names = dict.fromkeys(["loss", "regularizer", page.headline[0]])
-    return curves(page, list(names))
+    # Under label noise, for one, R never changes.
+    changing = [name for name in names if not constant_along(page.runs[name], "snapshot")]
+    return curves(page, changing or ["loss"])
 
 
 def own_measurements(page: Page) -> Figure | None:
@@ -34,7 +36,7 @@ def own_measurements(page: Page) -> Figure | None:
 
 def curves(page: Page, names: Sequence[str]) -> Figure:
     """A panel for each variable and each of the page's rows; a colour for each column."""
-    page = page.thinned(MAX_PANELS, MAX_LINES)
+    page = page.thinned(fitting(MAX_PANELS, 0.85), MAX_LINES)
     if len(page.rows) == 1:
         figure, grid = panels(1, len(names), sharex=True)
         grid = grid.T
@@ -53,7 +55,10 @@ def curves(page: Page, names: Sequence[str]) -> Figure:
 def against_time(line: Sequence[Axes], page: Page, name: str) -> None:
     """Draw a variable on one panel for each of the page's rows."""
     logarithmic = page.has_log_time
-    estimates, theory = interval(healthy(page.runs, name)), page.prediction
+    estimates, theory = (
+        interval(healthy(page.runs, name), page.is_logarithmic(name)),
+        page.prediction,
+    )
     for row, axes in enumerate(line):
         for column, colour in enumerate(page.columns.colours):
             dots = None
@@ -67,15 +72,10 @@ def against_time(line: Sequence[Axes], page: Page, name: str) -> None:
     first = line[0]
     first.set_ylabel(page.runs[name].attrs["long_name"])
     if logarithmic:
-        first.set_xscale("log")
-        first.xaxis.set_minor_locator(NullLocator())
-    if page.cells[0].model.is_logarithmic(name):
+        log_time(first, page.runs["time"])
+    if page.is_logarithmic(name):
         log_y_if_wide(first, estimates["mean"])
-        # A baseline that falls to rounding error would flatten everything else.
-        if first.get_yscale() == "log":
-            floor = float(estimates["mean"].where(estimates["mean"] > 0).min()) / 300
-            first.set_ylim(bottom=max(first.get_ylim()[0], floor))
-            first.yaxis.set_minor_locator(NullLocator())
+        first.yaxis.set_minor_locator(NullLocator())
 
 
 def legend_of(page: Page, side: Side | None, marker: str = "") -> list[Any]:
@@ -93,12 +93,11 @@ def legend_of(page: Page, side: Side | None, marker: str = "") -> list[Any]:
 
 def cell_panels(page: Page, label: str) -> tuple[Page, Figure, np.ndarray, bool]:
     """An empty panel against time for each cell of a thinned page, and whether that is log time."""
-    page = page.thinned(MAX_PANELS, 5)
+    page = page.thinned(MAX_PANELS, 5 if len(page.rows) == 1 else fitting(5, 0.85))
     figure, grid = panels(len(page.rows), len(page.columns), (2.1, 1.9), sharex=True, sharey="row")
     logarithmic = page.has_log_time
     if logarithmic:
-        grid[0, 0].set_xscale("log")
-        grid[0, 0].xaxis.set_minor_locator(NullLocator())
+        log_time(grid[0, 0], page.runs["time"])
     for top, bottom, title in zip(grid[0], grid[-1], page.columns.labels, strict=True):
         top.set_title(title)
         bottom.set_xlabel(page.time_label)
@@ -107,12 +106,22 @@ def cell_panels(page: Page, label: str) -> tuple[Page, Figure, np.ndarray, bool]
     return page, figure, grid, logarithmic
 
 
+def log_time(axes: Axes, times: xr.DataArray) -> None:
+    """Set the range from the snapshots, since paths that diverged at once leave nothing to draw."""
+    first, last = float(times.where(times > 0).min()), float(times.max())
+    margin = max(1.1, (last / first) ** 0.04)
+    axes.set_xlim(first / margin, last * margin)
+    axes.set_xscale("log")
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
 def band(
     axes: Axes,
     estimate: xr.Dataset,
     colour: Any,
     skip_start: bool = False,
     dots: dict[str, Any] | None = None,
+    **style: Any,
 ) -> None:
     """Draw a mean and its interval. With `dots`, the line is left to a prediction."""
     time, mean, low, high = (
@@ -125,7 +134,8 @@ def band(
         axes.plot(time[shown], mean[shown], **dots, markersize=2.6, zorder=3)
         axes.vlines(time[shown], low[shown], high[shown], color=colour, linewidth=0.5, alpha=0.45)
     else:
-        axes.plot(time, mean, color=colour, marker="o" if np.isfinite(mean).sum() < 3 else "")
+        marker = "o" if np.isfinite(mean).sum() < 3 else ""
+        axes.plot(time, mean, color=colour, marker=marker, **style)
         axes.fill_between(time, low, high, color=colour, alpha=0.18, linewidth=0)
 
 

@@ -1,67 +1,83 @@
-"""Final values across the sweep: as lines with error bars, and as a map."""
+"""Where the runs end, across the sweep: as points with error bars, and as a map."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from scipy.interpolate import pchip_interpolate
 
 from dropsde.registry import DASHES
 from dropsde.report.curves import legend_of
-from dropsde.report.pages import Page, Side, constant_along, flagged
-from dropsde.report.style import as_text, legend_below, log_y_if_wide, marks, wrapped_panels
-from dropsde.results.statistics import final, healthy, interval
+from dropsde.report.pages import Page, Shown, Side, constant_along
+from dropsde.report.style import as_text, fitting, legend_below, log_y_if_wide, marks, panels
+from dropsde.results.statistics import interval
+from dropsde.results.tails import tail_mean
+from dropsde.results.tree import flagged
 
 MAX_LINES = 6
-_MAX_ANNOTATED = 7
+OVER_THE_TAIL = "means over the last half of the run"
+_MAX_ANNOTATED, _MAX_CASES_ABREAST, _MAX_CASES = 7, 8, 60
 
 
+@Shown(when=lambda page: page.prediction is None)
 def final_values(page: Page, names: Sequence[str] = ()) -> Figure | None:
-    """Values at the end of the run, with 95% intervals."""
+    """Means over the last half of the run, with 95% intervals."""
     if not page.columns.axis:
         return None
-    page = page.thinned(MAX_LINES, 200)
+    page = page.thinned(MAX_LINES, 200 if page.columns.numeric else fitting(_MAX_CASES, 0.09))
     names = names or page.headline[:4]
-    figure, grid = wrapped_panels(len(names))
+    if page.columns.numeric or len(page.columns) <= _MAX_CASES_ABREAST:
+        figure, (grid,) = panels(1, len(names))
+    else:
+        # Many cases need the whole width, and their names only once.
+        size = max(6, 0.16 * len(page.columns)), 1.5 + 1 / len(names)
+        figure, column = panels(len(names), 1, size, sharex=True)
+        grid = column[:, 0]
     for name, axes in zip(names, grid, strict=True):
-        across_sweep(axes, page, name, final)
-    legend_below(figure, legend_of(page, page.rows, marker="o"), page.title)
+        across_sweep(axes, page, name)
+    title = ",  ".join(filter(None, [OVER_THE_TAIL, page.title]))
+    legend_below(figure, legend_of(page, page.rows, marker="o"), title)
     return figure
 
 
-def across_sweep(
-    axes: Axes, page: Page, name: str, reduce: Callable[[xr.DataArray], xr.DataArray]
-) -> None:
-    """Draw a variable along the page's columns, with `reduce` making one number of each path."""
+def across_sweep(axes: Axes, page: Page, name: str) -> None:
+    """Draw a variable's tail means along the page's columns."""
     x, theory, numeric = page.columns.as_x_axis(axes), page.prediction, page.columns.numeric
-    estimates = interval(reduce(healthy(page.runs, name)))
+    estimates = interval(tail_mean(page.runs, name), page.is_logarithmic(name))
     for row, colour in enumerate(page.rows.colours):
         places = x + (0 if numeric else 0.08 * (row - (len(page.rows) - 1) / 2))
         own = estimates.isel(page_row=row)
         error_bars(axes, places, own, colour, joined=numeric and theory is None)
         if theory is not None and name in theory:
             outside = flagged(theory).isel(page_row=row).values
-            axes.plot(places[outside], own["mean"][outside], **marks(colour, True), zorder=4)
+            axes.plot(places[outside], own["mean"].values[outside], **marks(colour, True), zorder=4)
     for baseline_name, baseline in page.baselines.items():
         if name in baseline:
-            mean = reduce(healthy(baseline, name)).mean("replica")
+            mean = tail_mean(baseline, name).mean("replica")
             _baseline(axes, x, mean, page, DASHES[baseline_name], baseline is theory)
     axes.set_ylabel(page.runs[name].attrs["long_name"])
-    if page.cells[0].model.is_logarithmic(name):
+    if page.is_logarithmic(name):
         log_y_if_wide(axes, np.concatenate([line.get_ydata() for line in axes.lines]).astype(float))
 
 
-def error_bars(axes: Axes, x: np.ndarray, estimate: xr.Dataset, colour: Any, joined: bool) -> None:
+def error_bars(
+    axes: Axes, x: np.ndarray, estimate: xr.Dataset, colour: Any, joined: bool, **style: Any
+) -> None:
     mean, low, high = (estimate[part].values for part in ("mean", "low", "high"))
-    if len(x) > 20:
-        axes.plot(x, mean, color=colour)
+    if joined and len(x) > 20:
+        axes.plot(x, mean, color=colour, **style)
         axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
         return
-    axes.plot(x, mean, "o-" if joined else "o", color=colour)
+    if not joined:
+        style["linestyle"] = ""
+    axes.plot(x, mean, marker="o", color=colour, **style)
     axes.vlines(x, low, high, color=colour, linewidth=0.9)
 
 
@@ -92,33 +108,36 @@ def _smoothed(axes: Axes, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.
     return scale.inverted().transform(dense), np.exp(pchip_interpolate(along, np.log(y), dense))
 
 
+@Shown(when=lambda page: len(page.rows) > 2)
 def final_map(page: Page) -> Figure | None:
-    """Mean final values over two axes of the sweep."""
+    """Means over the last half of the run, over two axes of the sweep."""
     if not page.rows.axis:
         return None
     runs, names = page.runs, page.headline[:3]
-    figure, grid = wrapped_panels(len(names), (3.2, 2.0))
-    for name, axes in zip(names, grid, strict=True):
-        mean = (
-            final(healthy(runs, name)).mean("replica").transpose("page_row", "page_column").values
+    figure, grid = (
+        panels(len(names), 1, (4, 1.7))
+        if fitting(3, 2.4) < len(names)
+        else panels(1, len(names), (3.5, 1.6))
+    )
+    for name, axes in zip(names, grid.flat, strict=True):
+        mean = tail_mean(runs, name).mean("replica").transpose("page_row", "page_column").values
+        known = mean[np.isfinite(mean)]
+        logarithmic = (
+            page.is_logarithmic(name) and known.size and 0 < 10 * known.min() < known.max()
         )
-        logarithmic = page.cells[0].model.is_logarithmic(name) and not (mean <= 0).any()
-        norm = LogNorm() if logarithmic and np.isfinite(mean).any() else Normalize()
+        norm, text = (LogNorm(), _scientific) if logarithmic else (Normalize(), _one_format(known))
         mesh = axes.pcolormesh(mean, norm=norm, cmap="viridis")
-        if max(mean.shape) <= _MAX_ANNOTATED:
-            for (row, column), value in np.ndenumerate(mean):
-                ink = "black" if np.isnan(value) or norm(value) > 0.55 else "white"
-                axes.text(
-                    column + 0.5,
-                    row + 0.5,
-                    _short(value),
-                    ha="center",
-                    va="center",
-                    size=8.5,
-                    color=ink,
-                )
-        else:
-            figure.colorbar(mesh, ax=axes)
+        for (row, column), value in (
+            np.ndenumerate(mean) if max(mean.shape) <= _MAX_ANNOTATED else ()
+        ):
+            ink = "black" if np.isnan(value) or norm(value) > 0.55 else "white"
+            look = {"ha": "center", "va": "center", "size": rcParams["xtick.labelsize"] - 0.5}
+            label = text(value) if np.isfinite(value) else "\N{EN DASH}"
+            axes.text(column + 0.5, row + 0.5, label, color=ink, in_layout=False, **look)
+        bar = figure.colorbar(mesh, ax=axes, aspect=14, pad=0.02)
+        bar.set_ticks(LogLocator(numticks=5) if logarithmic else MaxNLocator(4))
+        bar.formatter = FuncFormatter(lambda value, _, text=text: text(value))
+        bar.ax.yaxis.set_minor_locator(NullLocator())
         _label_cells(axes.xaxis, page.columns)
         _label_cells(axes.yaxis, page.rows)
         axes.set_title(runs[name].attrs["long_name"])
@@ -135,9 +154,16 @@ def _label_cells(axis: Any, side: Side) -> None:
     axis.set_label_text(side.symbol)
 
 
-def _short(value: float) -> str:
-    if np.isnan(value):
-        return "\N{EN DASH}"
-    if 0 < abs(value) < 0.005:
-        return f"{value:.1e}".replace("e-0", "e\N{MINUS SIGN}")
-    return f"{value:.3g}"
+def _one_format(values: np.ndarray) -> Callable[[float], str]:
+    """Return a way to write all of a panel's numbers that tells them apart."""
+    size = float(abs(values).max(initial=0)) or 1
+    if not 1e-3 <= size < 1e5:
+        return _scientific
+    scale = max(float(np.ptp(values)) if values.size else 0, size / 100)
+    places = max(0, 1 - math.floor(math.log10(scale)))
+    return lambda value: f"{value:.{places}f}".replace("-", "\N{MINUS SIGN}")
+
+
+def _scientific(value: float) -> str:
+    digits, power = f"{value:.1e}".split("e")
+    return f"{digits}e{int(power)}".replace("-", "\N{MINUS SIGN}")

@@ -1,159 +1,124 @@
-"""Every figure that a set of results has, drawn and saved."""
+"""Every figure that a set of results has."""
 
+import io
 import os
-import threading
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-import matplotlib
 import xarray as xr
 from matplotlib.figure import Figure
 
-from dropsde.errors import InputError
-from dropsde.files import replacing
-from dropsde.registry import ANIMATIONS, FIGURES, KINDS_SHOWN
-from dropsde.report.html import write_report
-from dropsde.report.pages import Page, pages_of
-from dropsde.report.style import RC
-from dropsde.results.folder import ResultsFolder
-from dropsde.results.netcdf import open_results
+from dropsde.errors import Failure, InputError, suggest
+from dropsde.registry import ANIMATIONS, FIGURES, KINDS_SHOWN, MOTIONS
+from dropsde.report.html import Rendered
+from dropsde.report.pages import Page, Shown, pages_of
+from dropsde.report.style import legend_below, panels, styled
+from dropsde.report.variable import draw_variable
+from dropsde.results.netcdf import as_results
 from dropsde.results.tree import scenario_of
 
-
-def plot(results: xr.DataTree | str | os.PathLike[str]) -> dict[str, Figure]:
-    """Draw the figures of `results`, or of a results folder, by name. Nothing is written."""
-    tree = results if isinstance(results, xr.DataTree) else open_results(results)
-    with _styled():
-        drawn = {name: draw() for name, draw in _drawings(tree).items()}
-    return {name: figure for name, figure in drawn.items() if figure}
+WIDTHS = 2, 20
 
 
-def publish(
-    results: xr.DataTree,
-    folder: ResultsFolder,
-    report: Callable[[float], None] = lambda share: None,
-    animate: bool = False,
-    helper: Executor | None = None,
-) -> list[Path]:
-    """Save every figure as PNG and PDF, write the report, and return the files.
+class Drawing(NamedTuple):
+    """A figure function answers None if it has nothing to show. Its docstring is its caption."""
 
-    `helper` is a second process that draws from the end of the list, while this one starts at
-    the front.
+    kind: str
+    draw: Callable[[Page], Figure | None]
+    page: Page
+    shown: Shown
+
+
+def plot(
+    results: xr.DataTree | str | os.PathLike[str],
+    only: str | Iterable[str] | None = None,
+    width: float | None = None,
+    against: str = "time",
+) -> dict[str, Figure]:
+    """Draw the figures of `results`, or of a results folder, by name. Nothing is written.
+
+    `only` names the figures to draw. It may also name variables, which are drawn `against` time or
+    a swept key. `width` is in inches, and lays the figures out for printing at that size.
     """
-    animations = {
-        folder.figures / f"{name}{suffix}.gif": write
-        for name in ANIMATIONS
-        if animate
-        for suffix, page in _named_pages(results)
-        if (write := ANIMATIONS[name](page))
-    }
-    if animate and not animations:
-        raise InputError(f"{folder.path} has no student weights to animate. Leave out --animate.")
-    drawings = _drawings(results)
-    shared = _Sharing(helper, results, folder.figures, list(drawings))
-    drawn: dict[str, bool | None] = {}
-    with _styled():
-        for name in drawings:
-            report(len(drawn) / len(drawings))
-            drawn[name] = shared.outcome(name)
-            if drawn[name] is None:
-                drawn[name] = _save(drawings[name](), folder.figures / name)
-        for path, write in animations.items():
-            with replacing(path) as temporary:
-                write(temporary)
-    stems = {folder.figures / name: draw for name, draw in drawings.items() if drawn[name]}
-    written = [stem.with_suffix(suffix) for stem in stems for suffix in (".png", ".pdf")]
-    captioned = [
-        (stem.with_suffix(".png"), draw.func.__doc__ or "") for stem, draw in stems.items()
-    ]
-    folder.list_figures([*written, *animations])
-    return [*written, *animations, write_report(results, folder, captioned)]
+    tree = as_results(results)
+    if width is not None and not WIDTHS[0] <= width <= WIDTHS[1]:
+        raise InputError(f"A figure's width is in inches, from {WIDTHS[0]} to {WIDTHS[1]}.")
+    drawings = drawings_of(tree)
+    with styled(width):
+        if only is None:
+            return _drawn(drawings)
+        figures: dict[str, Figure] = {}
+        for name in [only] if isinstance(only, str) else only:
+            found = _drawn({k: each for k, each in drawings.items() if name in (k, each.kind)})
+            if name in tree.data_vars and (against != "time" or not found):
+                found = {name: _of_variable(tree, name, against)}
+            if not found:
+                known = [*_drawn(drawings), *map(str, tree.data_vars)]
+                raise InputError(f"These results have no figure '{name}'. {suggest(name, known)}")
+            figures |= found
+        return figures
 
 
-class _Sharing:
-    """Hands a helper one figure at a time, so that the two processes finish together."""
-
-    def __init__(
-        self, helper: Executor | None, results: xr.DataTree, figures: Path, names: list[str]
-    ) -> None:
-        self._helper, self._figures = helper, figures
-        self._waiting, self._lock = names, threading.RLock()
-        self._futures: dict[str, Future[bool]] = {}
-        if helper:
-            with suppress(BrokenExecutor):
-                helper.submit(_receive, results).add_done_callback(self._hand_over)
-
-    def outcome(self, name: str) -> bool | None:
-        """Tell whether the helper had anything to draw, or return None if the caller must draw."""
-        with self._lock:
-            if name in self._waiting:
-                self._waiting.remove(name)
-                return None
-        future = self._futures[name]
-        return None if future.exception() else future.result()
-
-    def _hand_over(self, finished: Future) -> None:
-        with self._lock, suppress(RuntimeError):
-            if self._helper and self._waiting and not finished.exception():
-                name = self._waiting[-1]
-                self._futures[name] = self._helper.submit(_draw_received, self._figures / name)
-                self._futures[self._waiting.pop()].add_done_callback(self._hand_over)
+def render(results: xr.DataTree, after_analyses: bool) -> dict[str, Rendered | Failure]:
+    """Draw the report's figures that need the analyses, or else those that do not."""
+    rendered: dict[str, Rendered | Failure] = {}
+    for name, (kind, draw, page, shown) in drawings_of(results).items():
+        try:
+            with styled():
+                wanted = shown.after_analyses == after_analyses and shown.when(page)
+                if wanted and (figure := draw(page)):
+                    motion = MOTIONS[kind](page) if kind in MOTIONS else None
+                    caption = " ".join((draw.__doc__ or "").split())
+                    rendered[name] = Rendered(files_of(figure), caption, motion and motion.packed())
+        except Exception as error:  # The report is worth having without one of its figures.
+            rendered[name] = Failure.of(error)
+    return rendered
 
 
-_received: dict[str, partial[Figure | None]] = {}
-
-
-def _receive(results: xr.DataTree) -> None:
-    _received.clear()
-    _received.update(_drawings(results))
-
-
-def _draw_received(stem: Path) -> bool:
-    with _styled():
-        return _save(_received[stem.name](), stem)
-
-
-def _named_pages(results: xr.DataTree) -> list[tuple[str, Page]]:
-    # Numbered, because a label could hold anything that a file name cannot.
-    pages = pages_of(results)
-    return [(f"_{k + 1}" if len(pages) > 1 else "", page) for k, page in enumerate(pages)]
-
-
-def _drawings(results: xr.DataTree) -> dict[str, partial[Figure | None]]:
-    """List the figures. A function answers None if it has nothing to show, and its docstring is
-    its caption."""
-    pages = _named_pages(results)
-    kinds = {cell.model.kind for cell in scenario_of(results).cells.values()}
-    shown = {name: FIGURES[name] for name in FIGURES if kinds & KINDS_SHOWN.get(name, kinds)}
-    return {
-        name + suffix: partial(draw, page)
-        for name, draw in shown.items()
-        for suffix, page in ([("", pages[0][1])] if vars(draw).get("once") else pages)
-    }
-
-
-def _save(figure: Figure | None, stem: Path) -> bool:
-    if figure is None:
-        return False
-    png, pdf = stem.with_suffix(".png"), stem.with_suffix(".pdf")
+def files_of(figure: Figure) -> dict[str, bytes]:
+    """Return a figure as PNG and as PDF, by the ending of the file's name."""
     # Left to itself, matplotlib lays the figure out and draws it twice for each file.
     if layout := figure.get_layout_engine():
-        layout.execute(figure)
+        with styled():
+            layout.execute(figure)
     figure.set_layout_engine(None)
-    with replacing(png) as temporary:
-        figure.savefig(temporary)
-    with replacing(pdf) as temporary:
-        figure.savefig(temporary, metadata={"CreationDate": None})
-    return True
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return {".png": png.getvalue(), ".pdf": pdf.getvalue()}
 
 
-@contextmanager
-def _styled() -> Iterator[None]:
-    with matplotlib.rc_context(RC), warnings.catch_warnings():
-        # A label in a script that the fonts lack shows as boxes, which says as much.
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        yield
+def animations_of(results: xr.DataTree) -> dict[str, bytes]:
+    """Return a GIF, by its file's name, for each figure that has one."""
+    with styled():
+        found = {
+            f"{name}.gif": ANIMATIONS[each.kind](each.page)
+            for name, each in drawings_of(results).items()
+            if each.kind in ANIMATIONS
+        }
+    return {name: gif for name, gif in found.items() if gif}
+
+
+def drawings_of(results: xr.DataTree) -> dict[str, Drawing]:
+    pages, drawings = pages_of(results), {}
+    kinds = {cell.model.kind for cell in scenario_of(results).cells.values()}
+    for kind in FIGURES:
+        if kinds & KINDS_SHOWN.get(kind, kinds):
+            shown = vars(FIGURES[kind]).get("shown", Shown())
+            own = pages[:1] if shown.once else pages
+            # Numbered, because a label could hold anything that a file name cannot.
+            for number, page in enumerate(own, 1):
+                name = f"{kind}_{number}" if len(own) > 1 else kind
+                drawings[name] = Drawing(kind, FIGURES[kind], page, shown)
+    return drawings
+
+
+def _drawn(drawings: dict[str, Drawing]) -> dict[str, Figure]:
+    figures = {name: each.draw(each.page) for name, each in drawings.items()}
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def _of_variable(results: xr.DataTree, name: str, against: str) -> Figure:
+    figure, ((axes,),) = panels(1, 1, (4.6, 2.8))
+    legend_below(figure, draw_variable(axes, results, name, against, baselines=True))
+    return figure

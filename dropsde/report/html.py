@@ -1,27 +1,41 @@
-"""report.html: one page with no outside links, verdicts first."""
+"""report.html: one page with no outside links, which opens with the answer."""
 
 import base64
+import io
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jinja2
 import pandas as pd
 import xarray as xr
+from markupsafe import Markup, escape
 from PIL import Image
 
+from dropsde.errors import Failure
 from dropsde.files import replacing
-from dropsde.results.folder import ResultsFolder
-from dropsde.results.summary import summary
-from dropsde.results.tree import findings_of, headline_of, scenario_of, verdicts_of
+from dropsde.results.folder import LOG_FILE, ResultsFolder
+from dropsde.results.glossary import GLOSSARY, terms_in
+from dropsde.results.overview import Overview
+from dropsde.results.rounding import Estimate, label_text
+from dropsde.results.statistics import named
+from dropsde.results.summary import paired_differences
+from dropsde.results.tree import findings_of, scenario_of
 
 MAX_ROWS = 200
 _PIXELS_PER_CSS_PIXEL = 1.7
 
 
-@dataclass(frozen=True)
-class Table:
+class Rendered(NamedTuple):
+    files: dict[str, bytes]  # by the ending of their names
+    caption: str
+    motion: dict[str, Any] | None
+
+
+class Table(NamedTuple):
     title: str
     columns: list[str]
     rows: list[list[str]]
@@ -29,26 +43,34 @@ class Table:
 
 
 def write_report(
-    results: xr.DataTree, folder: ResultsFolder, figures: Sequence[tuple[Path, str]] = ()
+    overview: Overview,
+    folder: ResultsFolder,
+    figures: Mapping[str, Rendered] | None = None,
+    crashes: Mapping[str, Failure] | None = None,
 ) -> Path:
-    """`figures` are PNG files with their captions."""
+    results = overview.results
     scenario = scenario_of(results)
     axes = [axis.name for axis in scenario.axes]
-    finals = summary(results).rename(columns=lambda name: name.removesuffix("_mean"))
-    wanted = [name + end for name in headline_of(results) for end in ("", "_low", "_high")]
-    tables = [_table("Final values", finals[[*axes, "replicas", *wanted]])]
+    values = overview.table(MAX_ROWS)
+    tables = [table_of("Means over the last half of the run", values, len(scenario.cells))]
+    if paired := paired_differences(results):
+        tables += [
+            table_of("Paired differences from the baselines", *_frames(named(**paired), axes))
+        ]
     for found in findings_of(results).values():
-        tables += [_table(found.attrs["title"], frame) for frame in _frames(found, axes)]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dropsde.report", ""), autoescape=True
-    )
-    page = environment.get_template("report.html.jinja").render(
+        tables += [table_of(found.attrs["title"], frame) for frame in _frames(found, axes)]
+    page = template("report.html.jinja").render(
         name=folder.path.resolve().name,
         scenario=scenario,
         models=dict.fromkeys(cell.model.kind for cell in scenario.cells.values()),
         attrs=results.attrs,
-        verdicts=verdicts_of(results),
-        figures=[_embedded(path) | {"caption": caption} for path, caption in figures],
+        overview=overview,
+        first_terms=terms_in(" ".join([*overview.answer, overview.method])),
+        glossary=GLOSSARY,
+        figures=[embedded(name, each) for name, each in (figures or {}).items()],
+        crashes=crashes or {},
+        has_outdated=folder.figures.has_outdated,
+        log=LOG_FILE,
         tables=tables,
     )
     with replacing(folder.report) as temporary:
@@ -56,10 +78,36 @@ def write_report(
     return folder.report
 
 
-def _embedded(path: Path) -> dict[str, object]:
-    with Image.open(path) as image:
+def template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("dropsde.report", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True)
+    environment.filters["typeset"] = _typeset
+    return environment.get_template(name)
+
+
+def embedded(name: str, figure: Rendered) -> dict[str, object]:
+    with Image.open(io.BytesIO(figure.files[".png"])) as image:
         width = round(image.width / _PIXELS_PER_CSS_PIXEL)
-    return {"name": path.stem, "data": base64.b64encode(path.read_bytes()).decode(), "width": width}
+    return {
+        "name": name,
+        "data": base64.b64encode(figure.files[".png"]).decode(),
+        "width": width,
+        "caption": figure.caption,
+        "motion": figure.motion and json.dumps(figure.motion),
+    }
+
+
+def table_of(title: str, frame: pd.DataFrame, rows: int = 0) -> Table:
+    """Write a frame's first rows as text, each `x` with its `x_low` and `x_high` in one entry."""
+    names = [name for name in frame if not name.endswith(("_low", "_high"))]
+    shown = [[_entry(k, row) for k in names] for row in frame.head(MAX_ROWS).to_dict("records")]
+    columns = [name.replace("_", " ") for name in names]
+    return Table(title, columns, shown, max(rows, len(frame)) - len(shown))
+
+
+def _typeset(text: str) -> Markup:
+    """Give negative numbers a true minus sign, at which no line breaks."""
+    return escape(re.sub(r"(?<![^\s(])-(?=\d)", "\N{MINUS SIGN}", text))
 
 
 def _frames(found: xr.Dataset, axes: list[str]) -> list[pd.DataFrame]:
@@ -69,31 +117,17 @@ def _frames(found: xr.Dataset, axes: list[str]) -> list[pd.DataFrame]:
     for dims in (*fewer, axes, [*axes, "bound"], [*axes, "hypothesis"]):
         if names := [name for name, each in found.data_vars.items() if set(each.dims) == set(dims)]:
             part = found[names].reset_coords(drop=True).expand_dims("only")
-            frame = part.to_dataframe(dim_order=["only", *dims]).dropna(how="all")
-            frames.append(frame.reset_index().drop(columns="only"))
+            frame = part.to_dataframe(dim_order=["only", *dims]).dropna(how="all").reset_index()
+            frames.append(
+                frame.drop(columns="only").assign(**{k: frame[k].map(label_text) for k in dims})
+            )
     return frames
-
-
-def _table(title: str, frame: pd.DataFrame) -> Table:
-    names = [name for name in frame if not name.endswith(("_low", "_high"))]
-    rows = [
-        [_entry(name, row) for name in names] for row in frame.head(MAX_ROWS).to_dict("records")
-    ]
-    return Table(
-        title, [name.replace("_", " ") for name in names], rows, max(0, len(frame) - MAX_ROWS)
-    )
 
 
 def _entry(name: str, row: dict) -> str:
     value = row[name]
     if not isinstance(value, float):
         return str(value)
-    if math.isnan(value):
-        return "unknown" if name == "holds" else "\N{EN DASH}"
-    if name in ("holds", "settled"):
-        return "yes" if value else "no"
-    low, high = (row.get(f"{name}_{end}", math.nan) for end in ("low", "high"))
-    half_width = (high - low) / 2
-    if math.isinf(high) or abs(low + high - 2 * value) > 0.6 * half_width > 1e-6 * abs(value):
-        return f"{value:.4g} ({low:.2g} to {high:.2g})"
-    return f"{value:.4g}" + ("" if math.isnan(half_width) else f" ± {half_width:.2g}")
+    if name in ("holds", "settled", "applies"):
+        return "unknown" if math.isnan(value) else "yes" if value else "no"
+    return str(Estimate(value, *(row.get(f"{name}_{end}", math.nan) for end in ("low", "high"))))

@@ -3,19 +3,27 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from dropsde.report.pages import Page, once
-from dropsde.report.style import colours, key, legend_below
+from dropsde.report.pages import Page, Shown
+from dropsde.report.style import Sheet, colours, key, legend_below
 from dropsde.results.tree import findings_of
 
 
-@once
+def _is_news(page: Page) -> bool:
+    """Tell whether there are several kinds of noise to compare, or the generator is in doubt."""
+    found = findings_of(page.results).get("noise")
+    if found is None or "path" not in found:
+        return False
+    return found.attrs["status"] == "warn" or len(set(found["noise_kind"].values.tolist())) > 1
+
+
+@Shown(after_analyses=True, once=True, when=_is_news)
 def noise(page: Page) -> Figure | None:
     """Sample paths of the noise, and its measured autocorrelation against theory."""
     found = findings_of(page.results).get("noise")
     if found is None or "path" not in found:
         return None
     count = found.sizes["process"]
-    figure = Figure((8.3, max(2.9, 0.62 * count + 1)), layout="constrained")
+    figure = Sheet(8.3, max(2.9, 0.62 * count + 1))
     grid = figure.add_gridspec(count, 2, width_ratios=(1.25, 1))
     correlation = figure.add_subplot(grid[:, 1])
     handles = []
@@ -43,7 +51,7 @@ def noise(page: Page) -> Figure | None:
         axes.tick_params(labelbottom=last or time[-1] != found["path_time"].values[row + 1, -1])
 
         lags = process["lag_time"].values[1:]
-        smooth = np.geomspace(lags[0], lags[-1], 200)
+        smooth = np.geomspace(lags[0], float(found["lag_time"].max()), 200)
         correlation.plot(smooth, np.exp(-rate * smooth), color=colour, linewidth=0.9)
         measured, error = (
             process[name].values[1:] for name in ("autocorrelation", "standard_error")

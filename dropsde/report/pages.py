@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -14,11 +14,12 @@ from matplotlib.ticker import NullLocator
 from dropsde.errors import InputError
 from dropsde.report.style import as_text, colours
 from dropsde.results.thinning import spread_over
-from dropsde.results.tree import baselines_of, findings_of, headline_of, scenario_of
+from dropsde.results.tree import baselines_of, findings_of, headline_of, measurement_of, scenario_of
 from dropsde.scenario import Cell
 from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.grid import Axis
 
+Draw = TypeVar("Draw", bound=Callable[..., Any])
 MAX_PAGES = 6
 # Selecting copies, so a page that is not thinned goes without these.
 _BULKY, _MAX_CELLS_WITH_WEIGHTS = ("weights", "eta", "position", "parameters", "u", "v"), 32
@@ -77,8 +78,11 @@ class Side:
         x = np.array(self.values, float) if self.numeric else np.arange(len(self))
         labels = [as_text(value) for value in self.values]
         if not self.numeric:
-            slanted = sum(map(len, labels)) > 28
-            axes.set_xticks(x, labels, rotation=30 * slanted, ha="right" if slanted else "center")
+            inches = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
+            axes.set_xticks(x, labels)
+            if 0.06 * max(map(len, labels)) > inches / len(x):
+                turned = {"rotation": 35 if inches / len(x) > 0.25 else 90, "ha": "right"}
+                axes.set_xticks(x, labels, **turned, rotation_mode="anchor", va="center")  # type: ignore[arg-type]
             axes.set_xlim(-0.5, len(x) - 0.5)
         elif x.min() == 0 and len(x) > 2 and x.max() >= 30 * (least := np.sort(x)[1]):
             # Such as a frozen mask beside gammas that span decades.
@@ -102,11 +106,13 @@ class Page:
     rows: Side
     columns: Side
     rest: tuple[Side, ...]
+    # Which axes lost values to thinning, in words.
+    left_out: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:
         varied = [side for side in self.rest if side.axis and len(side.axis.labels) > 1]
-        return ",  ".join(side.labels[0] for side in varied)
+        return ",  ".join([*(side.labels[0] for side in varied), *self.left_out])
 
     @cached_property
     def runs(self) -> xr.Dataset:
@@ -120,6 +126,9 @@ class Page:
     def prediction(self) -> xr.Dataset | None:
         """The baseline that predicts each cell, if there is one. It is drawn through the points."""
         return next((each for each in self.baselines.values() if "flagged" in each), None)
+
+    def is_logarithmic(self, name: str) -> bool:
+        return measurement_of(self.results, name).log_scale
 
     @property
     def headline(self) -> list[str]:
@@ -174,7 +183,14 @@ class Page:
         return replace(self, rows=replace(self.rows, positions=(middle,)))
 
     def thinned(self, rows: int, columns: int) -> Self:
-        return replace(self, rows=self.rows.thinned(rows), columns=self.columns.thinned(columns))
+        sides = (self.rows, rows), (self.columns, columns)
+        left_out = tuple(
+            f"{most} of {len(side)} " + (f"values of {side.symbol}" if side.numeric else "cases")
+            for side, most in sides
+            if len(side) > most
+        )
+        thin = {"rows": self.rows.thinned(rows), "columns": self.columns.thinned(columns)}
+        return replace(self, **thin, left_out=left_out) if left_out else self  # type: ignore[arg-type]
 
 
 def pages_of(results: xr.DataTree) -> list[Page]:
@@ -193,19 +209,30 @@ def _claim_to_run_across(side: Side) -> tuple[bool, bool, bool, int]:
     return key != "noise.gamma", not side.numeric, not key.startswith("noise."), -len(side)
 
 
-def once(draw: Callable[[Page], Any]) -> Callable[[Page], Any]:
-    """Mark a figure that is about the whole run, so that only the first page draws it."""
-    vars(draw)["once"] = True
-    return draw
+@dataclass(frozen=True)
+class Shown:
+    """A decorator that says when a figure can be drawn, and whether the report needs it."""
+
+    after_analyses: bool = False
+    # A figure of the whole run is drawn for the first page only.
+    once: bool = False
+    # One that would only repeat another is drawn on request alone.
+    when: Callable[[Page], object] = lambda page: True
+
+    def __call__(self, draw: Draw) -> Draw:
+        vars(draw)["shown"] = self
+        return draw
+
+
+def estimate(found: xr.Dataset, name: str) -> xr.Dataset:
+    """Return one of an analysis's estimates as `mean`, `low` and `high`."""
+    return xr.Dataset(
+        {"mean": found[name], "low": found[f"{name}_low"], "high": found[f"{name}_high"]}
+    )
 
 
 def at(data: Any, row: int, column: int) -> Any:
     return data.isel(page_row=row, page_column=column, missing_dims="ignore")
-
-
-def flagged(prediction: xr.Dataset) -> xr.DataArray:
-    """Tell which cells lie outside a prediction's range, by at least half of their paths."""
-    return prediction["flagged"].mean("replica") >= 0.5
 
 
 def constant_along(data: xr.DataArray, dim: str) -> bool:

@@ -11,11 +11,8 @@ from matplotlib.ticker import NullLocator
 
 from dropsde.report.curves import MAX_LINES, against_time, legend_of
 from dropsde.report.finals import across_sweep, error_bars
-from dropsde.report.pages import Page
-from dropsde.report.style import MUTED, key, legend_below, panels
-from dropsde.report.theory import estimate
-from dropsde.results.statistics import final
-from dropsde.results.tails import time_average
+from dropsde.report.pages import Page, Shown, estimate
+from dropsde.report.style import MUTED, fitting, key, legend_below, panels
 
 _SPECTRUM = "#d5d9e0"
 _CROSSOVER = "measured_low", "measured_high", "measured"
@@ -27,15 +24,13 @@ def prediction(page: Page) -> Figure | None:
     against time below. Bars are 95% intervals, and open marks lie outside the theory's range."""
     if (theory := page.prediction) is None or not page.columns.axis:
         return None
-    names = [name for name in page.headline if name in theory][:3]
+    names = [name for name in page.headline if name in theory][: fitting(3, 1.35, beside=0.7)]
     figure, grid = panels(2, len(names), (2.9, 2.25))
     lines = page.thinned(5, 200)
     middle = page.thinned(len(page.rows), MAX_LINES).middle_row()
     for name, above, below in zip(names, *grid, strict=True):
-        # One snapshot of the loss scatters too widely to be compared with a mean.
-        scatters = page.cells[0].model.is_logarithmic(name)
-        across_sweep(above, lines, name, time_average if scatters else final)
-        above.set_title("mean over the last half" if scatters else "at the end")
+        across_sweep(above, lines, name)
+        above.set_title("mean over the last half")
         against_time([below], middle, name)
         below.set(xlabel=page.time_label, title=middle.rows.labels[0])
     for axes, side in ((grid[0, -1], lines.rows), (grid[1, -1], middle.columns)):
@@ -49,9 +44,10 @@ def prediction(page: Page) -> Figure | None:
     return figure
 
 
+@Shown(after_analyses=True)
 def crossover(page: Page) -> Figure | None:
-    """The share of the penalty vR that the run feels, through its prediction from the last weights.
-    Where it is negative, the weights follow the noise. Grey shows the rates at which they can."""
+    """How much the noise raises the loss during the run, as a share of the vR that it adds at fixed
+    weights. Below zero, the weights follow the noise. Grey shows the rates at which they can."""
     page = page.thinned(5, 20)
     found, axis = page.finding("crossover"), page.columns.axis
     if found is None or not axis or axis.key != "noise.gamma" or found["felt"].isnull().all():
@@ -75,9 +71,12 @@ def crossover(page: Page) -> Figure | None:
             axes.plot(middle, height, **_DIAMOND, color=colour)
         handles.append(key(label or "simulation", color=colour, marker="o", linestyle=""))
     axes.axhline(0, color=MUTED, linewidth=0.6)
-    lowest, highest = float(found["felt"].min()), float(found["felt"].max())
+    lowest, highest = (float(found["felt"].fillna(0).quantile(k)) for k in (0, 1))
+    # The whole bars, but for those so long that they would flatten the curve.
+    lowest = min(lowest, float(found["felt_low"].fillna(0).min().clip(min=-4)))
+    highest = max(highest, float(found["felt_high"].fillna(0).max().clip(max=4)))
     axes.set(xscale="log", xlim=(gammas[shown].min() / 2, gammas.max() * 2))
-    axes.set_ylim(min(-1.6, 1.15 * lowest), max(1.5, 1.15 * highest))
+    axes.set_ylim(min(-1.6, 1.05 * lowest), max(1.5, 1.05 * highest))
     if found["measured"].notnull().any():
         handles.append(key("measured crossover", **_DIAMOND, color="black", linewidth=0.9))
     axes.set(xlabel=r"$\gamma$", ylabel=r"felt $= (\mathbb{E}\,L(w, \eta) - L)\,/\,vR$")

@@ -1,11 +1,16 @@
-"""The look that all figures share, sized for the full width of a printed page."""
+"""The look that all figures share, at their natural size or at a column's width."""
 
 import math
 import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import matplotlib
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -38,32 +43,85 @@ RC: dict[Any, Any] = {
     # Journals refuse Type 3 fonts.
     "pdf.fonttype": 42,
 }
+# A figure with a given width is printed at that size, beside captions of about 9 points.
+_IN_A_COLUMN = dict.fromkeys(["font.size", "axes.titlesize", "figure.titlesize"], 8.0)
+_IN_A_COLUMN |= dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 7.0)
 INK, ACCENT, MUTED = "#14213d", "#d1342f", "#6b7280"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _CATEGORICAL = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+_MARGIN = 0.45
+_width: ContextVar[float | None] = ContextVar("width", default=None)
+# matplotlib's settings and its reader of formulas are shared by all threads.
+_drawing = threading.RLock()
+
+
+@contextmanager
+def styled(width: float | None = None) -> Iterator[None]:
+    """Within this, figures have the project's look, and are `width` inches wide if it is given."""
+    settings: Any = RC | _IN_A_COLUMN if width else RC
+    with _drawing, matplotlib.rc_context(settings), warnings.catch_warnings():
+        # A label in a script that the fonts lack shows as boxes, which says as much.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        token = _width.set(width)
+        try:
+            yield
+        finally:
+            _width.reset(token)
+
+
+class Sheet(Figure):
+    """A figure that keeps its look when its user shows or saves it later."""
+
+    def __init__(self, width: float, height: float) -> None:
+        self._given_width = _width.get()
+        super().__init__((self._given_width or width, height), layout="constrained")
+
+    def draw(self, renderer: Any) -> None:
+        with styled(self._given_width):
+            super().draw(renderer)
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with styled(self._given_width):
+            super().savefig(*arguments, **options)
 
 
 def colours(count: int, ordered: bool) -> list[Any]:
     if count == 1 or (not ordered and count <= len(_CATEGORICAL)):
         return _CATEGORICAL[:count]
-    return list(colormaps["viridis"](np.linspace(0.03, 0.85, count)))
+    return list(matplotlib.colormaps["viridis"](np.linspace(0.03, 0.85, count)))
+
+
+def fitting(most: int, inches: float, beside: float = 0) -> int:
+    """Return how many panels of so many inches fit side by side, up to `most`."""
+    width = _width.get()
+    return max(1, min(most, int((width - _MARGIN - beside) / inches))) if width else most
 
 
 def panels(
     rows: int, columns: int, size: tuple[float, float] = (2.6, 2.2), **sharing: Any
 ) -> tuple[Figure, np.ndarray]:
-    """A grid of axes of about `size` inches each, with room for a legend beneath."""
-    figsize = max(columns * size[0] + 0.5, 5), rows * size[1] + 0.7
-    figure = Figure(figsize, layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False, **sharing)
+    """Return a grid of axes of about `size` inches each, with room for a legend beneath.
 
-
-def wrapped_panels(count: int, size: tuple[float, float] = (2.6, 2.2)) -> tuple[Figure, list[Axes]]:
-    rows = math.ceil(count / 4)
-    figure, grid = panels(rows, math.ceil(count / rows), size)
+    A single row that is too long for the figure's width goes on in further rows.
+    """
+    count = rows * columns
+    if rows == 1:
+        lines = math.ceil(count / fitting(4, 1.35))
+        across = math.ceil(count / lines)
+    else:
+        lines, across = rows, columns
+    width, height = size
+    if given := _width.get():
+        # Labels keep their size, so a narrow panel has to be squarer.
+        height *= ((given - _MARGIN) / across / width) ** 0.75
+    figure = Sheet(max(across * width + _MARGIN, 5), lines * min(height, 3.2) + 0.7)
+    grid = figure.subplots(lines, across, squeeze=False, **sharing)
     for spare in grid.flat[count:]:
         spare.remove()
-    return figure, list(grid.flat[:count])
+    if rows == 1:
+        for axes in grid.flat[:count]:
+            axes.tick_params(labelbottom=True)
+    return figure, grid.ravel()[:count].reshape(rows, columns)
 
 
 def key(label: str, **style: Any) -> Line2D:
@@ -82,21 +140,39 @@ def legend_below(figure: Figure, handles: list[Any], title: str = "") -> None:
         lengths = [
             len(re.sub(r"\\[a-z]+", "x", each.get_label()).replace("$", "")) for each in handles
         ]
-        inches = sum(0.5 + 0.058 * length for length in lengths)
-        columns = math.ceil(len(handles) / math.ceil(inches / (0.95 * figure.get_figwidth())))
-        figure.legend(handles=handles, loc="outside lower center", ncols=columns, columnspacing=1.2)
+        # The widest label sets the width of a column.
+        points = matplotlib.rcParams["legend.fontsize"]
+        inches = [points * (3.6 + 0.45 * length) / 72 for length in lengths]
+        room = 0.97 * figure.get_figwidth()
+        columns = next(
+            (
+                count
+                for count in range(len(handles), 1, -1)
+                if sum(map(max, np.array_split(inches, count))) <= room
+            ),
+            1,
+        )
+        rows = math.ceil(len(handles) / columns)
+        figure.set_figheight(figure.get_figheight() + (rows - 1) * 1.5 * points / 72)
+        columns = math.ceil(len(handles) / rows)
+        figure.legend(handles=handles, loc="outside lower center", ncols=columns, columnspacing=1)
     if title:
         figure.suptitle(title)
 
 
 def log_y_if_wide(axes: Axes, values: Any) -> None:
-    """A logarithmic axis where the values are positive and span more than a decade."""
+    """Use a logarithmic axis where the values are positive and span more than a decade.
+
+    The wide intervals of a few replicas may then leave the panel, so as not to flatten the values.
+    """
     positive = np.asarray(values)[np.asarray(values) > 0]
     if positive.size and positive.max() > 10 * positive.min():
         axes.set_yscale("log", nonpositive="clip")
         axes.yaxis.set_minor_formatter(NullFormatter())
         if positive.max() > 100 * positive.min():
             axes.yaxis.set_minor_locator(NullLocator())
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(max(bottom, positive.min() / 300), min(top, positive.max() * 10))
 
 
 def as_text(value: object) -> str:

@@ -1,7 +1,6 @@
 """Figures that hold the runs against theory."""
 
 import numpy as np
-import xarray as xr
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -9,7 +8,7 @@ from matplotlib.patches import Patch
 from dropsde.registry import DASHES
 from dropsde.report.curves import band
 from dropsde.report.finals import error_bars
-from dropsde.report.pages import Page, at, constant_along
+from dropsde.report.pages import Page, Shown, at, constant_along, estimate
 from dropsde.report.style import MUTED, key, legend_below, log_y_if_wide, panels
 from dropsde.results.statistics import healthy, interval
 from dropsde.results.tree import scenario_of, strength_axis
@@ -17,12 +16,7 @@ from dropsde.results.tree import scenario_of, strength_axis
 _SPECTRUM = "#e5e7eb"
 
 
-def estimate(found: xr.Dataset, name: str) -> xr.Dataset:
-    return xr.Dataset(
-        {"mean": found[name], "low": found[f"{name}_low"], "high": found[f"{name}_high"]}
-    )
-
-
+@Shown(after_analyses=True, when=lambda page: page.prediction is None)
 def regularization_rate(page: Page) -> Figure | None:
     """The measured rate through its prediction, with the Hessian's spectrum on the gamma axis. For
     a student it is a separate experiment, which starts on the teacher's rays, and not the run."""
@@ -35,8 +29,10 @@ def regularization_rate(page: Page) -> Figure | None:
     handles: list[Artist] = []
     shared = constant_along(found["predicted"].round(6), "page_row")
     for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
+        if found["measured"].isel(page_row=row).isnull().all():
+            continue
         error_bars(axes, x, estimate(found, "measured").isel(page_row=row), colour, joined=False)
-        if row == 0 or not shared:
+        if not handles or not shared:
             predicted = found["predicted"].isel(page_row=row)
             style = "-" if page.columns.numeric and predicted.count() > 1 else "_"
             axes.plot(
@@ -75,6 +71,7 @@ def regularization_rate(page: Page) -> Figure | None:
     return figure
 
 
+@Shown(after_analyses=True)
 def slow_flow(page: Page) -> Figure | None:
     """How far the weights have moved along the zero-loss manifold, through the slow flow."""
     page = page.thinned(3, 7)
@@ -110,6 +107,12 @@ def slow_flow(page: Page) -> Figure | None:
     return figure
 
 
+def _tests_the_limit(page: Page) -> bool:
+    found = page.finding("small_noise")
+    return found is not None and bool((found.get("applies", found["gap"].notnull()) == 1).any())
+
+
+@Shown(after_analyses=True, when=_tests_the_limit)
 def collapse(page: Page) -> Figure | None:
     """R against slow time, a colour for each noise strength."""
     strength = strength_axis(scenario_of(page.results))
@@ -143,6 +146,7 @@ def collapse(page: Page) -> Figure | None:
     return figure
 
 
+@Shown(after_analyses=True, when=lambda page: False)
 def noisy_loss(page: Page) -> Figure | None:
     """Late in the run: the loss, the noisy loss, and the L + vR that fixed weights would feel."""
     page = page.thinned(4, 20)
@@ -177,6 +181,7 @@ def noisy_loss(page: Page) -> Figure | None:
     return figure
 
 
+@Shown(after_analyses=True)
 def optimum(page: Page) -> Figure | None:
     """L + vR over the last half of the run, and its least value, in closed form if there is one."""
     page = page.thinned(5, 20)
@@ -201,6 +206,7 @@ def optimum(page: Page) -> Figure | None:
     return figure
 
 
+@Shown(after_analyses=True)
 def bounds(page: Page) -> Figure | None:
     """The measured gap, and each bound with its standing."""
     page = page.thinned(5, 20)

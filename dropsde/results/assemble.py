@@ -13,6 +13,8 @@ from dropsde.scenario.grid import Index
 
 # Text that a job may store for each of its paths.
 NOTES = "declined", "fault", "flag"
+# Beside the notes stand the numbers of the replicas that were read.
+FOUND = "found"
 
 
 class Layout(NamedTuple):
@@ -51,10 +53,12 @@ def assemble(
     arrays = {name: blank(name) for name in ("loss", "noisy_loss", "regularizer")}
     arrays["diverged"] = np.zeros(paths, bool)
     notes: dict[str, dict[str, Counter[str]]] = {name: {} for name in NOTES}
+    found: dict[str, Counter[str]] = {key: Counter() for key in stored.flat}
     for at, key in np.ndenumerate(stored):
         counts: dict[str, Counter[str]] = {name: Counter() for name in NOTES}
         for piece in store.pieces(key):
             wanted = piece["replica"] < scenario.replicas
+            found[key] |= Counter(map(str, piece["replica"][wanted].tolist()))
             for name in piece.keys() & notes.keys():
                 counts[name].update(piece[name][wanted].tolist())
                 notes[name][key] = counts[name]
@@ -97,7 +101,7 @@ def assemble(
         dim: np.arange(extents[dim]) for name in arrays for dim in measurements[name].dims
     }
     coordinates["time"] = time
-    return xr.Dataset(variables, coordinates), notes
+    return xr.Dataset(variables, coordinates), notes | {FOUND: found}
 
 
 def _on_grid(scenario: Scenario, values: dict[Index, Any]) -> np.ndarray:

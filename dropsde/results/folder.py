@@ -3,8 +3,9 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import xarray as xr
@@ -12,27 +13,32 @@ from filelock import FileLock, Timeout
 
 from dropsde.errors import Failure, InputError, ScenarioError
 from dropsde.files import remove_leftovers, replacing
+from dropsde.results import ownership
 from dropsde.results.cells import FolderStore
-from dropsde.results.netcdf import RESULTS_FILE, opened, write_netcdf
+from dropsde.results.changes import keys_that_lose
+from dropsde.results.figure_files import FigureFiles
+from dropsde.results.netcdf import RESULTS_FILE, stored_attributes, write_netcdf
 from dropsde.results.summary import as_csv, summary
 from dropsde.scenario import Scenario
 from dropsde.scenario.loading import parse
-from dropsde.scenario.overrides import leaves
-from dropsde.scenario.settings import Block
-from dropsde.scenario.yaml_text import Document
+from dropsde.version import source_digest
 
 LOG_FILE = "dropsde-errors.log"
 _REMEDY = "Choose another folder with --out, or replace them with --overwrite."
+Claim = dict[str, str]
 
 
 class ResultsFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.cells = FolderStore(self.path / "cells")
-        self._claim = self.cells.unfinished / "claim.json"
+        self.figures = FigureFiles(self.path / "figures")
         self.report = self.path / "report.html"
-        self.figures = self.path / "figures"
-        self._figure_list = self.figures / ".drawn"
+        self._claim = self.cells.unfinished / "claim.json"
+        self._results, self._summary = self.path / RESULTS_FILE, self.path / "summary.csv"
+        self._scenario = self.path / "scenario.yaml"
+        self._stored: Claim = {}
+        self._reads_scenario = False
 
     @contextmanager
     def claimed(
@@ -48,8 +54,9 @@ class ResultsFolder:
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Give a folder for the results.")
         claim = {"scenario": scenario.to_yaml(), "cell_keys": " ".join(keys)}
-        if not overwrite:
-            self._refuse_strangers()
+        self._reads_scenario = scenario.was_read_from(self._scenario)
+        self._read_stored(tolerant=True)
+        self._refuse_strangers(ownership.inputs_of(scenario))
         self.cells.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.cells.folder / "lock", blocking=False)
         try:
@@ -58,93 +65,114 @@ class ResultsFolder:
             remedy = "Wait for it, or choose another folder with --out."
             raise InputError(f"{self.path}: another run is writing here. {remedy}") from None
         try:
-            for folder in (self.path, self.figures, *self.cells.folder.glob("*/")):
+            for folder in (self.path, self.figures.path, *self.cells.folder.glob("*/")):
                 remove_leftovers(folder)
+            # Again, since another run may have ended before this one got the lock.
+            self._read_stored(tolerant=overwrite)
             if not overwrite:
-                self._refuse_to_lose(claim, replaced)
+                self._refuse_to_lose(scenario, {*claim["cell_keys"].split(), *replaced})
             with replacing(self._claim) as temporary:
                 temporary.write_text(json.dumps(claim), encoding="utf-8")
             yield
         finally:
             lock.release()
 
+    def holds(self, scenario: Scenario, keys: Iterable[str], figures: bool) -> bool:
+        """Tell whether this very code has already finished this scenario here, with no crash."""
+        wanted = {"scenario": scenario.to_yaml(), "cell_keys": " ".join(keys)}
+        wanted |= {"source": source_digest()}
+        if not wanted.items() <= self._stored.items() or (self.path / LOG_FILE).exists():
+            return False
+        if not all(path.exists() for path in (self._summary, self._scenario, self.report)):
+            return False
+        return not figures or (
+            self.figures.are_complete and b"<figure>" in self.report.read_bytes()
+        )
+
     def save(self, results: xr.DataTree, reused_all: bool) -> None:
-        """Figures and a report that show anything else are removed."""
-        resolved = self.path / "scenario.yaml"
-        if not (
-            reused_all
-            and resolved.exists()
-            and resolved.read_bytes() == results.attrs["scenario"].encode()
-        ):
-            self._remove_figures()
-        with replacing(self.path / RESULTS_FILE) as temporary:
+        """Write the results. The report goes, and figures of other results become outdated."""
+        texts = self._stored.get("scenario"), results.attrs["scenario"]
+        old, new = (text and parse(text, "", {}).override({"analyses": []}) for text in texts)
+        if not (reused_all and old == new):
+            self.figures.outdate()
+        self.report.unlink(missing_ok=True)
+        with replacing(self._results) as temporary:
             write_netcdf(results, temporary)
-        texts = {
-            "scenario.yaml": results.attrs["scenario"],
-            "summary.csv": as_csv(summary(results)),
-        }
-        for name, text in texts.items():
-            with replacing(self.path / name) as temporary:
+        files = {self._summary: as_csv(summary(results))}
+        if not self._reads_scenario:
+            files[self._scenario] = results.attrs["scenario"]
+        for path, text in files.items():
+            with replacing(path) as temporary:
                 temporary.write_text(text, encoding="utf-8")
 
-    def log(self, failures: Iterable[Failure]) -> None:
-        """Keep the tracebacks of this run's crashes, in place of those of the run before."""
-        (self.path / LOG_FILE).unlink(missing_ok=True)
-        if text := "\n".join(dict.fromkeys(failure.traceback for failure in failures)):
-            with replacing(self.path / LOG_FILE) as temporary:
-                temporary.write_text(text, encoding="utf-8")
+    def log(self, failures: Iterable[Failure], keep: bool = False) -> None:
+        """Store the tracebacks of crashes, in place of the earlier ones unless told to `keep`."""
+        path, texts = self.path / LOG_FILE, [failure.traceback for failure in failures]
+        if keep and path.exists():
+            texts.insert(0, path.read_text(encoding="utf-8"))
+        path.unlink(missing_ok=True)
+        if texts:
+            with replacing(path) as temporary:
+                temporary.write_text("\n".join(dict.fromkeys(texts)), encoding="utf-8")
 
-    def tidy(self, keys: Iterable[str], overwritten: bool) -> None:
+    def tidy(self, keys: Iterable[str] = (), overwritten: bool = False) -> None:
         """Remove what no later run can use, now that the results are saved."""
         shutil.rmtree(self.cells.unfinished, ignore_errors=True)
         if overwritten:
             self.cells.keep_only(keys)
 
-    def list_figures(self, paths: Iterable[Path]) -> None:
-        """Note which figures show the present results. Other files in figures/ are the user's."""
-        with replacing(self._figure_list) as temporary:
-            names = dict.fromkeys([*self._listed_figures(), *(path.name for path in paths)])
-            temporary.write_text("\n".join(names), encoding="utf-8")
-
-    def _remove_figures(self) -> None:
-        for name in self._listed_figures():
-            (self.figures / Path(name).name).unlink(missing_ok=True)
-        self._figure_list.unlink(missing_ok=True)
-        self.report.unlink(missing_ok=True)
-
-    def _listed_figures(self) -> list[str]:
-        listed = self._figure_list
-        return listed.read_text(encoding="utf-8").splitlines() if listed.exists() else []
-
-    def _refuse_strangers(self) -> None:
-        if not (self.cells.folder.exists() or (self.path / RESULTS_FILE).exists()):
-            for name in ("scenario.yaml", "summary.csv", "report.html"):
-                if (self.path / name).exists():
-                    raise InputError(f"{self.path} holds other files, such as {name}. {_REMEDY}")
-
-    def _refuse_to_lose(self, claim: dict[str, str], replaced: Iterable[str]) -> None:
-        held, wanted = {}, {*claim["cell_keys"].split(), *replaced}
-        if (self.path / RESULTS_FILE).exists():
-            with opened(self.path / RESULTS_FILE, _REMEDY) as stored:
-                held["the results"] = {name: stored.attrs[name] for name in claim}
-        if self._claim.exists():
-            unfinished = json.loads(self._claim.read_bytes())
-            saved = any(
-                (self.cells.folder / key).exists() for key in unfinished["cell_keys"].split()
+    def refuse_foreign(self, path: Path, is_own: Callable[[Path], bool]) -> None:
+        """Raise an error if a file is in the way that dropsde did not write."""
+        if path.exists() and not (path.is_file() and is_own(path)):
+            raise InputError(
+                f"{self.path} holds other files: dropsde did not write this {path.name}, and does "
+                "not replace it. Move it, or choose another folder."
             )
-            if saved or self.cells.has_checkpoint():
+
+    def _read_stored(self, tolerant: bool) -> None:
+        self._stored = {}
+        if self._results.exists():
+            with suppress(*[InputError] * tolerant):
+                self._stored = stored_attributes(self._results, _REMEDY)
+
+    def _unfinished(self) -> Claim:
+        """Return the claim of a run that did not finish. A damaged one claims nothing."""
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            claim = json.loads(self._claim.read_bytes())
+            parse(claim["scenario"], "", {})
+            return {name: str(claim[name]) for name in ("scenario", "cell_keys")}
+        return {}
+
+    def _refuse_strangers(self, inputs: set[Path]) -> None:
+        """Even --overwrite replaces only what a run wrote, and nothing that this run reads."""
+        stored = [each.get("scenario", "") for each in (self._stored, self._unfinished()) if each]
+        is_own: dict[Path, Callable[[Path], bool]] = {
+            self._results: ownership.is_results,
+            self._summary: ownership.is_summary,
+            self.report: ownership.is_report,
+            self._scenario: partial(ownership.is_scenario, stored=stored),
+        }
+        for path, recognises in is_own.items():
+            if ownership.is_among(path, inputs):
+                remedy = "Choose another folder with --out."
+                raise InputError(
+                    f"{path} is an input of this run, which would replace it. {remedy}"
+                )
+            if not (path == self._scenario and self._reads_scenario):
+                self.refuse_foreign(path, recognises)
+
+    def _refuse_to_lose(self, scenario: Scenario, wanted: set[str]) -> None:
+        held = {"the results": self._stored} if self._stored else {}
+        if unfinished := self._unfinished():
+            folders = (self.cells.folder / key for key in unfinished["cell_keys"].split())
+            if any(folder.exists() for folder in folders) or self.cells.has_checkpoint():
                 held["an unfinished run"] = unfinished
         for what, other in held.items():
-            old, new = (_settings(each["scenario"]) for each in (other, claim))
+            old = parse(other["scenario"], "the stored scenario", {})
             if (
                 not wanted.issuperset(other["cell_keys"].split())
-                or old["replicas"] > new["replicas"]
+                or old.replicas > scenario.replicas
             ):
-                changed = [key for key in old | new if old.get(key) != new.get(key)]
-                cause = ", ".join(changed[:3]) or "the data, the engine or the version"
+                keys = keys_that_lose(old, parse(scenario.to_yaml(), "", {}))
+                cause = ", ".join(keys[:5]) or "the contents of the data or the code"
                 raise InputError(f"{self.path} holds {what} of other settings ({cause}). {_REMEDY}")
-
-
-def _settings(text: str) -> Block:
-    """Return a stored scenario's values by dotted key, with the defaults of this release."""
-    return leaves(Document(parse(text, "the stored scenario", {}).to_yaml(), "").value)

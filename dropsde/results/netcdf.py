@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from dropsde.errors import InputError
+from dropsde.files import uninterrupted
 from dropsde.results import FORMAT_VERSION
 from dropsde.results.notebook import Results
 
@@ -26,6 +27,21 @@ def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
         raise InputError(f"{path} does not exist. Give a folder that `dropsde run` has finished.")
     with opened(path, "Run the scenario again with --overwrite.") as results:
         return Results.from_dict(results.load().to_dict())
+
+
+def as_results(given: xr.DataTree | str | os.PathLike[str]) -> xr.DataTree:
+    if not isinstance(given, xr.DataTree):
+        return open_results(given)
+    if "scenario" not in given.attrs:
+        raise InputError("Give the whole tree that `run` returned, and not one of its groups.")
+    return given
+
+
+def stored_attributes(path: Path, remedy: str) -> dict[str, str]:
+    """Return what the file says of its run, without reading any values."""
+    with opened(path, remedy) as results:
+        names = ("scenario", "cell_keys", *{"source"} & results.attrs.keys())
+        return {name: results.attrs[name] for name in names}
 
 
 @contextmanager
@@ -44,6 +60,7 @@ def opened(path: Path, remedy: str) -> Iterator[xr.DataTree]:
         raise InputError(f"{path} is damaged, or is not dropsde's. {remedy}") from None
 
 
+@uninterrupted()
 def write_netcdf(results: xr.DataTree, path: Path) -> None:
     # Each group carries its coordinates, so that it also opens alone.
     for node in results.subtree:

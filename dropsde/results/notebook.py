@@ -4,17 +4,18 @@ from html import escape
 
 import xarray as xr
 
-from dropsde.results.tree import verdicts_of
+from dropsde.results.overview import Overview
 
 
 class Results(xr.DataTree):
-    """A plain DataTree, shown with its verdicts above it."""
+    """A plain DataTree, shown with the answer and the verdicts above it."""
 
     __slots__ = ()
 
     def _repr_html_(self) -> str:
-        items = "".join(
-            f"<li><b>{escape(each.title)}</b> ({each.mark}): {escape(each.text)}</li>"
-            for each in verdicts_of(self)
-        )
-        return f"<ul>{items}</ul>{super()._repr_html_()}"
+        # A baseline, or a selection of replicas or snapshots, is not what the verdicts are about.
+        if "scenario" not in self.attrs or not {"replica", "snapshot"} <= self.dims.keys():
+            return super()._repr_html_()
+        overview = Overview(self)
+        lines = [*overview.answer, overview.method, overview.checks, *map(str, overview.doubts)]
+        return "".join(f"<p>{escape(line)}</p>" for line in lines) + super()._repr_html_()

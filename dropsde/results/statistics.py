@@ -1,7 +1,9 @@
-"""Means over replicas, with bootstrap intervals."""
+"""Means over replicas, with their intervals."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -9,37 +11,64 @@ from scipy import special
 
 CONFIDENCE = 0.95
 _RESAMPLES = 2000
-# Resampled means stay within the range of the values, which for fewer is itself too narrow.
-# These get Student's interval.
-_FEWEST_TO_RESAMPLE = 6
+# Resampled means stay within the range of the values, which for fewer is itself too narrow. For
+# more, resampling takes much memory and gives the same. Both get Student's interval.
+_RESAMPLED_COUNTS = range(6, 1001)
 _VALUES_AT_ONCE = 2**22
+
+Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
+# Takes samples as rows, and returns the lower and the upper ends of their means' intervals.
+Ends = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def healthy(runs: xr.Dataset, name: str) -> xr.DataArray:
-    """A variable with diverged replicas blanked from their start."""
-    return runs[name].where(~runs["diverged"])
+    """Return a variable with diverged replicas blanked from their start."""
+    return runs[name].where(~runs["diverged"]) if runs["diverged"].values.any() else runs[name]
 
 
-def final(values: xr.DataArray) -> xr.DataArray:
-    """The values at each cell's own last snapshot."""
+def final(values: Labelled) -> Labelled:
+    """Return the values at each cell's own last snapshot."""
     return values.isel(snapshot=values["time"].count("snapshot") - 1)
 
 
-def interval(values: xr.DataArray) -> xr.Dataset:
-    """`mean`, `low` and `high` over the replicas that are not NaN."""
-    parts = xr.apply_ufunc(
-        bootstrap, values, input_core_dims=[["replica"]], output_core_dims=[[], [], []]
-    )
-    return xr.Dataset(dict(zip(("mean", "low", "high"), parts, strict=True)))
+def interval(values: xr.DataArray, skewed: bool = False) -> xr.Dataset:
+    """Return `mean`, `low` and `high` over the replicas that are not NaN.
 
-
-def bootstrap(values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The mean over the last axis and its percentile interval, which needs two values.
-
-    Plain percentiles are too narrow for a handful of replicas. They are widened to the quantile
-    of Student's t (Hesterberg's expanded interval).
+    A `skewed` quantity is positive and may span decades, as a loss does. Its interval stays above
+    zero, so that it can be drawn on a logarithmic axis.
     """
-    columns = values.reshape(-1, values.shape[-1]).astype(float)
+    return _over_replicas(values, _skewed if skewed else _resampled)
+
+
+def student_interval(values: xr.DataArray, comparisons: int = 1) -> xr.Dataset:
+    """Return Student's interval, which suits paired differences.
+
+    So many `comparisons` all hold at once in 95% of runs, however they depend on each other,
+    by Bonferroni's inequality.
+    """
+    return _over_replicas(values, partial(_student, comparisons=comparisons))
+
+
+def named(**estimates: xr.Dataset) -> xr.Dataset:
+    """Put intervals side by side, as `name`, `name_low` and `name_high`."""
+    parts = {"mean": "", "low": "_low", "high": "_high"}
+    return xr.Dataset(
+        {
+            name + suffix: each[part].drop_vars("time", errors="ignore")
+            for name, each in estimates.items()
+            for part, suffix in parts.items()
+        }
+    )
+
+
+def quantile(freedom: Any, comparisons: int = 1) -> Any:
+    """Return the half-width of an interval in standard errors."""
+    return -special.stdtrit(freedom, (1 - CONFIDENCE) / 2 / max(1, comparisons))
+
+
+def _over_replicas(values: xr.DataArray, ends: Ends) -> xr.Dataset:
+    values = values.transpose(..., "replica")
+    columns = values.values.reshape(-1, values.shape[-1]).astype(float)
     valid = np.isfinite(columns)
     counts = valid.sum(-1)
     estimates = np.full((3, len(columns)), np.nan)
@@ -49,23 +78,53 @@ def bootstrap(values: np.ndarray) -> tuple[np.ndarray, ...]:
             samples = columns[some][valid[some]].reshape(-1, count)
             estimates[0, some] = samples.mean(-1)
             if count > 1:
-                estimates[1:, some] = _ends(samples)
-    return tuple(estimates.reshape(3, *values.shape[:-1]))
+                estimates[1:, some] = ends(samples)
+    parts = zip(("mean", "low", "high"), estimates.reshape(3, *values.shape[:-1]), strict=True)
+    labels = {name: each for name, each in values.coords.items() if "replica" not in each.dims}
+    return xr.Dataset({name: (values.dims[:-1], part) for name, part in parts}, labels)
 
 
-def _ends(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _student(samples: np.ndarray, comparisons: int = 1) -> tuple[np.ndarray, np.ndarray]:
     count, mean = samples.shape[-1], samples.mean(-1)
-    student = -special.stdtrit(count - 1, (1 - CONFIDENCE) / 2)
-    if count < _FEWEST_TO_RESAMPLE:
-        half_width = student * samples.std(-1, ddof=1) / math.sqrt(count)
-        return mean - half_width, mean + half_width
-    tail = int(_RESAMPLES * special.ndtr(-student * math.sqrt(count / (count - 1))))
+    half_width = quantile(count - 1, comparisons) * samples.std(-1, ddof=1) / math.sqrt(count)
+    return mean - half_width, mean + half_width
+
+
+def _resampled(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bootstrap's percentile interval.
+
+    Plain percentiles are too narrow for a handful of replicas. They are widened to the quantile
+    of Student's t (Hesterberg's expanded interval).
+    """
+    count, mean = samples.shape[-1], samples.mean(-1)
+    if count not in _RESAMPLED_COUNTS:
+        return _student(samples)
+    tail = int(_RESAMPLES * special.ndtr(-quantile(count - 1) * math.sqrt(count / (count - 1))))
     means = np.sort(samples @ _resampling(count), axis=-1)
     return np.minimum(means[:, tail], mean), np.maximum(means[:, -1 - tail], mean)
 
 
-@cache
+def _skewed(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Join two intervals of the mean's logarithm: the delta method's, and Cox's for a lognormal.
+
+    A few replicas often lack the rare large value, and then the first alone ends too low.
+    """
+    low, high = _student(samples)
+    positive = (samples >= 0).all(-1) & samples.any(-1)
+    count, mean = samples.shape[-1], samples[positive].mean(-1)
+    by_delta = high[positive] / mean - 1
+    # How far below the mean a value lies hardly changes the mean, but would swell the variance.
+    logarithms = np.log(np.maximum(samples[positive] / mean[:, None], 0.05))
+    variance = logarithms.var(-1, ddof=1)
+    middle = logarithms.mean(-1) + variance / 2
+    by_cox = quantile(count - 1) * np.sqrt(variance / count + variance**2 / (2 * count - 2))
+    low[positive] = mean * np.exp(np.minimum(-by_delta, middle - by_cox))
+    high[positive] = mean * np.exp(np.maximum(by_delta, middle + by_cox))
+    return low, high
+
+
+@lru_cache(maxsize=4)
 def _resampling(count: int) -> np.ndarray:
-    """(value, resample) weights. They are fixed, so that the same results give the same table."""
+    """Return (value, resample) weights. They are fixed, so the same results give the same table."""
     draws = np.random.default_rng(count).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
     return draws.T / count

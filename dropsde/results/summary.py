@@ -1,33 +1,58 @@
-"""One row per cell: final values, as means over replicas with their intervals."""
+"""One row per cell: means over the replicas with their intervals."""
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dropsde.results.statistics import final, healthy, interval
-from dropsde.results.tree import baselines_of
+from dropsde.results.statistics import final, healthy, interval, student_interval
+from dropsde.results.tails import tail_mean
+from dropsde.results.tree import baselines_of, headline_of, measurement_of
 
 
 def summary(results: xr.DataTree) -> pd.DataFrame:
-    """Columns are `loss_mean`, `loss_low`, `loss_high`, and `averaged_loss_mean` for a baseline."""
-    runs = results.to_dataset()
-    axes = [str(dim) for dim in runs["diverged"].dims[:-1]]
-    columns = {"time": runs["time"].max("snapshot")}
-    for prefix, group in {
-        "": runs,
-        **{f"{k}_": v for k, v in baselines_of(results).items()},
-    }.items():
-        columns[f"{prefix}replicas"] = final(healthy(group, "loss")).count("replica")
-        columns[f"{prefix}diverged"] = group["diverged"].sum("replica")
-        for name, variable in group.data_vars.items():
-            if variable.dims[-1] == "snapshot":
-                estimates = interval(final(healthy(group, str(name))))
-                columns |= {f"{prefix}{name}_{part}": each for part, each in estimates.items()}
-    table = xr.Dataset(
-        {name: each.drop_vars("time", errors="ignore") for name, each in columns.items()}
-    )
-    if not axes:
-        return table.expand_dims("cell").to_dataframe().reset_index(drop=True)
-    return table.to_dataframe(dim_order=axes).reset_index()
+    """Return a table with a row for each cell, and three columns for each estimate.
+
+    `loss_mean`, `loss_low` and `loss_high` are of the last snapshot, and `averaged_loss_mean` is a
+    baseline's. The headline quantities also have `tail_loss_mean`, over the last half of the run,
+    and `tail_loss_minus_averaged_mean`, a paired difference.
+    """
+    runs, baselines = results.to_dataset(), baselines_of(results)
+    cells = runs["diverged"].isel(replica=0, drop=True)
+    labels = np.meshgrid(*(cells[dim].values for dim in cells.dims), indexing="ij")
+    columns = {str(dim): each.ravel() for dim, each in zip(cells.dims, labels, strict=True)}
+
+    def add(name: str, values: xr.DataArray) -> None:
+        columns.setdefault(name, values.variable.set_dims(dict(cells.sizes)).values.ravel())
+
+    def add_interval(name: str, estimates: xr.Dataset) -> None:
+        for part, values in estimates.items():
+            add(f"{name}_{part}", values)
+
+    add("time", runs["time"].max("snapshot"))
+    for prefix, group in {"": runs, **{f"{k}_": v for k, v in baselines.items()}}.items():
+        scalars = [str(name) for name, each in group.items() if each.dims[-1] == "snapshot"]
+        ends = final(group[[*scalars, "diverged"]])
+        add(f"{prefix}replicas", healthy(ends, "loss").count("replica"))
+        add(f"{prefix}diverged", group["diverged"].sum("replica"))
+        for name in scalars:
+            add_interval(prefix + name, interval(healthy(ends, name)))
+    for name in headline_of(results):
+        tail = tail_mean(runs, name)
+        add_interval(f"tail_{name}", interval(tail, measurement_of(results, name).log_scale))
+    for name, estimates in paired_differences(results).items():
+        add_interval(f"tail_{name}", estimates)
+    return pd.DataFrame(columns)
+
+
+def paired_differences(results: xr.DataTree) -> dict[str, xr.Dataset]:
+    """Return the headline quantities less each baseline's, by names like loss_minus_averaged."""
+    runs, baselines = results.to_dataset(), baselines_of(results)
+    return {
+        f"{name}_minus_{role}": student_interval(tail_mean(runs, name) - tail_mean(baseline, name))
+        for name in headline_of(results)
+        for role, baseline in baselines.items()
+        if name in baseline
+    }
 
 
 def as_csv(table: pd.DataFrame) -> str:

@@ -1,10 +1,13 @@
 """Finding things in a tree of results."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Self
 
 import xarray as xr
 
+from dropsde.measurements import Measurement
 from dropsde.scenario import Scenario
 from dropsde.scenario.grid import Axis
 from dropsde.scenario.loading import parse
@@ -12,17 +15,30 @@ from dropsde.scenario.loading import parse
 ANALYSIS = "analysis"
 # The status of an analysis that raised an exception, which is no verdict on the run.
 CRASHED = "error"
+# Marks that tell notes apart: a part of the answer, a check without the power to decide, and a
+# theory that does not apply.
+FINDING, CANNOT_TELL, NOT_JUDGED = "finding", "cannot tell", "not judged"
+# A group cannot have the name of a swept key, so then it gets this ending.
+_BESIDE_AN_AXIS = "_analysis"
 
 
 @dataclass(frozen=True)
 class Verdict:
-    status: str
+    mark: str
     title: str
     text: str
 
+    @classmethod
+    def of(cls, attrs: Mapping[Any, str]) -> Self:
+        usual = {"pass": "ok", "warn": "warning"}.get(attrs["status"], attrs["status"])
+        return cls(attrs.get("mark", usual), attrs["title"], attrs["verdict"])
+
     @property
-    def mark(self) -> str:
-        return {"pass": "ok", "warn": "warning"}.get(self.status, self.status)
+    def in_a_list(self) -> str:
+        return self.title[0].lower() + self.title[1:]
+
+    def __str__(self) -> str:
+        return f"{self.title} [{self.mark}]: {self.text}"
 
 
 def scenario_of(results: xr.DataTree) -> Scenario:
@@ -37,17 +53,29 @@ def baselines_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
     return {name: each for name, each in groups.items() if each["loss"].notnull().any()}
 
 
+def prediction_of(results: xr.DataTree) -> xr.Dataset | None:
+    """Return the baseline that predicts each cell, if there is one."""
+    return next((each for each in baselines_of(results).values() if "flagged" in each), None)
+
+
+def flagged(prediction: xr.Dataset) -> xr.DataArray:
+    """Tell which cells lie outside a prediction's range, by at least half of their paths."""
+    return prediction["flagged"].mean("replica") >= 0.5
+
+
 def verdicts_of(results: xr.DataTree) -> list[Verdict]:
     """List the problems, then the analyses, then the baselines that are declined or in doubt."""
     problems = results.attrs.get("problems", "").splitlines()
-    findings = [each.attrs for each in findings_of(results).values()]
     return [
         *(Verdict("problem", "Run", line) for line in problems),
-        *(Verdict(each["status"], each["title"], each["verdict"]) for each in findings),
+        *(Verdict.of(each.attrs) for each in findings_of(results).values()),
         *(
-            Verdict("note", f"Baseline {name}", node.attrs[note])
+            Verdict(mark, f"The {name} baseline{part}", node.attrs[note])
             for name, node in results.children.items()
-            for note in ("declined", "flags")
+            for note, mark, part in (
+                ("declined", "note", ""),
+                ("flags", NOT_JUDGED, " in some cells"),
+            )
             if note in node.attrs
         ),
     ]
@@ -61,7 +89,18 @@ def strength_axis(scenario: Scenario) -> Axis | None:
 
 def findings_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
     nodes = results.children[ANALYSIS].children if ANALYSIS in results.children else {}
-    return {name: node.to_dataset() for name, node in nodes.items()}
+    return {name.removesuffix(_BESIDE_AN_AXIS): node.to_dataset() for name, node in nodes.items()}
+
+
+def add_finding(results: xr.DataTree, name: str, found: xr.Dataset) -> None:
+    results[f"{ANALYSIS}/{name}{_BESIDE_AN_AXIS * (name in results.coords)}"] = xr.DataTree(found)
+
+
+def measurement_of(results: xr.DataTree, name: str) -> Measurement:
+    """Return what a variable's model says of it. Of a user's own it says nothing."""
+    models = (cell.model for cell in scenario_of(results).cells.values())
+    known = (model.measurements[name] for model in models if name in model.measurements)
+    return next(known, Measurement(name))
 
 
 def headline_of(results: xr.DataTree) -> list[str]:

@@ -12,7 +12,7 @@ import xarray as xr
 
 from dropsde.errors import Failure
 from dropsde.results import FORMAT_VERSION, NOISY
-from dropsde.results.assemble import Layout, assemble
+from dropsde.results.assemble import FOUND, Layout, assemble
 from dropsde.results.cells import CellStore
 from dropsde.results.notebook import Results
 from dropsde.runner.job import Job
@@ -20,7 +20,7 @@ from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.runner.task import Footprint
 from dropsde.scenario.grid import Index
-from dropsde.version import VERSION
+from dropsde.version import VERSION, source_digest
 
 _LIBRARIES = ("torch", "torchsde", "numba", "numpy")
 _HINTS = 3
@@ -29,12 +29,19 @@ _HINTS = 3
 def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.DataTree:
     scenario, groups = plan.scenario, {}
     faults: dict[str, None] = {}
+    lost: list[str] = []
     for role, jobs in plan.jobs.items():
         keys = {at: job.key for at, job in jobs.items()}
         times = {job.key: plan.footprints[job].schedule.times for job in set(jobs.values())}
         layout = Layout(scenario, plan.measurements, plan.extents)
         groups[role], notes = assemble(layout, keys, times, store, repeat_in_place=role != NOISY)
         faults |= dict.fromkeys(sum(notes["fault"].values(), Counter()))
+        lost += [
+            f"{_where(plan, role, at)} is NaN where its files were removed from the folder during "
+            "the run. The same command computes it again."
+            for at, job in jobs.items()
+            if job not in failures and notes[FOUND][job.key].total() < len(plan.replicas_of(job))
+        ]
         texts = {
             "declined": _reasons_to_decline(sum(notes["declined"].values(), Counter())),
             "flags": _reasons_to_doubt(plan, keys, notes["flag"]),
@@ -47,6 +54,7 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.Da
         for at, job in jobs.items()
         if job in failures
     ]
+    problems += lost[:_HINTS]
     problems += [f"{fault} Its values are NaN where it failed." for fault in faults]
     problems += _divergences(plan, groups)
     noisy = plan.jobs[NOISY].values()
@@ -55,6 +63,7 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.Da
         "format_version": FORMAT_VERSION,
         "scenario": scenario.to_yaml(),
         "versions": _listed([*versions, *(f"{name} {version(name)}" for name in _LIBRARIES)]),
+        "source": source_digest(),
         "engine": _listed(job.cell.engine for job in noisy),
         "device": _listed(job.cell.device for job in noisy),
         "cell_keys": " ".join(plan.keys),

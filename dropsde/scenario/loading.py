@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,9 @@ def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
         raise ScenarioError(f"{error.strerror}. {remedy}", place=source) from None
     if len(text) > MAX_BYTES:
         raise ScenarioError("is over 1 MiB, the limit for a scenario. Shorten it.", place=source)
-    return parse(text, source, overrides or {}, Path(path).parent)
+    scenario = parse(text, source, overrides or {}, Path(path).parent)
+    scenario._origin = replace(scenario._origin, files=(Path(path).absolute(),))
+    return scenario
 
 
 def parse(

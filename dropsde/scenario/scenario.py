@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
@@ -99,7 +100,9 @@ class Scenario(Cell):
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, as `--set` sets them."""
-        return type(self)(**overridden(self._document(), changes))
+        changed = type(self)(**overridden(self._document(), changes))
+        changed._origin = Origin(files=self._origin.files)
+        return changed
 
     def revalidated(self) -> Self:
         """Return itself, unless its cells are out of date.
@@ -107,7 +110,15 @@ class Scenario(Cell):
         That follows from `model_copy`, an edit of `sweep`, or a change in what given code reads.
         """
         document = _map_objects(self._document(), Held.up_to_date)
-        return self if document == self._expanded_from else type(self)(**document)
+        if document == self._expanded_from:
+            return self
+        fresh = type(self)(**document)
+        fresh._origin = Origin(files=self._origin.files)
+        return fresh
+
+    def was_read_from(self, path: Path) -> bool:
+        """Tell whether this scenario, or the one that it overrides, came from that file."""
+        return path.exists() and any(f.exists() and path.samefile(f) for f in self._origin.files)
 
     def given_code(self) -> list[Held]:
         """Return the modules and functions that were given from Python."""

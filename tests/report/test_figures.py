@@ -3,11 +3,11 @@ import time
 
 import numpy as np
 import pytest
+from dropsde.report.helper import helper_for
 from PIL import Image
 
 import dropsde
 from dropsde.report import gallery
-from dropsde.report.helper import helper_for
 from dropsde.results.folder import ResultsFolder
 from tests.helpers import BERNOULLI, DESCENT, assert_close, command, last, run, student
 

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.registry import DASHES
 from dropsde.report.curves import band, cell_panels, curves
-from dropsde.report.pages import Page, at
-from dropsde.report.style import MUTED, colours, key, legend_below
+from dropsde.report.pages import Page, Shown, at
+from dropsde.report.style import MUTED, Sheet, colours, fitting, key, legend_below
 from dropsde.results.statistics import healthy, interval
 from dropsde.theory import optimal_spectrum
 
@@ -94,6 +94,7 @@ def learning_curves(page: Page) -> Figure | None:
     return curves(page, ["rmse", "test_rmse", "rmse_gap"]) if "test_rmse" in page.runs else None
 
 
+@Shown(after_analyses=True)
 def rmse_table(page: Page) -> Figure | None:
     """Final test RMSE, with plain SGD's last and best iterate. The best of each row is bold."""
     page = page.thinned(12, 7)
@@ -105,21 +106,23 @@ def rmse_table(page: Page) -> Figure | None:
         ("best_iterate", 0),
         *(("test_rmse", k) for k in range(len(page.columns))),
     ]
-    lines = [("", ["no noise, last", "no noise, best", *page.columns.labels], -1)]
+    lines = [("", ["no noise,\nlast", "no noise,\nbest", *page.columns.labels], -1)]
     for row, label in enumerate(page.rows.labels):
         mean, low, high = (
             np.array([float(at(found[name + part], row, column)) for name, column in columns])
             for part in ("", "_low", "_high")
         )
+        # In a column there is room for the errors only beneath the values.
+        plus = " ± " if fitting(len(columns) + 1, 0.95) > len(columns) else "\n± "
         texts = [
-            f"{value:.4f}" + (f" ± {error:.4f}" if np.isfinite(error) else "")
+            f"{value:.4f}" + (f"{plus}{error:.4f}" if np.isfinite(error) else "")
             for value, error in zip(mean, (high - low) / 2, strict=True)
         ]
         lines.append((label, texts, int(np.nan_to_num(mean, nan=np.inf).argmin())))
         if published := _published(page, row):
             lines.append(("published", published, -1))
 
-    figure = Figure((1.2 * (len(columns) + 1), 0.27 * len(lines) + 0.45), layout="constrained")
+    figure = Sheet(1.2 * (len(columns) + 1), 0.36 * len(lines) + 0.45)
     axes = figure.add_subplot(xlim=(-1.4, len(columns) - 0.5), ylim=(len(lines) - 0.45, -0.55))
     axes.set_axis_off()
     for y, (label, texts, best) in enumerate(lines):

@@ -84,7 +84,7 @@ def rmse(at: Snapshot) -> Tensor:
     return at.training["loss"].sqrt()
 
 
-@add("test RMSE")
+@add("test RMSE", meaning="the root mean square error on entries that training never saw")
 def test_rmse(at: Snapshot) -> Tensor | None:
     return at.held_out["loss"].sqrt() if at.held_out else None
 

@@ -1,28 +1,46 @@
-"""The grid of trajectories in motion, as a GIF."""
+"""The grid of trajectories in motion: as a GIF, and for the report's player."""
 
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+import io
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
-from dropsde.models.student.trajectories import draw_grid, has_trajectories
+from dropsde.models.student.panels import MAX_COLUMNS, MAX_ROWS, Grid, has_trajectories, rim_of
+from dropsde.models.student.trajectories import draw_grid
 from dropsde.report.pages import Page
+from dropsde.report.player import Motion, Scene
+from dropsde.results.thinning import spread_over
 
 MAX_FRAMES = 80
 _DPI = 90
 _FRAME_MILLISECONDS, _HOLD_MILLISECONDS = 80, 1500
 
 
-def animation(page: Page) -> Callable[[Path], None] | None:
-    """Return a function that writes the page's GIF, or None if the page has no student."""
-    return partial(_write, page) if has_trajectories(page) else None
+def motion(page: Page) -> Motion | None:
+    """Return the page's units at some of their snapshots, or None if the page has no student."""
+    if not has_trajectories(page):
+        return None
+    grid, scenes = Grid.of(page.thinned(MAX_ROWS, MAX_COLUMNS)), []
+    for (row, column), panel in grid.panels.items():
+        middle, reach = grid.frames[row, column]
+        shown = spread_over(range(len(panel.paths)), MAX_FRAMES)
+        rays = np.vstack([np.zeros(2), rim_of(panel.teacher, middle, reach)])
+        points, rays = ((each - middle) / reach for each in (panel.paths[shown], rays))
+        titles = grid.rows[row], grid.columns[column]
+        scenes.append(
+            Scene(row, column, titles, panel.times[shown], points, rays, panel.is_baseline)
+        )
+    return Motion(page.time_label, scenes)
 
 
-def _write(page: Page, path: Path) -> None:
-    """Frames follow the snapshots, so log spacing gives the early motion its share."""
+def animation(page: Page) -> bytes | None:
+    """Return the page's GIF, or None if the page has no student.
+
+    Frames follow the snapshots, so log spacing gives the early motion its share.
+    """
+    if not has_trajectories(page):
+        return None
     figure, drawn = draw_grid(page)
     figure.set_dpi(_DPI)
     canvas = FigureCanvasAgg(figure)
@@ -48,7 +66,6 @@ def _write(page: Page, path: Path) -> None:
                 each.dots.set_offsets(so_far[-1])
                 figure.draw_artist(each.trails)
                 figure.draw_artist(each.dots)
-                figure.draw_artist(each.arrows)
         if len(longest):
             clock.set_text(f"{page.time_label} {longest[round(share * (len(longest) - 1))]:.5g}")
             figure.draw_artist(clock)
@@ -58,4 +75,6 @@ def _write(page: Page, path: Path) -> None:
     palette = frames[-1].quantize(128, Image.Quantize.MAXCOVERAGE)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     durations = [_FRAME_MILLISECONDS] * len(rest) + [_HOLD_MILLISECONDS]
-    first.save(path, save_all=True, append_images=rest, duration=durations, loop=0)
+    gif = io.BytesIO()
+    first.save(gif, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+    return gif.getvalue()

@@ -45,7 +45,11 @@ def teacher_weights(at: Snapshot) -> Tensor:
     return at.for_all(at.model.teacher)
 
 
-@add("spread of norms (std / mean)")
+@add(
+    "spread of norms (std / mean)",
+    meaning="the standard deviation of the units' norms over their mean, so 0 means that all "
+    "units are equally long",
+)
 def norm_spread(at: Snapshot) -> Tensor:
     norms = at.shared(_against_teacher)[0]
     return norms.std(-1, correction=0) / norms.mean(-1)

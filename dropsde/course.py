@@ -1,0 +1,97 @@
+"""The course of one run: simulate, analyse, save, and draw meanwhile."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import xarray as xr
+
+from dropsde.analysis.suite import experiments_for, jobs_of, judge
+from dropsde.errors import Failure
+from dropsde.report.html import write_report
+from dropsde.report.press import Press, press_for
+from dropsde.results.cells import CellStore, MemoryStore
+from dropsde.results.folder import ResultsFolder
+from dropsde.results.netcdf import open_results
+from dropsde.results.overview import Overview
+from dropsde.runner.collect import collect
+from dropsde.runner.execute import Executor, Report
+from dropsde.runner.job import Job
+from dropsde.runner.plan import Plan
+from dropsde.runner.task import Task
+from dropsde.terminal import plan_text
+from dropsde.terminal.screen import progress_bar, show
+
+
+class _Computed(NamedTuple):
+    results: xr.DataTree
+    keys: list[str]  # of every job, the analyses' experiments too
+    failures: list[Failure]
+
+
+@dataclass(frozen=True)
+class Course:
+    plan: Plan
+    executor: Executor
+    quiet: bool
+
+    def in_memory(self) -> Overview:
+        store = MemoryStore()
+        return Overview(self._compute(self._announce(store), store, Press()).results)
+
+    def into(self, folder: ResultsFolder, figures: bool, overwrite: bool) -> Overview:
+        plan = self.plan
+        with folder.claimed(plan.scenario, plan.keys, overwrite, plan.former_keys):
+            tasks = self._announce(folder.cells)
+            if not (tasks or overwrite) and folder.holds(plan.scenario, plan.keys, figures):
+                folder.tidy()
+                return Overview(open_results(folder.path))
+            with press_for(torch.get_num_threads() if figures else 0) as press:
+                results, keys, failures = self._compute(tasks, folder.cells, press)
+                folder.save(results, reused_all=not tasks)
+                folder.log(failures)
+                folder.tidy(keys, overwrite)
+                overview = Overview(results)
+                if figures:
+                    with progress_bar("Drawing", self.quiet):
+                        press.publish(overview, folder)
+                else:
+                    write_report(overview, folder)
+        return overview
+
+    def _announce(self, store: CellStore) -> list[Task]:
+        """Show the plan, and return the batches that the store lacks."""
+        self.executor.check(self.plan, store)
+        tasks = self.executor.call(self.plan.tasks, store)
+        if not self.quiet:
+            show(plan_text.describe_plan(self.plan))
+            if resuming := plan_text.describe_resuming(self.plan, tasks, store):
+                show(resuming)
+        return tasks
+
+    def _compute(self, tasks: list[Task], store: CellStore, press: Press) -> _Computed:
+        plan, call = self.plan, self.executor.call
+        with progress_bar("Simulating", self.quiet) as report:
+            failures = self._complete(tasks, list(plan.footprints), store, report)
+        with progress_bar("Analysing", self.quiet) as report:
+            results = call(collect, plan, store, failures)
+            press.start(results, after_analyses=False)
+            experiments = call(experiments_for, results, plan, store)
+            jobs = jobs_of(experiments)
+            # What is found about a run that failed must not outlast the failure.
+            store = MemoryStore() if failures else store
+            failures |= self._complete(call(plan.tasks, store, jobs), jobs, store, report)
+            results, crashes = call(judge, results, plan, experiments, store, failures)
+            press.start(results, after_analyses=True)
+        keys = plan.keys + [job.key for job in jobs]
+        return _Computed(results, keys, [*failures.values(), *crashes])
+
+    def _complete(
+        self, tasks: list[Task], jobs: list[Job], store: CellStore, report: Report
+    ) -> dict[Job, Failure]:
+        """Run the batches, and then whatever of `jobs` was removed from the store meanwhile."""
+        failures = self.executor.run(tasks, store, report)
+        sound = [job for job in jobs if job not in failures]
+        if tasks and (removed := self.executor.call(self.plan.tasks, store, sound)):
+            failures |= self.executor.run(removed, store, report)
+        return failures

@@ -1,0 +1,84 @@
+"""Drawing in a second process while the analyses run, and then writing the figures and report."""
+
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+
+import xarray as xr
+from loky import ProcessPoolExecutor
+
+from dropsde.errors import Failure
+from dropsde.registry import FIGURES
+from dropsde.report.html import Rendered, write_report
+from dropsde.results.folder import ResultsFolder
+from dropsde.results.overview import Overview
+
+Figures = dict[str, Rendered | Failure]
+# The helper gets a copy of the results, with every baseline spelled out.
+_MAX_BYTES = 2**27
+# So that it does not outlive a run that was killed.
+_IDLE_SECONDS = 60
+
+
+class Press:
+    """The helper only returns bytes. Whatever it does not deliver is drawn in this process."""
+
+    def __init__(self, helper: Executor | None = None) -> None:
+        self._helper = helper
+        self._started: dict[bool, Future[Figures]] = {}
+
+    def start(self, results: xr.DataTree, after_analyses: bool) -> None:
+        if self._helper and results.nbytes <= _MAX_BYTES:
+            with suppress(BrokenExecutor):
+                # A copy of the tree, because the analyses add to it while it is being sent.
+                self._started[after_analyses] = self._helper.submit(
+                    _render, results.copy(), after_analyses
+                )
+
+    def publish(self, overview: Overview, folder: ResultsFolder) -> list[Path]:
+        """Write the figures and the report, and return their files."""
+        figures = self._finish(overview.results, False) | self._finish(overview.results, True)
+        order = {kind: position for position, kind in enumerate(FIGURES)}
+        names = sorted(figures, key=lambda name: order[name.rstrip("_0123456789")])
+        drawn = {name: each for name in names if isinstance(each := figures[name], Rendered)}
+        crashes = {name: each for name in names if isinstance(each := figures[name], Failure)}
+        files = {
+            name + end: data for name, each in drawn.items() for end, data in each.files.items()
+        }
+        folder.log(crashes.values(), keep=True)
+        written = folder.figures.write(files)
+        folder.figures.remove_outdated()
+        return [*written, write_report(overview, folder, drawn, crashes)]
+
+    def _finish(self, results: xr.DataTree, after_analyses: bool) -> Figures:
+        future = self._started.get(after_analyses)
+        if future and not future.exception():
+            return future.result()
+        return _render(results, after_analyses)
+
+
+@contextmanager
+def press_for(cores: int) -> Iterator[Press]:
+    """Open it early, so that the helper has loaded its libraries when there is something to draw.
+
+    loky neither forks beside threads nor runs the caller's script again, as multiprocessing would.
+    """
+    if cores < 2:
+        yield Press()
+        return
+    helper = ProcessPoolExecutor(
+        1, timeout=_IDLE_SECONDS, initializer=import_module, initargs=["dropsde.report.gallery"]
+    )
+    try:
+        helper.submit(int)
+        yield Press(helper)
+    finally:
+        helper.shutdown(kill_workers=True)
+
+
+def _render(results: xr.DataTree, after_analyses: bool) -> Figures:
+    from dropsde.report.gallery import render  # matplotlib is slow to import.
+
+    return render(results, after_analyses)

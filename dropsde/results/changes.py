@@ -1,0 +1,45 @@
+"""Which settings tell two scenarios apart."""
+
+from typing import Any
+
+from dropsde.results.thinning import spread_over
+from dropsde.scenario import Cell, Scenario
+from dropsde.scenario.overrides import leaves
+from dropsde.scenario.settings import Block
+
+# A change in these alone loses no cell: it is the data's contents that count, for one.
+_RARELY_THE_CAUSE = {"data.path", "engine", "device", "start"}
+_EXAMINED_CELLS = 50
+
+
+def settings_of(scenario: Scenario) -> Block:
+    """Return the values by dotted key. A swept key has its list of values."""
+    settings = leaves(
+        scenario.model_dump(mode="json", exclude_none=True, exclude={"sweep"}, warnings=False)
+    )
+    swept: dict[str, Any] = {axis.key: list(axis.labels) for axis in scenario.axes}
+    return settings | swept
+
+
+def differing(first: Block, second: Block) -> list[str]:
+    return [key for key in first | second if first.get(key) != second.get(key)]
+
+
+def keys_that_lose(old: Scenario, new: Scenario) -> list[str]:
+    """Name the keys by which `new` drops cells, replicas or baselines that `old` has."""
+    kept = set(new.cells.values())
+    lost = [cell for cell in old.cells.values() if cell not in kept]
+    candidates = [_of_cell(cell) for cell in kept] if lost else []
+    keys: list[str] = []
+    for cell in map(_of_cell, spread_over(lost, _EXAMINED_CELLS)):
+        keys += min((differing(cell, other) for other in candidates), key=lambda k: (len(k), k))
+    # Another kind has other keys, which are no causes of their own.
+    kinds = [key.removesuffix("kind") for key in keys if key.endswith(".kind")]
+    keys = [key for key in keys if key.endswith(".kind") or not key.startswith(tuple(kinds))]
+    keys += ["replicas"] * (old.replicas > new.replicas)
+    keys += ["baselines"] * (not set(old.baselines) <= set(new.baselines))
+    return list(dict.fromkeys([key for key in keys if key not in _RARELY_THE_CAUSE] or keys))
+
+
+def _of_cell(cell: Cell) -> Block:
+    return leaves(cell.model_dump(mode="json", exclude_none=True, warnings=False))
