@@ -12,7 +12,7 @@ def test_run_writes_the_folder_and_prints_clean_text(here):
     done = command("run", "small.yaml", "--set", "analyses=[torchsde]", "--engine", "Torch")
     assert done.exit_code == 0
     assert "torch on cpu" in done.stdout
-    assert "torchsde deviates by" in done.stdout
+    assert "Every check passes: agreement with torchsde" in done.stdout
     assert not {"\x1b", "\r"} & set(done.output)
     for name in ("results.nc", "summary.csv", "scenario.yaml", "figures/trajectories.png"):
         assert (here / "runs/small" / name).stat().st_size
@@ -35,6 +35,7 @@ def test_check_prints_the_plan_and_writes_nothing(here):
         (["run", "small.yaml", "--set", "sigma"], "write KEY=VALUE"),
         (["run", "small.yaml", "--out", "small.yaml"], "is a file"),
         (["plot", "nowhere"], "does not exist"),
+        (["compare", "nowhere", "nowhere"], "does not exist"),
         (["scenarios", "student"], "Did you mean 'student_teacher'"),
     ],
 )

@@ -15,6 +15,7 @@ import torch
 import dropsde
 from dropsde import api, catalog, registry
 from dropsde.registry import ANALYSES
+from dropsde.results.glossary import GLOSSARY
 from dropsde.scenario.bundled import FOLDER, descriptions
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Family
@@ -179,6 +180,23 @@ def test_the_reference_has_every_key_default_and_variable_and_no_others():
     assert all(f"| `{name}` |" in text_of("analyses") for name in ANALYSES)
     assert all(f"| `{name}" in text_of("python") for name in dropsde.__all__)
     assert all(f"`{name}`" in text_of("reproductions") for name in descriptions())
+
+
+def test_every_key_has_a_description_in_the_schema():
+    described = {}
+
+    def note(part):
+        for key, each in part.get("properties", {}).items():
+            described[key, *part["properties"]] = each.get("description", "")
+        return part
+
+    json.loads(command("schema").stdout, object_hook=note)
+    assert len(described) > 100
+    assert not [key for key, text in described.items() if not text.endswith(".")]
+
+
+def test_the_glossary_page_has_the_reports_words():
+    assert all(f"| {term} |" in text_of("glossary") for term in GLOSSARY)
 
 
 def test_the_schema_takes_every_bundled_scenario_and_refuses_mistakes():

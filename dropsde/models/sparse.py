@@ -53,8 +53,11 @@ class SparseRegression(ModelSettings):
     headline = ("squared_recovery_error", "loss")
 
     support: Count = 5
+    """So many inputs have the true weight 1, and the others 0."""
     samples: Count
+    """The training examples of each replica."""
     init: Positive = 1.0
+    """The initial value of every v_j."""
 
     @model_validator(mode="after")
     def _support_fits(self) -> Self:

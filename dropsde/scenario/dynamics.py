@@ -25,7 +25,9 @@ class Dynamics(Family):
     step_key: ClassVar[str]
 
     slow_duration: Positive | None = None
+    """The length of the run in slow time, so that weaker noise runs longer."""
     weight_decay: NonNegative | None = None
+    """This times the weights is added to the gradient, or under adamw taken from them."""
 
     @property
     def length_key(self) -> str:
@@ -51,9 +53,13 @@ class Flow(Dynamics):
     alternatives = ("duration", "slow_duration")
 
     rate: Positive = 1.0
+    """The factor of the gradient in dw/dt = -rate * grad L."""
     dt: Positive
+    """The largest step of the solver. A cell with gamma * dt > 0.5 takes sub-steps."""
     duration: Positive | None = None
+    """The length of the run."""
     method: Literal["euler", "heun"] = "euler"
+    """The solver. Heun's takes two gradients a step, and is more exact."""
 
     def make_optimizer(self) -> Optimizer:
         return METHODS[self.method](self)
@@ -61,7 +67,9 @@ class Flow(Dynamics):
 
 class Decay(Settings):
     factor: Annotated[Positive, Field(le=1)]
+    """The step size is multiplied by this at each decay."""
     every: Count
+    """The steps or epochs between two decays, in the unit of the run's length."""
 
 
 class Descent(Dynamics):
@@ -70,19 +78,31 @@ class Descent(Dynamics):
     alternatives = ("steps", "epochs", "slow_duration")
 
     lr: Positive
+    """The step size."""
     steps: Count | None = None
+    """The length of the run in steps."""
     epochs: Count | None = None
+    """The length of the run in passes over the training set."""
     batch_size: Count | None = None
+    """The examples in each step. Left out, every step takes all of them."""
     warmup: Count | None = None
+    """The step size rises linearly to lr over so many steps or epochs."""
     decay: Decay | None = None
+    """A schedule that lowers the step size in stages."""
     max_norm: Positive | None = None
+    """After each step, each unit's incoming weights are scaled down to at most this norm."""
     optimizer: Annotated[str, word_from(OPTIMIZERS), WithJsonSchema({"enum": [*OPTIMIZERS]})] = (
         "sgd"
     )
+    """The rule of each step, as in torch.optim."""
     momentum: Fraction = 0.0
+    """The momentum of sgd."""
     nesterov: bool = False
+    """Whether sgd uses Nesterov's momentum."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """The decay rates of Adam's two running means."""
     eps: Positive = 1e-8
+    """The number that Adam adds to its denominator."""
 
     @property
     def drift_speed(self) -> float:

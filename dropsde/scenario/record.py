@@ -15,9 +15,13 @@ class Functions(Named):
 
 class Record(Settings):
     points: Annotated[Whole, Field(ge=2, le=10**6)] = 200
+    """The largest number of snapshots, with the start and the end among them."""
     spacing: Literal["log", "linear"] = "log"
+    """How the snapshots are spread over the run."""
     weights: bool | Literal["every"] = False
+    """Whether to keep all the weights: at the end (true) or at each snapshot (every)."""
     measure: Functions | None = None
+    """Your own measurements by name, each a function of one path's weights."""
 
     @property
     def functions(self) -> dict[str, str]:

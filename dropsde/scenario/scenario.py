@@ -37,10 +37,15 @@ class Scenario(Cell):
     """A validated scenario. It takes the keys of a scenario file, with dicts for its blocks."""
 
     replicas: Annotated[Whole, Field(ge=1, le=10**6)] = 8
+    """The independent repeats of each cell, from which the error bars come."""
     baselines: Annotated[tuple[str, ...], _words(BASELINES)] = ("noiseless", "averaged")
+    """What is computed beside each run, from the same start."""
     analyses: Annotated[tuple[str, ...], _words(ANALYSES)] = tuple(ANALYSES)
+    """The checks and findings to compute. By default, all that apply."""
     sweep: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
+    """A list or a range of values for each dotted key. Each combination is a cell."""
     cases: dict[str, Block] = Field(default_factory=dict)
+    """Named sets of overrides, which form one more axis of the sweep."""
 
     _axes: tuple[Axis, ...] = PrivateAttr()
     _cells: dict[Index, Cell] = PrivateAttr()

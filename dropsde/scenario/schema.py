@@ -16,8 +16,9 @@ def json_schema() -> dict[str, Any]:
     """No key but `kind` is required, since the sweep or the cases may give it."""
     schema = _block(Scenario)
     for key, words in {"baselines": BASELINES, "analyses": ANALYSES}.items():
-        schema["properties"][key] = {"type": "array", "items": {"enum": list(words)}}
-    schema["properties"] |= {"sweep": {"type": "object"}, "cases": {"type": "object"}}
+        schema["properties"][key]["items"] = {"enum": list(words)}
+    for key in ("sweep", "cases"):
+        schema["properties"][key]["additionalProperties"] = True
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "dropsde scenario",
@@ -46,6 +47,7 @@ def _block(settings: type[Settings]) -> dict[str, Any]:
             )
             if isinstance(field.default, bool | int | float | str):
                 properties[key]["default"] = field.default
+        properties[key]["description"] = " ".join((field.description or "").split())
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
@@ -54,7 +56,10 @@ def _any_kind(settings: type[Settings]) -> dict[str, Any]:
         return _block(settings)
     blocks = list(map(_block, settings.kinds.values()))
     for kind, block in zip(settings.kinds, blocks, strict=True):
-        block["properties"]["kind"] = {"const": kind}
+        block["properties"]["kind"] = {
+            "const": kind,
+            "description": "The kind of this block, which decides its other keys.",
+        }
         block["required"] = ["kind"]
     return {"anyOf": [{"enum": list(settings.kinds)}, *blocks]}
 

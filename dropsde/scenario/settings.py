@@ -44,7 +44,13 @@ Matrix = Annotated[tuple[tuple[Number, ...], ...], AfterValidator(_rectangular)]
 class Settings(BaseModel):
     """One block of a scenario."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        defer_build=True,
+        use_attribute_docstrings=True,
+    )
 
     # Keys of which exactly one is given. An override that sets one of them drops the others.
     alternatives: ClassVar[tuple[str, ...]] = ()

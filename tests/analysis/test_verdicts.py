@@ -2,17 +2,15 @@
 
 import numpy as np
 import pytest
-import torch
 import xarray as xr
 
 from dropsde.models.factorization.completion import OnSamples
 from dropsde.models.factorization.sensing import SensingPopulation
-from dropsde.noise.halving import EverySecondValue, HeldTwice
 from dropsde.results.tails import tail_interval
+from dropsde.scenario import Cell
 from dropsde.theory import Bound
 from tests.analysis.test_slow_flow import SENSING, THEORY
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, assert_close, run, student
-from tests.noise.test_process import process
 
 LINEAR = {"points": 41, "spacing": "linear"}
 COMPLETION = {
@@ -29,7 +27,9 @@ def found(name, **settings):
 
 
 def status(name, **settings):
-    return found(name, **settings).attrs["status"]
+    """A crash has the status "error", so it passes for no other."""
+    said = found(name, **settings).attrs
+    return said.get("mark", said["status"])
 
 
 def test_a_wrong_regularizer_is_noticed(monkeypatch):
@@ -60,7 +60,17 @@ def test_the_long_run_reaches_the_closed_form_optimum_only_under_fast_noise():
     assert fresh.attrs["status"] == "pass"
     assert 0 < fresh["excess"] < 0.1
     assert fresh["distance_to_averaged"] < fresh["distance_to_noiseless"]
-    assert status("long_run", **settings, noise=OU | {"gamma": 1e-3}) == "differs"
+    assert status("long_run", **settings, noise=OU | {"gamma": 1e-3}) == "not judged"
+
+
+def test_a_wrong_optimum_is_noticed(monkeypatch):
+    exact = SensingPopulation.closed_form_optimum
+    monkeypatch.setattr(
+        SensingPopulation, "closed_form_optimum", lambda *given: [x / 2 for x in exact(*given)]
+    )
+    dynamics = DESCENT | {"lr": 0.01, "steps": 2000}
+    settings = {"model": SENSING, "record": LINEAR, "replicas": 8, "noise": BERNOULLI}
+    assert status("long_run", **settings, dynamics=dynamics) == "differs"
 
 
 def test_lbfgs_finds_the_closed_form_optimum(monkeypatch):
@@ -79,7 +89,13 @@ def test_a_wrong_rate_is_noticed(monkeypatch):
     assert status("rate", **settings) == "differs"
 
 
-def test_only_small_noise_collapses_in_slow_time():
+@pytest.mark.parametrize(("replicas", "expected"), [(1, "cannot tell"), (32, "pass")])
+def test_a_students_rate_is_confirmed_only_with_the_power_to(replicas, expected):
+    settings = {"noise": OU | {"sigma": 0.2}, "dynamics": FLOW | {"duration": 200}}
+    assert status("rate", **settings, model=student(width=12), replicas=replicas) == expected
+
+
+def test_only_small_noise_is_held_to_one_curve_in_slow_time(monkeypatch):
     dynamics = {"kind": "flow", "dt": 0.05, "slow_duration": 1}
     settings = {
         "model": SENSING,
@@ -89,7 +105,10 @@ def test_only_small_noise_collapses_in_slow_time():
         "noise": OU | {"gamma": 10},
     }
     assert status("small_noise", **settings, sweep={"noise.sigma": [0.1, 0.14]}) == "pass"
-    assert status("small_noise", **settings, sweep={"noise.sigma": [0.1, 0.8]}) == "differs"
+    assert status("small_noise", **settings, sweep={"noise.sigma": [0.1, 0.8]}) == "not judged"
+    fault = {"sweep": {"noise.sigma": [0.1, 0.2]}, "dynamics": FLOW | {"duration": 25}}
+    monkeypatch.setattr(Cell, "slow_rate", property(lambda cell: cell.noise.variance**2))
+    assert status("small_noise", **settings | fault) == "differs"
 
 
 def test_a_run_that_is_too_short_has_not_settled():
@@ -112,12 +131,25 @@ def test_a_step_that_is_too_coarse_is_noticed(noise):
     assert "dynamics.dt" in coarse.attrs["verdict"]
 
 
-def test_both_step_sizes_see_one_noise_path():
-    fine, fresh = process(OU, width=8), process(BERNOULLI, width=8)
-    whole = fine.block(fine.draw(), 0, 6).clone()
-    assert torch.equal(EverySecondValue(fine).block(fine.draw(), 0, 3), whole[:, :, ::2])
-    whole = fresh.block(None, 0, 4).clone()
-    assert torch.equal(HeldTwice(fresh).block(None, 1, 5), whole[:, :, [0, 1, 1, 2, 2]])
+def test_a_slow_steady_drift_is_not_called_settled():
+    noise, dynamics = OU | {"gamma": 0.3, "sigma": 0.07}, {"kind": "flow", "slow_duration": 0.3}
+    settings = {"model": SENSING, "record": LINEAR, "replicas": 64, "noise": noise}
+    assert status("settled", **settings, dynamics=dynamics | {"dt": 0.05}) == "warn"
+
+
+def test_updates_that_float32_rounds_away_are_noticed():
+    settings = {
+        "model": student(width=8),
+        "noise": OU | {"sigma": 0.03},
+        "dynamics": FLOW | {"dt": 0.001, "duration": 2000},
+        "baselines": ["averaged"],
+        "replicas": 1,
+    }
+    stalled = found("step", **settings, precision="float32").attrs
+    assert stalled["status"] == "warn"
+    assert "precision: float64" in stalled["verdict"]
+    strong = settings | {"noise": OU, "dynamics": FLOW | {"duration": 10_000}}
+    assert "lost_to_rounding" not in found("step", **strong, precision="float32")
 
 
 def test_bounds_stand_beside_the_gap_and_a_broken_one_is_noticed(monkeypatch):
@@ -175,10 +207,8 @@ def test_tail_intervals_cover_a_known_mean_despite_autocorrelation(replicas):
 
 def test_too_few_replicas_never_pass_for_settled():
     model = {"kind": "matrix_sensing", "width": 4, "target": {"shape": [4, 3], "rank": 2}}
-    assert (
-        status("settled", model=model, record=LINEAR, noise=OU | {"gamma": 5, "sigma": 0.3})
-        != "pass"
-    )
+    noise = OU | {"gamma": 5, "sigma": 0.3}
+    assert status("settled", model=model, record=LINEAR, noise=noise) == "warn"
 
 
 def test_drops_too_rare_to_sample_do_not_deny_the_identity():

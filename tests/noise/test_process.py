@@ -40,10 +40,13 @@ def test_two_point_noise_drops_or_rescales(noise):
 
 
 def test_slow_ou_noise_still_decays_in_float32():
-    generator = process({"kind": "ou", "gamma": 1e-8, "sigma": 1}, dtype=torch.float32, width=8)
-    assert generator.transition[0, 0] == pytest.approx(1e-8, rel=1e-7)
-    generator.block(eta := torch.full((1, 1, 1, 8), 1.0), 0, 100)
-    assert 0 < (eta - 1).abs().max() < 0.01
+    """exp(-gamma) rounds to 1 here, so noise that is multiplied by it would never forget."""
+    gamma, steps = 2e-8, 50_000
+    generator = process({"kind": "ou", "gamma": gamma, "sigma": 1}, dtype=torch.float32, width=256)
+    eta = torch.full((1, 1, 1, 256), 20.0)
+    for step in range(0, steps, 1000):
+        generator.block(eta, step, 1000)
+    assert float(20 - eta.mean()) == pytest.approx(20 * gamma * steps, rel=0.4)
 
 
 @pytest.mark.parametrize("noise", NOISES[1:], ids=lambda noise: noise["kind"])

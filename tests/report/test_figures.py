@@ -1,15 +1,28 @@
 import os
-import time
+from concurrent.futures import ThreadPoolExecutor
 
+import matplotlib
 import numpy as np
 import pytest
-from dropsde.report.helper import helper_for
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
 
 import dropsde
-from dropsde.report import gallery
+from dropsde.report import gallery, press
 from dropsde.results.folder import ResultsFolder
-from tests.helpers import BERNOULLI, DESCENT, assert_close, command, last, run, student
+from dropsde.results.overview import Overview
+from tests.helpers import (
+    BERNOULLI,
+    DESCENT,
+    FLOW,
+    assert_close,
+    command,
+    last,
+    run,
+    scenario,
+    student,
+)
 
 BASELINES = ["noiseless", "averaged"]
 
@@ -26,7 +39,7 @@ def test_the_grid_shows_each_cells_scaled_weights_with_the_baselines_beside_them
 def test_final_values_are_the_summarys():
     results = run(sweep={"noise.gamma": [0.1, 1]})
     line = dropsde.plot(results)["final_values"].axes[0].lines[0]
-    assert_close(line.get_ydata(), dropsde.summary(results)["norm_spread_mean"])
+    assert_close(line.get_ydata(), dropsde.summary(results)["tail_norm_spread_mean"])
 
 
 @pytest.mark.parametrize(
@@ -65,25 +78,100 @@ def test_plot_redraws_from_the_folder_and_animates(tmp_path):
 def test_a_selection_from_the_results_is_drawn_by_its_labels():
     results = run(sweep={"noise.gamma": [10, 1, 0.1], "noise.sigma": [1, 0.5]})
     line = dropsde.plot(results.sel(gamma=[0.1, 10], sigma=0.5))["final_values"].axes[0].lines[0]
-    expected = last(results["norm_spread"]).sel(gamma=[0.1, 10], sigma=0.5).mean("replica")
+    table = dropsde.summary(results).set_index(["sigma", "gamma"])
+    expected = table["tail_norm_spread_mean"][0.5][[0.1, 10]]
     assert_close(line.get_xydata().T, [[0.1, 10], expected])
 
 
 @pytest.mark.parametrize("fate", ["works", "dies"])
-def test_drawing_shared_with_a_helper_gives_every_figure(tmp_path, monkeypatch, fate):
-    results, save, drawn_here = run(tmp_path, analyses=["noise"]), gallery._save, []
-
-    def save_once_the_helper_has_begun(figure, stem):
-        while fate == "works" and not (tmp_path / "figures/noise.pdf").exists():
-            time.sleep(0.05)
-        drawn_here.append(stem.name)
-        return save(figure, stem)
-
-    monkeypatch.setattr(gallery, "_save", save_once_the_helper_has_begun)
-    with helper_for(results, cores=2) as helper:
+def test_what_a_helper_does_not_draw_is_drawn_here(tmp_path, monkeypatch, fate):
+    results, render, drawn_here = run(tmp_path), gallery.render, []
+    monkeypatch.setattr(gallery, "render", lambda *given: drawn_here.append(1) or render(*given))
+    with press.press_for(cores=2) as opened:
         if fate == "dies":
-            helper.submit(os._exit, 1)
-        written = gallery.publish(results, ResultsFolder(tmp_path), helper=helper)
-    assert {path.stem for path in written} == {*dropsde.plot(results), "report"}
-    assert all(path.exists() for path in written)
-    assert ("noise" in drawn_here) == (fate == "dies")
+            opened._helper.submit(os._exit, 1)
+        for after_analyses in (False, True):
+            opened.start(results, after_analyses)
+        written = opened.publish(Overview(results), ResultsFolder(tmp_path))
+    assert {path.stem for path in written} == {"trajectories", "time_course", "report"}
+    assert bool(drawn_here) == (fate == "dies")
+
+
+def test_a_figure_that_crashes_costs_neither_the_others_nor_the_report(tmp_path, monkeypatch):
+    run(tmp_path)
+    monkeypatch.setattr("dropsde.report.curves.curves", None)
+    command("plot", tmp_path)
+    assert "time_course could not be drawn" in (tmp_path / "report.html").read_text("utf-8")
+    assert "TypeError" in (tmp_path / "dropsde-errors.log").read_text()
+    assert (tmp_path / "figures/trajectories.png").exists()
+
+
+def test_a_run_that_diverges_at_once_has_its_figures_and_advice(tmp_path):
+    dropsde.run(scenario(dynamics=FLOW | {"rate": 1e6}, baselines=BASELINES), tmp_path, quiet=True)
+    assert "dynamics.dt is stable below" in (tmp_path / "report.html").read_text("utf-8")
+    assert not (tmp_path / "dropsde-errors.log").exists()
+
+
+@pytest.mark.parametrize("name", ["trajectories", "final_values", "final_map"])
+def test_at_a_columns_width_the_type_is_readable_and_on_the_page(name):
+    results = run(sweep={"noise.gamma": [0.1, 1, 10], "noise.sigma": [0.5, 1]}, baselines=BASELINES)
+    ((drawn_name, figure),) = dropsde.plot(results, only=name, width=3.25).items()
+    figure.draw_without_rendering()
+    assert (drawn_name, figure.get_figwidth()) == (name, 3.25)
+    assert min(each.get_size() for each in figure.findobj(Text) if each.get_text()) >= 6.5
+    box = figure.get_tightbbox()
+    assert -0.01 < box.x0 < box.x1 < 3.26
+
+
+def test_thirty_cases_keep_their_names_apart():
+    cases = {f"recipe number {k}": {"noise.sigma": k / 30} for k in range(30)}
+    figure = dropsde.plot(run(cases=cases), only="final_values", width=5.5)["final_values"]
+    figure.draw_without_rendering()
+    labels = figure.axes[-1].get_xticklabels()
+    boxes = [each.get_window_extent() for each in labels]
+    assert [each.get_text() for each in labels] == list(cases)
+    assert not any(left.overlaps(right) for left, right in zip(boxes, boxes[1:], strict=False))
+
+
+def test_the_command_draws_one_figure_beside_the_reports_own(tmp_path):
+    run(tmp_path, sweep={"noise.gamma": [0.1, 1]})
+    command("plot", tmp_path, "--only", "loss", "--against", "gamma", "--width", 3.25)
+    with Image.open(tmp_path / "figures/loss_against_gamma_3.25in.png") as image:
+        assert image.width == 650
+    assert (
+        "Did you mean 'final_values'" in command("plot", tmp_path, "--only", "final_value").stderr
+    )
+
+
+def test_a_users_own_variable_is_drawn_on_their_axes():
+    record = {"points": 5, "spacing": "linear", "measure": {"size": lambda w: w["w"].norm()}}
+    results = run(record=record, sweep={"noise.gamma": [0.1, 1]})
+    size = np.sqrt((results["weights"] ** 2).sum(["unit", "dim"])).mean("replica")
+    left, right = Figure().subplots(1, 2)
+    assert dropsde.plot_variable(results, "size", ax=left) is left
+    dropsde.plot_variable(results, "size", "noise.gamma", ax=right)
+    assert_close([line.get_ydata() for line in left.lines], size)
+    assert_close(right.lines[0].get_xydata().T, [[0.1, 1], size[:, 3:].mean("snapshot")])
+
+
+@pytest.mark.parametrize("replicas", [2, 5])
+def test_a_band_of_few_replicas_holds_its_mean_on_a_log_axis(replicas):
+    results = run(replicas=replicas, dynamics=FLOW | {"duration": 100}, record={"points": 30})
+    axes = dropsde.plot(results, only="time_course")["time_course"].axes[0]
+    (outline,) = axes.collections[0].get_paths()
+    assert axes.get_yscale() == "log"
+    for time, mean in axes.lines[0].get_xydata():
+        edges = outline.vertices[outline.vertices[:, 0] == time, 1]
+        assert 0 < edges.min() < mean < edges.max()
+
+
+def test_two_threads_draw_at_once_and_leave_matplotlibs_settings_alone():
+    results, before = run(), dict(matplotlib.rcParams)
+
+    def draw(width):
+        return gallery.files_of(dropsde.plot(results, "time_course", width)["time_course"])[".png"]
+
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(draw, [3.25, None]))
+    assert together == [draw(3.25), draw(None)]
+    assert dict(matplotlib.rcParams) == before

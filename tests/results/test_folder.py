@@ -7,7 +7,7 @@ import xarray as xr
 
 import dropsde
 from dropsde.results.tree import scenario_of
-from tests.helpers import BERNOULLI, DESCENT, assert_close, command, last, run
+from tests.helpers import BERNOULLI, DESCENT, FLOW, assert_close, command, last, run, scenario
 
 GRID = {"noise.gamma": [0.1, 1], "noise.sigma": [0.25, 0.5, 1]}
 
@@ -71,12 +71,6 @@ def test_other_results_are_replaced_only_when_asked(tmp_path):
     assert not np.array_equal(second["loss"], first["loss"])
 
 
-def test_a_users_own_scenario_file_is_not_overwritten(tmp_path):
-    (tmp_path / "scenario.yaml").write_text("# mine")
-    with pytest.raises(dropsde.InputError, match="holds other files"):
-        run(tmp_path)
-
-
 def test_a_rerun_succeeds_while_the_results_are_open_elsewhere(tmp_path):
     run(tmp_path)
     with xr.open_dataset(tmp_path / "results.nc") as held:
@@ -94,14 +88,36 @@ def test_damaged_and_newer_files_get_a_message(tmp_path):
         dropsde.open_results(tmp_path)
 
 
-def test_figures_stay_for_as_long_as_they_show_the_results(tmp_path):
-    run(tmp_path)
+def test_a_run_without_figures_deletes_none_and_says_when_they_are_outdated(tmp_path):
+    run(tmp_path, sweep={"noise.gamma": [0.1, 1]})
     command("plot", tmp_path)
     (tmp_path / "figures/mine.png").touch()
-    run(tmp_path)
-    assert (tmp_path / "figures/trajectories.png").exists()
-    run(tmp_path, replicas=3)
-    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["mine.png"]
+    drawn = set((tmp_path / "figures").glob("*.p*"))
+    run(tmp_path, sweep={"noise.gamma": [0.1, 1]}, replicas=3)
+    assert set((tmp_path / "figures").glob("*.p*")) == drawn
+    assert "show earlier results" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    dropsde.run(scenario(), tmp_path, overwrite=True, quiet=True)
+    left = {path.stem for path in (tmp_path / "figures").glob("*.png")}
+    assert left == {"mine", "trajectories", "time_course"}
+
+
+def test_a_finished_folder_is_only_read(tmp_path, monkeypatch):
+    first = run(tmp_path, analyses=["settled"])
+    with monkeypatch.context() as patch:
+        patch.setattr("dropsde.course.collect", None)
+        xr.testing.assert_identical(run(tmp_path, analyses=["settled"]), first)
+    # Other code may judge otherwise, and so does not trust the stored verdicts.
+    written = (tmp_path / "results.nc").stat().st_ino
+    monkeypatch.setattr("dropsde.results.folder.source_digest", lambda: "other")
+    run(tmp_path, analyses=["settled"])
+    assert (tmp_path / "results.nc").stat().st_ino != written
+
+
+def test_a_refusal_names_only_the_keys_that_would_lose_cells(tmp_path):
+    run(tmp_path, sweep={"noise.gamma": [0.1, 1]})
+    harmless = {"sweep": {"noise.gamma": [0.1, 1, 10]}, "replicas": 3, "baselines": ["noiseless"]}
+    with pytest.raises(dropsde.InputError, match=r"other settings \(dynamics.dt\)"):
+        run(tmp_path, **harmless, dynamics=FLOW | {"dt": 0.025})
 
 
 def test_a_folder_of_format_1_opens_whole_and_is_drawn():

@@ -18,9 +18,13 @@ class Target(Settings):
     displaces: ClassVar[dict[str, str]] = {"matrix": "shape"}
 
     matrix: Matrix | None = None
+    """The matrix itself, row by row."""
     shape: tuple[Count, Count] | None = None
+    """The numbers of rows and columns of a random matrix."""
     rank: Count | None = None
+    """Its rank r, with singular values in the ratio r : ... : 2 : 1."""
     singular_values: Weights | None = None
+    """Its singular values, in place of a rank."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -40,8 +44,11 @@ class FactorInit(Settings):
     displaces: ClassVar[dict[str, str]] = {"std": "u v", "u": "std", "v": "std"}
 
     std: Positive | None = None
+    """The standard deviation of the initial factors. By default it is sqrt(2 / rows)."""
     u: Matrix | None = None
+    """The initial left factor, with a column for each unit."""
     v: Matrix | None = None
+    """The initial right factor, with a column for each unit."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -54,17 +61,24 @@ class Sampling(Settings):
     """Weights of the rows and columns: given outright, or falling as position^-skew."""
 
     skew: Annotated[NonNegative, Field(le=10)] = 0.0
+    """Rows and columns are drawn with weights that fall as position to the power -skew."""
     rows: Weights | None = None
+    """The weights with which the rows are drawn."""
     columns: Weights | None = None
+    """The weights with which the columns are drawn."""
 
 
 class Factorization(ModelSettings):
     measurements = MEASUREMENTS
 
     target: Target | None = None
+    """The matrix to fit, which is the same in all replicas."""
     init: FactorInit = FactorInit()
+    """The initial factors."""
     samples: Count | None = None
+    """The measurements or entries of each replica. Left out, the loss is the population's."""
     label_noise: NonNegative = 0.0
+    """The standard deviation of a fixed error on each sample."""
 
     @property
     def has_examples(self) -> bool:
@@ -90,6 +104,7 @@ class MatrixSensing(Factorization):
     headline = ("regularizer", "induced_regularizer", "loss", "recovery_error")
 
     target: Target
+    """The matrix to fit, which is the same in all replicas."""
 
 
 class MatrixCompletion(Factorization):
@@ -97,6 +112,7 @@ class MatrixCompletion(Factorization):
     headline = ("test_rmse", "rmse", "regularizer", "induced_regularizer")
 
     sampling: Sampling = Sampling()
+    """How often each row and each column is drawn."""
 
     def check_data(self, data: Data | None) -> None:
         super().check_data(data)

@@ -30,19 +30,30 @@ class TeacherNetwork(Settings):
     """Two layers with the student's activation: unit rows, and output weights +-scale / units."""
 
     dim: Count | None = None
+    """The number of inputs: by default 10, or a linear model's width."""
     units: Count = 3
+    """The number of the teacher's hidden units."""
     outputs: Count = 1
+    """The number of outputs."""
     scale: Positive = 1.0
+    """The output weights are plus or minus scale / units."""
     inputs: Literal["gaussian", "sphere"] = "gaussian"
+    """The law of the inputs. The sphere has the radius sqrt(dim)."""
     correlation: Fraction = 0.0
+    """The correlation between any two inputs."""
     label_noise: NonNegative = 0.0
+    """The standard deviation of a fixed error on each label."""
 
 
 class Dense(Network):
     bias: bool = False
+    """Whether each layer adds a bias."""
     teacher: TeacherNetwork | None = None
+    """The two-layer network that labels the examples, in place of data."""
     samples: Count | None = None
+    """The training examples that each replica draws from the teacher."""
     test_samples: Count = 2000
+    """The test examples that each replica draws from the teacher."""
 
     @property
     def hidden_widths(self) -> tuple[int, ...]:
@@ -67,6 +78,7 @@ class Linear(Dense):
     """Regression with the noise on the inputs, so that the width is their number."""
 
     width: Count | None = None  # type: ignore[assignment]
+    """The number of inputs, which may be left out."""
 
     @model_validator(mode="after")
     def _has_one_dimension(self) -> Self:
@@ -81,9 +93,13 @@ class MLP(Dense):
     displaces: ClassVar[dict[str, str]] = {"depth": "hidden", "hidden": "depth"}
 
     depth: Annotated[Whole, Field(ge=1, le=1000)] | None = None
+    """The number of hidden layers, all of the same width."""
     hidden: tuple[Count, ...] | None = None
+    """The widths of the hidden layers below the top one, in place of depth."""
     activation: Literal["relu", "tanh", "gelu", "linear"] = "relu"
+    """The function that each hidden unit applies."""
     batch_norm: bool = False
+    """Whether batch norm comes before each activation."""
 
     @property
     def hidden_widths(self) -> tuple[int, ...]:
@@ -102,6 +118,7 @@ class MLP(Dense):
 
 class CNN(Network):
     batch_norm: bool = False
+    """Whether batch norm comes before each activation."""
 
     def check_data(self, data: Data | None) -> None:
         if not isinstance(data, Images):

@@ -21,8 +21,11 @@ class Teacher(Settings):
     alternatives = ("angles", "weights", "units")
 
     angles: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
+    """The directions of the teacher's unit vectors, in degrees in the first two coordinates."""
     weights: Matrix | None = None
+    """The teacher's weights, with a row for each unit."""
     units: Count | None = None
+    """The number of random unit vectors, which are the same in all replicas."""
 
     @property
     def width(self) -> int:
@@ -33,7 +36,9 @@ class StudentInit(Settings):
     alternatives = ("std", "weights")
 
     std: Positive | None = None
+    """The standard deviation of the Gaussian initial weights."""
     weights: Matrix | None = None
+    """The initial weights, with a row for each unit, or for each pair if mirrored."""
 
 
 class StudentTeacher(ModelSettings):
@@ -42,11 +47,17 @@ class StudentTeacher(ModelSettings):
     headline = ("norm_spread", "regularizer", "loss", "test_loss", "teacher_angle")
 
     dim: Count = 2
+    """The number of inputs."""
     beta: Positive | Literal["sqrt_n"] = "sqrt_n"
+    """The scale of the output, which is beta / width times the sum of the units."""
     teacher: Teacher = Teacher(units=3)
+    """The network whose outputs the student learns."""
     init: StudentInit = StudentInit(std=0.2)
+    """The student's initial weights."""
     mirrored: bool = False
+    """Whether half of the units copy the others with negative signs, so the output starts at 0."""
     samples: Count | None = None
+    """The size of each replica's training set. Left out, the loss is the population's."""
 
     @property
     def has_examples(self) -> bool:

@@ -1,0 +1,53 @@
+import pandas as pd
+import pytest
+from scipy import stats
+
+import dropsde
+from tests.helpers import FLOW, OU, assert_close, command, run
+
+SWEEP = {"noise.gamma": [0.1, 1]}
+
+
+def tail(results):
+    return results["regularizer"].isel(snapshot=slice(3, None)).mean("snapshot")
+
+
+def linear_run(out=None, **settings):
+    return run(out, **{"replicas": 6, "record": {"points": 5, "spacing": "linear"}} | settings)
+
+
+def test_differences_are_paired_in_the_cells_and_replicas_that_both_runs_have():
+    first = linear_run(sweep={"noise.gamma": [1, 5, 0.1]}, replicas=8)
+    second = linear_run(sweep=SWEEP, noise=OU | {"sigma": 1})
+    compared = dropsde.compare(first, second)
+    assert set(compared.settings.index) == {"noise.sigma", "noise.gamma", "replicas"}
+    shared = tail(first).sel(gamma=[0.1, 1], replica=range(6))
+    ends = stats.ttest_rel(tail(second), shared, axis=1).confidence_interval()
+    rows = compared.differences.query("quantity == 'regularizer'")
+    assert_close(rows[["difference_low", "difference_high"]].T, ends)
+    lines = compared.plot()["both_across_the_sweep"].axes[1].lines
+    assert_close([line.get_ydata() for line in lines], [shared.mean("replica"), rows["second"]])
+
+
+def test_a_run_does_not_differ_from_its_own_cell_in_a_sweep():
+    compared = dropsde.compare(linear_run(sweep=SWEEP), linear_run())
+    assert "The regularizer R is the same in both." in repr(compared)
+    assert not compared.differences["difference"].any()
+
+
+def test_sweeps_with_no_value_in_common_are_refused():
+    with pytest.raises(dropsde.InputError, match="no cells match"):
+        dropsde.compare(run(sweep=SWEEP), run(sweep={"noise.gamma": [2, 3]}))
+
+
+def test_the_command_writes_a_page_and_leaves_both_folders_alone(here):
+    linear_run("a")
+    linear_run("b", dynamics=FLOW | {"rate": 2})
+    before = {path: path.stat().st_mtime_ns for path in here.glob("[ab]/**/*")}
+    for _ in range(2):
+        done = command("compare", "a", "b")
+        assert "dynamics.rate" in done.stdout
+        assert "The loss L is lower in the second run" in done.stdout
+    assert "<img" in (here / "b-vs-a/comparison.html").read_text(encoding="utf-8")
+    assert len(pd.read_csv(here / "b-vs-a/comparison.csv")) == 3
+    assert before == {path: path.stat().st_mtime_ns for path in here.glob("[ab]/**/*")}

@@ -1,0 +1,116 @@
+"""A run loses nothing, fakes nothing, and replaces only what it wrote."""
+
+import shutil
+import signal
+
+import pytest
+import xarray as xr
+
+import dropsde
+from dropsde import course
+from dropsde.results import netcdf
+from dropsde.runner.execute import Executor
+from dropsde.scenario.overrides import leaves
+from tests.helpers import DESCENT, command, run, scenario, student
+
+SWEEP = {"noise.gamma": [0.1, 1]}
+
+
+def overwrite(given, folder):
+    return dropsde.run(given, folder, overwrite=True, figures=False, quiet=True)
+
+
+@pytest.mark.parametrize("name", ["scenario.yaml", "summary.csv", "report.html", "results.nc"])
+def test_a_users_own_file_is_not_replaced_even_with_overwrite(tmp_path, name):
+    (tmp_path / name).write_text("# mine")
+    with pytest.raises(dropsde.InputError, match=f"did not write this {name}"):
+        overwrite(scenario(), tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["# mine"]
+
+
+def test_a_users_own_figure_is_not_replaced(tmp_path):
+    run(tmp_path)
+    (tmp_path / "figures").mkdir()
+    (tmp_path / "figures/trajectories.png").write_text("mine")
+    assert "was not written by dropsde" in command("plot", tmp_path).stderr
+    assert (tmp_path / "figures/trajectories.png").read_text() == "mine"
+
+
+def test_a_scenario_that_runs_into_its_own_folder_keeps_its_comments(tmp_path):
+    file, text = tmp_path / "scenario.yaml", f"# mine\n{scenario().to_yaml()}"
+    file.write_text(text)
+    overwrite(file, tmp_path)
+    overwrite(dropsde.load(file).override({"seed": 1}), tmp_path)
+    assert file.read_text() == text
+
+
+def test_a_run_never_replaces_its_own_data(tmp_path):
+    run(tmp_path, sweep={"noise.gamma": [0.1, 1, 2, 3, 4, 5]})
+    before = (tmp_path / "summary.csv").read_bytes()
+    data = {"kind": "table", "path": tmp_path / "summary.csv"}
+    with pytest.raises(dropsde.InputError, match="is an input of this run"):
+        overwrite(scenario(model={"kind": "linear"}, data=data, dynamics=DESCENT), tmp_path)
+    assert (tmp_path / "summary.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"scenario": 3}', '{"scenario": "a: 1"}', "\xff"])
+def test_a_damaged_claim_claims_nothing(tmp_path, text):
+    (tmp_path / "cells/unfinished").mkdir(parents=True)
+    (tmp_path / "cells/unfinished/claim.json").write_bytes(text.encode("latin-1"))
+    assert run(tmp_path)["loss"].notnull().all()
+
+
+def remove_cells(folder):
+    for path in (folder / "cells").glob("[0-9a-f]" * 16):
+        shutil.rmtree(path)
+
+
+def test_cells_removed_during_a_run_are_computed_again(tmp_path, monkeypatch):
+    expected, execute, calls = run(sweep=SWEEP), Executor.run, []
+
+    def run_and_remove_once(*given):
+        calls.append(execute(*given))
+        if len(calls) == 1:
+            remove_cells(tmp_path)
+        return calls[-1]
+
+    monkeypatch.setattr(Executor, "run", run_and_remove_once)
+    xr.testing.assert_identical(run(tmp_path, sweep=SWEEP), expected)
+
+
+def test_cells_removed_at_the_last_moment_are_named(tmp_path, monkeypatch):
+    collect = course.collect
+    with monkeypatch.context() as patch:
+        patch.setattr(course, "collect", lambda *given: remove_cells(tmp_path) or collect(*given))
+        problems = run(tmp_path, sweep=SWEEP).attrs["problems"]
+    assert "gamma=0.1 is NaN where its files were removed" in problems
+    assert run(tmp_path, sweep=SWEEP)["loss"].notnull().all()
+
+
+def test_ctrl_c_inside_the_writers_callback_still_stops_the_run(tmp_path, monkeypatch):
+    first, write = run(tmp_path), netcdf._LateFailingFile.write
+
+    def interrupted(*given):
+        signal.raise_signal(signal.SIGINT)
+        return write(*given)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(netcdf._LateFailingFile, "write", interrupted)
+        run(tmp_path, replicas=3)
+    xr.testing.assert_identical(dropsde.open_results(tmp_path), first)
+
+
+def test_every_key_can_be_swept_at_once_and_saved(tmp_path):
+    """An axis takes its key's last name, which may be a variable's, a dimension's or a group's."""
+    base = scenario(model=student(samples=8), analyses=["rate", "step", "noise", "settled"])
+    cell = next(iter(base.cells.values())).model_dump(mode="json", exclude_none=True)
+    keys = {k: [v] for k, v in leaves(cell).items() if isinstance(v, int | float | str)}
+    for some in (list(keys.items())[k::2] for k in range(2)):
+        results = overwrite(
+            base.override({"sweep": dict(some) | {"dynamics.rate": [1, 2]}}), tmp_path
+        )
+        assert results["loss"].notnull().all()
+        assert "error" not in [
+            each.attrs["status"] for each in results["analysis"].children.values()
+        ]
+        xr.testing.assert_identical(dropsde.open_results(tmp_path), results)
