@@ -1,19 +1,26 @@
 """Gradient flow under OU noise, written as an SDE in the form that torchsde takes."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn.functional import pad
 
 from dropsde.engines.batch import Batch, State
+from dropsde.engines.second_order import twice_differentiable
+from dropsde.errors import InputError
+from dropsde.objectives.base import Objective
+from dropsde.theory.torch_settings import plain_attention
 
 
 class DropoutSDE:
     """dw = -rate grad L(w, eta) dt,  d eta = -gamma eta dt + sigma sqrt(2 gamma) dB.
 
     The state is (path, parameters and then the noise at each place). `y0` holds each replica's
-    initial weights and a stationary eta; `split` takes a state or a solution apart. A general
+    initial weights and a stationary eta; `split` takes a state or a solution apart. Several
+    copies of `y0`'s rows may be stacked, and autograd gives derivatives in the state. A general
     solver is only as good as its step: Euler inflates the variance of eta by
     1 / (1 - gamma dt / 2).
     """
@@ -27,7 +34,7 @@ class DropoutSDE:
         self._batch = batch
         self._widths = [process.width for process in batch.processes]
         self._speed, self._decay, self._scale = (
-            each.repeat_interleave(batch.shape[1])[:, None] for each in (speed, decay, scale)
+            each[:, None, None] for each in (speed, decay, scale)
         )
 
     @classmethod
@@ -48,23 +55,62 @@ class DropoutSDE:
         return y[..., :size], y[..., size:]
 
     def loss(self, y: Tensor) -> Tensor:
-        """Return each path's loss with the noise off."""
-        weights, _ = self.split(y.unflatten(0, self._batch.shape))
-        return self._batch.objective.loss(weights).flatten().to(y.dtype)
+        """Return each path's loss with the noise off, for a state or a whole solution."""
+        weights, _ = self.split(self._as_grid(y))
+        objective = self._differentiable if _is_differentiated(y) else self._batch.objective
+        return objective.loss(weights).reshape(y.shape[:-1]).to(y.dtype)
 
     def f(self, t: Tensor, y: Tensor) -> Tensor:
-        batch = self._batch
-        weights, eta = self.split(y.detach().unflatten(0, batch.shape))
-        gradient = batch.objective.gradient(weights, eta[:, :, None].split(self._widths, dim=-1))
-        gradient = batch.optimizer.with_decay(gradient, weights).flatten(0, 1)
-        return torch.cat([-self._speed * gradient, -self._decay * eta.flatten(0, 1)], dim=-1)
+        batch, (weights, eta) = self._batch, self.split(self._as_grid(y))
+        by_site = eta[:, :, None].split(self._widths, dim=-1)
+        if _is_differentiated(y):
+            with plain_attention():
+                total = self._differentiable.loss(weights, by_site).sum()
+            (gradient,) = torch.autograd.grad(total, weights, create_graph=True)
+        else:
+            gradient = batch.objective.gradient(weights.detach(), [e.detach() for e in by_site])
+        gradient = batch.optimizer.with_decay(gradient, weights)
+        return torch.cat([-self._speed * gradient, -self._decay * eta], dim=-1).reshape(y.shape)
 
     def g(self, t: Tensor, y: Tensor) -> Tensor:
-        on_eta = torch.diag_embed(self._scale.expand(-1, sum(self._widths)))
-        return pad(on_eta, (0, 0, self._batch.model.size, 0))
+        scales = self._scale.expand(*self._as_grid(y).shape[:2], sum(self._widths))
+        return pad(torch.diag_embed(scales.flatten(0, 1)), (0, 0, self._batch.model.size, 0))
 
     def g_prod(self, t: Tensor, y: Tensor, increment: Tensor) -> Tensor:
-        return pad(self._scale * increment, (self._batch.model.size, 0))
+        kicks = self._scale * increment.reshape(*self._as_grid(y).shape[:2], -1)
+        return pad(kicks.flatten(0, 1), (self._batch.model.size, 0))
+
+    def diagonal(self) -> Tensor:
+        """Return the factor of dB for each entry of the batch's state, which is 0 for a weight."""
+        scales = self._scale.expand(*self._batch.shape, sum(self._widths))
+        return pad(scales.flatten(0, 1), (self._batch.model.size, 0))
+
+    @cached_property
+    def _differentiable(self) -> Objective:
+        return twice_differentiable(self._batch.objective)
+
+    def _as_grid(self, y: Tensor) -> Tensor:
+        """View a state as (copy, replica, value). Replicas may differ in their data."""
+        replicas, size = self._batch.replicas, self._batch.model.size
+        values = size + sum(self._widths)
+        if y.dim() < 2 or y.shape[-1] != values or y.shape[-2] % len(replicas) or not y.numel():
+            raise InputError(
+                f"This SDE cannot take a state of shape {tuple(y.shape)}. Give {size} weights and "
+                f"then {values - size} values of noise in each row, and a row for each of the "
+                f"{len(replicas)} replicas or several such sets, as in y0.repeat(k, 1)."
+            )
+        if (y.dtype, y.device) != (self._scale.dtype, self._scale.device):
+            raise InputError(
+                f"This SDE computes in {replicas.dtype} on {self._scale.device}, and the state is "
+                f"{y.dtype} on {y.device}. Convert it with y.to(sde.y0), or change the scenario."
+            )
+        return y.reshape(-1, len(replicas), values)
+
+
+def _is_differentiated(y: Tensor) -> bool:
+    if unpack_dual(y).tangent is not None:
+        raise InputError("This SDE has no forward-mode derivatives. Use backward or autograd.grad.")
+    return y.requires_grad and torch.is_grad_enabled()
 
 
 def joined(state: State) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torchsde
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
@@ -36,9 +37,11 @@ class TorchsdeEngine(Engine):
         leak, kick, _ = tensor(batch.processes[0].transition)
         sde = DropoutSDE(batch, tensor(batch.speeds * batch.schedule.dt), leak, kick)
         self._split = sde.split
-        # Without `g`, which torchsde would call once and which holds parameters x units values.
+        # As diagonal noise. An additive `g` would hold parameters x units values, and torchsde
+        # probes a `g_prod` with a draw from torch's global generator, which other threads share.
+        diagonal = sde.diagonal()
         self._sde = SimpleNamespace(
-            noise_type=sde.noise_type, sde_type=sde.sde_type, f=sde.f, g_prod=sde.g_prod
+            noise_type="diagonal", sde_type=sde.sde_type, f=sde.f, g=lambda t, y: diagonal
         )
 
     @classmethod
@@ -62,10 +65,8 @@ class TorchsdeEngine(Engine):
         normals = torch.cat([each.normals(state.step + 1, count) for each in batch.processes], -1)
         # On the CPU, or every comparison of times would wait for the device.
         times = torch.tensor([0, count], dtype=torch.float64)
-        brownian = _StreamIncrements(normals, batch.shape[0])
-        # sdeint probes g_prod with a draw from torch's global generator.
-        with torch.random.fork_rng([start.device] if start.is_cuda else []):
-            end = torchsde.sdeint(self._sde, start, times, brownian, method="euler", dt=1.0)[-1]
+        brownian = _StreamIncrements(normals, batch.shape[0], batch.model.size)
+        end = torchsde.sdeint(self._sde, start, times, brownian, method="euler", dt=1.0)[-1]
         weights, eta = self._split(end.unflatten(0, batch.shape))
         parts = eta[:, :, None].split([each.width for each in batch.processes], dim=-1)
         for own, new in zip([state.weights, *state.eta.values()], [weights, *parts], strict=True):
@@ -79,12 +80,12 @@ class _StreamIncrements(torchsde.BaseBrownian):
 
     levy_area_approximation = "none"
 
-    def __init__(self, normals: Tensor, cells: int) -> None:
+    def __init__(self, normals: Tensor, cells: int, parameters: int) -> None:
         self._normals = normals
-        self._cells = cells
+        self._cells, self._parameters = cells, parameters
 
     def __call__(self, ta: Tensor, tb: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-        return self._normals[:, int(ta)].repeat(self._cells, 1)
+        return pad(self._normals[:, int(ta)], (self._parameters, 0)).repeat(self._cells, 1)
 
     def __repr__(self) -> str:
         return f"_StreamIncrements(shape={self.shape})"
@@ -92,7 +93,7 @@ class _StreamIncrements(torchsde.BaseBrownian):
     @property
     def shape(self) -> tuple[int, int]:
         replicas, _, width = self._normals.shape
-        return self._cells * replicas, width
+        return self._cells * replicas, self._parameters + width
 
     @property
     def dtype(self) -> torch.dtype:

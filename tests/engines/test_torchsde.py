@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torchsde
+from torch.autograd import forward_ad
 
 import dropsde
 from dropsde.engines.batch import Batch
@@ -13,6 +14,7 @@ from dropsde.engines.sde import DropoutSDE
 from dropsde.engines.torchsde_engine import TorchsdeEngine
 from dropsde.scenario.schedule import Schedule
 from tests.helpers import FLOW, OU, advanced, assert_close, last, run, scenario, student
+from tests.test_contract import MODELS
 
 
 @pytest.fixture
@@ -107,3 +109,70 @@ def test_the_public_sde_is_the_true_one_so_plain_euler_doubles_its_variance():
     for dt in (1, 2**-3):
         end = torchsde.sdeint(sde, sde.y0, [0, 4], brownian, dt=dt, method="euler")[-1]
         assert float(sde.split(end)[1].var()) == pytest.approx(0.25 / (1 - dt / 2), rel=0.06)
+
+
+def solved(sde, start):
+    """Two Euler steps on a fixed Brownian path, and a number that depends on all of their end."""
+    noise = len(start), sde.split(start)[1].shape[1]
+    brownian = torchsde.BrownianInterval(0, 0.25, size=noise, dtype=start.dtype, entropy=5)
+    end = torchsde.sdeint(sde, start, [0, 0.25], brownian, dt=0.125, method="euler")[-1]
+    return (end * torch.arange(end.shape[1]).cos()).sum() + sde.loss(end).sum()
+
+
+DIFFERENTIATED = {
+    **{name: MODELS[name] for name in ("sensing", "completion", "mlp", "loss", "sparse")},
+    "student": {"model": student(width=4), "dynamics": FLOW | {"weight_decay": 0.3}},
+    "student on samples": MODELS["student on samples"],
+    "parallel rows": {"model": student(width=4, dim=3, mirrored=True)},
+    "rows on the axes": {"model": student(width=2, init={"weights": [[0, 1], [-1, 0]]})},
+    "noise on the weights": {"model": student(width=3, dim=3), "noise": OU | {"at": "weights"}},
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED)
+def test_autograd_through_the_public_sde_gives_the_finite_difference(name):
+    sde = dropsde.sde(scenario(**DIFFERENTIATED[name]))
+    start = sde.y0.clone().requires_grad_()
+    value = solved(sde, start)
+    value.backward()
+    assert_close(value.detach(), solved(sde, sde.y0))
+    for frequency in (1, 2.3):
+        direction = (frequency * torch.arange(start.numel()).double()).sin().view_as(start)
+        ahead, behind = (solved(sde, sde.y0 + k * direction) for k in (1e-6, -1e-6))
+        assert_close((start.grad * direction).sum(), (ahead - behind) / 2e-6, 1e-6)
+
+
+def test_the_gradient_in_float32_is_that_of_float64_also_by_the_adjoint():
+    gradients = []
+    for precision, options in (("float64", {}), ("float32", {"adjoint_params": ()})):
+        sde = dropsde.sde(scenario(noise=OU | {"sigma": 0}, precision=precision))
+        start, solve = sde.y0.requires_grad_(), (torchsde.sdeint, torchsde.sdeint_adjoint)
+        end = solve[bool(options)](sde, start, [0, 0.25], dt=2**-5, method="euler", **options)
+        sde.split(end[-1])[0].square().sum().backward()
+        gradients.append(start.grad)
+    assert_close(*gradients, 2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_forward_mode_is_refused_and_not_wrong():
+    sde = dropsde.sde(scenario(**MODELS["mlp"]))
+    with forward_ad.dual_level(), pytest.raises(dropsde.InputError, match="forward-mode"):
+        sde.f(0, forward_ad.make_dual(sde.y0, sde.y0))
+
+
+def test_stacked_copies_of_the_state_each_follow_their_replicas_data():
+    sde = dropsde.sde(scenario(**MODELS["mlp"]))
+    states = [sde.y0, 0.5 * sde.y0, 2 * sde.y0]
+    for method in (sde.f, sde.g, lambda t, y: sde.loss(y)):
+        assert_close(method(0, torch.cat(states)), torch.cat([method(0, y) for y in states]))
+    path = torchsde.sdeint(sde, torch.cat(states), [0, 0.125], dt=0.125, method="srk")
+    assert_close(sde.loss(path)[1], sde.loss(path[1]))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda y: y[:1], lambda y: y[:, :20], lambda y: y.T, lambda y: y.float()]
+)
+def test_a_state_that_does_not_fit_is_refused(change):
+    sde = dropsde.sde(scenario())
+    with pytest.raises(dropsde.InputError, match="This SDE"):
+        torchsde.sdeint(sde, change(sde.y0), [0, 1], dt=0.5)
