@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dropsde.engines.devices import noise_kernel
 from dropsde.noise.minibatches import Minibatches
 from dropsde.noise.process import NoiseProcess
 from dropsde.objectives.base import build_objective
@@ -165,9 +166,11 @@ class Batch:
     def _process(self, site: Site) -> NoiseProcess:
         noises, schedule = [each.noises[site.key] for each in self.cells], self.schedule
         masks = self.draws * masks_of(site, self.objective.examples, schedule)
-        return NoiseProcess(
+        process = NoiseProcess(
             noises, schedule.dt, self.replicas, site.place.width, masks, site.number
         )
+        process.device_kernel = noise_kernel(str(self.replicas.device))
+        return process
 
 
 def masks_of(site: Site, examples: int | None, schedule: Schedule) -> int:

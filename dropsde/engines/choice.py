@@ -1,15 +1,33 @@
 """Which engine and device run a cell, and why."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from rich.filesize import decimal
 
 from dropsde.engines.base import Engine
+from dropsde.engines.devices import fault_of, free_bytes, noise_kernel_fault
 from dropsde.errors import ScenarioError
+from dropsde.objectives.base import build_objective
 from dropsde.registry import ENGINES, KERNELS
 from dropsde.scenario import Cell
 
 FUSED, GENERAL = "fused", "torch"
+
+
+class Placement(NamedTuple):
+    """What computes a job. Any two give the same paths, up to rounding."""
+
+    engine: str
+    device: str
+
+    def __str__(self) -> str:
+        return f"{self.engine} on {self.device}"
+
+    @classmethod
+    def read(cls, text: str) -> "Placement":
+        return cls(*text.split(" on "))
 
 
 @dataclass(frozen=True)
@@ -46,40 +64,82 @@ def placed(cell: Cell) -> Cell:
     return cell.but(engine=choice.engine, device=choice.device)
 
 
+def placements_allowed(asked: Cell, cell: Cell) -> list[Placement]:
+    """List every engine and type of device that `asked` admits, given that it became `cell`."""
+    engines = [FUSED, *ENGINES] if asked.engine == "auto" else [cell.engine]
+    devices = list(KERNELS) if asked.device == "auto" else [torch.device(cell.device).type]
+    return [Placement(engine, device) for engine in engines for device in devices]
+
+
 def choose(cell: Cell) -> Choice:
-    devices = _devices(cell)
-    if cell.engine != "auto":
-        objections = [_objection(cell.engine, cell, device) for device in devices]
-        if all(objections):
-            problem = f"{cell.engine} cannot run this: {objections[-1]}. Use engine: auto."
-            raise ScenarioError(problem, "engine")
-        return Choice(cell.engine, devices[objections.index(None)], "as asked")
-    passed_over: list[str] = []
-    for device in devices:
-        if not (objection := _objection(FUSED, cell, device)):
-            return Choice(FUSED, device, "; ".join(passed_over) or "the fastest for this model")
-        passed_over.append(objection)
-    if objection := _objection(GENERAL, cell, devices[0]):
+    devices, remarks = _devices(cell)
+    if cell.engine == "auto":
+        candidates = [(engine, device) for engine in (FUSED, GENERAL) for device in devices]
+    else:
+        candidates = [(cell.engine, device) for device in devices]
+    passed_over: dict[tuple[str, str], str] = {}
+    for engine, device in candidates:
+        if objection := _objection(engine, cell, device):
+            passed_over[engine, device] = objection
+            continue
+        if device != "cpu" and (fault := noise_kernel_fault(device)):
+            remarks.append(f"noise takes several launches a step, because {fault}")
+        reasons = _reasons(cell, Placement(engine, device), passed_over)
+        return Choice(engine, device, "; ".join(reasons + remarks))
+    if cell.engine == "auto":
         raise ScenarioError(f"none can run this. Even for {GENERAL}, {objection}.", "engine")
-    return Choice(GENERAL, devices[0], f"not fused, because {passed_over[0]}")
+    raise ScenarioError(f"{cell.engine} cannot run this: {objection}. Use engine: auto.", "engine")
+
+
+def _reasons(cell: Cell, chosen: Placement, passed_over: dict[tuple[str, str], str]) -> list[str]:
+    """Say why neither a faster engine on this device was chosen, nor this engine on a GPU."""
+    reasons = ["as asked"] if cell.engine != "auto" else []
+    if objection := passed_over.get((FUSED, chosen.device)):
+        reasons.append(f"not fused, because {objection}")
+    if objection := passed_over.get((chosen.engine, "cuda")):
+        reasons.append(f"not on cuda, because {objection}")
+    return reasons or ["the fastest for this model"]
 
 
 def _objection(engine: str, cell: Cell, device: str) -> str | None:
     if engine == FUSED and cell.model.kind not in KERNELS[torch.device(device).type]:
         return f"{cell.model.kind} has no fused kernel on {device}"
     candidate = engine_class(engine, cell, device)
-    return candidate.declines(cell) or candidate.fails_on(cell, device)
+    return (
+        candidate.declines(cell)
+        or _lack_of_room(cell.but(engine=engine), device)
+        or candidate.fails_on(cell, device)
+    )
 
 
-def _devices(cell: Cell) -> list[str]:
-    """List the devices to consider, fastest first."""
+def _lack_of_room(cell: Cell, device: str) -> str | None:
+    """Object to a GPU that `auto` would take, if even one path would not fit on it."""
+    if cell.device != "auto" or device == "cpu":
+        return None
+    objective = build_objective(cell, [0])
+    needed, free = objective.working_values * objective.replicas.dtype.itemsize, free_bytes(device)
+    return (
+        f"one path needs {decimal(needed)} and {decimal(free)} is free" if needed > free else None
+    )
+
+
+def _devices(cell: Cell) -> tuple[list[str], list[str]]:
+    """List the devices to consider, fastest first, and say why a GPU is not among them."""
     if cell.device == "cpu":
-        return ["cpu"]
-    available = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return ["cpu"], []
+    available = _gpus()
     if cell.device == "auto":
-        return ["cuda", "cpu"] if available else ["cpu"]
+        if available and (fault := fault_of("cuda")):
+            return ["cpu"], [f"not on cuda, because {fault}"]
+        return ["cuda", "cpu"] if available else ["cpu"], []
     if (torch.device(cell.device).index or 0) >= available:
         found = f"only {available} GPU(s)" if available else "no GPU"
-        problem = f"torch {torch.__version__} finds {found}, so {cell.device} cannot be used."
-        raise ScenarioError(f"{problem} Use device: cpu or auto.", "device")
-    return [cell.device]
+        fault = f"torch {torch.__version__} finds {found}"
+    elif not (fault := fault_of(cell.device)):
+        return [cell.device], []
+    problem = f"{fault}, so {cell.device} cannot be used."
+    raise ScenarioError(f"{problem} Use device: cpu or auto.", "device")
+
+
+def _gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -1,9 +1,13 @@
 """Replaying steps as a CUDA graph. A small model's step costs less than launching its kernels."""
 
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+# torch allows one recording at a time in a process.
+_RECORDING = threading.Lock()
 
 
 class Replay:
@@ -29,7 +33,7 @@ class Replay:
 
 
 def capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    with torch.cuda.device(device):
+    with _RECORDING, torch.cuda.device(device):
         # Once beforehand and on another stream, so that lazy set-up stays out of the recording.
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -37,6 +41,7 @@ def capture(function: Callable[[], None], device: torch.device) -> Callable[[], 
             function()
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
+        # In the default mode, another thread's work on the GPU would spoil the recording.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             function()
     return graph.replay

@@ -6,6 +6,7 @@ rho = 0, and so is the first draw of correlated noise, which therefore starts st
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,10 +39,22 @@ def _word_at(probability: float) -> int:
     return min(round(probability * 2**32) - 2**31, 2**31 - 1)
 
 
-def tensor_step(gaussian: bool, eta: Tensor, draws: Tensor, table: Tensor) -> Tensor:
-    """The next value from normals or words. `table` holds the coefficients along its first axis."""
+def tensor_table(gaussian: bool, table: np.ndarray, like: Tensor) -> list[Tensor]:
+    """Bring the coefficients to a tensor's device, which may lack float64, as Apple's GPUs do.
+
+    Words stay whole numbers, since float32 would round them.
+    """
+    dtypes = [like.dtype if gaussian else torch.int64] * 2 + [like.dtype]
+    return [
+        torch.as_tensor(row).to(dtype).to(like.device)
+        for row, dtype in zip(table, dtypes, strict=True)
+    ]
+
+
+def tensor_step(gaussian: bool, eta: Tensor, draws: Tensor, table: Iterable[Tensor]) -> Tensor:
+    """Return the next value from normals or words. `table` holds the three coefficients."""
     if gaussian:
-        leak, kick, _ = table.to(eta.dtype)
+        leak, kick, _ = (each.to(eta.dtype) for each in table)
         return eta + (kick * draws - leak * eta)
     drop_below, redraw_below, kept = table
     redrawn = torch.where(draws < drop_below, -1, kept.to(eta.dtype))

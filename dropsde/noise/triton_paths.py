@@ -23,22 +23,15 @@ def fill_paths(
     # In a tensor, so that Triton compiles once whatever their values.
     address = torch.as_tensor(np.array([seed, step, purpose, *replicas]), device=path.device)
     coefficients = torch.as_tensor(table.T.copy(), device=path.device)
-    grid = cells * count, triton.cdiv(size, _BLOCK)
-    fill_kernel[grid](
-        path,
-        coefficients,
-        address,
-        count,
-        steps,
-        size,
-        gaussian,
-        correlated,
-        _BLOCK,
-        enable_fp_fusion=True,
-    )
+    # A grid of one axis, since the others hold only 65,535 programs and a mask may need more.
+    launch = fill_kernel[cells * count * triton.cdiv(size, _BLOCK),]
+    sizes, law = (count, steps, size), (gaussian, correlated)
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.cuda.device_of(path):
+        launch(path, coefficients, address, *sizes, *law, _BLOCK, enable_fp_fusion=True)
 
 
-@triton.jit(do_not_specialize=["replicas", "steps"])
+@triton.jit(do_not_specialize=["replicas", "steps", "size"])
 def fill_kernel(
     path: tl.tensor,
     coefficients: tl.tensor,
@@ -50,9 +43,9 @@ def fill_kernel(
     correlated: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    own = tl.program_id(0).to(tl.int64)
+    program, blocks = tl.program_id(0).to(tl.int64), (size + block - 1) // block
+    own, units = program // blocks, program % blocks * block + tl.arange(0, block)
     dtype: tl.constexpr = path.dtype.element_ty
-    units = tl.program_id(1) * block + tl.arange(0, block)
     out, live = path + own * steps * size + units, units < size
     first = tl.load(coefficients + 3 * (own // replicas))
     second = tl.load(coefficients + 3 * (own // replicas) + 1)

@@ -2,25 +2,25 @@
 
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import cast
 
 import torch
+from torch import Tensor
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
+from dropsde.engines.devices import trial
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.models.student.fused import POPULATION
 from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
 from dropsde.scenario import Cell
 from dropsde.simd.polynomial import coefficients
-from dropsde.simd.vector import padded
 from dropsde.theory.relu_kernel import angle_over_sine
 
-# All pairs of a path's units must fit in one multiprocessor's registers.
+# One program takes all pairs of a path's units, which for more would leave most of the GPU idle.
 MAX_PLANAR_WIDTH, MAX_WIDTH, MAX_DIM = 256, 128, 64
 _PARITY_STEPS = 8
-_PARITY_TOLERANCE = {"float32": 1e-4, "float64": 1e-9}
 
 
 class FusedTriton(Engine):
@@ -30,13 +30,13 @@ class FusedTriton(Engine):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         from dropsde.models.student.triton_kernel import advance_kernel
-        from dropsde.noise.triton_paths import fill_paths
 
-        self._kernel = advance_kernel
-        batch.processes[0].device_kernel = fill_paths
+        self._kernel, model = advance_kernel, cast(Student, batch.model)
         bits = 8 * batch.replicas.dtype.itemsize
         self._series = batch.replicas.tensor(coefficients(angle_over_sine, 0, 1, bits))
-        self.constants = kernel_constants(batch.cell, len(self._series) - 1)
+        fields, rows = model.settings.dim + 4, model.width + len(model.teacher)
+        self._ahead = self._series.new_empty((*batch.shape, model.size))
+        self._sources = self._series.new_empty((*batch.shape, fields, rows))
 
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
@@ -72,60 +72,54 @@ class FusedTriton(Engine):
 
     def advance_block(self, state: State, count: int) -> None:
         model, (cells, replicas) = cast(Student, self.batch.model), self.batch.shape
-        gain = model.settings.scale / model.width
+        settings, block = model.settings, self.batch.take(state, count)
+        shrinkages = block.variances * (settings.scale / model.width) ** 2
+        # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device_of(state.weights):
-            block = self.batch.take(state, count)
-            tensors = (
+            self._kernel[cells * replicas,](
                 state.weights,
+                self._ahead,
+                self._sources,
                 model.teacher,
                 model.gains,
                 block.eta[0],
                 model.replicas.tensor(block.step_sizes),
-                model.replicas.tensor(block.variances * gain**2),
-            )
-            sizes = replicas, count, block.eta[0].shape[2], block.lookahead
-            warps = 4 if self.constants["unit_block"] <= 128 and model.settings.dim == 2 else 8
-            self._kernel[cells * replicas,](
-                *tensors,
+                model.replicas.tensor(shrinkages),
                 self._series,
-                *sizes,
-                **self.constants,
-                num_warps=warps,
+                replicas=replicas,
+                steps=count,
+                stored_steps=block.eta[0].shape[2],
+                lookahead=block.lookahead,
+                stages=1 + self.batch.cell.uses_heun,
+                width=model.width,
+                dim=settings.dim,
+                teachers=len(model.teacher),
+                eta_stride=block.eta[0].shape[-1],
+                degree=len(self._series) - 1,
+                **tiling(settings.dim),
                 enable_fp_fusion=True,
             )
 
 
-def kernel_constants(cell: Cell, degree: int) -> dict[str, Any]:
-    model = cast(StudentTeacher, cell.model)
-
-    def block(count: int) -> int:
-        # Triton's matrix product needs sides of at least 16.
-        return max(1 << (count - 1).bit_length(), 2 if model.dim == 2 else 16)
-
-    sizes = {"unit": model.width, "dim": model.dim, "teacher": model.teacher.width}
-    return {f"{name}_block": block(count) for name, count in sizes.items()} | {
-        "width": model.width,
-        "dim": model.dim,
-        "teachers": model.teacher.width,
-        "eta_stride": padded(model.width),
-        "degree": degree,
-        "heun": cell.uses_heun,
-    }
+def tiling(dim: int) -> dict[str, int]:
+    """Return the kernel's tiles and warps. With the precision, they are all that it compiles in."""
+    # Unless it is offered all registers, the assembler spills a few to fit more programs.
+    common = {"source_tile": 16, "maxnreg": 255}
+    if dim == 2:
+        return common | {"row_tile": 64, "dim_tile": 2, "num_warps": 2}
+    # Triton's matrix product needs sides of at least 16.
+    dim_tile = max(16, 1 << (dim - 1).bit_length())
+    return common | {"row_tile": 16, "dim_tile": dim_tile, "num_warps": 4}
 
 
 @cache
 def _disparity(cell: Cell, device: str) -> str | None:
-    """Why the kernel cannot be trusted on this device, from a few steps beside the torch engine."""
-    ends = []
-    for engine in (TorchEngine, FusedTriton):
-        batch = Batch([cell], range(2), device, [0.25])
-        try:
-            stepper, state = engine(batch), batch.start()
-            stepper.advance(state, _PARITY_STEPS)
-            ends.append(torch.cat([each.flatten() for each in state.tensors().values()]).cpu())
-        except Exception as error:  # A missing compiler, an old card, a driver that does not fit.
-            return f"the GPU kernel did not run ({type(error).__name__})"
-    difference = float((ends[1] - ends[0]).norm() / ends[0].norm())
-    if difference <= _PARITY_TOLERANCE[cell.precision]:
-        return None
-    return f"the GPU kernel differs from the torch engine by {difference:.1e}"
+    """Say why the kernel cannot be trusted on this device, from a few steps beside the CPU's."""
+
+    def end(engine: type[Engine], where: str) -> Tensor:
+        batch = Batch([cell], range(2), where, [0.25])
+        state = batch.start()
+        engine(batch).advance(state, _PARITY_STEPS)
+        return torch.cat([each.flatten() for each in state.tensors().values()])
+
+    return trial("the GPU kernel", lambda: end(FusedTriton, device), end(TorchEngine, "cpu"))

@@ -1,15 +1,32 @@
-"""Many steps of one student-teacher path per program, with its weights held in registers.
+"""Many steps of one student-teacher path per program, in tiles of a fixed size.
 
-`theory.relu_kernel` has the formulas. Rows are padded with zeros, whose gain is zero.
+`theory.relu_kernel` has the formulas. A stage of a step has two passes. The first writes down what
+each row of the student and the teacher contributes as a source. The second sums the sources' pull
+on a tile of the student's rows at a time, and moves those rows. So a thread's registers hold one
+tile at any width, and widths are no part of what is compiled. Tiles are padded with rows of zeros.
 """
 
 import triton
 import triton.language as tl
 
+_SIZES = [
+    "replicas",
+    "steps",
+    "stored_steps",
+    "lookahead",
+    "stages",
+    "width",
+    "dim",
+    "teachers",
+    "eta_stride",
+]
 
-@triton.jit(do_not_specialize=["replicas", "steps", "stored_steps", "lookahead"])
+
+@triton.jit(do_not_specialize=_SIZES)
 def advance_kernel(
     weights: tl.tensor,  # (path, unit, dim)
+    ahead: tl.tensor,  # (path, unit, dim): room for Heun's trial point
+    sources: tl.tensor,  # (path, field, unit and then teacher): room for the first pass
     teacher: tl.tensor,  # (teacher, dim)
     readout: tl.tensor,  # (unit)
     eta: tl.tensor,  # (path, stored step, padded unit)
@@ -20,137 +37,192 @@ def advance_kernel(
     steps: int,
     stored_steps: int,
     lookahead: int,
-    width: tl.constexpr,
-    dim: tl.constexpr,
-    teachers: tl.constexpr,
-    eta_stride: tl.constexpr,
-    unit_block: tl.constexpr,
-    dim_block: tl.constexpr,
-    teacher_block: tl.constexpr,
+    stages: int,  # 1 for Euler's method and 2 for Heun's
+    width: int,
+    dim: int,
+    teachers: int,
+    eta_stride: int,
+    row_tile: tl.constexpr,
+    source_tile: tl.constexpr,
+    dim_tile: tl.constexpr,
     degree: tl.constexpr,
-    heun: tl.constexpr,
 ) -> None:
-    path = tl.program_id(0).to(tl.int64)
-    units, axes, others = (
-        tl.arange(0, unit_block),
-        tl.arange(0, dim_block),
-        tl.arange(0, teacher_block),
-    )
-    live = units < width
-    place = weights + (path * width + units[:, None]) * dim + axes[None, :]
-    inside = live[:, None] & (axes < dim)[None, :]
-    rows = tl.load(place, inside, 0)
-    target = tl.load(
-        teacher + others[:, None] * dim + axes[None, :],
-        (others < teachers)[:, None] & (axes < dim)[None, :],
-        0,
-    )
-    target_gains = -(others < teachers).to(rows.dtype) / teachers
-    scale = tl.load(readout + units, live, 0)
+    path, count = tl.program_id(0).to(tl.int64), width + teachers
+    weights += path * width * dim
+    ahead += path * width * dim
+    sources += path * (dim + 4) * count
+    eta += path * stored_steps * eta_stride
+    step_sizes += path // replicas * steps
     shrinkage = tl.load(shrinkages + path // replicas)
+    pi = tl.full((), 3.141592653589793, weights.dtype.element_ty)
+    axes = tl.arange(0, dim_tile)[None, :]
 
-    step = tl.zeros((), tl.int64)
-    while step < steps:
-        masks = eta + (path * stored_steps + step) * eta_stride + units
-        step_size = tl.load(step_sizes + path // replicas * steps + step)
-        gains = scale * (1 + tl.load(masks, live, 0))
-        gradient = _gradient(rows, gains, target, target_gains, series, degree) + shrinkage * rows
-        if heun:
-            ahead = rows - step_size * gradient
-            gains = scale * (1 + tl.load(masks + lookahead * eta_stride, live, 0))
-            gradient = (
-                gradient
-                + _gradient(ahead, gains, target, target_gains, series, degree)
-                + shrinkage * ahead
-            ) / 2
-        rows -= step_size * gradient
-        step += 1
-    tl.store(place, rows, inside)
+    turn = 0
+    while turn < steps * stages:
+        step, stage = turn // stages, turn % stages
+        masks, step_size = eta + (step + stage * lookahead) * eta_stride, tl.load(step_sizes + step)
+        point = weights
+        if stage == 1:
+            point = ahead
+
+        first, linear = 0, tl.zeros((dim_tile,), pi.dtype)
+        while first < count:
+            units = first + tl.arange(0, row_tile)
+            own, taught = units < width, (units >= width) & (units < count)
+            place = units[:, None] * dim + axes
+            rows = tl.load(point + place, own[:, None] & (axes < dim), 0)
+            rows += tl.load(teacher + place - width * dim, taught[:, None] & (axes < dim), 0)
+            gains = _gains(readout, masks, units, width) - taught.to(rows.dtype) / teachers
+            if dim_tile == 2:
+                _write_planar(sources, units, count, rows, gains, series, degree)
+                linear += pi / 2 * tl.sum(gains[:, None] * rows, 0)
+            else:
+                _write_pairwise(sources, units, count, dim, rows, gains)
+            first += row_tile
+        # Threads read what other threads wrote.
+        tl.debug_barrier()
+
+        first = 0
+        while first < width:
+            units = first + tl.arange(0, row_tile)
+            if dim_tile == 2:
+                pull = linear[None, :] + _planar_pull(sources, units, count, pi, source_tile)
+            else:
+                pull = _pairwise_pull(
+                    sources, units, count, dim, pi, series, degree, source_tile, dim_tile
+                )
+            place, inside = units[:, None] * dim + axes, (units < width)[:, None] & (axes < dim)
+            gradient = (_gains(readout, masks, units, width) / pi)[:, None] * pull
+            move = step_size * (gradient + shrinkage * tl.load(point + place, inside, 0))
+            rows = tl.load(weights + place, inside, 0)
+            # Several threads may hold one value, and all must read it before one writes it.
+            tl.debug_barrier()
+            if stage + 1 < stages:
+                tl.store(ahead + place, rows - move, inside)
+            tl.store(weights + place, rows - move / stages, inside)
+            first += row_tile
+        tl.debug_barrier()
+        turn += 1
 
 
 @triton.jit
-def _gradient(
-    rows: tl.tensor,
-    gains: tl.tensor,
-    target: tl.tensor,
-    target_gains: tl.tensor,
-    series: tl.tensor,
-    degree: tl.constexpr,
-) -> tl.tensor:
-    pi = tl.full((), 3.141592653589793, rows.dtype)
-    if rows.shape[1] == 2:
-        pull = _planar_pull(rows, rows, gains, pi, series, degree)
-        pull += _planar_pull(rows, target, target_gains, pi, series, degree)
-    else:
-        pull = _pairwise_pull(rows, rows, gains, pi, series, degree)
-        pull += _pairwise_pull(rows, target, target_gains, pi, series, degree)
-    return (gains / pi)[:, None] * pull
+def _gains(readout: tl.tensor, masks: tl.tensor, units: tl.tensor, width: int) -> tl.tensor:
+    live = units < width
+    return tl.load(readout + units, live, 0) * (1 + tl.load(masks + units, live, 0))
 
 
 @triton.jit
-def _planar_pull(
-    rows: tl.tensor,
+def _field(sources: tl.tensor, field: tl.tensor, units: tl.tensor, count: int) -> tl.tensor:
+    return tl.load(sources + field * count + units, units < count, 0)
+
+
+@triton.jit
+def _write_planar(
     sources: tl.tensor,
+    units: tl.tensor,
+    count: int,
+    rows: tl.tensor,
     gains: tl.tensor,
-    pi: tl.tensor,
     series: tl.tensor,
     degree: tl.constexpr,
-) -> tl.tensor:
-    """A pair costs one comparison and four additions."""
-    side, x, y, angle = _folded(rows, series, degree)
-    source_side, _, _, source_angle = _folded(sources, series, degree)
-    source_x, source_y = tl.split(gains[:, None] * sources)
-    weighted_x, weighted_y = source_side * source_x, source_side * source_y
-    signs = tl.where(source_angle[:, None] < angle[None, :], 1, -1).to(rows.dtype)
-    balance_x, balance_y = (
-        tl.sum(signs * weighted_x[:, None], 0),
-        tl.sum(signs * weighted_y[:, None], 0),
-    )
-    moment_x = tl.sum(signs * (source_angle * weighted_x)[:, None], 0)
-    moment_y = tl.sum(signs * (source_angle * weighted_y)[:, None], 0)
-    radial = balance_x * y - balance_y * x
-    along_x = pi / 2 * tl.sum(weighted_x) - angle * balance_x + moment_x + radial * x
-    along_y = pi / 2 * tl.sum(weighted_y) - angle * balance_y + moment_y + radial * y
-    return tl.join(
-        pi / 2 * tl.sum(source_x) + side * along_x, pi / 2 * tl.sum(source_y) + side * along_y
-    )
-
-
-@triton.jit
-def _folded(rows: tl.tensor, series: tl.tensor, degree: tl.constexpr) -> tuple[tl.tensor, ...]:
+) -> None:
+    """Fold each row into the right half-plane, and write six fields of it."""
     x, y = tl.split(rows)
     norm = tl.sqrt(x * x + y * y)
     side = tl.where(norm > 0, tl.where(x < 0, -1, 1), 0).to(rows.dtype)
     inverse = side / tl.where(norm > 0, norm, 1)
-    return (
-        side,
-        x * inverse,
-        y * inverse,
-        y * inverse * _angle_over_sine(x * inverse, series, degree),
+    angle = y * inverse * _angle_over_sine(x * inverse, series, degree)
+    fields = angle, side * gains * x, side * gains * y, side, x * inverse, y * inverse
+    for field in tl.static_range(6):
+        tl.store(sources + field * count + units, fields[field], units < count)
+
+
+@triton.jit
+def _planar_pull(
+    sources: tl.tensor, units: tl.tensor, count: int, pi: tl.tensor, source_tile: tl.constexpr
+) -> tl.tensor:
+    """Return the pull without its linear part. A pair costs a comparison and five multiply-adds."""
+    angle = _field(sources, 0, units, count)
+    zero = tl.zeros_like(angle)
+    balance_x, balance_y, moment_x, moment_y = zero, zero, zero, zero
+    first = 0
+    while first < count:
+        others = (first + tl.arange(0, source_tile))[:, None]
+        other_angle = _field(sources, 0, others, count)
+        weighted_x = _field(sources, 1, others, count)
+        weighted_y = _field(sources, 2, others, count)
+        signs = tl.where(other_angle < angle[None, :], 1, -1).to(angle.dtype)
+        levers = pi / 2 + signs * other_angle
+        balance_x += tl.sum(signs * weighted_x, 0)
+        balance_y += tl.sum(signs * weighted_y, 0)
+        moment_x += tl.sum(levers * weighted_x, 0)
+        moment_y += tl.sum(levers * weighted_y, 0)
+        first += source_tile
+    side = _field(sources, 3, units, count)
+    x, y = _field(sources, 4, units, count), _field(sources, 5, units, count)
+    radial = balance_x * y - balance_y * x
+    return tl.join(
+        side * (moment_x - angle * balance_x + radial * x),
+        side * (moment_y - angle * balance_y + radial * y),
     )
 
 
 @triton.jit
+def _write_pairwise(
+    sources: tl.tensor, units: tl.tensor, count: int, dim: int, rows: tl.tensor, gains: tl.tensor
+) -> None:
+    """The fields are the coordinates of the row's direction, and gain * norm."""
+    norms, axes = tl.sqrt(tl.sum(rows * rows, 1)), tl.arange(0, rows.shape[1])[None, :]
+    directions = rows / tl.where(norms > 0, norms, 1)[:, None]
+    inside = (units < count)[:, None] & (axes < dim)
+    tl.store(sources + axes * count + units[:, None], directions, inside)
+    tl.store(sources + dim * count + units, gains * norms, units < count)
+
+
+@triton.jit
+def _directions(
+    sources: tl.tensor, units: tl.tensor, axes: tl.tensor, count: int, dim: int
+) -> tl.tensor:
+    return tl.load(sources + axes * count + units, (units < count) & (axes < dim), 0)
+
+
+@triton.jit
 def _pairwise_pull(
-    rows: tl.tensor,
     sources: tl.tensor,
-    gains: tl.tensor,
+    units: tl.tensor,
+    count: int,
+    dim: int,
     pi: tl.tensor,
     series: tl.tensor,
     degree: tl.constexpr,
+    source_tile: tl.constexpr,
+    dim_tile: tl.constexpr,
 ) -> tl.tensor:
-    norms, source_norms = tl.sqrt(tl.sum(rows * rows, 1)), tl.sqrt(tl.sum(sources * sources, 1))
-    directions = rows / tl.where(norms > 0, norms, 1)[:, None]
-    others = sources / tl.where(source_norms > 0, source_norms, 1)[:, None]
-    cosine = tl.dot(directions, tl.trans(others), input_precision="ieee", out_dtype=rows.dtype)
-    sine = tl.sqrt(tl.abs(1 - cosine * cosine))
-    acute = sine * _angle_over_sine(tl.abs(cosine), series, degree)
-    supplement = tl.where(cosine < 0, acute, pi - acute)
-    radial = tl.sum(sine * (gains * source_norms)[None, :], 1)
-    pull = tl.dot(
-        supplement, gains[:, None] * sources, input_precision="ieee", out_dtype=rows.dtype
-    )
-    return pull + radial[:, None] * directions
+    dtype: tl.constexpr = sources.dtype.element_ty
+    axes = tl.arange(0, dim_tile)[None, :]
+    pull = tl.zeros((units.shape[0], dim_tile), dtype)
+    radial = tl.zeros((units.shape[0], source_tile), dtype)
+    first = 0
+    while first < count:
+        others = first + tl.arange(0, source_tile)
+        cosine = tl.zeros((units.shape[0], source_tile), dtype)
+        axis = 0
+        while axis < dim:
+            some = axis + tl.arange(0, 16)
+            left = _directions(sources, units[:, None], some[None, :], count, dim)
+            right = _directions(sources, others[None, :], some[:, None], count, dim)
+            cosine = tl.dot(left, right, cosine, input_precision="ieee", out_dtype=dtype)
+            axis += 16
+        sine = tl.sqrt(tl.abs(1 - cosine * cosine))
+        acute = sine * _angle_over_sine(tl.abs(cosine), series, degree)
+        mass = _field(sources, dim, others, count)[None, :]
+        radial += sine * mass
+        weighted = tl.where(cosine < 0, acute, pi - acute) * mass
+        towards = _directions(sources, others[:, None], axes, count, dim)
+        pull = tl.dot(weighted, towards, pull, input_precision="ieee", out_dtype=dtype)
+        first += source_tile
+    own = _directions(sources, units[:, None], axes, count, dim)
+    return pull + tl.sum(radial, 1)[:, None] * own
 
 
 @triton.jit

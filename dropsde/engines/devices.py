@@ -1,0 +1,114 @@
+"""Trying a GPU before trusting it, and the precision of its products."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from rich.filesize import decimal
+from torch import Tensor
+from torch.nn.functional import conv2d
+
+from dropsde.errors import Failure
+from dropsde.noise.process import NoiseProcess
+from dropsde.noise.stream import Replicas
+from dropsde.scenario.noise import OrnsteinUhlenbeck, Telegraph
+from dropsde.theory.threads import SharedSetting
+
+# Room for the blocks of noise and the libraries' workspaces, whatever the model.
+LEAST_FREE_BYTES = 2**29
+_TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-9}
+
+
+def trial(subject: str, compute: Callable[[], Tensor], expected: Tensor) -> str | None:
+    """Say how a computation on a GPU fails or differs from the CPU's, or return None."""
+    try:
+        found = compute().cpu()
+    except Exception as error:  # A card that the build omits, an old driver, a missing compiler.
+        return f"{subject} failed ({Failure.of(error).summary})"
+    difference = float((found - expected).norm() / expected.norm())
+    if difference <= _TOLERANCE[expected.dtype]:
+        return None
+    return f"{subject} differs from the CPU by {difference:.1e}"
+
+
+@cache
+def fault_of(device: str) -> str | None:
+    """Say why a GPU cannot be used. torch lists cards that it has no code for, and full ones."""
+    with tf32_allowed(False, device):
+        fault = trial("a trial on the GPU", lambda: _arithmetic(device), _arithmetic("cpu"))
+    if not fault and (free := free_bytes(device)) < LEAST_FREE_BYTES:
+        return f"the GPU has only {decimal(free)} of free memory"
+    return fault
+
+
+def free_bytes(device: str) -> int:
+    """Return a GPU's free memory, with what torch keeps in its cache but does not use."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def forget_trials() -> None:
+    """Try each GPU afresh, since a card that was full may be free by now."""
+    fault_of.cache_clear()
+
+
+def noise_kernel(device: str) -> Callable[..., None] | None:
+    """Return the kernel that draws a block of noise in one launch, where it can be trusted."""
+    if torch.device(device).type != "cuda" or noise_kernel_fault(device):
+        return None
+    from dropsde.noise.triton_paths import fill_paths
+
+    return fill_paths
+
+
+@cache
+def noise_kernel_fault(device: str) -> str | None:
+    if not find_spec("triton"):
+        return "Triton is not installed"
+
+    def by_kernel() -> Tensor:
+        from dropsde.noise.triton_paths import fill_paths
+
+        return _noise(device, fill_paths)
+
+    return trial("the noise kernel", by_kernel, _noise("cpu", None))
+
+
+def tf32_allowed(allowed: bool, device: str = "cuda") -> AbstractContextManager:
+    """Within this, a GPU rounds products to ten bits only if `allowed`. By default it may."""
+    return nullcontext() if device == "cpu" else _products_in("tf32" if allowed else "ieee")
+
+
+@SharedSetting
+@contextmanager
+def _products_in(precision: str) -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as undo:
+        # The first flag is the default of the others, which stop following it once they are set.
+        for flag in (cudnn, torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+            if flag.fp32_precision != precision:
+                undo.callback(setattr, flag, "fp32_precision", flag.fp32_precision)
+                flag.fp32_precision = precision
+        yield
+
+
+def _arithmetic(device: str) -> Tensor:
+    """Use torch's own kernels, cuBLAS and cuDNN, each of which may lack code for a card."""
+    values = torch.arange(64, dtype=torch.float32, device=device).view(8, 8).sin()
+    return conv2d((values @ values.T)[None, None], values[None, None, :3, :3])
+
+
+def _noise(device: str, kernel: Callable[..., None] | None) -> Tensor:
+    """Return a first draw and a few steps of each law."""
+    replicas, paths = Replicas(2**40 + 1, [0, 3], torch.float32, torch.device(device)), []
+    for noise in (
+        OrnsteinUhlenbeck(kind="ou", gamma=0.5, sigma=0.5),
+        Telegraph(kind="telegraph", gamma=0.5, p=0.3),
+    ):
+        process = NoiseProcess([noise], 1.0, replicas, width=40)
+        process.device_kernel = kernel
+        paths.append(process.block(process.draw(), 0, 3))
+    return torch.stack(paths)
