@@ -1,10 +1,11 @@
 """Finished recordings by job and replica: on disk for resuming, or in memory."""
 
+import re
 import shutil
 import zipfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,9 @@ Arrays = dict[str, np.ndarray]
 Wanted = Callable[[str], bool]
 # Analyses examine the last weights of at most so many replicas, where the results lack them.
 EXAMINED_REPLICAS = 4
+# The engines and devices that took a path's steps. Cells of earlier releases lack it.
+COMPUTED_BY = "_computed_by"
+_STAND_INS = "stand-ins.txt"
 
 
 def is_recording(name: str) -> bool:
@@ -35,6 +39,14 @@ class CellStore(ABC):
     def pieces(self, key: str, wanted: Wanted = is_recording) -> Iterator[Arrays]:
         """Yield what was saved under `key`, each piece with its `replica` numbers."""
 
+    def sourced_pieces(self, key: str, wanted: Wanted) -> Iterator[tuple[str, Arrays]]:
+        """Yield the same pieces, each with the key under which it was saved."""
+        return ((key, piece) for piece in self.pieces(key, wanted))
+
+    def accept(self, stand_ins: Mapping[str, Iterable[str]]) -> None:
+        """Let what is stored under other keys count for each of these keys, and nothing else."""
+        return
+
     def has_checkpoint(self, key: str = "*") -> bool:
         return False
 
@@ -47,13 +59,19 @@ class CellStore(ABC):
 
     def gathered(self, key: str, replicas: Iterable[int], wanted: Wanted = is_recording) -> Arrays:
         """Return the arrays that all these replicas have, with the replicas on the first axis."""
-        rows: dict[int, Arrays] = defaultdict(dict)
-        for piece in self.pieces(key, lambda name: name == "replica" or wanted(name)):
-            for row, replica in enumerate(piece["replica"].tolist()):
-                rows[replica] |= {name: array[row] for name, array in piece.items()}
-        chosen = [rows[replica] for replica in replicas]
-        names = set.intersection(*map(set, chosen))
-        return {name: np.stack([row[name] for row in chosen]) for name in names}
+        asked = np.fromiter(replicas, int)
+        parts: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+        for piece in self.pieces(key, wanted):
+            rows = np.isin(piece["replica"], asked)
+            for name, array in piece.items() if rows.any() else ():
+                parts[name].append((piece["replica"][rows], array[rows]))
+        gathered = {}
+        for name, found in parts.items():
+            numbers, values = map(np.concatenate, zip(*found, strict=True))
+            held, first = np.unique(numbers, return_index=True)
+            if np.isin(asked, held).all():
+                gathered[name] = values[first[np.searchsorted(held, asked)]]
+        return gathered
 
 
 class MemoryStore(CellStore):
@@ -71,7 +89,7 @@ class MemoryStore(CellStore):
 
     def pieces(self, key: str, wanted: Wanted = is_recording) -> Iterator[Arrays]:
         for piece in self._pieces[key]:
-            yield {name: each for name, each in piece.items() if wanted(name)}
+            yield {name: each for name, each in piece.items() if name == "replica" or wanted(name)}
 
     def copy_into(self, other: CellStore) -> None:
         for key, pieces in self._pieces.items():
@@ -80,6 +98,8 @@ class MemoryStore(CellStore):
 
 
 class FolderStore(CellStore):
+    """A folder for each key. Its list of stand-ins is a file, so that every reader follows it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self.unfinished = self.folder / "unfinished"
@@ -89,8 +109,30 @@ class FolderStore(CellStore):
         write_arrays(path, arrays | {"replica": np.array(replicas)})
 
     def pieces(self, key: str, wanted: Wanted = is_recording) -> Iterator[Arrays]:
-        paths = sorted((self.folder / key).glob("[0-9]*.npz"))
-        return filter(None, (read_arrays(path, wanted) for path in paths))
+        return (piece for _, piece in self.sourced_pieces(key, wanted))
+
+    def sourced_pieces(self, key: str, wanted: Wanted) -> Iterator[tuple[str, Arrays]]:
+        """Each replica comes once, and from the key's own folder if it is there."""
+        seen: set[int] = set()
+        for source in (key, *self._stand_ins(key)):
+            for path in sorted((self.folder / source).glob("[0-9]*.npz")):
+                if piece := read_arrays(path, lambda name: name == "replica" or wanted(name)):
+                    replicas = piece["replica"].tolist()
+                    new = np.array([replica not in seen for replica in replicas])
+                    seen.update(replicas)
+                    if new.all():
+                        yield source, piece
+                    elif new.any():
+                        yield source, {name: each[new] for name, each in piece.items()}
+
+    def accept(self, stand_ins: Mapping[str, Iterable[str]]) -> None:
+        stored = self._keys()
+        for key, others in stand_ins.items():
+            if not (present := [other for other in others if other in stored]):
+                (self.folder / key / _STAND_INS).unlink(missing_ok=True)
+            elif present != self._stand_ins(key):
+                with replacing(self.folder / key / _STAND_INS) as temporary:
+                    temporary.write_text("\n".join(present), encoding="ascii")
 
     def checkpoint_path(self, key: str) -> Path:
         return self.unfinished / f"{key}.npz"
@@ -103,8 +145,16 @@ class FolderStore(CellStore):
             yield arrays["_keys"].tolist(), tuple(arrays["_replicas"].tolist())
 
     def keep_only(self, keys: Iterable[str]) -> None:
-        for key in {path.name for path in self.folder.glob("[0-9a-f]" * 16)} - set(keys):
+        kept = {each for key in keys for each in (key, *self._stand_ins(key))}
+        for key in self._keys() - kept:
             shutil.rmtree(self.folder / key, ignore_errors=True)
+
+    def _keys(self) -> set[str]:
+        return {path.name for path in self.folder.glob("[0-9a-f]" * 16)}
+
+    def _stand_ins(self, key: str) -> list[str]:
+        listed = self.folder / key / _STAND_INS
+        return re.findall("[0-9a-f]{16}", listed.read_text("latin-1")) if listed.exists() else []
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:

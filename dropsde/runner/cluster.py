@@ -1,91 +1,79 @@
 """Running a plan's batches on Dask workers."""
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from dropsde.errors import Failure, InputError
-from dropsde.results.cells import CellStore, FolderStore, MemoryStore
-from dropsde.runner.execute import Executor, Report, run_task
+from dropsde.results.cells import CellStore, FolderStore
+from dropsde.runner.execute import Executor, Report
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.task import Task
 from dropsde.scenario import Scenario
 
 try:
-    from distributed import Client, LocalCluster, as_completed
+    from distributed import Client, LocalCluster
 except ImportError:
     raise InputError(
         'Workers need Dask. From the checkout, run: pip install ".[cluster]"'
     ) from None
+
+from dropsde.runner.crew import Crew, WorkerLostError
+from dropsde.runner.dispatch import ATTEMPTS, Dispatch
+from dropsde.runner.worker import Needs
 
 T = TypeVar("T")
 _START_SECONDS = 120
 
 
 class OnCluster(Executor):
-    """Workers write their cells into the results folder themselves, and checkpoint there.
-
-    Dask gives a lost worker's batch to another, which goes on from that checkpoint.
-    """
+    """Workers write their cells into the results folder themselves, and checkpoint there."""
 
     def __init__(self, client: Client) -> None:
-        self._client = client
+        self._crew = Crew(client)
+        self._token: Path | None = None
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        return self._client.submit(_call(function, *arguments), pure=False).result()
+        for _ in range(ATTEMPTS):
+            assignment = self._crew.submit(self._crew.wait_for_one(), function, *arguments)
+            with closing(assignment), suppress(WorkerLostError):
+                while not assignment.is_over:
+                    self._crew.poll()
+                return assignment.result()
+        raise InputError(
+            f"{ATTEMPTS} workers in a row were lost while planning or analysing. Give them more "
+            "memory (--memory-limit 0) or a longer walltime. The same command resumes."
+        )
 
     def check(self, plan: Plan, store: CellStore) -> None:
-        jobs = {
-            (job.cell.data, *job.cell.code_files.values()): job for job in plan.footprints
-        }.values()
-        with ExitStack() as stack:
-            token = None
-            if isinstance(store, FolderStore):
-                token = Path(
-                    stack.enter_context(
-                        tempfile.NamedTemporaryFile(dir=store.folder, prefix=".")
-                    ).name
-                )
-            answers = self._client.run(_call(_objection, {job.key: job for job in jobs}, token))
-        for worker, objection in answers.items():
-            if objection:
-                raise InputError(f"The worker at {worker} {objection}")
+        super().check(plan, store)
+        kinds = {
+            (job.cell.data, job.cell.model.kind, job.placement, *job.cell.code_files.values()): job
+            for job in plan.footprints
+        }
+        if isinstance(store, FolderStore) and not self._token:
+            store.unfinished.mkdir(parents=True, exist_ok=True)
+            self._token = store.unfinished / f"token-{secrets.token_hex(8)}"
+            self._token.touch()
+        jobs = {job.key: job for job in kinds.values()}
+        self._crew.require(Needs(jobs, self._token, plan.added_bytes))
+        self._crew.wait_for_one()
 
     def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, Failure]:
-        shared = store if isinstance(store, FolderStore) else None
-        tasks = _enough_for(list(tasks), len(self._client.nthreads()), store)
-        futures = {
-            self._client.submit(_call(_run, task, shared), pure=False, priority=task.work): task
-            for task in tasks
-        }
-        failures: dict[Job, Failure] = {}
-        total, done = sum(task.work for task in tasks), 0.0
-        try:
-            for future in as_completed(futures, loop=self._client.loop):
-                task = futures[future]
-                try:
-                    if pieces := future.result():
-                        pieces.copy_into(store)
-                except (InputError, OSError):
-                    raise
-                except Exception as error:
-                    failures |= dict.fromkeys(task.jobs, Failure.of(error))
-                done += task.work
-                report(done / total)
-        finally:
-            self._client.cancel(list(futures))
-        return failures
+        return Dispatch(self._crew, tasks, store).run(report)
+
+    def close(self) -> None:
+        if self._token:
+            self._token.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -109,13 +97,15 @@ def connected(scenario: Scenario, workers: int | None, scheduler: Any) -> Iterat
                     f"No scheduler answers at {scheduler}. Start one with `dask scheduler`."
                 ) from None
         try:
-            # A queue may take hours to grant a worker, so a caller's own client is waited for.
-            client.wait_for_workers(workers or 1, None if client is scheduler else _START_SECONDS)
+            # A queue may take hours to grant a worker, so a caller's own client has no time limit.
+            if client is not scheduler:
+                client.wait_for_workers(workers or 1, _START_SECONDS)
         except TimeoutError:
             raise InputError(
-                "Too few workers have joined. Start them with `dask worker ADDRESS`."
+                "Too few workers have joined. Start them with "
+                "`dask worker ADDRESS --memory-limit 0`."
             ) from None
-        yield OnCluster(client)
+        yield stack.enter_context(closing(OnCluster(client)))
 
 
 @contextmanager
@@ -165,62 +155,3 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-
-
-def _enough_for(tasks: list[Task], workers: int, store: CellStore) -> list[Task]:
-    """Halve the largest batches until none is more than a worker's share."""
-    share = sum(task.work for task in tasks) / max(1, workers)
-    ready = []
-    while tasks:
-        task = tasks.pop()
-        if (
-            task.work > share * 1.01
-            and not store.has_checkpoint(task.key)
-            and (halves := task.halves())
-        ):
-            tasks += halves
-        else:
-            ready.append(task)
-    return ready
-
-
-def _call(function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
-    """Wrap a call, so that Dask pickles it whole, with any functions of the user's in it."""
-
-    def on_worker() -> T:
-        return function(*arguments)
-
-    on_worker.__name__ = function.__name__.strip("_")
-    return on_worker
-
-
-def _run(task: Task, store: FolderStore | None) -> MemoryStore | None:
-    own = MemoryStore()
-    run_task(task, store or own)
-    return None if store else own
-
-
-def _objection(jobs: dict[str, Job], token: Path | None) -> str | None:
-    if token and not _appears(token):
-        return (
-            f"cannot write to {token.parents[1]}. Put --out on a file system that all workers "
-            "share."
-        )
-    try:
-        same = all(replace(job).key == key for key, job in jobs.items())
-    except (InputError, OSError) as error:
-        return f"cannot read the data: {error}"
-    return (
-        None
-        if same
-        else "has other data, or another version of dropsde. Give all workers the same."
-    )
-
-
-def _appears(token: Path) -> bool:
-    # A network file system may show a new file a little late.
-    for _ in range(10):
-        if token.exists():
-            return os.access(token.parent, os.W_OK)
-        time.sleep(0.2)
-    return False

@@ -1,16 +1,17 @@
 """Running a plan's batches in this process."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import State
+from dropsde.engines.devices import tf32_allowed
 from dropsde.errors import Failure, InputError
-from dropsde.results.cells import Arrays, CellStore, FolderStore
-from dropsde.runner.checkpoint import Checkpoint
+from dropsde.results.cells import COMPUTED_BY, Arrays, CellStore, FolderStore
+from dropsde.runner.checkpoint import Checkpoint, divided
 from dropsde.runner.job import Job
 from dropsde.runner.loop import simulate
 from dropsde.runner.plan import Plan
@@ -27,7 +28,9 @@ class Executor:
         return function(*arguments)
 
     def check(self, plan: Plan, store: CellStore) -> None:
-        """Raise an `InputError` if the work could not reach its data or its folder."""
+        """Raise an `InputError` if the work would lack its data, its folder or memory."""
+        if not isinstance(store, FolderStore):
+            plan.check_room_without_folder()
 
     def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, Failure]:
         """Run every task, and return why the jobs that failed did."""
@@ -44,50 +47,52 @@ class Executor:
         return failures
 
 
-def run_task(task: Task, store: CellStore, report: Report = lambda share: None) -> None:
-    """Run a batch and store it. If it runs out of memory, run it again in halves."""
+def run_task(
+    task: Task,
+    store: CellStore,
+    report: Report = lambda share: None,
+    before_writing: Callable[[], None] = lambda: None,
+) -> None:
+    """Run a batch and store it. If it runs out of memory, go on in halves.
+
+    `before_writing` may raise, for a run that no longer holds its folder.
+    """
+    first, keys = task.jobs[0], [job.key for job in task.jobs]
     checkpoint = None
     if isinstance(store, FolderStore):
-        checkpoint = Checkpoint(
-            store.checkpoint_path(task.key), [job.key for job in task.jobs], task.replicas
-        )
+        path = store.checkpoint_path(task.key)
+        checkpoint = Checkpoint(path, keys, task.replicas, str(first.placement), before_writing)
 
     def with_checkpoints(engine: Engine, state: State, recording: Recording) -> Arrays:
         return simulate(engine, state, recording, checkpoint, report)
 
     arrays = None
     try:
-        with tf32_allowed(task.jobs[0].cell.tf32):
-            arrays = task.jobs[0].method.run(task, with_checkpoints)
-    except (torch.OutOfMemoryError, MemoryError):
-        if not task.halves():
+        with tf32_allowed(first.cell.tf32, first.cell.device):
+            arrays = first.method.run(task, with_checkpoints)
+    except (RuntimeError, MemoryError) as error:
+        if not (_is_out_of_memory(error) and task.halves()):
             raise
+    before_writing()
     # Outside the handler, whose traceback would keep the failed batch's tensors alive.
     if arrays is None:
         torch.cuda.empty_cache()
-        for k, half in enumerate(task.halves()):
-            run_task(half, store, _part_of(report, k / 2, 1 / 2))
-    else:
-        for position, job in enumerate(task.jobs):
-            store.save(
-                job.key, task.replicas, {name: array[position] for name, array in arrays.items()}
-            )
+        for k, half in enumerate(divided(task, task.halves(), store)):
+            run_task(half, store, _part_of(report, k / 2, 1 / 2), before_writing)
+        return
+    if checkpoint:
+        shape = len(keys), len(task.replicas)
+        arrays[COMPUTED_BY] = np.full(shape, ", ".join(checkpoint.computed_by).encode())
+    for position, key in enumerate(keys):
+        store.save(key, task.replicas, {name: array[position] for name, array in arrays.items()})
     if checkpoint:
         checkpoint.discard()
 
 
-@contextmanager
-def tf32_allowed(allowed: bool) -> Iterator[None]:
-    """Within this, a GPU rounds products to ten bits only if `allowed`. By default it may."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "tf32" if allowed else "ieee"
-    try:
-        yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+def _is_out_of_memory(error: Exception) -> bool:
+    # On the CPU, torch raises a plain RuntimeError.
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or "can't allocate memory" in str(error)
 
 
 def _part_of(report: Report, start: float, length: float) -> Report:

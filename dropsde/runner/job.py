@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from dropsde.data.source import load_data
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import State
-from dropsde.engines.choice import engine_of, placed
+from dropsde.engines.choice import Placement, engine_of, placed
 from dropsde.results.cells import Arrays
 from dropsde.runner.recording import Recording
 from dropsde.runner.start import Origin, end_of
@@ -84,14 +84,25 @@ class Job:
         """Return an experiment on this job's cell."""
         return replace(self, method=method)
 
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.cell.engine, self.cell.device)
+
     @cached_property
     def key(self) -> str:
-        """The name of the job's files."""
-        return self._key_with(self.method.key)
+        """The name of the job's files. It holds the engine and the type of the device."""
+        return next(iter(self.keys_on([self.placement])))
+
+    def keys_on(self, placements: Iterable[Placement]) -> dict[str, Placement]:
+        """Return the keys that the job has on these engines and devices."""
+        return self._keys_with(self.method.key, placements)
 
     @property
     def former_keys(self) -> list[str]:
-        """The keys under which an earlier release may have stored what this job replaces."""
+        return self.former_keys_on([self.placement])
+
+    def former_keys_on(self, placements: list[Placement]) -> list[str]:
+        """Return the keys under which an earlier release may have stored what this job replaces."""
         renamed = {
             key: each.former for key, each in self.cell.model.code.items() if isinstance(each, Held)
         }
@@ -99,13 +110,13 @@ class Job:
             return []
         cell = self.cell.but(model=self.cell.model.model_copy(update=renamed))
         names = self.method.former_names or [self.method.key]
-        return [replace(self, cell=cell)._key_with(name) for name in names]
+        former = replace(self, cell=cell)
+        return [key for name in names for key in former._keys_with(name, placements)]
 
-    def _key_with(self, method: str) -> str:
+    def _keys_with(self, method: str, placements: Iterable[Placement]) -> dict[str, Placement]:
         """Leave defaults out, so that a new setting changes no key."""
         cell = self.cell
         settings: dict[str, Any] = cell.model_dump(mode="json", exclude_defaults=True)
-        settings["device"] = cell.device.partition(":")[0]
         if cell.data:
             data = load_data(cell.data)
             own = {
@@ -120,7 +131,11 @@ class Job:
             name = "code" if key.startswith("model.") else key
             settings[name] = hashlib.sha256(file.read_bytes()).hexdigest()
         earlier = [self.origin.key] if self.origin else []
-        return digest([NUMERICS_VERSION, settings, self.variance, method, *earlier])
+        keys = {}
+        for each in placements:
+            settings |= {"engine": each.engine, "device": each.device.partition(":")[0]}
+            keys[digest([NUMERICS_VERSION, settings, self.variance, method, *earlier])] = each
+        return keys
 
 
 def normalised(cell: Cell) -> Cell:

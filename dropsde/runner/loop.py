@@ -6,12 +6,17 @@ from time import perf_counter
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import State
+from dropsde.engines.torch_engine import GRAPH_STEPS
 from dropsde.results.cells import Arrays
 from dropsde.runner.checkpoint import Checkpoint
 from dropsde.runner.recording import Recording
 
 # Ctrl-C should be felt at once.
 _SECONDS_PER_CALL = 0.1
+
+
+class Paused(BaseException):
+    """A `report` raises this to stop its batch at a fresh checkpoint."""
 
 
 def simulate(
@@ -25,7 +30,9 @@ def simulate(
     schedule = engine.batch.schedule
     if not (checkpoint and checkpoint.restore(state, recording)):
         recording.add(0, state)
-    stride = 1
+    # Steps that come in shorter calls are not replayed, and so would stay slow enough to keep the
+    # calls short.
+    stride = unit = GRAPH_STEPS if getattr(engine, "uses_graphs", False) else 1
     while (done := state.step - schedule.first_step) < schedule.steps:
         if recording.all_diverged:
             break
@@ -34,10 +41,15 @@ def simulate(
         started = perf_counter()
         engine.advance(state, count)
         affordable = _SECONDS_PER_CALL * count / max(perf_counter() - started, 1e-6)
-        stride = max(1, min(int(affordable), 8 * stride, engine.longest_block))
+        stride = unit * max(1, min(int(affordable), 8 * stride, engine.longest_block) // unit)
         if done + count == schedule.snapshots[snapshot]:
             recording.add(snapshot, state)
         if checkpoint:
             checkpoint.save_if_due(state, recording)
-        report((done + count) / schedule.steps)
+        try:
+            report((done + count) / schedule.steps)
+        except Paused:
+            if checkpoint:
+                checkpoint.save(state, recording)
+            raise
     return recording.finish(state)

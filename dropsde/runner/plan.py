@@ -4,29 +4,40 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 
-import psutil
 import torch
 
 from dropsde.data.source import load_data
-from dropsde.engines.choice import choose, engine_of
+from dropsde.engines.choice import Placement, choose, engine_of, placements_allowed
+from dropsde.engines.devices import forget_trials, free_bytes
 from dropsde.errors import ScenarioError
 from dropsde.measurements import Measurement
 from dropsde.registry import BASELINES
 from dropsde.results import NOISY
-from dropsde.results.cells import CellStore
+from dropsde.results.cells import COMPUTED_BY, EXAMINED_REPLICAS, CellStore
+from dropsde.runner.checkpoint import divided
 from dropsde.runner.job import Job, normalised
+from dropsde.runner.memory import (
+    bytes_in_use,
+    memory_limit,
+    refuse_over_half_the_memory,
+    refuse_over_the_memory,
+)
 from dropsde.runner.start import origins_of
-from dropsde.runner.task import Footprint, Task, chunks, refuse_over_half_the_memory
-from dropsde.scenario import Scenario
+from dropsde.runner.task import Footprint, Task, chunks
+from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.grid import Index
 
 # Larger batches are no faster on a CPU, and an interruption would catch more of them unfinished.
 CPU_BATCH_BYTES = 2**27
+# What a run loads after its plan: compiled kernels, and the libraries that analyse and draw.
+_LOADED_LATER_BYTES = 200 * 10**6
+_SMALLER = "Reduce record.points, replicas or the sweep"
 
 
 class Plan:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
+        forget_trials()
         cells = {at: normalised(cell) for at, cell in scenario.cells.items()}
         makers = {NOISY: Job.noisy} | {name: BASELINES[name] for name in scenario.baselines}
         origins = origins_of(scenario, list(makers))
@@ -41,13 +52,25 @@ class Plan:
         self.footprints = {job: Footprint.of(job) for job in distinct}
         self._examined = {(job.cell, job.origin): each for job, each in self.footprints.items()}
         self.keys = [job.key for job in distinct]
-        self.former_keys = [key for job in distinct for key in job.former_keys]
+        self._placements = self._allowed_placements(cells)
+        # What a folder may hold in place of `keys`, with nothing lost by running into it.
+        self.former_keys = [
+            key
+            for job in distinct
+            for key in (*self.stand_ins(job), *job.former_keys_on(self._placements[job.cell]))
+        ]
         self.choices = list(dict.fromkeys(map(choose, cells.values())))
         sources = list(dict.fromkeys(cell.data for cell in cells.values() if cell.data))
         self.data_read = " ".join(dict.fromkeys(load_data(each).describe() for each in sources[:3]))
         self.measurements = self._all_measurements()
-        remedy = "Reduce record.points, replicas or the sweep."
-        refuse_over_half_the_memory(self.recorded_bytes, "the recordings need", remedy, "record")
+        recorded = self.recorded_bytes
+        refuse_over_half_the_memory(recorded, "the recordings need", f"{_SMALLER}.", "record")
+        # For a run into a folder. What is in use by now includes the data.
+        self.added_bytes = _LOADED_LATER_BYTES + recorded + self._largest_batch_bytes()
+        self.peak_bytes = bytes_in_use() + self.added_bytes
+        is_one_path = self.working_bytes > recorded
+        remedy = "Reduce its width, dimensions or examples" if is_one_path else _SMALLER
+        refuse_over_the_memory(self.peak_bytes, f"{remedy}.", "model" if is_one_path else "record")
 
     @property
     def extents(self) -> dict[str, int]:
@@ -69,6 +92,16 @@ class Plan:
     def working_bytes(self) -> int:
         return max(footprint.working_bytes for footprint in self.footprints.values())
 
+    def check_room_without_folder(self) -> None:
+        """Refuse a run whose cells do not fit in memory beside the results."""
+        examined = min(EXAMINED_REPLICAS, self.scenario.replicas)
+        states = sum(
+            examined * each.parameters * getattr(torch, job.cell.precision).itemsize
+            for job, each in self.footprints.items()
+        )
+        remedy = f"{_SMALLER}, or give a folder as `out`, which needs less."
+        refuse_over_the_memory(self.peak_bytes + self.recorded_bytes + states, remedy, "record")
+
     def footprint(self, job: Job) -> Footprint:
         """Return a job's footprint. An experiment has that of the run which it examines."""
         return self.footprints.get(job) or self._examined[job.cell, job.origin]
@@ -76,24 +109,47 @@ class Plan:
     def replicas_of(self, job: Job) -> tuple[int, ...]:
         return tuple(range(self.scenario.replicas)[: job.method.most_replicas])
 
+    def stand_ins(self, job: Job) -> dict[str, Placement]:
+        """Return the other keys whose cells count for a job, as far as `auto` admits them."""
+        keys = job.keys_on(self._placements.get(job.cell, []))
+        return {key: placement for key, placement in keys.items() if key != job.key}
+
+    def computed_by(self, store: CellStore, jobs: Iterable[Job]) -> list[Placement]:
+        """List the engines and devices that took the steps of these jobs' stored paths."""
+        found: list[Placement] = []
+        for job in dict.fromkeys(jobs):
+            for key, piece in store.sourced_pieces(job.key, COMPUTED_BY.__eq__):
+                if not (used := piece["replica"] < self.scenario.replicas).any():
+                    continue
+                if COMPUTED_BY in piece:
+                    note = piece[COMPUTED_BY][used][0].decode()
+                    found += map(Placement.read, note.split(", "))
+                else:
+                    found.append(job.placement if key == job.key else self.stand_ins(job)[key])
+        return list(dict.fromkeys(found))
+
     def tasks(self, store: CellStore, jobs: Iterable[Job] | None = None) -> list[Task]:
         """Return batches for every replica that `store` lacks, of these jobs or of the plan's own.
 
         Those with a checkpoint come first. The rest are cut from a fresh run's batches, so that
-        resuming changes no rounding.
+        resuming changes no rounding. `store` takes over the cells and checkpoints of stand-ins.
         """
         wanted = {job: self.replicas_of(job) for job in (self.footprints if jobs is None else jobs)}
-        by_key = {job.key: job for job in wanted}
+        stand_ins = {job: self.stand_ins(job) for job in wanted}
+        store.accept({job.key: keys for job, keys in stand_ins.items()})
+        by_key = {key: job for job in wanted for key in (job.key, *stand_ins[job])}
         missing = {job: set(replicas) - store.finished(job.key) for job, replicas in wanted.items()}
         tasks = []
-        for keys, replicas in store.checkpointed():
+        for keys, replicas in list(store.checkpointed()):
             members = tuple(by_key[key] for key in keys if key in by_key)
             if (
                 len(members) == len(keys)
                 and set(wanted[members[0]]) >= set(replicas)
                 and any(missing[job] & set(replicas) for job in members)
             ):
-                tasks.append(Task(members, replicas, self.footprint(members[0])))
+                task = Task(members, replicas, self.footprint(members[0]))
+                is_own = keys == [job.key for job in members]
+                tasks += [task] if is_own else self._taken_over(task, keys, store)
                 missing |= {job: missing[job] - set(replicas) for job in members}
         for task in self.batched(wanted):
             left = {job: tuple(sorted(missing[job] & set(task.replicas))) for job in task.jobs}
@@ -105,6 +161,32 @@ class Plan:
         for job, some in replicas.items():
             groups[self._batch_key(job), some].append(job)
         return [task for (_, some), jobs in groups.items() for task in self._split(jobs, some)]
+
+    def _largest_batch_bytes(self) -> int:
+        """Return what the host holds while it advances a batch or analyses two copies of a path."""
+        sizes = []
+        for task in self.batched({job: self.replicas_of(job) for job in self.footprints}):
+            paths, each = len(task.jobs) * len(task.replicas), task.footprint
+            on_host = task.jobs[0].cell.device == "cpu"
+            sizes.append(paths * each.recorded_bytes + on_host * max(2, paths) * each.working_bytes)
+        return max(sizes)
+
+    def _allowed_placements(self, cells: dict[Index, Cell]) -> dict[Cell, list[Placement]]:
+        """A scenario that compares engines or devices must not let one stand in for another."""
+        own, allowed = set(self.keys), dict[Cell, list[Placement]]()
+        for jobs in self.jobs.values():
+            for at, job in jobs.items():
+                keys = job.keys_on(placements_allowed(cells[at], job.cell))
+                here = [each for key, each in keys.items() if key == job.key or key not in own]
+                allowed[job.cell] = [each for each in allowed.get(job.cell, here) if each in here]
+        return allowed
+
+    def _taken_over(self, task: Task, keys: list[str], store: CellStore) -> list[Task]:
+        """Cut a batch that another engine or device began into batches that suit this one."""
+        first = task.jobs[0]
+        begun_by = self.stand_ins(first).get(keys[0], first.placement)
+        parts = self.batched(dict.fromkeys(task.jobs, task.replicas))
+        return divided(task, parts, store, keys, str(begun_by))
 
     def _batch_key(self, job: Job) -> Hashable:
         """Return a value that is equal for jobs that differ only in noise levels and speed."""
@@ -121,7 +203,7 @@ class Plan:
     def _split(self, jobs: list[Job], replicas: tuple[int, ...]) -> Iterable[Task]:
         footprint, cell = self.footprint(jobs[0]), jobs[0].cell
         on_cpu, threads = cell.device == "cpu", torch.get_num_threads()
-        budget = CPU_BATCH_BYTES if on_cpu else torch.cuda.mem_get_info(cell.device)[0] // 2
+        budget = CPU_BATCH_BYTES if on_cpu else free_bytes(cell.device) // 2
         each = footprint.working_bytes + footprint.recorded_bytes
         paths = max(1, budget // each)
         # Cells share random numbers and data, so replicas are split first; but not so far that
@@ -129,7 +211,7 @@ class Plan:
         replicas_at_once = max(1, paths // len(jobs), min(8, paths // 16))
         if on_cpu and engine_of(cell).is_fused and paths < 2 * threads:
             # A kernel gives each thread whole paths, so even large ones must come several at once.
-            paths = max(paths, min(2 * threads, psutil.virtual_memory().total // 8 // each))
+            paths = max(paths, min(2 * threads, memory_limit() // 8 // each))
             replicas_at_once = max(1, min(threads, paths // len(jobs)))
         for some_replicas in chunks(replicas, replicas_at_once):
             for some_jobs in chunks(jobs, paths // len(some_replicas)):

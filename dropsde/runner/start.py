@@ -29,12 +29,17 @@ _RERUN = "Run that scenario again into a new folder, and start from there."
 
 @dataclass(frozen=True)
 class Origin:
-    """A job of an earlier run, and the clock and the shapes with which it ended."""
+    """A job of an earlier run, and the clock and the shapes with which it ended.
+
+    The results list it as `listed_key`, which changes when another engine reuses its cells. `key`
+    is the one under which they were saved, and stays.
+    """
 
     key: str
     step: int
     time: float
     cells: Path = field(compare=False)
+    listed_key: str = field(compare=False)
     shapes: str = field(compare=False)
     frozen: str = field(compare=False)
 
@@ -63,7 +68,7 @@ def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
 
     Noise and optimizer state that the earlier run did not have stay as they are at a start.
     """
-    ends = FolderStore(origin.cells).gathered(origin.key, batch.replicas.numbers, _is_state)
+    ends = FolderStore(origin.cells).gathered(origin.listed_key, batch.replicas.numbers, _is_state)
     if "_end" not in ends:
         raise ScenarioError(f"{origin.cells} has lost cells during this run. {_RERUN}", "start")
     laws = json.loads(ends["_end"][0])["laws"]
@@ -161,11 +166,13 @@ def _position(axis: Axis, scenario: Scenario, at: Index, folder: Path) -> int:
 
 
 def _origin(cells: Path, key: str, replicas: int) -> Origin | None:
-    ends = FolderStore(cells).gathered(key, range(replicas), "_end".__eq__)
+    store, is_end = FolderStore(cells), "_end".__eq__
+    ends = store.gathered(key, range(replicas), is_end)
     if "_end" not in ends:
         return None
     note = json.loads(ends["_end"][0])
-    return Origin(key, note["step"], note["time"], cells, note["shapes"], note["frozen"])
+    saved = next(own for own, piece in store.sourced_pieces(key, is_end) if 0 in piece["replica"])
+    return Origin(saved, note["step"], note["time"], cells, key, note["shapes"], note["frozen"])
 
 
 def _frozen(model: Model) -> str:

@@ -5,9 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import psutil
-from rich.filesize import decimal
-
 from dropsde.engines.batch import Batch, State, masks_of
 from dropsde.errors import ScenarioError
 from dropsde.measurements import Measurement
@@ -15,6 +12,7 @@ from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.sample import Shape
 from dropsde.objectives.snapshot import measurements_of
 from dropsde.runner.job import Job, digest
+from dropsde.runner.memory import refuse_over_half_the_memory
 from dropsde.runner.start import check_fit, go_on
 from dropsde.scenario import Cell
 from dropsde.scenario.schedule import Schedule
@@ -88,7 +86,7 @@ class Task:
 
     @property
     def key(self) -> str:
-        return digest([[job.key for job in self.jobs], self.replicas])
+        return batch_key([job.key for job in self.jobs], self.replicas)
 
     @property
     def work(self) -> float:
@@ -128,18 +126,17 @@ class Task:
         return state
 
 
+def batch_key(keys: Sequence[str], replicas: Sequence[int]) -> str:
+    """Return the name of a batch's checkpoint."""
+    return digest([keys, replicas])
+
+
 def chunks(items: Sequence[T], most: int) -> list[tuple[T, ...]]:
     """Cut `items` into the fewest near-equal runs of at most `most`."""
     count = math.ceil(len(items) / most)
     return [
         tuple(items[len(items) * k // count : len(items) * (k + 1) // count]) for k in range(count)
     ]
-
-
-def refuse_over_half_the_memory(size: int, subject: str, remedy: str, key: str) -> None:
-    if size > (limit := psutil.virtual_memory().total // 2):
-        over = f"over the limit of half this machine's memory ({decimal(limit)})"
-        raise ScenarioError(f"{subject} {decimal(size)}, {over}. {remedy}", key)
 
 
 def _refuse_lone_examples(objective: Objective) -> None:

@@ -29,8 +29,8 @@ def describe_plan(plan: Plan) -> str:
         "data": plan.data_read,
         "steps": _steps(plan),
         "engine": "; ".join(map(str, plan.choices)),
-        "memory": f"{decimal(plan.recorded_bytes)} of recordings, "
-        f"{decimal(plan.working_bytes)} to advance one path",
+        "memory": f"about {decimal(plan.peak_bytes)} in all, with {decimal(plan.recorded_bytes)} "
+        f"of recordings and {decimal(plan.working_bytes)} to advance one path",
         "time scales": _time_scales(plan),
     }
     return aligned({name: text for name, text in lines.items() if text})
@@ -40,6 +40,11 @@ def describe_resuming(plan: Plan, tasks: Sequence[Task], store: CellStore) -> st
     paths, lines = len(plan.footprints) * plan.scenario.replicas, []
     if reused := paths - sum(len(task.jobs) * len(task.replicas) for task in tasks):
         lines.append(f"{reused:,} of {paths:,} paths are already stored")
+        chosen = {job.placement for job in plan.footprints}
+        if others := [
+            each for each in plan.computed_by(store, plan.footprints) if each not in chosen
+        ]:
+            lines.append(f"they include paths computed by {', '.join(map(str, others))}")
     if any(store.has_checkpoint(task.key) for task in tasks):
         lines.append("an interrupted batch goes on from its checkpoint")
     return "\n".join(aligned({"resuming": line}) for line in lines)

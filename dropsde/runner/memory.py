@@ -1,0 +1,63 @@
+"""How much memory this process may use. Under Docker or Slurm that is not the machine's."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from rich.filesize import decimal
+
+from dropsde.errors import ScenarioError
+
+MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def memory_limit() -> int:
+    """Return the least of the machine's memory, the cgroups' limits and what `ulimit -v` leaves."""
+    limits = [psutil.virtual_memory().total, *_cgroup_limits()]
+    if psutil.LINUX and (addresses := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        # Libraries reserve far more addresses than they fill.
+        used = psutil.Process().memory_info()
+        limits.append(addresses - (used.vms - used.rss))
+    return min(limits)
+
+
+def bytes_in_use() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def refuse_over_half_the_memory(size: int, subject: str, remedy: str, key: str) -> None:
+    if size > (limit := memory_limit() // 2):
+        over = f"over the limit of half {_whose_memory()} ({decimal(limit)})"
+        raise ScenarioError(f"{subject} {decimal(size)}, {over}. {remedy}", key)
+
+
+def refuse_over_the_memory(size: int, remedy: str, key: str) -> None:
+    if size > (limit := memory_limit()):
+        over = f"over {_whose_memory()} ({decimal(limit)})"
+        raise ScenarioError(f"the run needs about {decimal(size)} in all, {over}. {remedy}", key)
+
+
+def _whose_memory() -> str:
+    is_capped = memory_limit() < psutil.virtual_memory().total
+    return "the memory that this process is allowed" if is_capped else "this machine's memory"
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Yield the limit of this process's group and of each group above it.
+
+    Slurm sets the limit on the job, some levels above the process. In a container, the process's
+    group is the top of the tree, under whatever name the process knows it.
+    """
+    for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            top, name = CGROUPS, "memory.max"
+        elif "memory" in controllers.split(","):
+            top, name = CGROUPS / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            with suppress(OSError, ValueError):  # A level may be hidden, or say "max".
+                yield int((top / level / name).read_text())
