@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
@@ -36,10 +37,15 @@ class Scenario(Cell):
     """A validated scenario. It takes the keys of a scenario file, with dicts for its blocks."""
 
     replicas: Annotated[Whole, Field(ge=1, le=10**6)] = 8
+    """The independent repeats of each cell, from which the error bars come."""
     baselines: Annotated[tuple[str, ...], _words(BASELINES)] = ("noiseless", "averaged")
+    """What is computed beside each run, from the same start."""
     analyses: Annotated[tuple[str, ...], _words(ANALYSES)] = tuple(ANALYSES)
+    """The checks and findings to compute. By default, all that apply."""
     sweep: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
+    """A list or a range of values for each dotted key. Each combination is a cell."""
     cases: dict[str, Block] = Field(default_factory=dict)
+    """Named sets of overrides, which form one more axis of the sweep."""
 
     _axes: tuple[Axis, ...] = PrivateAttr()
     _cells: dict[Index, Cell] = PrivateAttr()
@@ -99,7 +105,9 @@ class Scenario(Cell):
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, as `--set` sets them."""
-        return type(self)(**overridden(self._document(), changes))
+        changed = type(self)(**overridden(self._document(), changes))
+        changed._origin = Origin(files=self._origin.files)
+        return changed
 
     def revalidated(self) -> Self:
         """Return itself, unless its cells are out of date.
@@ -107,7 +115,15 @@ class Scenario(Cell):
         That follows from `model_copy`, an edit of `sweep`, or a change in what given code reads.
         """
         document = _map_objects(self._document(), Held.up_to_date)
-        return self if document == self._expanded_from else type(self)(**document)
+        if document == self._expanded_from:
+            return self
+        fresh = type(self)(**document)
+        fresh._origin = Origin(files=self._origin.files)
+        return fresh
+
+    def was_read_from(self, path: Path) -> bool:
+        """Tell whether this scenario, or the one that it overrides, came from that file."""
+        return path.exists() and any(f.exists() and path.samefile(f) for f in self._origin.files)
 
     def given_code(self) -> list[Held]:
         """Return the modules and functions that were given from Python."""
