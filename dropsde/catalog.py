@@ -49,6 +49,7 @@ registry.KERNELS["cpu"].add(
     matrix_completion=".factorization.fused:FusedCompletion",
     linear=".network.fused:FusedDense",
     mlp=".network.fused:FusedDense",
+    cnn=".network.fused_cnn:FusedCNN",
 )
 registry.KERNELS["cuda"].add("models", student_teacher=".student.fused_triton:FusedTriton")
 registry.PROBES.add("models", student_teacher=".student.probe:equalization_job")

@@ -12,11 +12,13 @@ from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
 from dropsde.engines.graphs import Replay
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.pieces import keeping_views
 from dropsde.objectives.sites import Site
 from dropsde.scenario import Cell, support
 
 GRAPH_STEPS = 16
-_GRAPH_MAX_PARAMETERS = 100_000
+# A recording holds a second copy of the weights, and a large model's step outlasts its launches.
+_GRAPH_MAX_PARAMETERS = 2_000_000
 
 
 class TorchEngine(Engine):
@@ -100,11 +102,12 @@ class TorchEngine(Engine):
         # Cut once, because indexing step by step costs as much as a small model's arithmetic.
         by_step = [None if path is None else path.unbind(2) for path in eta]
         batches = [None] * len(sizes) if all_rows is None else all_rows.unbind(1)
-        for step, (rows, step_size) in enumerate(zip(batches, step_sizes.unbind(2), strict=True)):
-            if rows is not None and sizes[step] < rows.shape[1]:
-                rows = rows[:, : sizes[step]]
-            gradient = StepGradient(self.batch, by_step, step, rows, variance, buffers)
-            self.batch.optimizer.step(weights, state, gradient, step_size)
+        with keeping_views(weights):
+            for step, (rows, size) in enumerate(zip(batches, step_sizes.unbind(2), strict=True)):
+                if rows is not None and sizes[step] < rows.shape[1]:
+                    rows = rows[:, : sizes[step]]
+                gradient = StepGradient(self.batch, by_step, step, rows, variance, buffers)
+                self.batch.optimizer.step(weights, state, gradient, size)
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """Cutting a loss over many paths and examples into the pieces that a model takes at once."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +12,23 @@ from torch import Tensor
 from dropsde.objectives.model import Model, Tensors
 from dropsde.objectives.sample import Examples
 from dropsde.objectives.sites import Eta, of_paths
+
+_KEPT: ContextVar[tuple[Tensor, dict[tuple[int, ...], Tensors]] | None] = ContextVar(
+    "kept views", default=None
+)
+
+
+@contextmanager
+def keeping_views(weights: Tensor) -> Iterator[None]:
+    """Within this, `weights` is cut into each path's named tensors only once, and not at each step.
+
+    Only gradients may be asked for meanwhile, since those tensors become leaves of autograd.
+    """
+    token = _KEPT.set((weights, {}))
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
 
 
 class Piece(NamedTuple):
@@ -78,8 +97,13 @@ class Pieces:
         }
 
     def _tensors(self, paths: tuple[int, ...]) -> Tensors:
-        tensors = self.model.unpack(of_paths(self.weights, paths))
-        tensors |= {name: of_paths(each, paths) for name, each in self.buffers.items()}
+        kept = _KEPT.get()
+        views = kept[1] if kept and kept[0].is_set_to(self.weights) else {}
+        if paths not in views:
+            views[paths] = self.model.unpack(of_paths(self.weights, paths))
+        tensors = views[paths] | {
+            name: of_paths(each, paths) for name, each in self.buffers.items()
+        }
         return tensors | self.model.frozen(paths[1]) if paths else tensors
 
 

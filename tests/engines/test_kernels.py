@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from dropsde import registry
 from dropsde.data.source import load_data
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose, engine_class
@@ -100,7 +99,6 @@ def test_the_averaged_baseline_follows_the_torch_engine(problem):
 
 @pytest.fixture
 def cnn(tmp_path, monkeypatch):
-    monkeypatch.setitem(registry.KERNELS["cpu"].entries, "cnn", FusedCNN)
     monkeypatch.setattr(FusedCNN, "largest_tile", 16)
     write_idx(tmp_path, side=9, count=37)
     return {"model": {"kind": "cnn", "width": 5}, "data": {"kind": "mnist", "path": tmp_path}}

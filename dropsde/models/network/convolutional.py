@@ -1,16 +1,15 @@
 """The two image networks. Both take pixels in [0, 1]."""
 
 import math
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from dropsde.errors import ScenarioError
 from dropsde.models.network.layers import Centre, ChannelsLast
 from dropsde.models.network.model import Network, NetworkObjective
 from dropsde.noise.stream import Replicas
-from dropsde.objectives.model import Tensors
-from dropsde.objectives.sample import Sample
-from dropsde.objectives.sites import Pass
+from dropsde.objectives.sample import Sample, Shape
 from dropsde.scenario import Cell
 
 # Filters, stride, and whether pooling follows.
@@ -18,13 +17,10 @@ _ALEXNET = (64, 2, True), (192, 1, True), (384, 1, False), (256, 1, False), (256
 
 
 class ImageNetwork(Network):
-    def features(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
-        # Convolutions are fastest with the channels innermost. With one channel, only the strides
-        # can say so.
-        count, channels, rows, columns = inputs.shape
-        pixels = inputs.permute(0, 2, 3, 1).contiguous().view(-1)
-        images = pixels.view(count, rows, columns, channels).permute(0, 3, 1, 2)
-        return super().features(tensors, images, visit)
+    def __init__(self, settings: Any, replicas: Replicas, shape: Shape) -> None:
+        super().__init__(settings, replicas, shape)
+        # Stacked, all paths take as many launches as one. On a CPU they would only leave the cache.
+        self.stacks_paths = replicas.device.type != "cpu"
 
     def activated(self, layer: nn.Conv2d | nn.Linear) -> list[nn.Module]:
         """Return a layer, its batch norm if the settings ask for one, and its ReLU."""
