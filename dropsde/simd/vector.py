@@ -83,8 +83,6 @@ load = _loader(LANES)
 load_record = _loader(RECORD)
 # Two registers that work as one, and so share every scalar that is broadcast to them.
 load_wide = _loader(WIDE)
-# For integers of half the size.
-load_double_wide = _loader(2 * WIDE)
 
 
 @intrinsic
@@ -189,86 +187,56 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
-def _transpose(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Transpose the 4 x 4 matrix in each half of four vectors. No value crosses the halves."""
-    low, high = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
-    for _ in range(2):
-        pairs = (vectors[0], vectors[2]), (vectors[1], vectors[3])
-        vectors = [shuffle(builder, *pair, lanes) for pair in pairs for lanes in (low, high)]
-    return vectors
+@intrinsic
+def reverse(typing: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return shuffle(builder, values[0], values[0], reversed(range(vector.lanes)))
+
+    return vector(vector), generate
 
 
 @intrinsic
-def store_records(typing: Any, table: Any, first: Any, fields: Any) -> Any:
-    """Write four vectors as eight records of a flat table, from record `first` on."""
+def join(typing: Any, first: Any, second: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return shuffle(builder, *values, range(2 * first.lanes))
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        records = builder.gep(_records(context, builder, table, values[0]), [values[1]])
-        for k, both in enumerate(_transpose(builder, cgutils.unpack_tuple(builder, values[2]))):
-            for half in (0, RECORD):
-                record = shuffle(builder, both, both, range(half, half + RECORD))
-                builder.store(record, builder.gep(records, [_INT32(k + half)]), align=1)
-
-    return types.void(table, types.intp, fields), generate
+    return Vector(first.dtype, 2 * first.lanes)(first, second), generate
 
 
 @intrinsic
-def gather_records(typing: Any, table: Any, numbers: Any, first: Any) -> Any:
-    """The four fields, as vectors, of the eight records `numbers[first:]` of a flat table."""
-    fields = types.UniTuple(Vector(table.dtype), RECORD)
+def transpose_records(typing: Any, fields: Any) -> Any:
+    """Turn four vectors of fields into four of records, or back.
+
+    The record of lane 4 a + b becomes part a of vector b, so that no value has far to go.
+    """
+    lanes = fields.dtype.lanes
+    picks = [
+        [k // RECORD * RECORD + half + k % RECORD // 2 + k % 2 * lanes for k in range(lanes)]
+        for half in (0, 2)
+    ]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        records = _records(context, builder, table, values[0])
-        chosen = builder.gep(
-            context.make_array(numbers)(context, builder, values[1]).data, [values[2]]
-        )
-        picks = [builder.load(builder.gep(chosen, [_INT32(lane)])) for lane in range(LANES)]
-        loaded = [builder.load(builder.gep(records, [pick]), align=1) for pick in picks]
-        joined = [
-            shuffle(builder, loaded[k], loaded[k + RECORD], range(LANES)) for k in range(RECORD)
-        ]
-        return context.make_tuple(builder, fields, _transpose(builder, joined))
+        vectors = cgutils.unpack_tuple(builder, values[0])
+        for _ in range(2):
+            pairs = (vectors[0], vectors[2]), (vectors[1], vectors[3])
+            vectors = [shuffle(builder, *pair, each) for pair in pairs for each in picks]
+        return context.make_tuple(builder, fields, vectors)
 
-    return fields(table, numbers, types.intp), generate
-
-
-def _records(context: Any, builder: Any, table: Any, value: Any) -> Any:
-    record = context.get_value_type(Vector(table.dtype, RECORD))
-    return builder.bitcast(
-        context.make_array(table)(context, builder, value).data, record.as_pointer()
-    )
-
-
-def _digits(vector: Vector) -> int:
-    return 23 if vector.dtype.bitwidth == 32 else 52
-
-
-def _in_lowest_bits(builder: Any, value: Any, vector: Vector, offset: float) -> Any:
-    """Return integers that end in `value + offset`, rounded. Unlike a cast, it is safe on NaN."""
-    beside = value.type([2.0 ** _digits(vector) + offset] * vector.lanes)
-    integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
-    return builder.bitcast(builder.fadd(value, beside), integers)
+    return fields(fields), generate
 
 
 @intrinsic
 def convert(typing: Any, array: Any, source: Any) -> Any:
     """The lanes in the element type of `array`.
 
-    True becomes 1. Floats are rounded, and only to integers of at most half their size.
+    Integers become floats or smaller integers. Floats become integers, and must fit in them.
     """
     vector = Vector(array.dtype, source.lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        target = context.get_value_type(vector)
-        if isinstance(array.dtype, types.Float):
-            return builder.sitofp(values[1], target)
-        if source.dtype == types.boolean:
-            return builder.zext(values[1], target)
-        whole = values[1]
-        if isinstance(source.dtype, types.Float):
-            whole = _in_lowest_bits(builder, whole, source, 2.0 ** (_digits(source) - 1))
-        widens = source.dtype.bitwidth < array.dtype.bitwidth
-        return builder.sext(whole, target) if widens else builder.trunc(whole, target)
+        cast = builder.fptosi if isinstance(source.dtype, types.Float) else builder.trunc
+        cast = builder.sitofp if isinstance(array.dtype, types.Float) else cast
+        return cast(values[1], context.get_value_type(vector))
 
     return vector(array, source), generate
 
@@ -324,10 +292,12 @@ def power_of_two(typing: Any, exponent: Any) -> Any:
     """2 to the power of whole numbers, which must lie within the element type's range."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        bias = 127 if exponent.dtype.bitwidth == 32 else 1023
-        low = _in_lowest_bits(builder, values[0], exponent, bias)
-        high = builder.shl(low, low.type([_digits(exponent)] * exponent.lanes))
-        return builder.bitcast(high, values[0].type)
+        bits, lanes = exponent.dtype.bitwidth, exponent.lanes
+        digits, bias = (23, 127) if bits == 32 else (52, 1023)
+        # This sum ends in the biased exponent. Unlike a cast, it is safe on NaN.
+        beside = builder.fadd(values[0], values[0].type([2.0**digits + bias] * lanes))
+        low = builder.bitcast(beside, ir.VectorType(ir.IntType(bits), lanes))
+        return builder.bitcast(builder.shl(low, low.type([digits] * lanes)), values[0].type)
 
     return exponent(exponent), generate
 

@@ -7,9 +7,10 @@ import numpy as np
 from dropsde.engines.batch import Batch
 from dropsde.engines.compiled import LoopKernel
 from dropsde.models.student import kernel
-from dropsde.models.student.kernel_gradients import Scratch, capacity
+from dropsde.models.student.kernel_gradients import Scratch
 from dropsde.models.student.model import Student
 from dropsde.scenario import support
+from dropsde.simd.kernel import aligned
 from dropsde.simd.vector import WIDE, padded
 
 POPULATION = (
@@ -30,13 +31,13 @@ class FusedStudent(LoopKernel):
         model = cast(Student, batch.model)
         teacher, width, dim = model.teacher.numpy(), model.width, model.settings.dim
         count = width + len(teacher)
-        self._shape = dim, capacity(count)
-        readout, teacher_gains = np.zeros((2, capacity(count)), teacher.dtype)
+        self._shape, rows = (dim, count), padded(count, WIDE)
+        readout, teacher_gains = aligned((2, rows), teacher.dtype)
         readout[:width], teacher_gains[width:count] = model.gains.numpy(), -1 / len(teacher)
 
-        positions = np.arange(dim * capacity(count)).reshape(self._shape).T
+        positions = np.arange(dim * rows).reshape(dim, rows).T
         self.slots = positions[:width].ravel()
-        self.template = np.zeros(padded(positions.size, WIDE), teacher.dtype)
+        self.template = np.zeros(positions.size, teacher.dtype)
         self.template[positions[width:count]] = teacher
         self.problem = kernel.Problem(dim, width, count, readout, teacher_gains)
         self.kernel = kernel.advance_in_the_plane if dim == 2 else kernel.advance_in_space

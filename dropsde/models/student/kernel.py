@@ -12,7 +12,7 @@ from dropsde.models.student.kernel_gradients import (
     sample_gradient,
 )
 from dropsde.simd.kernel import inline
-from dropsde.simd.vector import LANES, absolute, as_matrix, load, prefetch, store, where
+from dropsde.simd.vector import LANES, WIDE, absolute, as_matrix, join, load, load_wide, prefetch, store, where
 
 
 class Problem(NamedTuple):
@@ -31,9 +31,10 @@ class Sample(NamedTuple):
 
 @inline
 def _store_gains(problem: Problem, eta: Any, gains: Any) -> None:
-    for i in range(0, len(gains), LANES):
-        mask = 1 + load(eta, min(i, len(eta) - LANES))
-        store(gains, i, load(problem.readout, i) * mask + load(problem.teacher_gains, i))
+    last = len(eta) - LANES
+    for i in range(0, len(gains), WIDE):
+        mask = 1 + join(load(eta, min(i, last)), load(eta, min(i + LANES, last)))
+        store(gains, i, load_wide(problem.readout, i) * mask + load_wide(problem.teacher_gains, i))
     prefetch(eta, len(eta), len(eta))  # The next step's.
 
 
@@ -42,10 +43,10 @@ def _finish(problem: Problem, variance: float, rows: Any, gradient: Any) -> None
     """Add the gradient of variance * R, and keep the teacher and the padding where they are."""
     readout = problem.readout
     shrinkage = variance * readout[0] * readout[0]
-    for i in range(0 if shrinkage > 0 else problem.width // LANES * LANES, len(readout), LANES):
+    for i in range(0 if shrinkage > 0 else problem.width // WIDE * WIDE, len(readout), WIDE):
         for axis in range(len(rows)):
-            both = load(gradient, (axis, i)) + load(rows, (axis, i)) * shrinkage
-            store(gradient, (axis, i), where(absolute(load(readout, i)) > 0, both, 0))
+            both = load_wide(gradient, (axis, i)) + load_wide(rows, (axis, i)) * shrinkage
+            store(gradient, (axis, i), where(absolute(load_wide(readout, i)) > 0, both, 0))
 
 
 @inline

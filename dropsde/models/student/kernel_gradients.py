@@ -11,6 +11,7 @@ import numpy as np
 
 from dropsde.simd.kernel import aligned, inline
 from dropsde.simd.polynomial import polynomial
+from dropsde.simd.sorting import BLOCK, sort
 from dropsde.simd.vector import (
     LANES,
     RECORD,
@@ -18,31 +19,21 @@ from dropsde.simd.vector import (
     absolute,
     convert,
     full,
-    gather_records,
+    full_wide,
     load,
-    load_double_wide,
     load_record,
     load_wide,
     padded,
     sqrt,
     store,
-    store_records,
     total,
+    transpose_records,
     where,
     zero_like,
 )
 from dropsde.theory.relu_kernel import angle_over_sine
 
-# From this many rows on, sorting the angles beats counting the smaller ones.
-_SORT_FROM = 450
-_BIN_BITS = 10
-_BINS = 2**_BIN_BITS
 _angle_over_sine = polynomial(angle_over_sine, 0, 1)
-
-
-def capacity(rows: int) -> int:
-    """The padded number of rows."""
-    return max(padded(rows), WIDE)
 
 
 class Scratch(NamedTuple):
@@ -54,139 +45,89 @@ class Scratch(NamedTuple):
     per_row: np.ndarray  # (2, row)
     pairs: np.ndarray  # (2, row x lane)
     terms: np.ndarray  # a record for each row
-    sums: np.ndarray  # a record for each rank
-    keys: np.ndarray  # (row): the angles as integers of half the size
-    ranks: np.ndarray  # (row)
-    order: np.ndarray  # (2, row)
-    bins: np.ndarray
+    # A key has a row's angle in its high bits, and in the low ones the number of its record.
+    keys: np.ndarray
+    records: np.ndarray  # (row): that number, or for padding the largest key
+    record_bits: int  # all of the low ones
+    resolution: float  # of the angle
 
     @classmethod
-    def allocate(cls, dim: int, rows: int, dtype: Any) -> Self:
-        flat = (2, rows * WIDE), (rows * RECORD,), ((rows + 1) * RECORD,)
-        keys = padded(rows, 4 * WIDE)
-        return cls(
-            aligned((rows,), dtype),
-            *(aligned(shape, dtype) for shape in ((dim, rows), (dim, rows), (2, rows), *flat)),
-            aligned((keys,), f"int{4 * np.dtype(dtype).itemsize}"),
-            *(aligned(shape, np.int32) for shape in ((keys,), (2, rows), (_BINS,))),
-        )
+    def allocate(cls, dim: int, count: int, dtype: Any) -> Self:
+        rows = padded(count, WIDE)
+        shapes = (rows,), (dim, rows), (dim, rows), (2, rows), (2, rows * WIDE), (rows * RECORD,)
+        # The order of two rows enters the gradient only through the square of their angle. So
+        # half the digits of the weights are enough.
+        key = np.iinfo(np.int32 if dtype == np.float32 and rows <= 2**16 else np.int64)
+        keys = aligned((padded(rows, BLOCK) if rows > WIDE else WIDE,), key.dtype)
+        records = np.arange(rows, dtype=key.dtype).reshape(-1, RECORD, RECORD)
+        records = records.swapaxes(1, 2).flatten()
+        keys[:] = records[count:] = key.max
+        memory = (aligned(shape, dtype) for shape in shapes)
+        return cls(*memory, keys, records, 2 ** (rows - 1).bit_length() - 1, 0.99 * key.max)
 
 
 @inline
 def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: Scratch) -> None:
-    """Linear in the rows once they are ranked by angle, from four prefix sums."""
-    folded, weighted, sums, ranks = (
-        scratch.directions,
-        scratch.weighted,
-        scratch.sums,
-        scratch.ranks,
-    )
+    """Linear in the rows once they are sorted by angle, from four prefix sums."""
+    folded, terms, keys = scratch.directions, scratch.terms, scratch.keys
     angles, sides = scratch.per_row[0], scratch.per_row[1]
-    linear_x = linear_y = full(rows, 0)
-    for i in range(0, gains.size, LANES):
-        x, y, gain = load(rows, (0, i)), load(rows, (1, i)), load(gains, i)
-        norm = sqrt(x * x + y * y)
-        side = where(norm > 0, where(x < 0, -1, full(rows, 1)), 0)
-        inverse = side / where(norm > 0, norm, 1)
+    for i in range(0, gains.size, WIDE):
+        x, y = load_wide(rows, (0, i)), load_wide(rows, (1, i))
+        # This grows with the folded angle, and is there sooner. A diverged row needs a key too.
+        slant = where(x < 0, 0 - y, y) / (absolute(x) + absolute(y))
+        key = convert(keys, where(absolute(slant) < 1.01, slant, 0) * scratch.resolution)
+        record = load_wide(scratch.records, i)
+        key = (key & ~scratch.record_bits) + record
+        store(keys, i, where(record > scratch.record_bits, record, key))
+    for i in range(0, gains.size, WIDE):
+        x, y = load_wide(rows, (0, i)), load_wide(rows, (1, i))
+        square = x * x + y * y
+        side = where(square > 0, where(x < 0, -1, full_wide(rows, 1)), 0)
+        inverse = side / sqrt(where(square > 0, square, 1))
         store(sides, i, side)
         store(folded, (0, i), x * inverse)
         store(folded, (1, i), y * inverse)
-        store(weighted, (0, i), side * gain * x)
-        store(weighted, (1, i), side * gain * y)
-        linear_x += gain * x
-        linear_y += gain * y
-    resolution = 0.6 * 2.0 ** (4 * rows.itemsize - 1)
-    # A loop of its own: shorter chains let the processor overlap more vectors.
-    for i in range(0, gains.size, LANES):
-        angle = load(folded, (1, i)) * _angle_over_sine(load(folded, (0, i)))
-        x, y = load(weighted, (0, i)), load(weighted, (1, i))
+    # The loops are short and in this order so that the processor can overlap their long chains.
+    sort(keys)
+    linear_x = linear_y = full_wide(rows, 0)
+    for i in range(0, gains.size, WIDE):
+        angle = load_wide(folded, (1, i)) * _angle_over_sine(load_wide(folded, (0, i)))
         store(angles, i, angle)
-        store(scratch.keys, i, convert(scratch.keys, angle * resolution))
-        store_records(scratch.terms, i, (x, y, angle * x, angle * y))
+        gain, side = load_wide(gains, i), load_wide(sides, i)
+        x, y = gain * load_wide(rows, (0, i)), gain * load_wide(rows, (1, i))
+        linear_x += x
+        linear_y += y
+        x, y = side * x, side * y
+        for k, four in enumerate(transpose_records((x, y, angle * x, angle * y))):
+            store(terms, i * RECORD + k * WIDE, four)
 
-    if count < _SORT_FROM:
-        _rank_by_counting(scratch.keys, count, ranks)
-    else:
-        _rank_by_sorting(angles, count, scratch)
-    _sum_below_each_rank(scratch.terms, ranks, count, sums)
+    # Each row's terms give way to the sums of those below it.
+    running = zero_like(load_record(terms, 0))
+    for rank in range(count):
+        at = (keys[rank] & scratch.record_bits) * RECORD
+        own = load_record(terms, at)
+        store(terms, at, running)
+        running += own
+    whole = scratch.pairs[0]
+    store(whole, 0, running)
 
-    whole = sums[count * RECORD :]
-    sum_x, sum_y = full(rows, whole[0]), full(rows, whole[1])
-    constant_x = full(rows, total(linear_x)) * (math.pi / 2)
-    constant_y = full(rows, total(linear_y)) * (math.pi / 2)
-    for i in range(0, gains.size, LANES):
-        below = gather_records(sums, ranks, i)
+    sum_x, sum_y = full_wide(rows, whole[0]), full_wide(rows, whole[1])
+    constant_x = full_wide(rows, total(linear_x)) * (math.pi / 2)
+    constant_y = full_wide(rows, total(linear_y)) * (math.pi / 2)
+    for i in range(0, gains.size, WIDE):
+        at = i * RECORD
+        first, second = load_wide(terms, at), load_wide(terms, at + WIDE)
+        third, fourth = load_wide(terms, at + 2 * WIDE), load_wide(terms, at + 3 * WIDE)
+        below = transpose_records((first, second, third, fourth))
         balance_x, balance_y = 2 * below[0] - sum_x, 2 * below[1] - sum_y
         moment_x, moment_y = 2 * below[2] - whole[2], 2 * below[3] - whole[3]
-        x, y, angle = load(folded, (0, i)), load(folded, (1, i)), load(angles, i)
+        x, y, angle = load_wide(folded, (0, i)), load_wide(folded, (1, i)), load_wide(angles, i)
         radial = balance_x * y - balance_y * x
         along_x = sum_x * (math.pi / 2) - angle * balance_x + moment_x + radial * x
         along_y = sum_y * (math.pi / 2) - angle * balance_y + moment_y + radial * y
-        side, scale = load(sides, i), load(gains, i) * (1 / math.pi)
+        side, scale = load_wide(sides, i), load_wide(gains, i) * (1 / math.pi)
         store(gradient, (0, i), scale * (constant_x + side * along_x))
         store(gradient, (1, i), scale * (constant_y + side * along_y))
-
-
-@inline
-def _rank_by_counting(keys: Any, count: int, ranks: Any) -> None:
-    """Quadratic, but two instructions for 32 pairs and no branch to mispredict.
-
-    The order of two rows enters the gradient only through the square of their angle. So keys with
-    half the digits of the weights are enough.
-    """
-    for i in range(0, keys.size, 4 * WIDE):
-        first, second = load_double_wide(keys, i), load_double_wide(keys, i + 2 * WIDE)
-        first_rank = second_rank = zero_like(first)
-        for other in keys[:count]:
-            first_rank += convert(keys, first > other)
-            second_rank += convert(keys, second > other)
-        store(ranks, i, convert(ranks, first_rank))
-        store(ranks, i + 2 * WIDE, convert(ranks, second_rank))
-
-
-@inline
-def _rank_by_sorting(angles: Any, count: int, scratch: Scratch) -> None:
-    """A radix sort on 30 bits of the angle, which stays linear however the units cluster.
-
-    Rows that it cannot tell apart are 4e-9 apart, and their order enters the gradient only
-    through the square of that.
-    """
-    keys, starts = scratch.ranks, scratch.bins
-    source, target = scratch.order[0], scratch.order[1]
-    for row in range(count):
-        keys[row] = (angles[row] + 2.0) * 2.0**28 if abs(angles[row]) < 2 else 0
-        source[row] = row
-    for shift in range(0, 3 * _BIN_BITS, _BIN_BITS):
-        for digit in range(_BINS):
-            starts[digit] = 0
-        for row in range(count):
-            starts[(keys[row] >> shift) & (_BINS - 1)] += 1
-        placed = 0
-        for digit in range(_BINS):
-            placed, starts[digit] = placed + starts[digit], placed
-        for row in source[:count]:
-            digit = (keys[row] >> shift) & (_BINS - 1)
-            target[starts[digit]] = row
-            starts[digit] += 1
-        source, target = target, source
-    for rank in range(count):
-        keys[source[rank]] = rank
-    for row in range(count, keys.size):
-        keys[row] = 0
-
-
-@inline
-def _sum_below_each_rank(terms: Any, ranks: Any, count: int, sums: Any) -> None:
-    """Rows with equal angles share a rank. They exert nothing on each other, so any order holds."""
-    running = zero_like(load_record(terms, 0))
-    for rank in range(count + 1):
-        store(sums, rank * RECORD, running)
-    for row in range(count):
-        above = (ranks[row] + 1) * RECORD
-        store(sums, above, load_record(sums, above) + load_record(terms, row * RECORD))
-    for rank in range(1, count + 1):
-        running += load_record(sums, rank * RECORD)
-        store(sums, rank * RECORD, running)
 
 
 @inline
@@ -198,19 +139,18 @@ def pairwise_gradient(
     pairs, sines = scratch.pairs[0], scratch.pairs[1]
     masses = scratch.per_row[0]
     dim = rows.shape[0]
-    for i in range(0, gains.size, LANES):
-        square = full(rows, 0)
+    for i in range(0, gains.size, WIDE):
+        square = full_wide(rows, 0)
         for axis in range(dim):
-            square += load(rows, (axis, i)) * load(rows, (axis, i))
-        norm, gain = sqrt(square), load(gains, i)
+            square += load_wide(rows, (axis, i)) * load_wide(rows, (axis, i))
+        norm, gain = sqrt(square), load_wide(gains, i)
         inverse = where(norm > 0, 1 / norm, 0)
         store(masses, i, gain * norm)
         for axis in range(dim):
-            store(directions, (axis, i), load(rows, (axis, i)) * inverse)
-            store(weighted, (axis, i), load(rows, (axis, i)) * gain)
+            store(directions, (axis, i), load_wide(rows, (axis, i)) * inverse)
+            store(weighted, (axis, i), load_wide(rows, (axis, i)) * gain)
 
-    for start in range(0, width, WIDE):
-        i = min(start, gains.size - WIDE)
+    for i in range(0, width, WIDE):
         _cosines(directions, i, count, pairs)
         radial = zero_like(load_wide(pairs, 0))
         for j in range(count):
