@@ -2,13 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 SCENARIO ?= scenarios/student_teacher.yaml
 
-.PHONY: run test test-cuda lint benchmark benchmark-gpu
+# What `make benchmark` runs. FLAGS=--quick only shows that each works.
+BENCHMARKS ?= student_teacher earlier small_models completion cnn own_module layer main_job \
+  scaling memory prediction accuracy false_alarms
+
+.PHONY: run test test-avx2 test-cuda lint benchmark benchmark-gpu
 
 run: .venv/has-dropsde
 	$(BIN)/dropsde run $(SCENARIO)
 
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The kernels as a processor without AVX-512 gets them.
+test-avx2: .venv/has-dev
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest --numprocesses 2 --dist loadfile \
+	  tests/engines/test_kernels.py tests/engines/test_parity.py tests/models/test_factorization.py
 
 test-cuda: .venv/has-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
@@ -21,13 +30,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports --no-cache
 
 benchmark: .venv/has-benchmark
-	$(BIN)/python -m benchmarks.student_teacher $(FLAGS)
-	$(BIN)/python -m benchmarks.completion $(FLAGS)
-	$(BIN)/python -m benchmarks.cnn $(FLAGS)
-	$(BIN)/python -m benchmarks.scaling $(FLAGS)
-	$(BIN)/python -m benchmarks.memory $(FLAGS)
-	$(BIN)/python -m benchmarks.prediction $(FLAGS)
-	$(BIN)/python -m benchmarks.accuracy $(FLAGS)
+	set -e; for each in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$each $(FLAGS); done
 
 benchmark-gpu: .venv/has-benchmark
 	$(BIN)/python -c "import torch; assert not torch.cuda.is_available()" 2>/dev/null \

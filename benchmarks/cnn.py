@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import dropsde
-from benchmarks.measure import best_seconds, is_quick
-from dropsde.engines.torch_engine import TorchEngine
+from benchmarks.measure import best_seconds, options, print_times
+from dropsde.engines.choice import engine_of
 from dropsde.results.cells import MemoryStore
 from dropsde.runner.plan import Plan
 
@@ -36,7 +36,8 @@ def product(folder: Path, width: int, steps: int):
         baselines=[],
         device="cpu",
     )
-    engines = [TorchEngine(task.batch()) for task in Plan(scenario).tasks(MemoryStore())]
+    batches = [task.batch() for task in Plan(scenario).tasks(MemoryStore())]
+    engines = [engine_of(batch.cell)(batch) for batch in batches]
     return lambda: [engine.advance(engine.batch.start(), steps) for engine in engines]
 
 
@@ -67,7 +68,8 @@ def plain_loop(pixels: np.ndarray, labels: np.ndarray, width: int, steps: int, l
 
 
 def main() -> None:
-    steps = 1 if is_quick(__doc__) else 40
+    given = options(__doc__, ["32", "128", "512"])
+    steps = 1 if given.quick else 40
     random = np.random.default_rng(0)
     pixels, labels = (
         random.integers(0, 256, (IMAGES, 28, 28), np.uint8),
@@ -76,16 +78,14 @@ def main() -> None:
     layouts = {"plain loop": torch.contiguous_format, "channels_last": torch.channels_last}
     with tempfile.TemporaryDirectory() as folder:
         write_images(Path(folder), pixels, labels)
-        for width in (32, 128, 512):
+        for width in map(int, given.parts):
             peers = {
                 name: plain_loop(pixels, labels, width, steps, each)
                 for name, each in layouts.items()
             }
             times = best_seconds({"dropsde": product(Path(folder), width, steps)} | peers, rounds=2)
-            print(f"\nwidth {width}: ms per step of one member")
-            for name, time in times.items():
-                each = time / steps / len(RATES) * 1e3
-                print(f"  {name:<16}{each:7.2f}{time / times['dropsde']:7.2f} x")
+            times = {name: time / steps / len(RATES) * 1e3 for name, time in times.items()}
+            print_times(f"width {width}: ms per step of one member", times)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Memory that must not grow: with the steps of DropConnect, and with the number of runs."""
+"""Memory that must not grow: with the steps on any engine, and with the number of runs."""
 
 import gc
 
@@ -9,6 +9,26 @@ import dropsde
 from benchmarks.measure import fresh_run, is_quick
 
 ALONE = {"replicas": 1, "baselines": [], "analyses": [], "device": "cpu"}
+
+
+FACTORS = {"width": 8, "target": {"shape": [8, 6], "rank": 3}}
+# Each kernel's model, and steps enough to fill several blocks of noise.
+ON_KERNELS = {
+    "student": ({"kind": "student_teacher", "width": 50}, 100_000),
+    "sensing": ({"kind": "matrix_sensing"} | FACTORS, 100_000),
+    "completion": ({"kind": "matrix_completion", "samples": 30} | FACTORS, 100_000),
+    "network": ({"kind": "mlp", "width": 32, "samples": 32}, 50_000),
+}
+
+
+def on_kernel(model: dict, steps: int) -> dict:
+    return ALONE | {
+        "replicas": 8,
+        "model": model,
+        "noise": {"kind": "bernoulli", "p": 0.2},
+        "dynamics": {"kind": "descent", "lr": 0.001, "steps": steps},
+        "engine": "fused",
+    }
 
 
 def drop_connect(width: int, steps: int) -> dict:
@@ -35,6 +55,11 @@ def run_on_fresh_arrays(seed: int, rows: int) -> float:
 
 def main() -> None:
     quick = is_quick(__doc__)
+    for name, (model, steps) in list(ON_KERNELS.items())[: 1 if quick else None]:
+        steps = 10 if quick else steps
+        dropsde.run(on_kernel(model, 1), quiet=True)  # The compiler's memory is not the run's.
+        short, long = (fresh_run(on_kernel(model, k * steps))[1] for k in (1, 10))
+        print(f"  {name}: {short:.0f} MB for {steps:,} steps, {long:.0f} MB for ten times as many")
     for width, steps in [(10, 10)] if quick else [(10, 10), (1000, 10), (1000, 1000)]:
         _, peak = fresh_run(drop_connect(width, steps))
         print(f"  DropConnect on {width * (width + 11):,} weights, {steps} steps: {peak:.0f} MB")
