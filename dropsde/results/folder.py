@@ -139,8 +139,9 @@ class ResultsFolder:
         """Return the claim of a run that did not finish. A damaged one claims nothing."""
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             claim = json.loads(self._claim.read_bytes())
+            claim = {name: str(claim[name]) for name in ("scenario", "cell_keys")}
             parse(claim["scenario"], "", {})
-            return {name: str(claim[name]) for name in ("scenario", "cell_keys")}
+            return claim
         return {}
 
     def _refuse_strangers(self, inputs: set[Path]) -> None:

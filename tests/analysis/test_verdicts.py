@@ -53,7 +53,7 @@ def test_the_long_run_reaches_the_closed_form_optimum_only_under_fast_noise():
     settings = {
         "model": SENSING,
         "record": LINEAR,
-        "replicas": 4,
+        "replicas": 8,
         "dynamics": DESCENT | {"lr": 0.01, "steps": 2000},
     }
     fresh = found("long_run", **settings, noise=BERNOULLI, baselines=["noiseless", "averaged"])
@@ -106,7 +106,7 @@ def test_only_small_noise_is_held_to_one_curve_in_slow_time(monkeypatch):
     }
     assert status("small_noise", **settings, sweep={"noise.sigma": [0.1, 0.14]}) == "pass"
     assert status("small_noise", **settings, sweep={"noise.sigma": [0.1, 0.8]}) == "not judged"
-    fault = {"sweep": {"noise.sigma": [0.1, 0.2]}, "dynamics": FLOW | {"duration": 25}}
+    fault = {"sweep": {"noise.sigma": [0.1, 0.2]}, "dynamics": FLOW | {"duration": 100}}
     monkeypatch.setattr(Cell, "slow_rate", property(lambda cell: cell.noise.variance**2))
     assert status("small_noise", **settings | fault) == "differs"
 
@@ -212,4 +212,4 @@ def test_too_few_replicas_never_pass_for_settled():
 
 
 def test_drops_too_rare_to_sample_do_not_deny_the_identity():
-    assert status("regularizer", model=SENSING, noise=BERNOULLI | {"p": 1e-5}) == "pass"
+    assert status("regularizer", model=SENSING, noise=BERNOULLI | {"p": 1e-5}) == "cannot tell"

@@ -2,6 +2,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -130,7 +132,7 @@ def test_thirty_cases_keep_their_names_apart():
     labels = figure.axes[-1].get_xticklabels()
     boxes = [each.get_window_extent() for each in labels]
     assert [each.get_text() for each in labels] == list(cases)
-    assert not any(left.overlaps(right) for left, right in zip(boxes, boxes[1:], strict=False))
+    assert not any(left.overlaps(right) for left, right in pairwise(boxes))
 
 
 def test_the_command_draws_one_figure_beside_the_reports_own(tmp_path):

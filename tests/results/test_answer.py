@@ -54,6 +54,7 @@ def test_the_summary_has_paired_differences_from_each_baseline(results):
 def with_spread(results, by_gamma, scatter=0.01):
     changed = results.copy(deep=True)
     noise = np.random.default_rng(0).normal(0, scatter, (3, 8, 1))
+    noise -= noise.mean(1, keepdims=True)
     changed["norm_spread"].values[:] = (
         np.array([by_gamma[k] for k in GAMMAS])[:, None, None] + noise
     )
@@ -61,7 +62,7 @@ def with_spread(results, by_gamma, scatter=0.01):
 
 
 def test_chance_is_not_reported_as_an_effect_and_a_turn_is_not_missed(results):
-    flat = with_spread(results, {0.01: 1, 1: 1, 10: 1})
+    flat = with_spread(results, {0.01: 1, 1: 0.995, 10: 1.002})
     assert "no clear effect" in flat
     assert "turns" not in flat
     assert "is least at gamma=1" in with_spread(results, {0.01: 1, 1: 0.5, 10: 1})

@@ -66,7 +66,8 @@ def test_a_decision_needs_power_to_agree_and_counts_repeats_once():
     assert decided(0.1 * noise).agrees
     assert decided(1 + 0.1 * noise).alarm
     for vague in (2000 * noise, np.ones((1, 1))):
-        assert not (decided(vague).agrees or decided(vague).alarm)
+        assert not decided(vague).agrees
+        assert not decided(vague).alarm
     assert decided(np.tile(noise, (5, 1))).distinct == 1
 
 
