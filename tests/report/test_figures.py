@@ -1,9 +1,8 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
-
-import matplotlib
 from itertools import pairwise
 
+import matplotlib
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
