@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    # A shell's background jobs ignore Ctrl-C, and would hand that on to the runs under test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Threads that wait by spinning would take the other process's core.
         os.environ["OMP_NUM_THREADS"] = "1"

@@ -158,15 +158,27 @@ def legend_below(figure: Figure, handles: list[Any], title: str = "") -> None:
         figure.legend(handles=handles, loc="outside lower center", ncols=columns, columnspacing=1)
     if title:
         figure.suptitle(title)
+    if _width.get():
+        _fit_labels(figure)
+
+
+def _fit_labels(figure: Figure) -> None:
+    """Lay a figure out once, and put the remark of a label that overhangs on a second line."""
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
+    for axes in figure.axes:
+        if axes.yaxis.label.get_window_extent().height > 1.1 * axes.bbox.height:
+            axes.set_ylabel(re.sub(r" (\([^$]*\))$", r"\n\1", axes.get_ylabel()))
 
 
 def log_y_if_wide(axes: Axes, values: Any) -> None:
     """Use a logarithmic axis where the values are positive and span more than a decade.
 
-    The wide intervals of a few replicas may then leave the panel, so as not to flatten the values.
+    The wide intervals of a few replicas count too. They may leave the panel, so as not to flatten
+    the values.
     """
     positive = np.asarray(values)[np.asarray(values) > 0]
-    if positive.size and positive.max() > 10 * positive.min():
+    if positive.size and max(positive.max(), axes.get_ylim()[1] / 2) > 10 * positive.min():
         axes.set_yscale("log", nonpositive="clip")
         axes.yaxis.set_minor_formatter(NullFormatter())
         if positive.max() > 100 * positive.min():

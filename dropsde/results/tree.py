@@ -38,7 +38,8 @@ class Verdict:
         return self.title[0].lower() + self.title[1:]
 
     def __str__(self) -> str:
-        return f"{self.title} [{self.mark}]: {self.text}"
+        mark = "" if self.text.lower().startswith(self.mark) else f" [{self.mark}]"
+        return f"{self.title}{mark}: {self.text}"
 
 
 def scenario_of(results: xr.DataTree) -> Scenario:

@@ -102,7 +102,7 @@ def test_figures_of_sensing():
         model=SENSING,
         noise=OU | {"gamma": 10},
         sweep={"noise.sigma": [0.2, 0.1]},
-        record=EVEN | {"measure": {"u": lambda w: w["u"].norm(), "v": lambda w: w["v"].norm()}},
+        record=EVEN | {"measure": {"left": lambda w: w["u"].norm(), "right": lambda w: w["v"].norm()}},
         baselines=["limit"],
         analyses=["rate", "long_run"],
     )
@@ -110,7 +110,7 @@ def test_figures_of_sensing():
     assert shows(axes_of(results, "spectrum")[0], mean(weak["singular_values"]).isel(mode=1))
     for name in ("regularizer", "induced_regularizer"):
         assert shows(axes_of(results, "induced_regularizer")[0], mean(weak[name]))
-    assert shows(axes_of(results, "own_measurements")[0], mean(weak["v"]))
+    assert shows(axes_of(results, "own_measurements")[0], mean(weak["right"]))
     assert shows(axes_of(results, "slow_flow")[0], weak["analysis/rate/progress"])
     for name in ("optimum", "tail_objective"):
         expected = results[f"analysis/long_run/{name}"].sel(sigma=SIGMAS)
