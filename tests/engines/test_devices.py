@@ -129,8 +129,7 @@ def test_replaying_through_fixed_buffers_takes_the_same_steps(name, monkeypatch)
         assert torch.equal(state.tensors()[name], tensor)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recorded_step_takes_nothing_from_the_host(name, monkeypatch):
+def assert_recordable(cell, monkeypatch):
     def capture(function, device):
         function()
         with transfers:
@@ -140,10 +139,19 @@ def test_a_recorded_step_takes_nothing_from_the_host(name, monkeypatch):
     transfers, replays = Transfers(), []
     monkeypatch.setattr(graphs, "capture", capture)
     monkeypatch.setattr("dropsde.engines.torch_engine.GRAPH_STEPS", 1)
-    engine = TorchEngine(Batch([scenario(**RECIPES[name])], range(2), "meta"))
+    engine = TorchEngine(Batch([cell], range(2), "meta"))
     engine.uses_graphs = True
     engine.advance(engine.batch.start(), 1)
     assert (len(replays), transfers.operations) == (1, [])
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recorded_step_of_a_recipe_takes_nothing_from_the_host(name, monkeypatch):
+    assert_recordable(scenario(**RECIPES[name]), monkeypatch)
+
+
+def test_a_recorded_step_of_a_model_takes_nothing_from_the_host(settings, monkeypatch):
+    assert_recordable(scenario(**settings), monkeypatch)
 
 
 def test_slow_steps_still_come_in_calls_that_a_graph_can_replay(monkeypatch):

@@ -1,10 +1,8 @@
 """The GPU kernels without a GPU: run in Triton's interpreter, and compiled for two cards."""
 
 import os
-import re
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from dropsde.engines import choice
 from dropsde.engines.batch import Batch
 from dropsde.engines.devices import noise_kernel_fault
 from dropsde.models.student import fused_triton
-from dropsde.models.student.fused_triton import MAX_DIM, MAX_PLANAR_WIDTH, MAX_WIDTH, FusedTriton
+from dropsde.models.student.fused_triton import MAX_DIM, FusedTriton
 from tests.engines.pretend import pretend_gpu
 from tests.helpers import (
     DESCENT,
@@ -28,12 +26,9 @@ from tests.helpers import (
 )
 from tests.models.test_student_teacher import awkward
 
-triton = pytest.importorskip("triton")
-advance_kernel = pytest.importorskip("dropsde.models.student.triton_kernel").advance_kernel
+resources = pytest.importorskip("benchmarks.gpu_resources")
 triton_paths = pytest.importorskip("dropsde.noise.triton_paths")
-fill_kernel = triton_paths.fill_kernel
 
-POINTERS = {torch.float32: "fp32", torch.float64: "fp64", torch.int64: "i64"}
 SHARED_BYTES_ON_ANY_CARD = 48 * 1024
 HEUN = FLOW | {"method": "heun"}
 CELLS = [
@@ -92,99 +87,43 @@ def test_the_kernels_follow_the_torch_engine_in_the_interpreter():
     )
 
 
-class Launches(list):
-    """Stands in for a kernel. It notes each launch's grid and arguments, and the current device."""
-
-    device = None
-
-    def __getitem__(self, grid):
-        return lambda *given, **named: self.append((grid, given, named, self.device))
-
-    @contextmanager
-    def device_of(self, tensor):
-        self.device = tensor.device
-        yield
-        self.device = None
+def launches(**settings):
+    return resources.launches_of(scenario(**settings))
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    noted = Launches()
-    monkeypatch.setattr(torch.cuda, "device_of", noted.device_of)
-    monkeypatch.setattr("dropsde.models.student.triton_kernel.advance_kernel", noted)
-    monkeypatch.setattr(triton_paths, "fill_kernel", noted)
-    monkeypatch.setattr("dropsde.engines.batch.noise_kernel", lambda _: triton_paths.fill_paths)
-    return noted
+def test_each_kernel_is_launched_on_its_tensors_device():
+    assert [each.current_device for each in launches()] == [torch.device("meta")] * 3
 
 
-def one_step(**settings):
-    batch = Batch([scenario(**settings)], [0], "meta")
-    FusedTriton(batch).advance(batch.start(), 1)
+def test_a_mask_of_many_millions_fits_the_grid():
+    assert launches(model=student(width=10**7))[0].grid == (10**7 // 128,)
 
 
-def test_each_kernel_is_launched_on_its_tensors_device(launches):
-    one_step()
-    assert [device.type for *_, device in launches.copy()] == ["meta"] * 3
-
-
-def test_a_mask_of_many_millions_fits_the_grid(launches):
-    one_step(model=student(width=10**7))
-    grid, *_ = launches.copy()[0]
-    assert grid == (10**7 // 128,)
-
-
-def as_compiled(kernel, launch, capability):
-    """Return what Triton would compile for a launch on a card of that compute capability."""
-    _, given, named, _ = launch
-    values = dict(zip(kernel.arg_names, given, strict=False)) | named
-    options = {name: values.pop(name) for name in values.keys() - set(kernel.arg_names)}
-    kinds, constants, aligned = {}, {}, {}
-    for position, parameter in enumerate(kernel.params):
-        value = values[parameter.name]
-        if parameter.is_constexpr:
-            kinds[parameter.name], constants[parameter.name] = "constexpr", value
-        elif torch.is_tensor(value):
-            kinds[parameter.name] = f"*{POINTERS[value.dtype]}"
-            aligned[position,] = [["tt.divisibility", 16]]
-        else:
-            # Otherwise Triton compiles anew for 1 and for multiples of 16.
-            assert parameter.do_not_specialize, parameter.name
-            kinds[parameter.name] = "i32"
-    source = triton.compiler.ASTSource(kernel, kinds, constants, aligned)
-    return source, triton.backends.compiler.GPUTarget("cuda", capability, 32), options
-
-
-def assert_fits(kernel, launch, capability, folder, stack=0):
-    compiled = triton.compile(*as_compiled(kernel, launch, capability))
-    (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-    program = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
-    # Registers that do not fit are spilled to the stack.
-    assert int(re.search(r"STACK:(\d+)", subprocess.check_output(program, text=True))[1]) <= stack
-    assert compiled.metadata.shared <= SHARED_BYTES_ON_ANY_CARD
-
-
-@pytest.mark.parametrize("capability", [90, 86])
+@pytest.mark.parametrize("capability", resources.CAPABILITIES)
 @pytest.mark.parametrize("precision", ["float32", "float64"])
-@pytest.mark.parametrize(("width", "dim"), [(MAX_PLANAR_WIDTH, 2), (MAX_WIDTH, MAX_DIM)])
-def test_at_its_limits_the_kernel_spills_nothing_and_fits_shared_memory(
-    width, dim, precision, capability, launches, tmp_path
-):
-    model = student(width=width, dim=dim, teacher={"units": width})
-    noise = OU if capability == 90 else NOISES[4]
-    one_step(model=model, noise=noise, dynamics=HEUN, precision=precision)
-    assert_fits(advance_kernel, launches.pop(), capability, tmp_path)
-    if dim == 2:
-        # CUDA's own sine keeps an array of 40 bytes there, for huge angles.
-        assert_fits(fill_kernel, launches.pop(), capability, tmp_path, stack=40)
+@pytest.mark.parametrize("dim", [2, MAX_DIM])
+def test_at_its_limits_the_kernel_spills_nothing_and_fits_shared_memory(dim, precision, capability):
+    used = resources.launches_of(resources.widest(dim, precision))[-1].resources(capability)
+    assert used.stack_bytes == 0
+    assert used.shared_bytes <= SHARED_BYTES_ON_ANY_CARD
+
+
+@pytest.mark.parametrize(
+    ("noise", "precision", "capability"), [(OU, "float64", 90), (NOISES[4], "float32", 86)]
+)
+def test_the_noise_kernel_compiles_without_spills(noise, precision, capability):
+    used = launches(noise=noise, precision=precision)[1].resources(capability)
+    # CUDA's own sine keeps an array of 40 bytes there, for huge angles.
+    assert used.stack_bytes <= 40
 
 
 @pytest.mark.parametrize("dims", [(2, 2, 2), (3, 9, 16)])
-def test_a_sweep_of_widths_teachers_and_methods_compiles_once(dims, launches):
+def test_a_sweep_of_widths_teachers_and_methods_compiles_once(dims):
     compiled = set()
     for dim, width, dynamics in zip(dims, (1, 50, 128), (FLOW, HEUN, DESCENT), strict=True):
-        one_step(model=student(width=width, dim=dim, teacher={"units": width}), dynamics=dynamics)
-        for kernel in (advance_kernel, fill_kernel):
-            source, _, options = as_compiled(kernel, launches.pop(), 90)
+        model = student(width=width, dim=dim, teacher={"units": width})
+        for launch in launches(model=model, dynamics=dynamics)[1:]:
+            source, options = launch.source()
             compiled.add((source.hash(), *sorted(options.items())))
     assert len(compiled) == 2
 
