@@ -20,10 +20,12 @@ from dropsde.scenario.schedule import MAX_DECAY_PER_STEP
 
 def describe_plan(plan: Plan) -> str:
     scenario = plan.scenario
-    cells = scenario.cells.values()
+    cells, replicas = len(scenario.cells), scenario.replicas
     grid = " x ".join(f"{len(axis.labels)} {axis.name}" for axis in scenario.axes)
     lines = {
-        "cells": f"{len(cells)}{f' ({grid})' if grid else ''}, {scenario.replicas} replicas each",
+        "cells": f"{cells:,}{f' ({grid})' if grid else ''}; a cell is one combination of settings",
+        "paths": f"{cells * replicas:,}; a path is one training run, and each cell has "
+        f"{replicas:,} (its replicas)",
         "baselines": ", ".join(scenario.baselines) or "none",
         "model": "; ".join(sorted({each.remark for each in plan.footprints.values()} - {""})),
         "data": plan.data_read,
