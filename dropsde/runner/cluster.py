@@ -129,7 +129,11 @@ def _local_cluster(workers: int) -> Iterator[Client]:
                 silence_logs="critical",
             )
         )
-        options = "--host 127.0.0.1 --nthreads 1 --memory-limit 0 --no-dashboard --death-timeout 30"
+        # Even without a dashboard, a worker serves HTTP, and by default on every interface.
+        options = (
+            "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0 "
+            "--nthreads 1 --memory-limit 0 --death-timeout 30"
+        )
         for worker in range(workers):
             program = [
                 sys.executable,

@@ -287,14 +287,28 @@ def test_a_worker_that_lacks_the_data_the_memory_or_the_gpu_objects(tmp_path):
     assert "cannot read the data" in worker.objection_to(needs)
 
 
-def test_local_workers_serve_a_script_without_a_main_guard(here):
-    (here / "script.py").write_text(
-        "import dropsde\ndropsde.run('small.yaml', 'out', workers=2, figures=False)\n"
-    )
+WITH_LOCAL_WORKERS = """
+import dropsde, psutil
+from dropsde.runner.cluster import OnCluster
+
+def print_hosts(self):
+    processes = psutil.Process(), *psutil.Process().children(recursive=True)
+    sockets = (each for process in processes for each in process.net_connections())
+    print("hosts:", *{each.laddr.ip for each in sockets if each.status == "LISTEN"})
+    close(self)
+
+close, OnCluster.close = OnCluster.close, print_hosts
+dropsde.run("small.yaml", "out", workers=2, figures=False)
+"""
+
+
+def test_local_workers_stay_on_loopback_and_serve_a_script_without_a_main_guard(here):
+    (here / "script.py").write_text(WITH_LOCAL_WORKERS)
     done = subprocess.run(
         [sys.executable, "script.py"], capture_output=True, text=True, timeout=200
     )
     assert (done.returncode, done.stderr) == (0, "")
+    assert "hosts: 127.0.0.1" in done.stdout.splitlines()
     assert dropsde.open_results("out")["weights"].equals(
         dropsde.run("small.yaml", quiet=True)["weights"]
     )
