@@ -4,6 +4,8 @@ from .api import run as run
 from .api import sde as sde
 from .errors import InputError as InputError
 from .noise.layer import NoiseLayer as NoiseLayer
+from .noise.replacement import advance_noise as advance_noise
+from .noise.replacement import replace_dropout as replace_dropout
 from .report.gallery import plot as plot
 from .results.netcdf import open_results as open_results
 from .results.summary import summary as summary

@@ -39,6 +39,7 @@ add_model("mlp", "network", ".settings:MLP", ".dense:objective")
 add_model("cnn", "network", ".settings:CNN", ".convolutional:cnn")
 add_model("alexnet", "network", ".settings:AlexNet", ".convolutional:alexnet")
 add_model("sparse_regression", "sparse", ":SparseRegression", ":objective")
+add_model("transformer", "language", ".settings:Transformer", ".model:objective")
 add_model("custom", "own", ".settings:Custom", ".custom:objective")
 add_model("module", "own", ".settings:Module", ".module:objective")
 
@@ -63,6 +64,7 @@ add_data("arrays", ":Arrays", ".table:load_arrays", _TABLE)
 add_data("fashion_mnist", ":Idx", ".idx:load_idx", _IMAGES)
 add_data("mnist", ":Idx", ".idx:load_idx", _IMAGES)
 add_data("cifar10", ":Cifar", ".cifar:load_cifar", _IMAGES)
+add_data("text", ":Text", ".corpus:load_corpus", "models.language.windows:sample")
 
 registry.CRITERIA.add("scenario.criterion", squared=":Squared", cross_entropy=":CrossEntropy")
 registry.NOISES.add(
@@ -80,6 +82,7 @@ registry.PLACES.add(
     inputs=":inputs",
     weights=":weights",
     labels=":labels",
+    dropout=":dropout",
 )
 registry.DYNAMICS.add("scenario.dynamics", flow=":Flow", descent=":Descent")
 registry.METHODS.add("optimizers", euler=".sgd:Euler", heun=".heun:Heun")

@@ -27,7 +27,9 @@ def plain_loss(w, eta):
 
 
 def whole_module():
-    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
+    return nn.Sequential(
+        nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Dropout(), nn.Linear(4, 1)
+    )
 
 
 MODELS = {
@@ -53,6 +55,11 @@ MODELS = {
         "model": {"kind": "custom", "width": 2, "loss": plain_loss, "init": [1, 0.2, 0.9, 0.3]}
     },
     "module": {"model": {"kind": "module", "module": whole_module}, "data": DATA},
+    "transformer": {
+        "model": {"kind": "transformer", "width": 4, "heads": 2, "layers": 1},
+        "data": "text",
+        "criterion": "cross_entropy",
+    },
 }
 SMALL = DESCENT | {"lr": 0.003}
 STEPS = {name: SMALL | {"optimizer": name} for name in registry.OPTIMIZERS}
@@ -82,7 +89,9 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     write_idx(folder, count=7)
     (folder / "r.csv").write_text("".join(f"{k % 4},{k % 5},{k % 3}\n" for k in range(20)))
+    (folder / "t.txt").write_text("to be or not to be, that is")
     return {
+        "text": {"kind": "text", "path": folder / "t.txt", "context": 3},
         "images": {"kind": "mnist", "path": folder},
         "ratings": {"kind": "ratings", "path": folder / "r.csv"},
     }

@@ -21,6 +21,8 @@ class NoiseProcess:
 
     Each step has `masks` independent masks of `width` values, and eta is (cell, replica, mask,
     unit). The process keeps no position: the caller holds eta and the step.
+
+    A relative noise has `unit_variance` times its variance, and its eta is in units of the root.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class NoiseProcess:
         width: int,
         masks: int = 1,
         site: int = 0,
+        unit_variance: float = 1.0,
     ) -> None:
         self.correlated = noises[0].correlated
         self.law = noises[0].law
@@ -42,6 +45,15 @@ class NoiseProcess:
         self._shape = len(noises), len(replicas)
         self._buffer = self._like = replicas.tensor([])
         # Coefficients as (coefficient, cell), for one step and for an independent draw.
+        # A Gaussian keeps its shape at any variance. A mask does not, and is drawn at its own p.
+        self._unit = 1.0
+        if self.law == "two_point" and unit_variance != 1:
+            self._unit = math.sqrt(unit_variance)
+            variances = [noise.variance * unit_variance for noise in noises]
+            noises = [
+                noise.model_copy(update={"p": variance / (1 + variance)})
+                for noise, variance in zip(noises, variances, strict=True)
+            ]
         self.transition = np.array([coefficients(noise, dt) for noise in noises], float).T.copy()
         self._fresh = np.array([coefficients(noise, math.inf) for noise in noises], float).T.copy()
 
@@ -87,6 +99,10 @@ class NoiseProcess:
             (self._fill_on_cpu if path.is_cpu else self._fill_with_tensors)(
                 path, step, correlated, table
             )
+        if self._unit != 1:
+            # Set anew and not divided, since correlated values have been through here before.
+            kept = self._like.new_tensor(table[2] / self._unit).view(-1, 1, 1, 1)
+            torch.where(path < 0, path.new_tensor(-1 / self._unit), kept, out=path)
 
     def _fill_on_cpu(self, path: Tensor, step: int, correlated: bool, table: np.ndarray) -> None:
         values = path.numpy()

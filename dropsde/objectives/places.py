@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from dropsde.scenario.noise import DROPOUT
+
 UNITS, INPUTS, LABELS = "units", "inputs", "labels"
 
 
@@ -16,21 +18,40 @@ class Place:
 
     name: str
     shape: tuple[int, ...]
-    role: Literal["hidden", "layer", "inputs", "weights", "labels"] = "layer"
+    role: Literal["hidden", "layer", "inputs", "weights", "labels", "dropout"] = "layer"
     # Why no noise can act here, if none can.
     objection: str = ""
+    # Of a module's own dropout: the shape of torch's mask, what a unit is there, and its own p.
+    entries: tuple[int, ...] = ()
+    unit: str = ""
+    p: float = 0.0
+    # Whether `shape` has been made that of the entries, in place of that of the units.
+    by_entry: bool = False
 
     @property
     def width(self) -> int:
         return math.prod(self.shape)
 
     def __str__(self) -> str:
+        if self.unit:
+            units = f"{self.width} {self.unit}{'s' * (self.width > 1)}"
+            return f"{self.name} ({units}, p {self.p:g})"
         return f"{self.name} ({' x '.join(map(str, self.shape)) or 1})"
 
 
 def of_weights(name: str) -> str:
     """Return the name of the place that a tensor of weights is."""
     return f"weights:{name}"
+
+
+def of_dropout(path: str) -> str:
+    """Return the name of the place that a module's own dropout is."""
+    return f"{DROPOUT}:{path}"
+
+
+def dropout(offered: list[Place]) -> list[Place]:
+    """Pick all of a module's own dropouts."""
+    return [place for place in offered if place.role == "dropout"]
 
 
 def units(offered: list[Place]) -> list[Place]:

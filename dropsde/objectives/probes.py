@@ -6,6 +6,7 @@ their mean is the exact trace. The signs are fixed, so that they add no scatter 
 to the next.
 """
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
 NUDGE = 0.01
 _MOST_PROBES, _MOST_SIGNS = 16, 2**21
 # Probes times examples. Each example has signs of its own, so many examples need few probes.
-_EVALUATIONS = 4096
+_EVALUATIONS, _LEAST_EVALUATIONS = 4096, 64
+# The entries of dropouts that all evaluations together may pass through.
+_MOST_ENTRIES = 2**23
 _EXAMPLES_WITH_SHARED_SIGNS = 512
 
 
@@ -33,14 +36,17 @@ class Probes:
         values = max(1, sum(site.place.width for site in sites))
         shared = [not examples or site.place.role == "weights" for site in sites]
         most = _EXAMPLES_WITH_SHARED_SIGNS if any(shared) else max(8, _MOST_SIGNS // values)
-        count = min(examples or 1, most, _EVALUATIONS) if rows is None else rows.shape[1]
+        # At a module's dropouts, a few values may act on the many entries of a long sequence.
+        entries = max(1, sum(math.prod(site.place.entries) for site in sites))
+        evaluations = min(_EVALUATIONS, max(_LEAST_EVALUATIONS, _MOST_ENTRIES // entries))
+        count = min(examples or 1, most, evaluations) if rows is None else rows.shape[1]
         if rows is None and examples and count < examples:
             chosen = [
                 each.permutation(examples)[:count] for each in replicas.streams(Purpose.SIGNS)
             ]
             rows = torch.as_tensor(np.sort(chosen), device=replicas.device).long()
         self._rows = rows
-        affordable = _MOST_PROBES if any(shared) else min(_MOST_PROBES, _EVALUATIONS // count or 1)
+        affordable = _MOST_PROBES if any(shared) else min(_MOST_PROBES, evaluations // count or 1)
         self._count = min(1 << (values - 1).bit_length(), 1 << affordable.bit_length() - 1)
         self._signs = []
         for site, is_shared in zip(sites, shared, strict=True):

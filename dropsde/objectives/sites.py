@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from dropsde.errors import ScenarioError, suggest
 from dropsde.noise.stream import SITES
-from dropsde.objectives.places import UNITS, Place, of_weights
+from dropsde.objectives.places import UNITS, Place, dropout, of_dropout, of_weights
 from dropsde.registry import PLACES
 from dropsde.scenario import Cell
-from dropsde.scenario.noise import Noise
+from dropsde.scenario.cell import completed
+from dropsde.scenario.noise import DROPOUT, Noise
 
 # The noise of one step, site by site, each as (cell, replica, example or 1, value). None is no
 # noise at that site, and so is an entry that is left off the end.
@@ -31,6 +32,8 @@ class Site:
     per_example: bool
     # Whether a value stays with its example from batch to batch, and not with a position.
     follows_examples: bool
+    # A relative noise's variance counts in units of this, and its eta in units of the root.
+    unit_variance: float = 1.0
 
     @property
     def name(self) -> str:
@@ -39,6 +42,10 @@ class Site:
     @property
     def scales_units(self) -> bool:
         return self.place.name == UNITS and not self.adds
+
+    def scaled(self, eta: Tensor) -> Tensor:
+        """Return the eta that acts at the place."""
+        return eta if self.unit_variance == 1 else eta * self.unit_variance**0.5
 
     def apply(self, values: Tensor, eta: Tensor) -> Tensor:
         if self.place.role == "weights":
@@ -79,6 +86,7 @@ def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
     """Return the sites of all of a cell's noises, those of `noise` first."""
     sites: list[Site] = []
     for key, noise in cell.noises.items():
+        noise = completed(noise, cell.model)
         for place in _places_of(key, noise, cell.model.default_place, offered):
             on_labels = place.role == "labels"
             if place.role == "weights" and noise.per == "example":
@@ -89,7 +97,10 @@ def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
             number = _number(key, place, {site.number for site in sites})
             adds = noise.acts == "add" if noise.acts else on_labels
             follows_examples = on_labels and per_example and noise.correlated
-            sites.append(Site(key, place, number, adds, per_example, follows_examples))
+            if place.role == "dropout" and noise.mask != "unit":
+                place = replace(place, shape=place.entries, by_entry=True)
+            unit = place.p / (1 - place.p) if noise.relative else 1.0
+            sites.append(Site(key, place, number, adds, per_example, follows_examples, unit))
     return sites
 
 
@@ -102,19 +113,65 @@ def words_for(offered: list[Place]) -> dict[str, list[Place]]:
 
 def _places_of(key: str, noise: Noise, default: str, offered: list[Place]) -> list[Place]:
     found: list[Place] = []
-    for word in noise.at if isinstance(noise.at, tuple) else [noise.at or default]:
-        places = (PLACES[word](offered) if word in PLACES else []) or _matching(word, offered)
+    for word in noise.words or [default]:
+        places = _dropouts(word, noise, offered) or _others(word, offered)
         if not places and (noise.at or noise.law != "zero"):
-            problem = f"this model has no place '{word}'."
-            if not noise.at:
-                problem = "a module's own dropouts cannot be the place yet, so name another."
-            remedy = suggest(word, words_for(offered))
-            raise ScenarioError(f"{problem} {remedy} `dropsde check` lists them.", f"{key}.at")
+            raise ScenarioError(_no_place(word, noise, offered), f"{key}.at")
         for place in places:
             if place.objection:
                 raise ScenarioError(f"{place.name} {place.objection}", f"{key}.at")
         found += places
+    others = [place for place in found if place.role != "dropout"]
+    if noise.relative:
+        return _with_own_variance(key, noise, found, others)
+    if noise.mask != "auto" and others == found and DROPOUT not in (noise.words or [DROPOUT]):
+        problem = "is only for a module's dropouts. Name them as dropout:PATH, or remove it."
+        raise ScenarioError(problem, f"{key}.mask")
     return list(dict.fromkeys(found))
+
+
+def _with_own_variance(
+    key: str, noise: Noise, found: list[Place], others: list[Place]
+) -> list[Place]:
+    places = [place for place in dict.fromkeys(found) if place.p]
+    if others or not (places or noise.law == "zero"):
+        reason = f"{others[0].name} is no dropout" if others else "the dropouts all have p = 0"
+        if noise.strength is None:
+            raise ScenarioError(f"is missing, and {reason}. Add it.", f"{key}.{noise.strength_key}")
+        raise ScenarioError(f"cannot hold, since {reason}. Remove it.", f"{key}.relative")
+    return places
+
+
+def _no_place(word: str, noise: Noise, offered: list[Place]) -> str:
+    problem = f"this model has no place '{word}'."
+    if word.startswith(DROPOUT) and dropout(offered) and noise.acts == "add":
+        return "a dropout only scales. To add noise, name a submodule, or else remove `acts`."
+    if not noise.at:
+        problem = "this module has no dropout of its own, so name another place."
+    words = [*words_for(offered), *(place.name for place in dropout(offered))]
+    return f"{problem} {suggest(word, words)} `dropsde check` lists them."
+
+
+def _dropouts(word: str, noise: Noise, offered: list[Place]) -> list[Place]:
+    """Find the module's own dropouts that a word names, if it names any."""
+    if noise.acts == "add" or (not noise.at and noise.mask == "auto"):
+        return []
+    if word == DROPOUT:
+        return dropout(offered)
+    if word.startswith(of_dropout("")) or noise.relative:
+        pattern, endings = of_dropout(word.removeprefix(of_dropout(""))), ["", "#*", ".*"]
+    elif any(place.objection for place in _others(word, offered)):
+        # A bare path means the submodule's output, unless that can take no noise.
+        pattern, endings = of_dropout(word), ["", "#*"]
+    else:
+        return []
+    places = dropout(offered)
+    return [each for each in places if any(fnmatchcase(each.name, pattern + e) for e in endings)]
+
+
+def _others(word: str, offered: list[Place]) -> list[Place]:
+    picked = PLACES[word](offered) if word in PLACES and word != DROPOUT else []
+    return picked or _matching(word, offered)
 
 
 def _layers(offered: list[Place]) -> list[Place]:

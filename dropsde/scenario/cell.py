@@ -5,7 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from dropsde.errors import ScenarioError
 from dropsde.registry import BASELINES
@@ -13,7 +20,7 @@ from dropsde.scenario.criterion import SQUARED, Criterion
 from dropsde.scenario.data import Data, FilePath
 from dropsde.scenario.dynamics import Descent, Dynamics, Flow
 from dropsde.scenario.model import ModelSettings
-from dropsde.scenario.noise import NO_NOISE, AnyNoise, ExtraNoise, Noise
+from dropsde.scenario.noise import DROPOUT, NO_NOISE, AnyNoise, ExtraNoise, Noise
 from dropsde.scenario.objects import file_of
 from dropsde.scenario.record import Record
 from dropsde.scenario.settings import Settings, Whole
@@ -25,18 +32,31 @@ _STORED_BESIDE = "analysis", "declined", "fault", "flag"
 
 class Cell(Settings):
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    """The seed of every random number."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(ModelSettings.read)]
+    """What is trained."""
     data: Annotated[SerializeAsAny[Data] | None, BeforeValidator(Data.read)] = None
+    """The examples, for a model that does not make its own."""
     criterion: Annotated[SerializeAsAny[Criterion], BeforeValidator(Criterion.read)] = SQUARED
+    """The loss of outputs and targets."""
     noise: AnyNoise = NO_NOISE
+    """The noise that drives training."""
     extra_noise: ExtraNoise | None = None
+    """Further noises, each under a name of your choice."""
     dynamics: Annotated[SerializeAsAny[Dynamics], BeforeValidator(Dynamics.read)]
+    """How the weights move, and for how long."""
     start: FilePath | None = None
+    """A results folder, from whose last state each path goes on."""
     record: Record = Record()
+    """What is measured, and how often."""
     precision: Literal["float32", "float64"] = "float32"
+    """The precision of the weights and the noise."""
     tf32: bool = False
+    """Whether a GPU may round matrix products to TensorFloat-32."""
     engine: Literal["auto", "fused", "torch", "torchsde"] = "auto"
+    """What takes the steps. auto picks the fastest engine that implements the settings."""
     device: str = "auto"
+    """Where to compute: auto, cpu, cuda or cuda:N."""
 
     @property
     def noises(self) -> dict[str, Noise]:
@@ -89,7 +109,8 @@ class Cell(Settings):
         if noise.law == "zero":
             return False
         if noise.per == "auto":
-            return self.batch_size is not None and not noise.correlated
+            at_dropouts = completed(noise, self.model).mask != "auto"
+            return (self.batch_size is not None or at_dropouts) and not noise.correlated
         return noise.per == "example"
 
     def but(self, **changes: Any) -> Self:
@@ -122,6 +143,26 @@ class Cell(Settings):
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(device).lower()):
             raise ScenarioError(f"unknown value '{device}'. Choose from: auto, cpu, cuda, cuda:N.")
         return str(device).lower()
+
+    @field_validator("noise", "extra_noise")
+    @classmethod
+    def _complete_noises(cls, given: Any, info: ValidationInfo) -> Any:
+        # A scenario stays as it was typed, since an override may change what follows from it.
+        if cls is not Cell or given is None or "model" not in info.data:
+            return given
+        if isinstance(given, Noise):
+            return completed(given, info.data["model"])
+        return ExtraNoise(**{name: completed(each, info.data["model"]) for name, each in given})
+
+    @model_validator(mode="after")
+    def _noises_fit_the_model(self) -> Self:
+        for key, noise in self.noises.items() if self.model.default_place != DROPOUT else ():
+            if noise.strength is None:
+                raise ScenarioError("is missing. Add it.", f"{key}.{noise.strength_key}")
+            if noise.relative or noise.mask != "auto":
+                name = "relative" if noise.relative else "mask"
+                raise ScenarioError("is only for a module's dropouts. Remove it.", f"{key}.{name}")
+        return self
 
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
@@ -164,3 +205,18 @@ class Cell(Settings):
                     problem = f"this needs over {MAX_STEPS:.0e} steps. Shorten dynamics.duration."
                     raise ScenarioError(problem, key)
         return self
+
+
+def completed(noise: Noise, model: ModelSettings) -> Noise:
+    """Spell out the masks and the variance of a noise at a module's own dropouts.
+
+    Baselines make other noises from this one, and must keep both.
+    """
+    relative = noise.relative or noise.strength is None
+    named = not noise.words or any(word.partition(":")[0] == DROPOUT for word in noise.words)
+    scales = noise.law != "zero" and noise.acts != "add"
+    if model.default_place != DROPOUT or not (relative or (named and scales)):
+        return noise
+    by_example = noise.per == "example" or (noise.per == "auto" and not noise.correlated)
+    mask = ("entry" if by_example else "unit") if noise.mask == "auto" else noise.mask
+    return noise.model_copy(update={"mask": mask, "relative": relative})

@@ -6,6 +6,7 @@ also part of the keys of stored cells, so a change to them needs a `former` name
 
 import hashlib
 import inspect
+import os
 import site
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -13,13 +14,12 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_INSTALLED = (
-    *_LIBRARIES,
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    str(Path(__file__).parents[1]),
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    # In a checkout this package lies elsewhere, but is still not the user's code.
+    f"{Path(__file__).parents[1]}{os.sep}",
 )
+_INSTALLED = (*_LIBRARIES, *site.getsitepackages(), site.getusersitepackages())
 
 
 def digest_of(value: Any, shallow: bool = False) -> str:

@@ -64,6 +64,7 @@ class CrossEntropy(Criterion):
     averages_label_noise = True
 
     smoothing: Fraction = 0.0
+    """The share of each target that is spread evenly over all classes."""
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         logarithms = outputs.log_softmax(-1)

@@ -22,6 +22,7 @@ class ModelSettings(Family):
     keeps_integers: ClassVar[bool] = False
 
     width: Count
+    """The number of units."""
 
     @property
     def has_examples(self) -> bool:

@@ -17,6 +17,8 @@ from dropsde.registry import NOISES, PLACES
 from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Positive
 
 Law = Literal["zero", "gaussian", "two_point"]
+# The word for a module's own dropouts. With a colon and a path, it names some of them.
+DROPOUT = "dropout"
 
 if TYPE_CHECKING:
 
@@ -24,17 +26,38 @@ if TYPE_CHECKING:
 
 else:
     # A class body cannot name a field `from`.
-    _WithFrom = create_model("_WithFrom", __base__=Family, **{"from": (NonNegative, 0.0)})
+    _FROM = Field(0.0, description="The time from which the noise acts.")
+    _WithFrom = create_model("_WithFrom", __base__=Family, **{"from": (NonNegative, _FROM)})
 
 
 class Noise(_WithFrom):
     kinds = NOISES
     law: ClassVar[Law]
+    # The key that sets the variance, if the noise has any.
+    strength_key: ClassVar[str] = ""
 
     until: Positive | None = None
+    """The time at which the noise stops."""
     at: str | tuple[str, ...] | None = None
+    """The place where the noise acts, or a list of places."""
     acts: Literal["scale", "add"] | None = None
+    """Whether the noise multiplies by 1 + eta, or adds eta."""
     per: Literal["auto", "batch", "example"] = "auto"
+    """Whether a batch shares one mask, or each example has its own."""
+    mask: Literal["auto", "unit", "entry"] = "auto"
+    """Whether a module's dropout has a value for each feature, channel or head, or each entry."""
+    relative: bool = False
+    """Whether the variance is a multiple of each of a module's dropouts' own."""
+
+    @property
+    def strength(self) -> float | None:
+        """The p or the sigma. It is None where each dropout is to keep its own variance."""
+        return getattr(self, self.strength_key, 0.0)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """The places as they were named."""
+        return self.at if isinstance(self.at, tuple) else (self.at,) if self.at else ()
 
     @property
     def variance(self) -> float:
@@ -66,7 +89,7 @@ class Noise(_WithFrom):
     def silenced(self, *kept: str) -> "Noise":
         """Return no noise, at the same place, so that R is still measured there."""
         return NO_NOISE.model_copy(
-            update={key: getattr(self, key) for key in ("at", "acts", *kept)}
+            update={key: getattr(self, key) for key in ("at", "acts", "mask", "relative", *kept)}
         )
 
     def refreshed(self) -> "Noise":
@@ -108,26 +131,31 @@ class NoNoise(Noise):
 
 class Bernoulli(Noise):
     law = "two_point"
+    strength_key = "p"
 
-    p: Fraction
+    p: Fraction | None = None
+    """The chance that a unit is dropped. A module's dropouts keep their own if it is left out."""
 
     @property
     def variance(self) -> float:
-        return self.p / (1 - self.p)
+        return 1.0 if self.p is None else self.p / (1 - self.p)
 
 
 class Gaussian(Noise):
     law = "gaussian"
+    strength_key = "sigma"
 
-    sigma: Annotated[NonNegative, Field(le=1e6)]
+    sigma: Annotated[NonNegative, Field(le=1e6)] | None = None
+    """The standard deviation of eta. A module's dropouts keep their own if it is left out."""
 
     @property
     def variance(self) -> float:
-        return self.sigma**2
+        return 1.0 if self.sigma is None else self.sigma**2
 
 
 class OrnsteinUhlenbeck(Gaussian):
     gamma: NonNegative
+    """The rate at which the noise forgets. At 0 it is frozen."""
 
     @property
     def decay_rate(self) -> float:
@@ -136,6 +164,7 @@ class OrnsteinUhlenbeck(Gaussian):
 
 class Telegraph(Bernoulli):
     gamma: NonNegative
+    """The rate at which each unit's mask is redrawn. At 0 it is frozen."""
 
     @property
     def decay_rate(self) -> float:

@@ -19,7 +19,7 @@ STEP_SCHEDULE = "dynamics.warmup dynamics.decay.*"
 MINIBATCHES = "dynamics.batch_size noise.per"
 # A noise that multiplies the model's units, which is what most theory is about.
 ON_UNITS = "noise.at=units noise.acts=scale noise.per=batch"
-ANY_PLACE = "noise.at noise.acts"
+ANY_PLACE = "noise.at noise.acts noise.mask noise.relative"
 WINDOW = "noise.from noise.until"
 ANY_PROBLEM = "model.* data.*"
 

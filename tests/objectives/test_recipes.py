@@ -190,7 +190,7 @@ def module_of(*layers):
 
 class Shaky(nn.Module):
     def forward(self, inputs):
-        return nn.functional.dropout(inputs, training=self.training)
+        return inputs + torch.randn_like(inputs)
 
 
 CLASSIFY = {"criterion": "cross_entropy", "dynamics": DESCENT}
@@ -223,14 +223,14 @@ SHARED = nn.ReLU()
         (NORMED | {"noise": {"kind": "gaussian", "sigma": 1, "at": "hiden"}}, "mean 'hidden'"),
         (
             module_of(nn.Linear(3, 1)),
-            r"noise\.at: .* name another\. Choose from: inputs, weights, .* 0",
+            r"noise\.at: .* name another place\. Choose from: inputs, weights, .* 0",
         ),
         (
             module_of(nn.Linear(3, 2)) | CLASSIFY | {"noise": "none"},
             r"shape \(2,\) .* need .*\(3,\)",
         ),
         (module_of(nn.Linear(4, 1)), r"model\.module: your code raised RuntimeError"),
-        (module_of(nn.Linear(3, 1), Shaky()), "draws random numbers outside"),
+        (module_of(nn.Linear(3, 1), Shaky()), "could not repeat: 1 calls randn_like"),
         (
             module_of(nn.Linear(3, 3), SHARED, nn.Linear(3, 1), SHARED)
             | {"noise": {"kind": "bernoulli", "p": 0.1, "at": 1}},

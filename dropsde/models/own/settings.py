@@ -18,9 +18,13 @@ class Custom(Network):
     alternatives = ("features", "loss")
 
     features: Code | None = None
+    """A feature map: a module, or a function of the width that builds one."""
     bias: bool = False
+    """Whether the readout has a bias."""
     loss: Code | None = None
+    """In place of features: a function of the flat weights and of eta."""
     init: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
+    """The initial weights of a plain loss."""
 
     @property
     def has_examples(self) -> bool:
@@ -58,6 +62,7 @@ class Module(Network):
 
     width: ClassVar[None] = None  # type: ignore[misc]
     module: Code
+    """A torch module, or a class or function of no arguments that builds one."""
 
     @property
     def code(self) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Running a user's torch module on tensors that it does not hold, with noise inside it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -46,6 +46,8 @@ class Wrapper:
     # Whether every replica starts from the same weights, and not from its own seed.
     same_for_all: bool
     prefix: str = ""
+    # What the trial passes run within.
+    quiet: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def build(self, position: int = 0) -> nn.Module:
         """Make the module of the replica at that position."""
@@ -61,7 +63,7 @@ class Wrapper:
                 if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                     layer.sparse = False  # The flat weights take only dense gradients.
             if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-                _materialize(module, self._trial_inputs.cpu())
+                _materialize(module, self.trial_inputs.cpu())
             return module.to(self.replicas.device)
 
     @cached_property
@@ -108,7 +110,7 @@ class Wrapper:
 
     @cached_property
     def trial(self) -> Trial:
-        module, inputs = copy_of(self.template), self._trial_inputs
+        module, inputs = copy_of(self.template), self.trial_inputs
         devices = [self.replicas.device] if self.replicas.device.type == "cuda" else []
         with torch.no_grad(), blamed_on(self.key), torch.random.fork_rng(devices):
             before = torch.get_rng_state()
@@ -124,14 +126,15 @@ class Wrapper:
 
     @torch.no_grad()
     def mixes_in_eval_mode(self) -> bool:
-        parts = self._trial_inputs, self._trial_inputs[:2]
+        parts = self.trial_inputs, self.trial_inputs[:2]
         outputs, fewer = (self._watch(copy_of(self.template).eval(), each)[0] for each in parts)
         return _differ(outputs[:2], fewer)
 
     @torch.no_grad()
     def takes_lone_examples(self) -> bool:
         try:
-            copy_of(self.template)(self._trial_inputs[:1].clone())
+            with self.quiet():
+                copy_of(self.template)(self.trial_inputs[:1].clone())
         except ValueError:
             return False
         return True
@@ -143,7 +146,8 @@ class Wrapper:
             module.get_submodule(path).register_forward_hook(
                 lambda layer, given, out, place=place: seen.setdefault(place, []).append(out)
             )
-        outputs = module(inputs.clone())
+        with self.quiet():
+            outputs = module(inputs.clone())
         return getattr(outputs, "logits", outputs), seen
 
     @cached_property
@@ -153,7 +157,7 @@ class Wrapper:
         return {(self.prefix + path).removesuffix("."): path for path in paths}
 
     @cached_property
-    def _trial_inputs(self) -> Tensor:
+    def trial_inputs(self) -> Tensor:
         shape = torch.Size((TRIAL_EXAMPLES, *self.shape.inputs))
         values = self.replicas.tensor(Stream(0, Purpose.PROBE).uniform(shape.numel())).view(shape)
         return values.round().long() if self.takes_integers else values

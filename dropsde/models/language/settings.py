@@ -1,0 +1,42 @@
+"""Settings of the transformer."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from dropsde.errors import ScenarioError
+from dropsde.measurements import ON_DATA
+from dropsde.models.network.settings import Network
+from dropsde.scenario.data import Data, Text
+from dropsde.scenario.noise import DROPOUT
+from dropsde.scenario.settings import Count, Fraction, Whole
+
+MAX_WIDTH = 1024
+
+
+class Transformer(Network):
+    """A causal transformer that predicts each next character of a text."""
+
+    measurements = ON_DATA
+    default_place = DROPOUT
+    keeps_integers = True
+
+    width: Annotated[Whole, Field(ge=1, le=MAX_WIDTH)]
+    """The number of features at each position."""
+    layers: Annotated[Whole, Field(ge=1, le=12)] = 2
+    """The number of blocks."""
+    heads: Count = 4
+    """The number of attention heads in each block."""
+    dropout: Fraction = 0.1
+    """The p of its dropouts, for a noise that gives no p or sigma."""
+
+    def check_data(self, data: Data | None) -> None:
+        if not isinstance(data, Text):
+            remedy = "Add data: {kind: text, path: FILE}, or use kind: module."
+            raise ScenarioError(f"{self.kind} needs a text. {remedy}", "data")
+
+    @model_validator(mode="after")
+    def _heads_share_the_width(self) -> Self:
+        if self.width % self.heads:
+            raise ScenarioError(f"must divide the width of {self.width}. Change one.", "heads")
+        return self

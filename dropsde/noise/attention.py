@@ -1,0 +1,126 @@
+"""torch's two attention functions, with a given factor on the weights in place of their dropout."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad, scaled_dot_product_attention
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    factor: Tensor | None,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Compute `scaled_dot_product_attention`."""
+    if factor is None or factor.shape[-1] == 1:
+        # What is the same for all keys can wait for the output, so that torch's kernel serves.
+        output = scaled_dot_product_attention(
+            query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        return output if factor is None else output * factor.to(output.dtype)
+    if enable_gqa:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    bias = None if mask is None else _additive(mask, query)
+    if is_causal:
+        future = query.new_full((query.shape[-2], key.shape[-2]), -math.inf).triu(1)
+        bias = future if bias is None else bias + future
+    if bias is None:
+        return _weights(query, key, factor, None, scale) @ value
+    # As in torch, a query that may see no key gives zeros.
+    is_blind = bias.isneginf().all(-1, keepdim=True)
+    weights = _weights(query, key, factor, bias.masked_fill(is_blind, 0), scale)
+    return (weights @ value).masked_fill(is_blind, 0)
+
+
+def multi_head_attention(
+    factor: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    adds_zero: bool,
+    p: float,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    *,
+    training: bool,
+    key_padding_mask: Tensor | None,
+    need_weights: bool,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    use_separate_proj_weight: bool,
+    q_proj_weight: Tensor,
+    k_proj_weight: Tensor,
+    v_proj_weight: Tensor,
+    static_k: Tensor | None,
+    static_v: Tensor | None,
+    average_attn_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Compute `multi_head_attention_forward`, whose inputs are (position, example, feature)."""
+    if is_causal and attn_mask is None:
+        raise RuntimeError("is_causal is only a hint about attn_mask. Give that mask too.")
+    examples = query.shape[1] if query.dim() == 3 else 1
+    separate = q_proj_weight, k_proj_weight, v_proj_weight
+    matrices = separate if use_separate_proj_weight else in_weight.chunk(3)
+    biases = (None, None, None) if in_bias is None else in_bias.chunk(3)
+
+    def by_head(part: int, inputs: Tensor, last: Tensor | None, fixed: Tensor | None) -> Tensor:
+        if fixed is not None:
+            return fixed.unflatten(0, (examples, heads))
+        projected = linear(inputs, matrices[part], biases[part]).reshape(-1, examples, width)
+        if last is not None:
+            projected = torch.cat([projected, last.expand(1, examples, width)])
+        return projected.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3)
+
+    q = by_head(0, query, None, None)
+    k, v = by_head(1, key, bias_k, static_k), by_head(2, value, bias_v, static_v)
+    if adds_zero:
+        k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
+    # Here True forbids a key, where in `attend` it allows one.
+    bias = None if attn_mask is None else _additive(attn_mask, q, forbidding=True)
+    if bias is not None and bias.dim() == 3:
+        bias = bias.unflatten(0, (examples, heads))
+    if key_padding_mask is not None:
+        padding = _additive(key_padding_mask, q, forbidding=True).reshape(examples, 1, 1, -1)
+        bias = padding if bias is None else bias + padding
+    if bias is not None and bias.shape[-1] < k.shape[-2]:
+        bias = pad(bias, (0, (bias_k is not None) + adds_zero))
+
+    weights = None
+    if need_weights:
+        weights = _weights(q, k, factor, bias, None)
+        output = weights @ v
+        weights = weights.mean(1) if average_attn_weights else weights
+        weights = weights if query.dim() == 3 else weights[0]
+    else:
+        is_causal = is_causal and key_padding_mask is None
+        output = attend(q, k, v, factor, None if is_causal else bias, is_causal)
+    return linear(output.permute(2, 0, 1, 3).reshape(query.shape), out_weight, out_bias), weights
+
+
+def _weights(
+    query: Tensor, key: Tensor, factor: Tensor, bias: Tensor | None, scale: float | None
+) -> Tensor:
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    weights = (scores if bias is None else scores + bias).softmax(-1)
+    return (weights * factor).to(scores.dtype)
+
+
+def _additive(mask: Tensor, like: Tensor, forbidding: bool = False) -> Tensor:
+    """Return a mask as the numbers that are added to the scores."""
+    if mask.is_floating_point():
+        return mask
+    forbidden = mask if forbidding else ~mask
+    return torch.zeros_like(mask, dtype=like.dtype).masked_fill(forbidden, -math.inf)

@@ -1,0 +1,162 @@
+"""Catching the calls of torch's dropout functions, so that another noise can take their place."""
+
+import inspect
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+
+from dropsde.noise.attention import attend, multi_head_attention
+
+# Each dropout layer, and the function that it calls.
+_LAYERS: dict[type[nn.Module], Callable[..., Tensor]] = {
+    nn.Dropout: functional.dropout,
+    nn.Dropout1d: functional.dropout1d,
+    nn.Dropout2d: functional.dropout2d,
+    nn.Dropout3d: functional.dropout3d,
+}
+_IN_PLACE = torch.dropout_, torch.feature_dropout_
+_OF_ENTRIES = functional.dropout, torch.dropout, torch.dropout_
+_FUNCTIONS = *_LAYERS.values(), torch.dropout, torch.feature_dropout, *_IN_PLACE
+
+
+class Dropout(NamedTuple):
+    """One call of a dropout."""
+
+    p: float
+    # Whether torch would drop anything at a p above 0. In eval mode it would not.
+    acts: bool
+    # The shape of torch's own mask, which is 1 along the positions of a channel.
+    entries: tuple[int, ...]
+    # The axis that holds the units, and what they are: features, channels or heads.
+    axis: int
+    unit: str
+    like: Tensor
+
+    @classmethod
+    def of(cls, function: Callable[..., Tensor], inputs: Tensor, p: float, acts: bool) -> "Dropout":
+        shape = tuple(inputs.shape) or (1,)
+        if function in _OF_ENTRIES:
+            # Images are (example, channel, ...), and attention weights (example, head, ...).
+            axis, unit = (1, "channel") if len(shape) > 3 else (len(shape) - 1, "feature")
+            return cls(p, acts, shape, axis, unit, inputs)
+        is_one_example = (function is functional.dropout1d and len(shape) != 3) or (
+            function is functional.dropout3d and len(shape) != 5
+        )
+        axis = 0 if is_one_example else 1
+        entries = shape[: axis + 1] + (1,) * (len(shape) - axis - 1)
+        return cls(p, acts, entries, axis, "channel", inputs)
+
+    @property
+    def units(self) -> tuple[int, ...]:
+        """The shape of a mask with one value for each unit."""
+        return tuple([size if k == self.axis else 1 for k, size in enumerate(self.entries)])
+
+
+class Interception(TorchFunctionMode):
+    """Within this, each dropout multiplies by what `factor` returns, and draws nothing itself."""
+
+    def factor(self, dropout: Dropout) -> Tensor | None:
+        """Return a tensor that broadcasts to the dropout's entries, or None for no noise."""
+        raise NotImplementedError
+
+    def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        """Call a function of torch that is no dropout."""
+        return function(*arguments, **options)
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        if function is functional.scaled_dot_product_attention:
+            return self._attention(*arguments, **options)
+        if function is functional.multi_head_attention_forward:
+            return self._multi_head_attention(arguments, options)
+        if function in _FUNCTIONS:
+            return self._dropout(function, *arguments, **options)
+        return self.other(function, arguments, options)
+
+    def _factor(self, dropout: Dropout) -> Tensor | None:
+        if not 0 <= dropout.p <= 1:
+            raise ValueError(f"a dropout's p must lie between 0 and 1, not {dropout.p}")
+        if dropout.p == 1:  # Dropping everything is not random.
+            return dropout.like.new_zeros(1) if dropout.acts else None
+        return self.factor(dropout)
+
+    def _dropout(
+        self,
+        function: Any,
+        input: Tensor,
+        p: float = 0.5,
+        training: bool = True,
+        inplace: bool = False,
+        train: bool = True,
+    ) -> Tensor:
+        factor = self._factor(Dropout.of(function, input, p, training and train))
+        return input if factor is None else scaled(input, factor, inplace or function in _IN_PLACE)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        # With grouped queries, the keys have fewer heads.
+        keys = (*key.shape[:-3], 1, 1, 1) if key.dim() > 2 and query.dim() > 2 else (1,)
+        scores = (*query.shape[:-1], key.shape[-2])
+        entries = tuple(torch.broadcast_shapes(scores, keys))
+        axis, unit = (len(entries) - 3, "head") if len(entries) > 3 else (len(entries) - 1, "key")
+        factor = self._factor(Dropout(dropout_p, dropout_p > 0, entries, axis, unit, query))
+        return attend(query, key, value, factor, attn_mask, is_causal, **options)
+
+    def _multi_head_attention(self, arguments: Any, options: dict[str, Any]) -> Any:
+        # torch passes these thirteen by position, whatever its caller did.
+        query, key, _, _, heads, _, _, bias_k, _, adds_zero, p, *projection = arguments
+        fixed = options["static_k"]
+        keys = (len(key) + (bias_k is not None) if fixed is None else fixed.shape[1]) + adds_zero
+        entries = (query.shape[1] if query.dim() == 3 else 1, heads, len(query), keys)
+        factor = self._factor(Dropout(p, options["training"], entries, 1, "head", query))
+        if factor is None:
+            quiet = *arguments[:10], 0.0, *projection
+            return functional.multi_head_attention_forward(*quiet, **options)
+        return multi_head_attention(factor, *arguments, **options)
+
+
+def scaled(inputs: Tensor, factor: Tensor, in_place: bool) -> Tensor:
+    factor = factor.to(inputs.dtype) if inputs.dim() else factor.to(inputs.dtype).squeeze()
+    return inputs.mul_(factor) if in_place else inputs * factor
+
+
+def function_of(layer: type[nn.Module]) -> Callable[..., Tensor] | None:
+    """Return the function that a class of layers calls, if it is one of torch's dropouts."""
+    return next((each for kind, each in _LAYERS.items() if layer.forward is kind.forward), None)
+
+
+def is_checkpointed(since: CodeType) -> bool:
+    """Tell whether activation checkpointing lies between the caller and the last run of `since`."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not since:
+        if frame.f_code.co_filename == checkpoint.__file__:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def objection_to(layer: nn.Module) -> str:
+    """Say why a layer's dropout cannot be given another noise, if it has such a dropout."""
+    if isinstance(layer, nn.AlphaDropout | nn.FeatureAlphaDropout) and layer.p:
+        return "is an alpha dropout, which shifts its inputs and does not just scale them"
+    if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
+        return "drops between its layers inside one kernel of torch"
+    if isinstance(layer, torch.jit.ScriptModule) and "dropout" in getattr(layer, "code", ""):
+        return "is compiled by TorchScript"
+    return ""

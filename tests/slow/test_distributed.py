@@ -1,0 +1,37 @@
+"""DistributedDataParallel, in two processes on this machine."""
+
+import os
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.noise.test_replacement import SLOW, X, block, replaced, train
+
+
+def work(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    model, optimizer = block(SLOW, seed=rank)
+    parallel = DistributedDataParallel(model)
+    for _ in range(3):
+        optimizer.zero_grad()
+        first, second = X.chunk(2)[rank].chunk(2)
+        with parallel.no_sync():
+            (parallel(first).square().mean() / 2).backward()
+        (parallel(second).square().mean() / 2).backward()
+        optimizer.step()
+    fresh = replaced(nn.Dropout(), {"kind": "bernoulli"})(torch.ones(100))
+    torch.save((model.state_dict(), fresh), folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+def test_two_processes_train_as_one_and_have_fresh_masks_of_their_own(tmp_path):
+    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
+    (first, first_mask), (second, second_mask) = (torch.load(tmp_path / f"{k}.pt") for k in (0, 1))
+    model, optimizer = block(SLOW)
+    train(model, optimizer, 3)
+    for state in (first, second):
+        torch.testing.assert_close(state, model.state_dict())
+    assert not torch.equal(first_mask, second_mask)
