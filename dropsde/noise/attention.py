@@ -1,6 +1,7 @@
 """torch's two attention functions, with a given factor on the weights in place of their dropout."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,18 +56,18 @@ def multi_head_attention(
     out_weight: Tensor,
     out_bias: Tensor | None,
     *,
-    training: bool,
-    key_padding_mask: Tensor | None,
-    need_weights: bool,
-    attn_mask: Tensor | None,
-    is_causal: bool,
-    use_separate_proj_weight: bool,
-    q_proj_weight: Tensor,
-    k_proj_weight: Tensor,
-    v_proj_weight: Tensor,
-    static_k: Tensor | None,
-    static_v: Tensor | None,
-    average_attn_weights: bool,
+    training: bool = True,
+    key_padding_mask: Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Any = None,
+    k_proj_weight: Any = None,
+    v_proj_weight: Any = None,
+    static_k: Tensor | None = None,
+    static_v: Tensor | None = None,
+    average_attn_weights: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """Compute `multi_head_attention_forward`, whose inputs are (position, example, feature)."""
     if is_causal and attn_mask is None:

@@ -119,12 +119,12 @@ class Interception(TorchFunctionMode):
         return attend(query, key, value, factor, attn_mask, is_causal, **options)
 
     def _multi_head_attention(self, arguments: Any, options: dict[str, Any]) -> Any:
-        # torch passes these thirteen by position, whatever its caller did.
+        # torch passes the first thirteen by position, and the others by name.
         query, key, _, _, heads, _, _, bias_k, _, adds_zero, p, *projection = arguments
-        fixed = options["static_k"]
+        fixed = options.get("static_k")
         keys = (len(key) + (bias_k is not None) if fixed is None else fixed.shape[1]) + adds_zero
         entries = (query.shape[1] if query.dim() == 3 else 1, heads, len(query), keys)
-        factor = self._factor(Dropout(p, options["training"], entries, 1, "head", query))
+        factor = self._factor(Dropout(p, options.get("training", True), entries, 1, "head", query))
         if factor is None:
             quiet = *arguments[:10], 0.0, *projection
             return functional.multi_head_attention_forward(*quiet, **options)

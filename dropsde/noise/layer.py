@@ -70,6 +70,7 @@ class NoiseLayer(nn.Module):
         state = self.noise_state
         if self.steps_at_each_call:
             state = operators.step(state, self._settings)
+            operators.keep(self.noise_state, state)
         if not torch.compiler.is_compiling():
             self._width = dropout.entries[dropout.axis]
             self._warn_if_idle(name)

@@ -1,4 +1,4 @@
-"""A layer's noise as two torch operators, which `torch.compile` and `torch.func` take whole.
+"""A layer's noise as torch operators, which `torch.compile` and `torch.func` take whole.
 
 `state` is a `Position` as a tensor. `settings` is a `Law` as a tensor, so that changing it compiles
 nothing again. `like` is an empty tensor with the inputs' precision, device and vmapped axes.
@@ -75,25 +75,25 @@ def _(
     return factor(like, state, settings, shape, *rest), None
 
 
-@torch.library.custom_op("dropsde::step", mutates_args=["state"])
+@torch.library.custom_op("dropsde::step", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
 def step(state: Tensor, settings: Tensor) -> Tensor:
-    """Advance the state for one call of a layer, and return the state that the call is to use.
+    """Return the state for one call of a layer that steps at each call.
 
     Activation checkpointing repeats a call during the backward pass, with torch's generator as it
     was. A number from that generator therefore tells which call it is.
     """
     position, token = Position.read(state), int(torch.randint(2**62, (), device="cpu"))
-    if _tracker.is_bw and position.step >= 0:
-        return _repeated(position, token).tensor().to(state.device)
     if position.seed == NO_SEED:
         position = position._replace(seed=token)
+    if _tracker.is_bw:
+        return _repeated(position, token).tensor().to(state.device)
     position = position.advanced(law_of(settings))
     _calls[position.seed, token] = position
     _unrepeated[position.seed] = _unrepeated.pop(position.seed, 0) + 1
     for record in (_calls, _unrepeated):
         if len(record) > _MOST_CALLS:
             record.popitem(last=False)
-    return state.copy_(position.tensor()).clone()
+    return position.tensor().to(state.device)
 
 
 @step.register_fake
@@ -104,6 +104,19 @@ def _(state: Tensor, settings: Tensor) -> Tensor:
 @step.register_vmap
 def _(info: Any, axes: Any, state: Tensor, settings: Tensor) -> tuple[Tensor, int]:
     return torch.stack([step(each, settings) for each in state.unbind(axes[0])]), 0
+
+
+@torch.library.custom_op("dropsde::keep", mutates_args=["state"])
+def keep(state: Tensor, stepped: Tensor) -> None:
+    """Store the state that `step` gave, unless the call is a repetition."""
+    if not _tracker.is_bw:
+        state.copy_(stepped)
+
+
+@keep.register_vmap
+def _(info: Any, axes: Any, state: Tensor, stepped: Tensor) -> tuple[None, None]:
+    keep(state.movedim(axes[0], 0), stepped.movedim(axes[1], 0))
+    return None, None
 
 
 def _repeated(latest: Position, token: int) -> Position:

@@ -91,7 +91,10 @@ class Scope(Interception):
             if earlier and not torch.compiler.is_compiling():
                 self._refuse_if_checkpointed()
             return function(*arguments[:-1], earlier)
-        if not torch.compiler.is_compiling() and function in _MASK_MAKERS:
+        if torch.compiler.is_compiling():
+            # Within a mode, the compiler cannot trace this one method.
+            function = torch.unflatten if function is Tensor.unflatten else function
+        elif function in _MASK_MAKERS:
             self._name_what_is_left(function)
         return function(*arguments, **options)
 

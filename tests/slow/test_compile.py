@@ -50,8 +50,11 @@ def test_checkpointing_within_the_graph():
     assert_same_gradient(model, torch.compile(model, fullgraph=True, backend="aot_eager"), model)
 
 
-@pytest.mark.parametrize("checkpointing", ["none", "around", "within"])
-def test_a_layer_still_steps_once_a_call(checkpointing):
+@pytest.mark.parametrize(
+    ("checkpointing", "backend"),
+    [("none", "inductor"), ("around", "inductor"), ("within", "inductor"), ("within", "aot_eager")],
+)
+def test_a_layer_still_steps_once_a_call(checkpointing, backend):
     layer = NoiseLayer("ou", gamma=0.5, sigma=0.5, seed=1)
     model = nn.Sequential(nn.Linear(8, 8), layer, nn.Tanh(), layer).double()
     twin = copy.deepcopy(model)
@@ -59,9 +62,22 @@ def test_a_layer_still_steps_once_a_call(checkpointing):
     def saving(function):
         return lambda inputs: checkpoint(function, inputs, use_reentrant=False)
 
-    compiled = torch.compile(saving(model) if checkpointing == "within" else model, fullgraph=True)
+    inner = saving(model) if checkpointing == "within" else model
+    compiled = torch.compile(inner, fullgraph=True, backend=backend)
     for _ in range(3):
         assert_same_gradient(
             model, saving(compiled) if checkpointing == "around" else compiled, twin
         )
     assert layer.step == 6
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_graph_break_within_a_module_changes_nothing():
+    def broken(own, x):
+        x = own.drop(nn.functional.dropout(own.inner(x)))
+        torch.compiler.disable(lambda: None)()
+        return own.drop(nn.functional.dropout(x))
+
+    model = Calling(broken)
+    model.inner = block()[0]
+    assert_same_gradient(replaced(model), torch.compile(model, backend="aot_eager"), model)
