@@ -5,19 +5,19 @@
 # whole batch, and lasts about 1 / gamma steps. Standard dropout stands beside it, and so does
 # training without dropout. For a text of your own, give data.path in place of data.name.
 
-replicas: 2
+replicas: 3
 
 model: {kind: transformer, width: 48, layers: 2, heads: 4}
 
-data: {kind: text, name: sotu, context: 16, train_limit: 512, test_limit: 1024}
+data: {kind: text, name: sotu, context: 16, train_limit: 1024, test_limit: 1024}
 
 criterion: cross_entropy
 
 noise: {kind: telegraph, p: 0.1}
 
-dynamics: {kind: descent, optimizer: adamw, lr: 0.005, batch_size: 32, steps: 600}
+dynamics: {kind: descent, optimizer: adamw, lr: 0.005, batch_size: 32, steps: 500}
 
-record: {points: 7, spacing: linear}
+record: {points: 6, spacing: linear}
 
 baselines: [noiseless]
 
