@@ -11,8 +11,10 @@ import numpy as np
 import xarray as xr
 from torch import Tensor, nn
 
+from dropsde.data.source import load_data
 from dropsde.errors import InputError, ScenarioError, suggest
 from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.datasets import split_rows
 from dropsde.objectives.sample import Sample, Shape
 from dropsde.results.statistics import final
 from dropsde.results.tree import scenario_of
@@ -35,7 +37,7 @@ def trained_module(
     """Return a network with its final weights, from a run with `record: {weights: true}`.
 
     Name the cell by its labels, as in `trained_module(results, p=0.5, width=128)`. The network is
-    in eval mode, and takes the raw inputs.
+    in eval mode. It takes the raw inputs and predicts the raw targets.
     """
     scenario = scenario_of(results)
     if not allow_code:
@@ -59,11 +61,12 @@ def trained_module(
         return (final(path[name]) if "snapshot" in path[name].dims else path[name]).values.copy()
 
     shape = _stored_shape(results, list(scenario.cells).index(at))
-    scaling = last("input_scaling") if "input_scaling" in path else np.array([[np.nan]])
-    if settings.data and (shape is None or (shape.standardized and np.isnan(scaling[0, 0]))):
+    if not (shape and shape.centered):
+        settings = settings.uncentered()
+    stored = {name: last(name) for name in ("input_scaling", "target_mean") if name in path}
+    if settings.data and not (shape and _describes_the_data(stored, shape)):
         objective = _on_the_same_data(results, settings, replica)
-        found = objective.sample.train.scaling if objective.sample else None
-        scaling = scaling if found is None else found[0].numpy()
+        stored = _moments_of(objective, stored.get("input_scaling"))
     else:
         sample = Sample(shape, _not_needed) if settings.data and shape else None
         objective = build_objective(settings, [replica], sample=sample)
@@ -73,11 +76,19 @@ def trained_module(
         buffers = model.unpack_buffers(tensor(last("buffers"))[None])
         tensors |= {name: each[0] for name, each in buffers.items()}
     network = model.module({name: each.clone() for name, each in tensors.items()})
-    if objective.sample and objective.sample.shape.standardized:
-        inputs = objective.sample.shape.inputs
-        mean, spread = tensor(scaling).flatten(1)[:, : np.prod(inputs)].reshape(2, 1, *inputs)
-        layers = network.named_children() if model.is_sequence else [("module", network)]
-        network = nn.Sequential(OrderedDict([("standardize", Standardize(mean, spread)), *layers]))
+
+    before: dict[str, nn.Module] = {}
+    after: dict[str, nn.Module] = {}
+    shape = objective.sample.shape if objective.sample else None
+    # A sweep pads its cells to the largest.
+    if shape and shape.standardized:
+        scaling = tensor(stored["input_scaling"])[:, : np.prod(shape.inputs)]
+        before["standardize"] = Standardize(*scaling.reshape(2, 1, *shape.inputs))
+    if shape and shape.centered:
+        after["add_mean"] = AddMean(tensor(stored["target_mean"])[: shape.outputs])
+    if before or after:
+        layers = dict(network.named_children()) if model.is_sequence else {"module": network}
+        network = nn.Sequential(OrderedDict(before | layers | after))
     return network.eval()
 
 
@@ -92,6 +103,20 @@ class Standardize(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return (inputs - self.mean) / self.spread
+
+
+class AddMean(nn.Module):
+    """Gives the outputs back the mean that was subtracted from the targets."""
+
+    mean: Tensor
+
+    def __init__(self, mean: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+
+    def forward(self, outputs: Any) -> Tensor:
+        outputs = getattr(outputs, "logits", outputs)
+        return (outputs.reshape(-1, len(self.mean)) + self.mean).view(outputs.shape)
 
 
 def keep_code(scenario: Scenario, results: xr.DataTree, out: str | os.PathLike[str] | None) -> None:
@@ -118,6 +143,46 @@ def _stored_shape(results: xr.DataTree, position: int) -> Shape | None:
     stored = shapes[position].items()
     values: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in stored}
     return Shape(**values)
+
+
+def _describes_the_data(stored: dict[str, np.ndarray], shape: Shape) -> bool:
+    """Tell whether the stored means and deviations are all that the network needs."""
+    if shape.centered and np.isnan(stored.get("target_mean", np.full(1, np.nan))[0]):
+        return False
+    if not shape.standardized:
+        return True
+    mean, spread = stored.get("input_scaling", np.full((2, 1), np.nan))
+    return not (np.isnan(mean[0]) or _is_rounding_error(spread, mean).any())
+
+
+def _is_rounding_error(spread: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    return (spread < 1e-10 * abs(mean)) & (spread != 1)
+
+
+def _moments_of(objective: Objective, scaling: np.ndarray | None) -> dict[str, np.ndarray]:
+    """Return the means and deviations of a replica's data. `scaling` is what was stored, if any.
+
+    Earlier releases divided a constant column by the rounding error of its mean, and so trained on
+    +1 or -1 there. That value is given back, without the division.
+    """
+    assert objective.sample
+    assert objective.cell.data
+    shape, train = objective.sample.shape, objective.sample.train
+    moments = {} if train.target_mean is None else {"target_mean": train.target_mean[0].numpy()}
+    if train.scaling is None:
+        return moments
+    rows = load_data(objective.cell.data)
+    inputs = rows.inputs[split_rows(rows, shape, objective.replicas)[0]]
+    first, mean, spread = (each.ravel() for each in (inputs[:, 0], inputs.mean(1), inputs.std(1)))
+    found = train.scaling[0].flatten(1).numpy().copy()
+    if scaling is not None and not np.isnan(scaling[0, 0]):
+        found = scaling[:, : len(first)]
+    elif not shape.centered:
+        found = np.stack([mean, np.where(spread == 0, 1, spread)])
+    flat = _is_rounding_error(found[1], found[0]) & (np.ptp(inputs, axis=1).ravel() == 0)
+    unit = np.maximum(1, abs(first))
+    found = np.where(flat, [first - np.sign(first - mean) * unit, unit], found)
+    return moments | {"input_scaling": found}
 
 
 def _on_the_same_data(results: xr.DataTree, cell: Cell, replica: int) -> Objective:

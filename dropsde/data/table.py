@@ -37,6 +37,8 @@ class Rows(DataSet):
     target_names: tuple[str, ...] = field(default=(), compare=False)
     # The number of rows that were left out for a missing value.
     dropped: int = field(default=0, compare=False)
+    # The relative rounding error of the inputs, in the precision that they were given in.
+    rounding: float = field(default=2.0**-52, compare=False)
 
     def describe(self) -> str:
         size = " x ".join(f"{length:,}" for length in self.inputs.shape[1:])
@@ -62,7 +64,7 @@ def load_table(settings: Table) -> Rows:
     if path.suffix.lower() == ".npz":
         return _read_npz((path,), settings.inputs, settings.target)
     # Cells that only split the rows differently share one reading.
-    shared = {"test_fraction": 0, "train_limit": None, "standardize": False}
+    shared = {"test_fraction": 0, "train_limit": None, "standardize": False, "center": None}
     return _read_text((path,), settings.model_copy(update=shared))
 
 
@@ -169,6 +171,7 @@ def _checked(inputs: Any, targets: Any, source: str) -> Rows:
         raise InputError(
             f"{source}: there are {len(x):,} inputs but {len(y):,} targets. Match them."
         )
+    rounding = 2.0**-23 if x.dtype.kind == "f" and x.itemsize < 8 else Rows.rounding
     given = x.dtype.kind in "iu", y.dtype.kind in "iu", y.shape[1:]
     x, y = (x[:, None] if x.ndim == 1 else x).astype(float), y.reshape(len(y), -1).astype(float)
     finite = np.isfinite(x).reshape(len(x), -1).all(1) & np.isfinite(y).all(1)
@@ -176,4 +179,4 @@ def _checked(inputs: Any, targets: Any, source: str) -> Rows:
         raise InputError(
             f"{source}: the example at index {finite.argmin()} has NaN or infinity. Remove it."
         )
-    return Rows(x, y, *given, classes)
+    return Rows(x, y, *given, classes, rounding=rounding)

@@ -13,7 +13,10 @@ from dropsde.errors import ScenarioError
 from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.scenario import Cell
-from dropsde.scenario.data import Images, Table
+from dropsde.scenario.data import Images, RowData
+
+# A column whose values lie within so many rounding errors of each other is constant.
+_ROUNDINGS = 4
 
 
 def from_images(cell: Cell, replicas: Replicas) -> Sample:
@@ -44,7 +47,7 @@ def from_images(cell: Cell, replicas: Replicas) -> Sample:
 
 def from_rows(cell: Cell, replicas: Replicas) -> Sample:
     """Give each replica its own random split of the rows."""
-    settings = cast(Table, cell.data)
+    settings = cast(RowData, cell.data).completed(cell.criterion.classifies)
     rows = load_data(settings)
     classes = _classes_in(rows, cell.criterion.classifies)
     shape = Shape(
@@ -55,6 +58,7 @@ def from_rows(cell: Cell, replicas: Replicas) -> Sample:
         has_accuracy=cell.criterion.classifies,
         integer_inputs=rows.integer_inputs and not settings.standardize,
         standardized=settings.standardize,
+        centered=bool(settings.center),
     )
     return Sample(shape, lambda: _split(rows, shape, replicas))
 
@@ -82,28 +86,50 @@ def _classes_in(rows: Rows, classifies: bool) -> tuple[int, ...] | None:
     )
 
 
-def _split(rows: Rows, shape: Shape, replicas: Replicas) -> list[Examples]:
+def split_rows(rows: Rows, shape: Shape, replicas: Replicas) -> list[np.ndarray]:
+    """Return the numbers of the training rows and of the test rows, each as (replica, example)."""
     order = np.stack(
         [each.permutation(len(rows.inputs)) for each in replicas.streams(Purpose.SPLIT)]
     )
-    parts = np.sort(order[:, shape.test :][:, : shape.train]), np.sort(order[:, : shape.test])
-    inputs, scaling = [rows.inputs[part] for part in parts], None
+    return [np.sort(order[:, shape.test :][:, : shape.train]), np.sort(order[:, : shape.test])]
+
+
+def _moments(inputs: np.ndarray, rounding: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return what to subtract from each replica's columns, and what to divide them by.
+
+    A constant column is only shifted, because its computed deviation is a rounding error.
+    """
+    first, extent = inputs[:, :1], np.ptp(inputs, axis=1, keepdims=True)
+    mean, spread = inputs.mean(1, keepdims=True), inputs.std(1, keepdims=True)
+    is_constant = (extent <= _ROUNDINGS * rounding * abs(first)) | (spread == 0)
+    # A large number's last digits must not become a large input.
+    unit = np.where(extent > 0, np.maximum(1, abs(first)), 1)
+    return np.where(is_constant, first, mean), np.where(is_constant, unit, spread)
+
+
+def _split(rows: Rows, shape: Shape, replicas: Replicas) -> list[Examples]:
+    parts = split_rows(rows, shape, replicas)
+    given = rows.targets if shape.classes is None else rows.targets.reshape(-1, *shape.classes)
+    inputs, targets = ([each[part] for part in parts] for each in (rows.inputs, given))
+    scaling = target_mean = None
     if shape.standardized:
-        mean, spread = inputs[0].mean(1, keepdims=True), inputs[0].std(1, keepdims=True)
-        spread[spread == 0] = 1
+        mean, spread = _moments(inputs[0], rows.rounding)
         inputs = [(each - mean) / spread for each in inputs]
         scaling = replicas.tensor(np.concatenate([mean, spread], axis=1))
+    if shape.centered:
+        mean = targets[0].mean(1, keepdims=True)
+        targets, target_mean = [each - mean for each in targets], replicas.tensor(mean[:, 0])
 
     def tensor(values: np.ndarray, whole: bool) -> torch.Tensor:
         dtype = torch.int64 if whole else replicas.dtype
         return torch.as_tensor(values).to(replicas.device, dtype)
 
-    targets = rows.targets if shape.classes is None else rows.targets.reshape(-1, *shape.classes)
     return [
         Examples(
-            tensor(each, shape.integer_inputs),
-            tensor(targets[part], shape.classes is not None),
+            tensor(x, shape.integer_inputs),
+            tensor(y, shape.classes is not None),
             scaling,
+            target_mean,
         )
-        for each, part in zip(inputs, parts, strict=True)
+        for x, y in zip(inputs, targets, strict=True)
     ]

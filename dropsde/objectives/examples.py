@@ -48,6 +48,8 @@ class ExampleObjective(Objective):
             extents["buffer"] = sum(each[0].numel() for each in buffers.values())
         if self.cell.record.weights and shape.standardized:
             extents |= {"moment": 2, "input": math.prod(shape.inputs)}
+        if self.cell.record.weights and shape.centered:
+            extents["target_column"] = shape.outputs
         return extents
 
     @property

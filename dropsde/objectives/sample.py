@@ -22,6 +22,7 @@ class Shape:
     has_accuracy: bool = False
     integer_inputs: bool = False
     standardized: bool = False
+    centered: bool = False
     # Whether all replicas have the same examples.
     shared: bool = False
 
@@ -34,6 +35,8 @@ class Examples:
     targets: Tensor
     # The mean and the deviation, (replica, 2, ...), by which the inputs were standardized.
     scaling: Tensor | None = None
+    # What was subtracted from the targets, as (replica, output).
+    target_mean: Tensor | None = None
 
     def take(self, rows: Tensor | slice, replica: int | None = None) -> tuple[Tensor, Tensor]:
         """Return some examples of all replicas, or of one without that axis.

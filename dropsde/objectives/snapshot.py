@@ -61,6 +61,15 @@ class Snapshot:
         return tensor.expand(*self.weights.shape[:2], *tensor.shape)
 
 
+# Stored with the weights, because a network's outputs lack it.
+_TARGET_MEAN = Measurement(
+    "mean of the training targets",
+    lambda at: at.objective.sample.train.target_mean.expand(len(at.weights), -1, -1),
+    ("target_column",),
+    evolves=False,
+)
+
+
 def measurements_of(objective: Objective) -> tuple[Measurements, dict[str, int]]:
     """Return all that a cell records, and the lengths of the dimensions.
 
@@ -71,6 +80,8 @@ def measurements_of(objective: Objective) -> tuple[Measurements, dict[str, int]]
     if record.weights == "every":
         for name in measurements.keys() & {"parameters", "buffers"}:
             measurements[name] = replace(measurements[name], label=name, evolves=True)
+    if "target_column" in extents:
+        measurements["target_mean"] = _TARGET_MEAN
     for name, code in record.functions.items():
         key = f"record.measure.{name}"
         function = partial(_call, load_code(code, key), key, objective)

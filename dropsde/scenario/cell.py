@@ -17,7 +17,7 @@ from pydantic import (
 from dropsde.errors import ScenarioError
 from dropsde.registry import BASELINES
 from dropsde.scenario.criterion import SQUARED, Criterion
-from dropsde.scenario.data import Data, FilePath
+from dropsde.scenario.data import Data, FilePath, RowData
 from dropsde.scenario.dynamics import Descent, Dynamics, Flow
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.noise import DROPOUT, NO_NOISE, AnyNoise, ExtraNoise, Noise
@@ -27,7 +27,7 @@ from dropsde.scenario.settings import Settings, Whole
 
 MAX_STEPS = 10**12
 RESERVED_NAMES = {"case", "replica", "snapshot", "time"}
-_STORED_BESIDE = "analysis", "declined", "fault", "flag"
+_STORED_BESIDE = "analysis", "declined", "fault", "flag", "target_mean"
 
 
 class Cell(Settings):
@@ -35,10 +35,10 @@ class Cell(Settings):
     """The seed of every random number."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(ModelSettings.read)]
     """What is trained."""
-    data: Annotated[SerializeAsAny[Data] | None, BeforeValidator(Data.read)] = None
-    """The examples, for a model that does not make its own."""
     criterion: Annotated[SerializeAsAny[Criterion], BeforeValidator(Criterion.read)] = SQUARED
     """The loss of outputs and targets."""
+    data: Annotated[SerializeAsAny[Data] | None, BeforeValidator(Data.read)] = None
+    """The examples, for a model that does not make its own."""
     noise: AnyNoise = NO_NOISE
     """The noise that drives training."""
     extra_noise: ExtraNoise | None = None
@@ -128,6 +128,12 @@ class Cell(Settings):
         kept = {name: noise for name, noise in changed.items() if noise}
         return self.but(extra_noise=ExtraNoise(**kept) if kept else None)
 
+    def uncentered(self) -> Self:
+        """Return the cell as it ran before a table's targets were centred by default."""
+        if not (isinstance(self.data, RowData) and self.data.center):
+            return self
+        return self.but(data=self.data.model_copy(update={"center": False}))
+
     def in_real_time(self) -> Self:
         """Return the cell with its length spelled out, since a baseline has no slow time."""
         if self.dynamics.slow_duration is None:
@@ -143,6 +149,13 @@ class Cell(Settings):
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(device).lower()):
             raise ScenarioError(f"unknown value '{device}'. Choose from: auto, cpu, cuda, cuda:N.")
         return str(device).lower()
+
+    @field_validator("data")
+    @classmethod
+    def _complete_data(cls, data: Data | None, info: ValidationInfo) -> Data | None:
+        if cls is Cell and isinstance(data, RowData) and "criterion" in info.data:
+            return data.completed(info.data["criterion"].classifies)
+        return data
 
     @field_validator("noise", "extra_noise")
     @classmethod

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
@@ -36,20 +36,14 @@ Separator = Annotated[str, AfterValidator(_as_separator)]
 
 class Data(Family):
     kinds = DATA
-    # The keys that only say where a file is or how it is laid out. The checksum stands for them.
-    layout_keys: ClassVar[tuple[str, ...]] = (
-        "path",
-        "name",
-        "columns",
-        "decimal",
-        "separator",
-        "header",
-        "skip",
-        "missing",
-    )
 
     train_limit: Count | None = None
     """The most examples to train on."""
+
+    @property
+    def layout_keys(self) -> tuple[str, ...]:
+        """The keys that a job's name leaves out. The checksum stands for a file's layout."""
+        return "path", "name", "columns", "decimal", "separator", "header", "skip", "missing"
 
 
 class SplitData(Data):
@@ -101,7 +95,28 @@ class Ratings(DelimitedData):
     """Whether to subtract the mean of the training ratings."""
 
 
-class Table(DelimitedData):
+class RowData(SplitData):
+    """Rows of inputs and targets, which may be shifted and scaled before training."""
+
+    standardize: bool = False
+    """Whether to scale the inputs by the training rows' mean and deviation."""
+    center: bool | None = None
+    """Whether to subtract the training targets' mean; left out, it follows `standardize`."""
+
+    @property
+    def layout_keys(self) -> tuple[str, ...]:
+        # Cells that were stored before this key existed are those of `center: false`.
+        return super().layout_keys + (() if self.center else ("center",))
+
+    def completed(self, classifies: bool) -> Self:
+        """Spell out that the targets are centred, if they are."""
+        if self.center and classifies:
+            raise ScenarioError("classes have no mean to subtract. Remove it.", "center")
+        by_default = self.center is None and self.standardize and not classifies
+        return self.model_copy(update={"center": True}) if by_default else self
+
+
+class Table(DelimitedData, RowData):
     path: FilePath
     """A text table or an npz file."""
     target: Columns | None = None
@@ -112,15 +127,13 @@ class Table(DelimitedData):
     """Whether to scale the inputs by the training rows' mean and deviation."""
 
 
-class Arrays(SplitData):
+class Arrays(RowData):
     """From Python: `x` and `y` are arrays or tensors with a row per example."""
 
     x: Array
     """The inputs, with a row for each example."""
     y: Array
     """The targets, with a row for each example."""
-    standardize: bool = False
-    """Whether to scale the inputs by the training rows' mean and deviation."""
 
 
 class Text(SplitData):

@@ -170,9 +170,11 @@ def test_a_table_is_standardized_by_its_training_rows(tmp_path):
         model={"kind": "linear"}, data={"kind": "table", "path": tmp_path / "t.npz"}
     )
     train, test = objective.sample.parts
+    assert_close(train.targets.mean(), 0)
     assert_close(train.inputs.mean(1), 0)
     assert_close(train.inputs.std(1, correction=0), 1)
-    assert sorted(torch.cat([train.targets, test.targets], 1).flatten().tolist()) == list(range(20))
+    targets = torch.cat([train.targets, test.targets], 1) + train.target_mean
+    assert_close(targets.flatten().sort().values, range(20))
 
 
 @pytest.mark.skipif(

@@ -125,7 +125,7 @@ def test_a_network_can_be_rebuilt_after_its_scenario_is_gone(tmp_path):
 
 def test_a_stored_network_does_not_change_with_its_data_file(here):
     np.savetxt("t.csv", X, delimiter=",")
-    data, x = {"kind": "table", "path": "t.csv"}, torch.tensor(X[:, :2])
+    data, x = {"kind": "table", "path": "t.csv", "center": False}, torch.tensor(X[:, :2])
     run("out", model={"kind": "mlp", "width": 4}, data=data, record={"weights": True})
     results = dropsde.open_results("out")
     expected = dropsde.trained_module(results)(x)
