@@ -126,7 +126,7 @@ class Interception(TorchFunctionMode):
         entries = (query.shape[1] if query.dim() == 3 else 1, heads, len(query), keys)
         factor = self._factor(Dropout(p, options.get("training", True), entries, 1, "head", query))
         if factor is None:
-            quiet = *arguments[:10], 0.0, *projection
+            quiet: Any = *arguments[:10], 0.0, *projection
             return functional.multi_head_attention_forward(*quiet, **options)
         return multi_head_attention(factor, *arguments, **options)
 

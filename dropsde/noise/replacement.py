@@ -138,7 +138,7 @@ def _replaced_in(module: nn.Module) -> dict[str, NoiseLayer]:
     paths: dict[NoiseLayer, str] = {}
     for path, part in module.named_modules():
         # The noise of a part's functions may lie outside that part.
-        layer = part.dropout_watch.noise if "dropout_watch" in vars(part) else part  # type: ignore[union-attr]
+        layer = watch.noise if (watch := vars(part).get("dropout_watch")) else part
         if isinstance(layer, NoiseLayer) and not layer.steps_at_each_call:
             paths.setdefault(layer, path)
     return {path: layer for layer, path in paths.items()}

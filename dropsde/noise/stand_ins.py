@@ -144,7 +144,7 @@ class ReplacedDropout(NoiseLayer):
         return scaled(inputs, factor, self.inplace)
 
 
-def stand_in(part: nn.Module) -> Any:
+def stand_in(part: Any) -> Any:
     """Give a dropout layer, or a module that is to be watched, its new class, and return it."""
     if not isinstance(part, StandIn):
         part.__class__ = _class_for(type(part))
@@ -182,5 +182,5 @@ def _class_for(original: type[nn.Module]) -> Any:
     return type(original.__name__, (StandIn, original), members)
 
 
-def _blank(original: type[nn.Module]) -> nn.Module:
+def _blank(original: Any) -> nn.Module:
     return object.__new__(_class_for(original))
