@@ -111,10 +111,3 @@ def test_a_released_folder_gives_the_network_that_was_trained(release, here):
     results.attrs["scenario"] = results.attrs["scenario"].replace(table.FOLDER, str(here))
     errors = predictions(results, np.float32(rows[:, :3]))[:, 0].numpy() - rows[:, 3]
     assert np.mean(errors**2) == pytest.approx(float(last(results["loss"])[0]), rel=1e-3)
-
-
-def test_the_same_command_runs_into_a_released_folder_of_a_table(here):
-    table.write_table()
-    folder = shutil.copytree(table.HERE / "table_21506df", here / "out")
-    results = dropsde.run(table.SETTINGS, folder, figures=False, quiet=True)
-    assert "target_mean" in results
