@@ -70,6 +70,11 @@ class Cell(Settings):
         return self.extra_noise is None and self.noise.acts_throughout
 
     @property
+    def centers_targets(self) -> bool:
+        """Whether the mean of a table's or an array's training targets is subtracted."""
+        return isinstance(self.data, RowData) and bool(self.data.center)
+
+    @property
     def batch_size(self) -> int | None:
         return self.dynamics.batch_size if isinstance(self.dynamics, Descent) else None
 
@@ -130,7 +135,7 @@ class Cell(Settings):
 
     def uncentered(self) -> Self:
         """Return the cell as it ran before a table's targets were centred by default."""
-        if not (isinstance(self.data, RowData) and self.data.center):
+        if not (self.data and self.centers_targets):
             return self
         return self.but(data=self.data.model_copy(update={"center": False}))
 
