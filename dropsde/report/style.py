@@ -112,8 +112,8 @@ def panels(
         lines, across = rows, columns
     width, height = size
     if given := _width.get():
-        # Labels keep their size, so a narrow panel has to be squarer.
-        height *= ((given - _MARGIN) / across / width) ** 0.75
+        # Labels keep their size, so a flat panel has to be squarer when it is narrow.
+        height *= ((given - _MARGIN) / across / width) ** (0.75 if height < width else 1)
     figure = Sheet(max(across * width + _MARGIN, 5), lines * min(height, 3.2) + 0.7)
     grid = figure.subplots(lines, across, squeeze=False, **sharing)
     for spare in grid.flat[count:]:

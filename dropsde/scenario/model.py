@@ -53,6 +53,3 @@ class ModelSettings(Family):
         """Raise a `ScenarioError` unless the model can be trained with `data`."""
         if data:
             raise ScenarioError(f"this {self.kind} makes its own examples. Remove it.", "data")
-
-    def is_logarithmic(self, name: str) -> bool:
-        return name in self.measurements and self.measurements[name].log_scale

@@ -102,7 +102,8 @@ def test_figures_of_sensing():
         model=SENSING,
         noise=OU | {"gamma": 10},
         sweep={"noise.sigma": [0.2, 0.1]},
-        record=EVEN | {"measure": {"left": lambda w: w["u"].norm(), "right": lambda w: w["v"].norm()}},
+        record=EVEN
+        | {"measure": {"left": lambda w: w["u"].norm(), "right": lambda w: w["v"].norm()}},
         baselines=["limit"],
         analyses=["rate", "long_run"],
     )
