@@ -4,6 +4,8 @@ from .api import run as run
 from .api import sde as sde
 from .errors import InputError as InputError
 from .noise.layer import NoiseLayer as NoiseLayer
+from .noise.replacement import advance_noise as advance_noise
+from .noise.replacement import replace_dropout as replace_dropout
 from .report.comparison import compare as compare
 from .report.gallery import plot as plot
 from .report.variable import plot_variable as plot_variable

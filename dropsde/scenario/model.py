@@ -22,6 +22,7 @@ class ModelSettings(Family):
     keeps_integers: ClassVar[bool] = False
 
     width: Count
+    """The number of units."""
 
     @property
     def has_examples(self) -> bool:
@@ -52,6 +53,3 @@ class ModelSettings(Family):
         """Raise a `ScenarioError` unless the model can be trained with `data`."""
         if data:
             raise ScenarioError(f"this {self.kind} makes its own examples. Remove it.", "data")
-
-    def is_logarithmic(self, name: str) -> bool:
-        return name in self.measurements and self.measurements[name].log_scale
