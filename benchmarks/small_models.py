@@ -82,8 +82,8 @@ class Work:
     constants: Callable
     steps: int
     peer_steps: int
-    # In the matrix products of one path's step, for a model that has a kernel.
-    multiplications: int | None = None
+    # In the matrix products of one path's step.
+    multiplications: int
 
     def scenario(self, steps: int) -> dict:
         return self.noise | {
@@ -115,11 +115,12 @@ WORK = {
         *(MASKS, linear, examples, 8000, 1000, 200 * 32 * 2),
     ),
     "population-completion": Work(
-        {"kind": "matrix_completion"} | FACTORS, *(OU, population_completion, target, 2000, 2000)
+        {"kind": "matrix_completion"} | FACTORS,
+        *(OU, population_completion, target, 40_000, 4000, 3 * 8 * 6 * 8),
     ),
     "sparse": Work(
         {"kind": "sparse_regression", "width": 100, "samples": 40, "init": 0.3},
-        *(LABEL_NOISE, sparse, examples, 4000, 4000),
+        *(LABEL_NOISE, sparse, examples, 40_000, 4000, 2 * 40 * 100),
     ),
 }
 
@@ -160,8 +161,7 @@ def compare(name: str, work: Work, cores: int, quick: bool) -> None:
         for who, time in times.items()
     }
     print_times(f"{name}, {paths} paths, {batch.cell.engine}: us per step of one path", times)
-    if work.multiplications:
-        print_floor(work.multiplications, times["dropsde"] / 1e6)
+    print_floor(work.multiplications, times["dropsde"] / 1e6)
 
 
 def main() -> None:

@@ -51,6 +51,7 @@ registry.KERNELS["cpu"].add(
     linear=".network.fused:FusedDense",
     mlp=".network.fused:FusedDense",
     cnn=".network.fused_cnn:FusedCNN",
+    sparse_regression=".sparse_kernel:FusedSparse",
 )
 registry.KERNELS["cuda"].add("models", student_teacher=".student.fused_triton:FusedTriton")
 registry.PROBES.add("models", student_teacher=".student.probe:equalization_job")

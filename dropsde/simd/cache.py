@@ -21,7 +21,7 @@ from numba.core.serialize import dumps
 from dropsde.files import replacing
 
 _PACKAGE = Path(__file__).parents[1]
-_IMPORT = re.compile(rb"^(?:from|import) dropsde\.([\w.]+)", re.MULTILINE)
+_IMPORT = re.compile(r"^(?:from|import) dropsde\b([\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE)
 
 
 class SourceKeyedCache(FunctionCache):
@@ -68,11 +68,12 @@ def _with_imports(files: set[Path]) -> set[Path]:
 
 @cache
 def _read(file: Path) -> tuple[bytes, list[Path]]:
-    """Return a file's hash and what it imports. A folder stands for all the files in it."""
+    """Return a file's hash, and the files of the package that it imports."""
     text, imported = file.read_bytes(), []
-    for name in _IMPORT.findall(text):
-        path = _PACKAGE.joinpath(*name.decode().split("."))
-        imported += path.glob("*.py") if path.is_dir() else [path.with_suffix(".py")]
+    for module, names in _IMPORT.findall(text.decode()):
+        path = _PACKAGE.joinpath(*module.split("."))
+        for each in (path, *(path / name for name in re.findall(r"\w+", names))):
+            imported += filter(Path.is_file, (each.with_suffix(".py"), each / "__init__.py"))
     return hashlib.sha256(text).digest(), imported
 
 

@@ -35,6 +35,9 @@ def kernel(function: Callable[..., Any], owner: Callable[..., Any] | None = None
 
     A function that was made around another one names that as its `owner`.
     """
+    if owner:
+        # The name becomes the symbol, and two cached kernels with one symbol could be mixed up.
+        function.__qualname__ = f"{owner.__module__}.{owner.__name__}.{function.__name__}"
     compiled = numba.njit(function, **_OPTIONS)
     with suppress(RuntimeError):  # Neither the installation nor the user's cache is writable.
         compiled._cache = SourceKeyedCache(function, owner or function)

@@ -1,4 +1,4 @@
-"""The kernels of sensing and of the networks, against the torch engine."""
+"""The kernels of sensing, of sparse regression and of the networks, against the torch engine."""
 
 from dataclasses import replace
 
@@ -15,11 +15,13 @@ from tests.helpers import BERNOULLI, DESCENT, FLOW, NOISES, OU, assert_close, sc
 SENSING = {"kind": "matrix_sensing", "width": 5, "target": {"shape": [7, 6], "rank": 2}}
 MLP = {"kind": "mlp", "width": 9, "samples": 150, "teacher": {"dim": 5}}
 DEEP = MLP | {"hidden": [6, 17], "bias": True, "teacher": {"dim": 3, "outputs": 5}}
+SPARSE = {"kind": "sparse_regression", "width": 21, "samples": 11, "init": 0.5}
 X = np.random.default_rng(0).normal(size=(45, 2, 3))
 CLASSES = {"kind": "arrays", "x": X, "y": X[:, 0].argmax(-1)}
 PROBLEMS = {
     "sensing": {"model": SENSING},
     "wide sensing": {"model": SENSING | {"width": 19}},
+    "completion": {"model": SENSING | {"kind": "matrix_completion", "sampling": {"skew": 0.7}}},
     "sampled sensing": {"model": SENSING | {"samples": 150, "label_noise": 0.1}},
     "wide sampled sensing": {"model": SENSING | {"width": 19, "samples": 21}},
     "linear": {"model": {"kind": "linear", "width": 11, "samples": 21, "bias": True}},
@@ -97,6 +99,14 @@ def test_the_averaged_baseline_follows_the_torch_engine(problem):
             assert_parity(with_minibatches(sampled), draws=4)
 
 
+def test_sparse_regression_takes_the_torch_engines_steps_on_units_and_labels():
+    for noise, dynamics in zip(NOISES, DYNAMICS * 2, strict=False):
+        for where in ({}, {"at": "labels", "until": 4}, {"at": "labels", "per": "batch"}):
+            assert_parity(scenario(model=SPARSE, noise=noise | where, dynamics=dynamics))
+    assert_parity(scenario(model=SPARSE, dynamics=SLOW), variances=[0.3, 0.0])
+    assert_parity(scenario(model=SPARSE, dynamics=SLOW, noise=OU | {"at": "labels"}), draws=4)
+
+
 @pytest.fixture
 def cnn(tmp_path, monkeypatch):
     monkeypatch.setattr(FusedCNN, "largest_tile", 16)
@@ -143,9 +153,13 @@ def test_a_path_depends_on_no_other_path_thread_or_pause(problem, monkeypatch):
         (MLP, {"noise.at": ["inputs", "hidden"]}, "noise.at"),
         (MLP, {"model.width": 10**5}, "weights"),
         (SENSING, {"model.width": 10**5}, "rows x columns x width"),
+        (PROBLEMS["completion"]["model"], {"model.width": 10**5}, "rows x columns x width"),
+        (SPARSE, {"dynamics.batch_size": 4}, "dynamics.batch_size"),
+        (SPARSE, {"noise.per": "example"}, "noise.per"),
+        (SPARSE, {"noise.at": "labels", "noise.acts": "scale"}, "noise.acts"),
         *(
             (model, {key: value}, key.removesuffix(".more"))
-            for model in (MLP, SENSING)
+            for model in (MLP, SENSING, SPARSE)
             for key, value in {
                 "dynamics.optimizer": "adam",
                 "noise.at": "weights",

@@ -2,13 +2,14 @@
 
 import math
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from dropsde.engines.batch import Batch, State
 from dropsde.engines.compiled import CpuKernel
+from dropsde.models.factorization.fused_sensing import FusedSensing
 from dropsde.models.factorization.kernel import FIRST_USER_SLOT, Problem, Workspace, advance_paths
 from dropsde.models.factorization.model import Factors
 from dropsde.scenario import Cell, support
@@ -30,6 +31,10 @@ class FusedCompletion(CpuKernel):
         "model.samples model.label_noise model.sampling.*",
     )
     draws_own_masks = True
+
+    def __new__(cls, batch: Batch) -> Any:
+        # Over the population, completion is sensing with a weight on each entry.
+        return super().__new__(cls) if batch.objective.sample else FusedSensing(batch)
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
@@ -54,7 +59,7 @@ class FusedCompletion(CpuKernel):
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
         if not cell.model.has_examples:
-            return "its kernel needs samples"
+            return FusedSensing.declines(cell)
         if cell.model.width > MAX_WIDTH:
             return f"its kernel takes widths up to {MAX_WIDTH}"
         if cell.noise.correlated and cell.per_example(cell.noise):

@@ -1,13 +1,14 @@
-"""Matrix sensing on its CPU kernels."""
+"""Matrix sensing on its CPU kernels, of which one also takes completion's population."""
 
 import math
 from typing import cast
 
 import numpy as np
+import torch
 
 from dropsde.engines.batch import Batch
 from dropsde.models.factorization import sensing_kernel as kernel
-from dropsde.models.factorization.sensing import Sensing
+from dropsde.models.factorization.model import Factors
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.models.network.fused import DenseEngine
 from dropsde.models.network.kernel import LAYER
@@ -22,12 +23,12 @@ MAX_VOLUME = 2**15
 class FusedSensing(DenseEngine):
     implements = (
         *DenseEngine.implements,
-        "model.target.* model.init.* model.samples model.label_noise",
+        "model.target.* model.init.* model.samples model.label_noise model.sampling.*",
     )
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        model = cast(Sensing, batch.model)
+        model = cast(Factors, batch.model)
         self._entries, row = math.prod(model.shape), model.width
         if batch.objective.sample:
             row = padded(model.width, WIDE)
@@ -42,7 +43,9 @@ class FusedSensing(DenseEngine):
             self.problem = kernel.Sampled(by_unit, by_unit._replace(layers=summed), *model.shape)
         else:
             self.kernel, self.across_lanes = kernel.advance_on_population, True
-            self.problem = kernel.Population(model.matrix.contiguous().numpy(), model.width)
+            tensors = model.target[0] @ model.target[1].mT, torch.cat(model.frequencies, 1).ravel()
+            target, frequencies = (batch.replicas.tensor(each).numpy() for each in tensors)
+            self.problem = kernel.Population(target, frequencies, model.width)
         self.template = np.zeros(sum(model.shape) * row, batch.cell.precision)
         self.slots = np.arange(self.template.size).reshape(-1, row)[:, : model.width].ravel()
 

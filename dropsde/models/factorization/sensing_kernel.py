@@ -1,4 +1,4 @@
-"""Gradients of matrix sensing. The weights are the rows of U and then those of V."""
+"""Gradients of matrix sensing, and of any population. The weights are U's rows and then V's."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from dropsde.simd.vector import LANES, WIDE, full_wide, load, load_wide, store
 
 class Population(NamedTuple):
     target: np.ndarray  # (row, column)
+    frequencies: np.ndarray  # of each row and then of each column, which weight the entries
     width: int
 
 
@@ -45,7 +46,8 @@ def population_gradient(
     for a in range(rows):
         for b in range(columns):
             i = a * line + b * WIDE
-            store(residual, i, 2 * (load_wide(residual, i) - problem.target[a, b]))
+            weight = problem.frequencies[a] * problem.frequencies[rows + b]
+            store(residual, i, (load_wide(residual, i) - problem.target[a, b]) * (weight + weight))
     for own, other, along, across, count, terms in (
         (0, v, line, WIDE, rows, columns),
         (v, 0, WIDE, line, columns, rows),
@@ -54,14 +56,16 @@ def population_gradient(
         multiply_by_lane((out, own, row), *factors, (count, width, terms))
 
     if steps.is_averaged:
-        variance = 2 * load_wide(steps.variances, path)
+        variance, both = 2 * load_wide(steps.variances, path), rows + columns
         for unit in range(0, row, WIDE):
-            for own, own_end, other, other_end in ((0, v, v, end), (v, end, 0, v)):
+            for own, own_end, other, other_end in ((0, rows, rows, both), (rows, both, 0, rows)):
                 square = full_wide(out, 0)
-                for i in range(other + unit, other_end, row):
-                    square += load_wide(weights, i) * load_wide(weights, i)
-                for i in range(own + unit, own_end, row):
-                    store(out, i, load_wide(out, i) + variance * square * load_wide(weights, i))
+                for a in range(other, other_end):
+                    value = load_wide(weights, a * row + unit)
+                    square += value * value * problem.frequencies[a]
+                for a in range(own, own_end):
+                    i, pull = a * row + unit, variance * square * problem.frequencies[a]
+                    store(out, i, load_wide(out, i) + pull * load_wide(weights, i))
 
 
 class Sampled(NamedTuple):
