@@ -113,5 +113,5 @@ def _fill_blocks(directions: Any, scale: float, matrix: Any) -> None:
                     s, e = along * (p + q), across * (p - q)
                     for other in range(dim):
                         p, q = units[other, i], load(units, (other, j))
-                        entry = s * (p + q) - e * (p - q) + overlap * (axis == other)
+                        entry = s * (p + q) - e * (p - q) + overlap * int(axis == other)
                         store(matrix, (path, axis, i, other, j), scale * entry)
