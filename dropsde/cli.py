@@ -1,9 +1,11 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import atexit
 import gc
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -43,6 +45,18 @@ class _Commands(click.Group):
 def _stop(message: str, status: int) -> NoReturn:
     click.echo(message, err=True)
     sys.exit(status)
+
+
+@contextmanager
+def _without_garbage() -> Iterator[None]:
+    """Spare the libraries loaded within this from being searched for garbage, now and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
 
 
 def _scenario_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -96,11 +110,13 @@ def run(
 ) -> None:
     """Run a scenario, or resume it."""
     scenario = _load(file, assignments, engine=engine, device=device)
-    from dropsde import api
+    from dropsde.report.helper import drawing_helper, has_spare_core
 
-    gc.freeze()  # The libraries just loaded would be searched for garbage again and again.
-    folder = out or Path("runs") / file.stem
-    results = api.run(scenario, folder, figures=not no_figures, **options)
+    with drawing_helper(not no_figures and has_spare_core()):
+        with _without_garbage():
+            from dropsde import api
+        folder = out or Path("runs") / file.stem
+        results = api.run(scenario, folder, figures=not no_figures, **options)
     sys.exit(PROBLEM if results.attrs["problems"] else 0)
 
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 import xarray as xr
 
 from dropsde.analysis.suite import experiments_for, jobs_of, judge
 from dropsde.errors import Failure
 from dropsde.report.html import write_report
-from dropsde.report.press import Press, press_for
+from dropsde.report.helper import drawing_helper, has_spare_core
+from dropsde.report.press import Press
 from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
@@ -46,7 +46,8 @@ class Course:
             if not (tasks or overwrite) and folder.holds(plan.scenario, plan.keys, figures):
                 folder.tidy()
                 return Overview(open_results(folder.path))
-            with press_for(torch.get_num_threads() if figures else 0) as press:
+            with drawing_helper(figures and has_spare_core()) as helper:
+                press = Press(helper)
                 results, keys, failures = self._compute(tasks, folder.cells, press)
                 folder.save(results, reused_all=not tasks)
                 folder.log(failures)

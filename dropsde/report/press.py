@@ -1,13 +1,10 @@
 """Drawing in a second process while the analyses run, and then writing the figures and report."""
 
-from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import contextmanager, suppress
-from importlib import import_module
+from contextlib import suppress
 from pathlib import Path
 
 import xarray as xr
-from loky import ProcessPoolExecutor
 
 from dropsde.errors import Failure
 from dropsde.registry import FIGURES
@@ -18,8 +15,6 @@ from dropsde.results.overview import Overview
 Figures = dict[str, Rendered | Failure]
 # The helper gets a copy of the results, with every baseline spelled out.
 _MAX_BYTES = 2**27
-# So that it does not outlive a run that was killed.
-_IDLE_SECONDS = 60
 
 
 class Press:
@@ -57,25 +52,6 @@ class Press:
         if future and not future.exception():
             return future.result()
         return _render(results, after_analyses)
-
-
-@contextmanager
-def press_for(cores: int) -> Iterator[Press]:
-    """Open it early, so that the helper has loaded its libraries when there is something to draw.
-
-    loky neither forks beside threads nor runs the caller's script again, as multiprocessing would.
-    """
-    if cores < 2:
-        yield Press()
-        return
-    helper = ProcessPoolExecutor(
-        1, timeout=_IDLE_SECONDS, initializer=import_module, initargs=["dropsde.report.gallery"]
-    )
-    try:
-        helper.submit(int)
-        yield Press(helper)
-    finally:
-        helper.shutdown(kill_workers=True)
 
 
 def _render(results: xr.DataTree, after_analyses: bool) -> Figures:

@@ -11,6 +11,7 @@ from PIL import Image
 
 import dropsde
 from dropsde.report import gallery, press
+from dropsde.report.helper import drawing_helper
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.overview import Overview
 from tests.helpers import (
@@ -88,9 +89,10 @@ def test_a_selection_from_the_results_is_drawn_by_its_labels():
 def test_what_a_helper_does_not_draw_is_drawn_here(tmp_path, monkeypatch, fate):
     results, render, drawn_here = run(tmp_path), gallery.render, []
     monkeypatch.setattr(gallery, "render", lambda *given: drawn_here.append(1) or render(*given))
-    with press.press_for(cores=2) as opened:
+    with drawing_helper(wanted=True) as helper:
+        opened = press.Press(helper)
         if fate == "dies":
-            opened._helper.submit(os._exit, 1)
+            helper.submit(os._exit, 1)
         for after_analyses in (False, True):
             opened.start(results, after_analyses)
         written = opened.publish(Overview(results), ResultsFolder(tmp_path))

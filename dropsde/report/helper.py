@@ -1,0 +1,54 @@
+"""The second process, which draws while the first computes. This file is quick to import."""
+
+import gc
+import io
+import os
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import loky
+
+# So that it does not outlive a run that was killed.
+_IDLE_SECONDS = 60
+_open: ContextVar[Executor | None] = ContextVar("helper", default=None)
+
+
+def has_spare_core() -> bool:
+    return loky.cpu_count() > 1 and os.environ.get("OMP_NUM_THREADS") != "1"
+
+
+@contextmanager
+def drawing_helper(wanted: bool) -> Iterator[Executor | None]:
+    """Start it, or go on with the one that a caller started. The earlier, the sooner it is ready.
+
+    loky neither forks beside threads nor runs the caller's script again, as multiprocessing would.
+    """
+    if not wanted or _open.get():
+        yield _open.get() if wanted else None
+        return
+    helper = loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, env={"OMP_NUM_THREADS": "1"})
+    token = _open.set(helper)
+    try:
+        helper.submit(_prepare)
+        yield helper
+    finally:
+        _open.reset(token)
+        helper.shutdown(kill_workers=True)
+
+
+def _prepare() -> None:
+    """Load the libraries, the fonts and the reader of formulas."""
+    # The simulation's threads wait for each other, so pausing one for a figure would stop them all.
+    if hasattr(os, "nice"):
+        os.nice(19)
+    gc.disable()
+    from dropsde.report import gallery
+
+    with gallery.styled():
+        figure = gallery.panels(1, 1)[0]
+        figure.suptitle(r"$\gamma$")
+        figure.savefig(io.BytesIO(), format="pdf")
+    gc.freeze()
+    gc.enable()
