@@ -79,7 +79,7 @@ def launches_of(cell: dropsde.Scenario) -> list[Launch]:
     with (
         mock.patch.object(torch.cuda, "device_of", device_of),
         mock.patch.object(type(triton_kernel.advance_kernel), "run", note),
-        mock.patch("dropsde.engines.batch.noise_kernel", lambda device: triton_paths.fill_paths),
+        mock.patch("dropsde.engines.batch.noise_kernel", return_value=triton_paths.fill_paths),
     ):
         batch = Batch([cell], [0], "meta")
         FusedTriton(batch).advance(batch.start(), 1)
