@@ -15,7 +15,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.np.arrayobj import populate_array
 
 LANES, WIDE, RECORD = 8, 16, 4
 _INT32 = ir.IntType(32)
@@ -23,9 +24,9 @@ _INT32 = ir.IntType(32)
 _FUSE = ("contract",)
 
 
-def padded(count: int) -> int:
+def padded(count: int, lanes: int = LANES) -> int:
     """`count` rounded up to whole vectors."""
-    return -(-count // LANES) * LANES
+    return -(-count // lanes) * lanes
 
 
 class Vector(types.Type):
@@ -51,7 +52,7 @@ def _broadcast(context: Any, builder: Any, value: Any, given: Any, vector: Vecto
     return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, vector.lanes)(None))
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Vector) -> Any:
+def address_of(context: Any, builder: Any, signature: Any, values: Any, vector: Vector) -> Any:
     """The address of `array[index]`, these being the first two arguments."""
     array_type, index_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, values[0])
@@ -69,7 +70,7 @@ def _loader(lanes: int) -> Any:
         vector = Vector(array.dtype, lanes)
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.load(_address(context, builder, signature, values, vector), align=1)
+            return builder.load(address_of(context, builder, signature, values, vector), align=1)
 
         return vector(array, index), generate
 
@@ -85,6 +86,20 @@ load_wide = _loader(WIDE)
 
 
 @intrinsic
+def as_matrix(typing: Any, flat: Any, rows: Any, columns: Any) -> Any:
+    """View the start of a flat array as a matrix. numba's `reshape` would call into C."""
+    matrix = flat.copy(ndim=2)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = context.make_array(flat)(context, builder, values[0])
+        view, size = context.make_array(matrix)(context, builder), given.itemsize
+        strides = builder.mul(values[2], size), size
+        return populate_array(view, given.data, values[1:], strides, size, None)._getvalue()
+
+    return matrix(flat, types.intp, types.intp), generate
+
+
+@intrinsic
 def load_partial(typing: Any, array: Any, index: Any, count: Any) -> Any:
     """As `load`, but lanes from `count` on are zero and their memory is not touched."""
     vector = Vector(array.dtype)
@@ -92,7 +107,7 @@ def load_partial(typing: Any, array: Any, index: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         limit = _broadcast(context, builder, values[2], count, Vector(types.int32))
         wanted = builder.icmp_signed("<", limit.type(list(range(LANES))), limit)
-        address = _address(context, builder, signature, values, vector)
+        address = address_of(context, builder, signature, values, vector)
         arguments = address, _INT32(1), wanted, context.get_value_type(vector)(None)
         return _call(
             builder,
@@ -109,14 +124,19 @@ def prefetch(typing: Any, array: Any, index: Any, count: Any) -> Any:
     """Ask for `count` values from `array[index]` on, without waiting. Any address is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _address(context, builder, signature, values, Vector(array.dtype))
+        address = address_of(context, builder, signature, values, Vector(array.dtype))
         first = builder.bitcast(address, cgutils.voidptr_t)
         size = builder.mul(values[2], values[2].type(array.dtype.bitwidth // 8))
-        size = builder.add(size, size.type(32))  # The start may lie anywhere within its line.
-        with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (offset, _):
+        last = builder.sub(size, size.type(1))
+
+        def ask(offset: Any) -> None:
             # For reading, into every cache, as data.
             arguments = builder.gep(first, [offset]), _INT32(0), _INT32(3), _INT32(1)
             _call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+        with cgutils.for_range_slice(builder, size.type(0), last, size.type(64)) as (offset, _):
+            ask(offset)
+        ask(last)  # The start may lie anywhere within its line.
 
     return types.void(array, index, types.intp), generate
 
@@ -131,20 +151,27 @@ def _call(builder: Any, symbol: str, result: Any, arguments: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature, values, vector), align=1)
+        builder.store(values[2], address_of(context, builder, signature, values, vector), align=1)
 
     return (types.void(array, index, vector), generate) if array.dtype == vector.dtype else None
 
 
-@intrinsic
-def full(typing: Any, array: Any, value: Any) -> Any:
-    """`value` in every lane, in the element type of `array`."""
-    vector = Vector(array.dtype)
+def _filler(lanes: int) -> Any:
+    def full(typing: Any, array: Any, value: Any) -> Any:
+        vector = Vector(array.dtype, lanes)
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _broadcast(context, builder, values[1], value, vector)
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return _broadcast(context, builder, values[1], value, vector)
 
-    return vector(array, value), generate
+        return vector(array, value), generate
+
+    full.__name__ = full.__qualname__ = f"full_{lanes}"
+    return intrinsic(full)
+
+
+# `full(array, value)` has `value` in every lane, in the element type of `array`.
+full = _filler(LANES)
+full_wide = _filler(WIDE)
 
 
 @intrinsic
@@ -155,72 +182,61 @@ def zero_like(typing: Any, vector: Any) -> Any:
     return vector(vector), generate
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     lanes = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
-def _transpose(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Transpose the 4 x 4 matrix in each half of four vectors. No value crosses the halves."""
-    low, high = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
-    for _ in range(2):
-        pairs = (vectors[0], vectors[2]), (vectors[1], vectors[3])
-        vectors = [_shuffle(builder, *pair, lanes) for pair in pairs for lanes in (low, high)]
-    return vectors
+@intrinsic
+def reverse(typing: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return shuffle(builder, values[0], values[0], reversed(range(vector.lanes)))
+
+    return vector(vector), generate
 
 
 @intrinsic
-def store_records(typing: Any, table: Any, first: Any, fields: Any) -> Any:
-    """Write four vectors as eight records of a flat table, from record `first` on."""
+def join(typing: Any, first: Any, second: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return shuffle(builder, *values, range(2 * first.lanes))
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        records = builder.gep(_records(context, builder, table, values[0]), [values[1]])
-        for k, both in enumerate(_transpose(builder, cgutils.unpack_tuple(builder, values[2]))):
-            for half in (0, RECORD):
-                record = _shuffle(builder, both, both, range(half, half + RECORD))
-                builder.store(record, builder.gep(records, [_INT32(k + half)]), align=1)
-
-    return types.void(table, types.intp, fields), generate
+    return Vector(first.dtype, 2 * first.lanes)(first, second), generate
 
 
 @intrinsic
-def gather_records(typing: Any, table: Any, numbers: Any, first: Any) -> Any:
-    """The four fields, as vectors, of the eight records `numbers[first:]` of a flat table."""
-    fields = types.UniTuple(Vector(table.dtype), RECORD)
+def transpose_records(typing: Any, fields: Any) -> Any:
+    """Turn four vectors of fields into four of records, or back.
+
+    The record of lane 4 a + b becomes part a of vector b, so that no value has far to go.
+    """
+    lanes = fields.dtype.lanes
+    picks = [
+        [k // RECORD * RECORD + half + k % RECORD // 2 + k % 2 * lanes for k in range(lanes)]
+        for half in (0, 2)
+    ]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        records = _records(context, builder, table, values[0])
-        chosen = builder.gep(
-            context.make_array(numbers)(context, builder, values[1]).data, [values[2]]
-        )
-        picks = [builder.load(builder.gep(chosen, [_INT32(lane)])) for lane in range(LANES)]
-        loaded = [builder.load(builder.gep(records, [pick]), align=1) for pick in picks]
-        joined = [
-            _shuffle(builder, loaded[k], loaded[k + RECORD], range(LANES)) for k in range(RECORD)
-        ]
-        return context.make_tuple(builder, fields, _transpose(builder, joined))
+        vectors = cgutils.unpack_tuple(builder, values[0])
+        for _ in range(2):
+            pairs = (vectors[0], vectors[2]), (vectors[1], vectors[3])
+            vectors = [shuffle(builder, *pair, each) for pair in pairs for each in picks]
+        return context.make_tuple(builder, fields, vectors)
 
-    return fields(table, numbers, types.intp), generate
-
-
-def _records(context: Any, builder: Any, table: Any, value: Any) -> Any:
-    record = context.get_value_type(Vector(table.dtype, RECORD))
-    return builder.bitcast(
-        context.make_array(table)(context, builder, value).data, record.as_pointer()
-    )
+    return fields(fields), generate
 
 
 @intrinsic
 def convert(typing: Any, array: Any, source: Any) -> Any:
-    """Signed integer or boolean lanes in the element type of `array`. True becomes 1."""
-    vector = Vector(array.dtype)
+    """The lanes in the element type of `array`.
+
+    Integers become floats or smaller integers. Floats become integers, and must fit in them.
+    """
+    vector = Vector(array.dtype, source.lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        target = context.get_value_type(vector)
-        if isinstance(array.dtype, types.Float):
-            return builder.sitofp(values[1], target)
-        widens = source.dtype == types.boolean
-        return builder.zext(values[1], target) if widens else builder.trunc(values[1], target)
+        cast = builder.fptosi if isinstance(source.dtype, types.Float) else builder.trunc
+        cast = builder.sitofp if isinstance(array.dtype, types.Float) else cast
+        return cast(values[1], context.get_value_type(vector))
 
     return vector(array, source), generate
 
@@ -237,17 +253,19 @@ def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     return vector(condition, chosen, otherwise), generate
 
 
+def sum_of_lanes(builder: Any, value: Any) -> Any:
+    while lanes := value.type.count // 2:
+        low = shuffle(builder, value, value, range(lanes))
+        value = builder.fadd(low, shuffle(builder, value, value, range(lanes, 2 * lanes)))
+    return builder.extract_element(value, _INT32(0))
+
+
 @intrinsic
 def total(typing: Any, vector: Any) -> Any:
     """The sum of the lanes, added in halves."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value, lanes = values[0], vector.lanes
-        while lanes := lanes // 2:
-            low = _shuffle(builder, value, value, range(lanes))
-            high = _shuffle(builder, value, value, range(lanes, 2 * lanes))
-            value = builder.fadd(low, high)
-        return builder.extract_element(value, _INT32(0))
+        return sum_of_lanes(builder, values[0])
 
     return vector.dtype(vector), generate
 
@@ -266,38 +284,53 @@ def _llvm_function(name: str) -> Any:
 
 sqrt = _llvm_function("sqrt")
 absolute = _llvm_function("fabs")
+rounded = _llvm_function("rint")
+
+
+@intrinsic
+def power_of_two(typing: Any, exponent: Any) -> Any:
+    """2 to the power of whole numbers, which must lie within the element type's range."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        bits, lanes = exponent.dtype.bitwidth, exponent.lanes
+        digits, bias = (23, 127) if bits == 32 else (52, 1023)
+        # This sum ends in the biased exponent. Unlike a cast, it is safe on NaN.
+        beside = builder.fadd(values[0], values[0].type([2.0**digits + bias] * lanes))
+        low = builder.bitcast(beside, ir.VectorType(ir.IntType(bits), lanes))
+        return builder.bitcast(builder.shl(low, low.type([digits] * lanes)), values[0].type)
+
+    return exponent(exponent), generate
 
 
 def _define(function: Callable[..., Any], on_floats: str | None, on_integers: str | None) -> None:
     """Give vectors a binary operator: the name of an LLVM instruction, or a comparison."""
 
-    @intrinsic
-    def apply(typing: Any, left: Any, right: Any) -> Any:
+    def instruction(left: Any, right: Any) -> tuple[Any, str | None]:
         vector = left if isinstance(left, Vector) else right
+        others = (each for each in (left, right) if each != vector)
+        if not isinstance(vector, Vector) or not all(isinstance(e, types.Number) for e in others):
+            return vector, None
+        return vector, on_floats if isinstance(vector.dtype, types.Float) else on_integers
+
+    def result(left: Any, right: Any) -> Any:
+        vector, name = instruction(left, right)
+        return Vector(types.boolean, vector.lanes) if name in ("<", ">") else name and vector
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, name = instruction(*signature.args)
         is_float = isinstance(vector.dtype, types.Float)
-        name = on_floats if is_float else on_integers
-        if name is None or (isinstance(right, Vector) and right != vector):
-            return None
+        typed = zip(values, signature.args, strict=True)
+        operands = [_broadcast(context, builder, *each, vector) for each in typed]
+        if name in ("<", ">"):
+            return (builder.fcmp_ordered if is_float else builder.icmp_signed)(name, *operands)
+        return getattr(builder, str(name))(*operands, flags=_FUSE if is_float else ())
 
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            first = _broadcast(context, builder, values[0], left, vector)
-            second = _broadcast(context, builder, values[1], right, vector)
-            if name in ("<", ">"):
-                compare = builder.fcmp_ordered if is_float else builder.icmp_signed
-                return compare(name, first, second)
-            return getattr(builder, name)(first, second, flags=_FUSE if is_float else ())
-
-        result = Vector(types.boolean, vector.lanes) if name in ("<", ">") else vector
-        return result(left, right), generate
-
-    def implement(left: Any, right: Any) -> Any:
-        if isinstance(left, Vector) or isinstance(right, Vector):
-            return lambda left, right: apply(left, right)
-        return None
-
-    overload(function, strict=False)(implement)
-    if in_place := getattr(operator, f"i{function.__name__.rstrip('_')}", None):
-        overload(in_place, strict=False)(implement)
+    # Lowered in place. As overloads, each pair of types would be compiled as a function of its own.
+    in_place = getattr(operator, f"i{function.__name__.rstrip('_')}", None)
+    for each in filter(None, (function, in_place)):
+        type_callable(each)(lambda typing: result)
+        for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(each, *operands)(generate)
 
 
 _define(operator.add, "fadd", "add")
