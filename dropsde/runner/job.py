@@ -97,21 +97,21 @@ class Job:
         """Return the keys that the job has on these engines and devices."""
         return self._keys_with(self.method.key, placements)
 
-    @property
-    def former_keys(self) -> list[str]:
-        return self.former_keys_on([self.placement])
-
     def former_keys_on(self, placements: list[Placement]) -> list[str]:
         """Return the keys under which an earlier release may have stored what this job replaces."""
         renamed = {
             key: each.former for key, each in self.cell.model.code.items() if isinstance(each, Held)
         }
-        if not (self.method.former_names or renamed):
+        if not (self.method.former_names or renamed or self.cell.centers_targets):
             return []
         cell = self.cell.but(model=self.cell.model.model_copy(update=renamed))
-        names = self.method.former_names or [self.method.key]
-        former = replace(self, cell=cell)
-        return [key for name in names for key in former._keys_with(name, placements)]
+        return [
+            key
+            for former in dict.fromkeys([cell, cell.uncentered()])
+            for name in (*self.method.former_names, self.method.key)
+            if (former, name) != (self.cell, self.method.key)
+            for key in replace(self, cell=former)._keys_with(name, placements)
+        ]
 
     def _keys_with(self, method: str, placements: Iterable[Placement]) -> dict[str, Placement]:
         """Leave defaults out, so that a new setting changes no key."""

@@ -13,6 +13,7 @@ from dropsde.runner import execute
 from dropsde.runner.plan import Plan
 from tests.engines.pretend import pretend_gpu
 from tests.helpers import DESCENT, assert_close, run, scenario
+from tests.released import table
 from tests.released.runs import HERE, stored_scenario
 
 FUSED, TORCH, GPU = Placement("fused", "cpu"), Placement("torch", "cpu"), Placement("torch", "cuda")
@@ -156,3 +157,10 @@ def test_a_batch_that_runs_out_of_memory_late_keeps_its_progress(batches, tmp_pa
     halved = run(tmp_path, **settings)
     assert [(each[1], each[2] > 0.5) for each in batches] == [((1, 1), True)] * 2
     assert halved["weights"].equals(run(**settings)["weights"])
+
+
+def test_the_same_command_runs_into_a_released_folder_of_a_table(here):
+    """Its targets were not centred, so its cells are replaced and not reused."""
+    table.write_table()
+    folder = shutil.copytree(table.HERE / "table_21506df", here / "out")
+    assert "target_mean" in dropsde.run(table.SETTINGS, folder, figures=False, quiet=True)
