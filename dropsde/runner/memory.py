@@ -5,11 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 from rich.filesize import decimal
 
 from dropsde.errors import ScenarioError
 
 MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# Addresses that a run takes later and hardly fills: for libraries, and a stack and a heap for each
+# thread in torch's pool and in the kernels'.
+_LIBRARY_ADDRESSES, _THREAD_ADDRESSES = 2**28, 2 * 72 * 2**20
 
 
 def memory_limit() -> int:
@@ -18,7 +22,8 @@ def memory_limit() -> int:
     if psutil.LINUX and (addresses := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
         # Libraries reserve far more addresses than they fill.
         used = psutil.Process().memory_info()
-        limits.append(addresses - (used.vms - used.rss))
+        later = _LIBRARY_ADDRESSES + torch.get_num_threads() * _THREAD_ADDRESSES
+        limits.append(max(0, addresses - (used.vms - used.rss) - later))
     return min(limits)
 
 

@@ -59,10 +59,11 @@ def test_the_whole_run_must_fit_and_needs_more_without_a_folder(capped, monkeypa
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces this limit")
-def test_a_limit_on_addresses_leaves_what_is_not_yet_reserved(capped):
+def test_a_limit_on_addresses_leaves_room_for_libraries_and_threads(capped, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
     before, used = resource.getrlimit(resource.RLIMIT_AS), psutil.Process().memory_info()
     resource.setrlimit(resource.RLIMIT_AS, (used.vms + GB, before[1]))
     try:
-        assert memory.memory_limit() == pytest.approx(used.rss + GB, rel=0.1)
+        assert memory.memory_limit() == pytest.approx(used.rss + 0.43 * GB, abs=0.05 * GB)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)

@@ -12,7 +12,18 @@ from dropsde.models.student.kernel_gradients import (
     sample_gradient,
 )
 from dropsde.simd.kernel import inline
-from dropsde.simd.vector import LANES, WIDE, absolute, as_matrix, join, load, load_wide, prefetch, store, where
+from dropsde.simd.vector import (
+    LANES,
+    WIDE,
+    absolute,
+    as_matrix,
+    join,
+    load,
+    load_wide,
+    prefetch,
+    store,
+    where,
+)
 
 
 class Problem(NamedTuple):
