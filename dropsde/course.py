@@ -7,8 +7,8 @@ import xarray as xr
 
 from dropsde.analysis.suite import experiments_for, jobs_of, judge
 from dropsde.errors import Failure
-from dropsde.report.html import write_report
 from dropsde.report.helper import drawing_helper, has_spare_core
+from dropsde.report.html import write_report
 from dropsde.report.press import Press
 from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder

@@ -41,6 +41,7 @@ def reduced(here, monkeypatch):
     (here / "ratings.csv").write_text("".join(f"{k % 7},{k % 9},{k % 5}\n" for k in range(60)))
     for name in ("data_batch_1.bin", "test_batch.bin"):
         np.random.default_rng(0).integers(0, 10, (4, 3073), np.uint8).tofile(here / "images" / name)
+    (here / "text.txt").write_text("Noise with a memory is not the same as noise. " * 30)
     whole_run = api.run
 
     def shorter_run(given, out=None, **options):
@@ -58,9 +59,8 @@ def reduced(here, monkeypatch):
             }
             changes[f"dynamics.{cell.dynamics.length_key}"] = short[cell.dynamics.length_key]
             if cell.data and cell.data.kind != "arrays":
-                changes["data.path"] = here / (
-                    "ratings.csv" if cell.data.kind == "ratings" else "images"
-                )
+                files = {"ratings": "ratings.csv", "text": "text.txt"}
+                changes["data.path"] = here / files.get(cell.data.kind, "images")
         # The cluster has tests of its own.
         return whole_run(
             scenario.override(changes), out, **options | {"figures": False, "workers": None}

@@ -52,11 +52,10 @@ class CutSteps(Method):
 
 
 def _halved(coarse: Batch, number: int) -> Any:
-    process, site = coarse.processes[number], coarse.objective.sites[number]
+    process = coarse.processes[number]
     if not process.correlated:
         return HeldTwice(process)
     # The last site numbers are free, so these normals are independent of every noise.
     address = process.width, process.masks, SITES - 1 - number
     normals = NoiseProcess([_STANDARD], 1, coarse.replicas, *address)
-    noises = [cell.noises[site.key] for cell in coarse.cells]
-    return Bridged(process, normals, noises, coarse.schedule.dt)
+    return Bridged(process, normals, coarse.schedule.dt)

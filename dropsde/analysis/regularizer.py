@@ -19,7 +19,6 @@ from dropsde.analysis.finding import (
     place,
 )
 from dropsde.analysis.weights import as_path, last_state
-from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.model import Tensors
@@ -143,10 +142,7 @@ def _sampled_ratio(
     for first in range(0, draws, at_once):
         some = Replicas(own.seed, range(first, min(draws, first + at_once)), own.dtype, own.device)
         eta = [
-            NoiseProcess([noise], 1, some, site.place.width, site=site.number)
-            .draw()
-            .transpose(0, 1)
-            for site in objective.own_sites
+            site.process([noise], 1, some).draw().transpose(0, 1) for site in objective.own_sites
         ]
         # The linear term has the mean zero but a large scatter, so it is taken out.
         if objective.averages_exactly:

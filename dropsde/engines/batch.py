@@ -166,9 +166,7 @@ class Batch:
     def _process(self, site: Site) -> NoiseProcess:
         noises, schedule = [each.noises[site.key] for each in self.cells], self.schedule
         masks = self.draws * masks_of(site, self.objective.examples, schedule)
-        process = NoiseProcess(
-            noises, schedule.dt, self.replicas, site.place.width, masks, site.number
-        )
+        process = site.process(noises, schedule.dt, self.replicas, masks)
         process.device_kernel = noise_kernel(str(self.replicas.device))
         return process
 

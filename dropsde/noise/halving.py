@@ -40,12 +40,10 @@ class Bridged(_Halved):
     `normals` gives independent standard normals. `eta` stays that of the last whole step.
     """
 
-    def __init__(
-        self, process: NoiseProcess, normals: NoiseProcess, noises: list[Noise], dt: float
-    ) -> None:
+    def __init__(self, process: NoiseProcess, normals: NoiseProcess, dt: float) -> None:
         super().__init__(process, normals)
         bridge = _gaussian_bridge if process.law == "gaussian" else _two_point_bridge
-        vars(self)["_table"] = np.array([bridge(noise, dt) for noise in noises]).T
+        vars(self)["_table"] = np.array([bridge(noise, dt) for noise in process.noises]).T
 
     def block(self, eta: Tensor, step: int, count: int, masks: int | None = None) -> Tensor:
         (process, normals), first, last = self._sources, step // 2, (step + count + 1) // 2
@@ -61,7 +59,7 @@ class Bridged(_Halved):
         else:
             both, either = (before < 0) & (after < 0), (before < 0) | (after < 0)
             threshold = torch.where(both, table[2], torch.where(either, table[1], table[0]))
-            middle.copy_(torch.where(draws < threshold, -1, table[3]))
+            middle.copy_(torch.where(draws < threshold, -1, table[3]) / process.unit)
         return path[:, :, step % 2 :][:, :, : count + 1].contiguous()
 
 

@@ -44,16 +44,18 @@ class NoiseProcess:
         self._address = replicas.seed, at_site(Purpose.NOISE, site), numbers
         self._shape = len(noises), len(replicas)
         self._buffer = self._like = replicas.tensor([])
-        # Coefficients as (coefficient, cell), for one step and for an independent draw.
         # A Gaussian keeps its shape at any variance. A mask does not, and is drawn at its own p.
-        self._unit = 1.0
+        self.unit = 1.0
         if self.law == "two_point" and unit_variance != 1:
-            self._unit = math.sqrt(unit_variance)
+            self.unit = math.sqrt(unit_variance)
             variances = [noise.variance * unit_variance for noise in noises]
             noises = [
                 noise.model_copy(update={"p": variance / (1 + variance)})
                 for noise, variance in zip(noises, variances, strict=True)
             ]
+        # As they are drawn, before eta is divided by the unit.
+        self.noises = noises
+        # Coefficients as (coefficient, cell), for one step and for an independent draw.
         self.transition = np.array([coefficients(noise, dt) for noise in noises], float).T.copy()
         self._fresh = np.array([coefficients(noise, math.inf) for noise in noises], float).T.copy()
 
@@ -99,10 +101,10 @@ class NoiseProcess:
             (self._fill_on_cpu if path.is_cpu else self._fill_with_tensors)(
                 path, step, correlated, table
             )
-        if self._unit != 1:
+        if self.unit != 1:
             # Set anew and not divided, since correlated values have been through here before.
-            kept = self._like.new_tensor(table[2] / self._unit).view(-1, 1, 1, 1)
-            torch.where(path < 0, path.new_tensor(-1 / self._unit), kept, out=path)
+            kept = self._like.new_tensor(table[2] / self.unit).view(-1, 1, 1, 1)
+            torch.where(path < 0, path.new_tensor(-1 / self.unit), kept, out=path)
 
     def _fill_on_cpu(self, path: Tensor, step: int, correlated: bool, table: np.ndarray) -> None:
         values = path.numpy()

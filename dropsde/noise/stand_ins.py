@@ -147,7 +147,8 @@ class ReplacedDropout(NoiseLayer):
 def stand_in(part: Any) -> Any:
     """Give a dropout layer, or a module that is to be watched, its new class, and return it."""
     if not isinstance(part, StandIn):
-        part.__class__ = _class_for(type(part))
+        original: type = type(part)
+        part.__class__ = _class_for(original)
     return part
 
 

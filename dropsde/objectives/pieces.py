@@ -98,13 +98,17 @@ class Pieces:
 
     def _tensors(self, paths: tuple[int, ...]) -> Tensors:
         kept = _KEPT.get()
-        views = kept[1] if kept and kept[0].is_set_to(self.weights) else {}
+        views = kept[1] if kept and _memory(kept[0]) == _memory(self.weights) else {}
         if paths not in views:
             views[paths] = self.model.unpack(of_paths(self.weights, paths))
         tensors = views[paths] | {
             name: of_paths(each, paths) for name, each in self.buffers.items()
         }
         return tensors | self.model.frozen(paths[1]) if paths else tensors
+
+
+def _memory(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def as_taken(inputs: Tensor, model: Model) -> Tensor:

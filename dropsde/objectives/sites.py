@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from dropsde.errors import ScenarioError, suggest
-from dropsde.noise.stream import SITES
+from dropsde.noise.process import NoiseProcess
+from dropsde.noise.stream import SITES, Replicas
 from dropsde.objectives.places import UNITS, Place, dropout, of_dropout, of_weights
 from dropsde.registry import PLACES
 from dropsde.scenario import Cell
@@ -42,6 +43,13 @@ class Site:
     @property
     def scales_units(self) -> bool:
         return self.place.name == UNITS and not self.adds
+
+    def process(
+        self, noises: Sequence[Noise], dt: float, replicas: Replicas, masks: int = 1
+    ) -> NoiseProcess:
+        """Return the process that draws this site's eta for several cells."""
+        width = self.place.width
+        return NoiseProcess(noises, dt, replicas, width, masks, self.number, self.unit_variance)
 
     def scaled(self, eta: Tensor) -> Tensor:
         """Return the eta that acts at the place."""

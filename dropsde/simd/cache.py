@@ -69,7 +69,8 @@ def _with_imports(files: set[Path]) -> set[Path]:
 @cache
 def _read(file: Path) -> tuple[bytes, list[Path]]:
     """Return a file's hash, and the files of the package that it imports."""
-    text, imported = file.read_bytes(), []
+    text = file.read_bytes()
+    imported: list[Path] = []
     for module, names in _IMPORT.findall(text.decode()):
         path = _PACKAGE.joinpath(*module.split("."))
         for each in (path, *(path / name for name in re.findall(r"\w+", names))):

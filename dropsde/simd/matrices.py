@@ -169,7 +169,8 @@ def transpose(typing: Any, out: Any, source: Any, count: Any) -> Any:
             for row in range(WIDE)
         ]
         loaded = [builder.load(given.address(row, lanes=LANES), align=1) for row in rows]
-        vectors = [shuffle(builder, *loaded[k : k + 2], range(WIDE)) for k in range(0, WIDE, 2)]
+        pairs = list(zip(loaded[::2], loaded[1::2], strict=True))
+        vectors = [shuffle(builder, *two, range(WIDE)) for two in pairs]
         # Sorting all values into the even and the odd ones three times sorts them by column.
         for _ in range(3):
             pairs = list(zip(vectors[::2], vectors[1::2], strict=True))

@@ -198,7 +198,7 @@ def reverse(typing: Any, vector: Any) -> Any:
 @intrinsic
 def join(typing: Any, first: Any, second: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return shuffle(builder, *values, range(2 * first.lanes))
+        return shuffle(builder, values[0], values[1], range(2 * first.lanes))
 
     return Vector(first.dtype, 2 * first.lanes)(first, second), generate
 

@@ -11,7 +11,8 @@ from dropsde.simd.kernel import kernel
 HEAD = "from numba.extending import register_jitable\n"
 SOURCES = {
     "top": "from dropsde.middle import middle\ndef top(x): return middle(x)",
-    "middle": "from dropsde import (\nlow)\n@register_jitable\ndef middle(x): return low.low(x) + 1",
+    "middle": "from dropsde import (\nlow)\n"
+    "@register_jitable\ndef middle(x): return low.low(x) + 1",
     "low": "@register_jitable\ndef low(x): return 2 * x",
     "unrelated": "",
 }

@@ -46,9 +46,10 @@ class DenseEngine(LoopKernel):
     def layers(self, widths: Sequence[int], bias: bool, sites: dict[int, Site]) -> np.recarray:
         """Describe linear layers between these widths, with `sites` by the layer that they feed."""
         layers = np.zeros(len(widths) - 1, kernel.LAYER).view(np.recarray)
-        layers.units, layers.outputs, layers.stride = widths[:-1], widths[1:], widths[1:]
-        layers.weights[1:] = ((layers.units + bias) * layers.stride).cumsum()[:-1]
-        layers.row[1:] = (layers.units + 1).cumsum()[:-1]
+        units, outputs = np.array(widths[:-1]), np.array(widths[1:])
+        layers.units, layers.outputs, layers.stride = units, outputs, outputs
+        layers.weights[1:] = ((units + bias) * outputs).cumsum()[:-1]
+        layers.row[1:] = (units + 1).cumsum()[:-1]
         position = 0
         for (k, site), process in zip(sites.items(), self.batch.processes, strict=True):
             mask = kernel.EXAMPLE_MASKS if site.per_example else kernel.BATCH_MASK

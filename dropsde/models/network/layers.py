@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -78,7 +79,7 @@ def apply_layer(
 
 def _convolve(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """All paths make one convolution, with a group of filters for each distinct input."""
-    geometry = {"stride": layer.stride, "padding": layer.padding}
+    geometry: dict[str, Any] = {"stride": layer.stride, "padding": layer.padding}
     if weight.dim() == 4:
         return functional.conv2d(_channels_innermost(images), weight, bias, **geometry)
     paths, is_shared = weight.shape[:2], images.dim() == 5

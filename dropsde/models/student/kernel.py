@@ -29,7 +29,7 @@ from dropsde.simd.vector import (
 class Problem(NamedTuple):
     dim: int
     width: int
-    count: int  # of the student's and the teacher's rows
+    rows: int  # the student's and the teacher's
     readout: np.ndarray  # (row): the student's output weights, then zeros
     teacher_gains: np.ndarray  # (row): zero except for the teacher
 
@@ -67,7 +67,7 @@ def _in_the_plane(
     (cell, replica, _, step), shape = at, (2, len(problem.readout))
     rows, gradient = as_matrix(weights, *shape), as_matrix(out, *shape)
     _store_gains(problem, steps.eta[cell, replica, step, 0], scratch.gains)
-    planar_gradient(rows, scratch.gains, problem.count, gradient, scratch)
+    planar_gradient(rows, scratch.gains, problem.rows, gradient, scratch)
     _finish(problem, steps.variances[cell], rows, gradient)
 
 
@@ -78,7 +78,7 @@ def _in_space(
     (cell, replica, _, step), shape = at, (problem.dim, len(problem.readout))
     rows, gradient = as_matrix(weights, *shape), as_matrix(out, *shape)
     _store_gains(problem, steps.eta[cell, replica, step, 0], scratch.gains)
-    pairwise_gradient(rows, scratch.gains, problem.width, problem.count, gradient, scratch)
+    pairwise_gradient(rows, scratch.gains, problem.width, problem.rows, gradient, scratch)
     _finish(problem, steps.variances[cell], rows, gradient)
 
 

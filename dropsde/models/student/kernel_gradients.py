@@ -59,11 +59,12 @@ class Scratch(NamedTuple):
         # half the digits of the weights are enough.
         key = np.iinfo(np.int32 if dtype == np.float32 and rows <= 2**16 else np.int64)
         keys = aligned((padded(rows, BLOCK) if rows > WIDE else WIDE,), key.dtype)
-        records = np.arange(rows, dtype=key.dtype).reshape(-1, RECORD, RECORD)
-        records = records.swapaxes(1, 2).flatten()
+        squares = np.arange(rows, dtype=key.dtype).reshape(-1, RECORD, RECORD)
+        records = squares.swapaxes(1, 2).flatten()
         keys[:] = records[count:] = key.max
-        memory = (aligned(shape, dtype) for shape in shapes)
-        return cls(*memory, keys, records, 2 ** (rows - 1).bit_length() - 1, 0.99 * key.max)
+        memory = [aligned(shape, dtype) for shape in shapes]
+        record_bits = 2 ** (rows - 1).bit_length() - 1
+        return cls._make([*memory, keys, records, record_bits, 0.99 * key.max])
 
 
 @inline
