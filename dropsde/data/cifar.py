@@ -104,7 +104,7 @@ def _pickled(content: bytes, source: str) -> tuple[np.ndarray, np.ndarray]:
                 flag = opcode.name == "NEWTRUE" or argument is True
             elif collecting and opcode.name in ("BININT1", "INT"):
                 labels.append(argument)
-    except ValueError:
+    except (ValueError, DeprecationWarning):  # The second is of a bad escape, under -W error.
         labels = []
     if not labels or len(pixels) != len(labels) * _PIXELS:
         raise InputError(f"{source} is truncated, or is not a CIFAR-10 batch. Get the file again.")

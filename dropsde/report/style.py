@@ -80,6 +80,10 @@ class Sheet(Figure):
         with styled(self._given_width):
             super().draw(renderer)
 
+    def get_tightbbox(self, *arguments: Any, **options: Any) -> Any:
+        with styled(self._given_width):
+            return super().get_tightbbox(*arguments, **options)
+
     def savefig(self, *arguments: Any, **options: Any) -> None:
         with styled(self._given_width):
             super().savefig(*arguments, **options)

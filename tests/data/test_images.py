@@ -140,3 +140,10 @@ def test_a_batch_in_fortran_order_is_refused(tmp_path, protocol):
     )
     with pytest.raises(dropsde.InputError, match=r"test_batch .*Fortran order"):
         load("cifar10", tmp_path)
+
+
+def test_a_pickle_with_a_stray_backslash_is_refused_by_name(tmp_path):
+    for name in ("data_batch_1", "test_batch"):
+        (tmp_path / name).write_bytes(b"\x80\x02cmodule\nen\\code\n")
+    with pytest.raises(dropsde.InputError, match="is not a CIFAR-10 batch"):
+        load("cifar10", tmp_path)
