@@ -101,17 +101,17 @@ def as_matrix(typing: Any, flat: Any, rows: Any, columns: Any) -> Any:
 
 @intrinsic
 def load_partial(typing: Any, array: Any, index: Any, count: Any) -> Any:
-    """As `load`, but lanes from `count` on are zero and their memory is not touched."""
-    vector = Vector(array.dtype)
+    """As `load_wide`, but lanes from `count` on are zero and their memory is not touched."""
+    vector = Vector(array.dtype, WIDE)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        limit = _broadcast(context, builder, values[2], count, Vector(types.int32))
-        wanted = builder.icmp_signed("<", limit.type(list(range(LANES))), limit)
+        limit = _broadcast(context, builder, values[2], count, Vector(types.int32, WIDE))
+        wanted = builder.icmp_signed("<", limit.type(list(range(WIDE))), limit)
         address = address_of(context, builder, signature, values, vector)
         arguments = address, _INT32(1), wanted, context.get_value_type(vector)(None)
         return _call(
             builder,
-            f"llvm.masked.load.v{LANES}f{array.dtype.bitwidth}.p0",
+            f"llvm.masked.load.v{WIDE}f{array.dtype.bitwidth}.p0",
             arguments[3].type,
             arguments,
         )

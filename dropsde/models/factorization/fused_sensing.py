@@ -11,7 +11,7 @@ from dropsde.models.factorization import sensing_kernel as kernel
 from dropsde.models.factorization.model import Factors
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.models.network.fused import DenseEngine
-from dropsde.models.network.kernel import LAYER
+from dropsde.models.network.kernel import LAYER, Problem
 from dropsde.scenario import Cell
 from dropsde.simd.kernel import aligned
 from dropsde.simd.vector import WIDE, padded
@@ -40,7 +40,8 @@ class FusedSensing(DenseEngine):
             summed["units"], summed["outputs"], summed["stride"] = self._entries, 1, 1
             self.kernel = kernel.advance_on_samples
             by_unit = self.network(layers, False)
-            self.problem = kernel.Sampled(by_unit, by_unit._replace(layers=summed), *model.shape)
+            networks = by_unit, by_unit._replace(layers=summed)
+            self.problem = kernel.Sampled(*networks, self._affine(by_unit), *model.shape)
         else:
             self.kernel, self.across_lanes = kernel.advance_on_population, True
             tensors = model.target[0] @ model.target[1].mT, torch.cat(model.frequencies, 1).ravel()
@@ -56,6 +57,17 @@ class FusedSensing(DenseEngine):
             return f"its kernel takes rows x columns x width up to {MAX_VOLUME:,}"
         return super().declines(cell)
 
+    def _affine(self, sample: Problem) -> np.ndarray:
+        """Return the gradient in U V' as a matrix, where that is less work than the examples."""
+        inputs, entries = sample.inputs.astype(float), self._entries
+        replicas, examples, _ = inputs.shape
+        is_cheaper = entries <= examples and self.batch.cell.batch_size is None
+        shape = replicas * is_cheaper, entries + 1, padded(entries, WIDE)
+        affine = aligned(shape, self.batch.cell.precision)
+        if is_cheaper:
+            affine[..., :entries] = np.dstack([inputs, -sample.targets]).mT @ inputs * 2 / examples
+        return affine
+
     def workspace(self) -> kernel.PopulationWorkspace | kernel.SampledWorkspace:
         width, size, dtype = self.batch.model.width, self.template.size, self.template.dtype
         if self.across_lanes:
@@ -63,7 +75,7 @@ class FusedSensing(DenseEngine):
             return kernel.PopulationWorkspace(*(aligned((n * WIDE,), dtype) for n in vectors))
         row = padded(width, WIDE)
         by_unit = (self._entries + 1) * row
-        lengths = by_unit, padded(self._entries, WIDE), by_unit, size
+        lengths = by_unit, padded(self._entries + 1, WIDE), by_unit + WIDE, size
         tiles = self.network_workspace(self.problem.by_unit)
         work = kernel.SampledWorkspace(tiles, *(aligned((n,), dtype) for n in lengths))
         work.weights[-row:] = 1

@@ -16,7 +16,7 @@ from dropsde.objectives.model import Model
 # Factors with at most this many entries are stored at every snapshot.
 _RECORDED_SIZE = 1024
 # So many rows stay in cache when they are converted to float64.
-_SLAB = 2048
+_SLAB = 256
 
 
 class Factors(Model):

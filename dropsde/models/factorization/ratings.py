@@ -11,6 +11,7 @@ from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.scenario import Cell
 from dropsde.scenario.data import Ratings
+from dropsde.simd.kernel import share_out
 
 
 def sample(cell: Cell, replicas: Replicas) -> Sample:
@@ -29,8 +30,10 @@ def _split(ratings: RatingTable, shape: Shape, cell: Cell, replicas: Replicas) -
     values, kept, held_out = ratings.values, shape.train, shape.test
     pairs = [np.empty((len(replicas), count, 2), np.int32) for count in (kept, held_out)]
     labels = [np.empty((len(replicas), count), cell.precision) for count in (kept, held_out)]
-    for replica, stream in enumerate(replicas.streams(Purpose.SPLIT)):
-        order = stream.permutation(len(values))
+    streams = replicas.streams(Purpose.SPLIT)
+
+    def split(replica: int) -> None:
+        order = streams[replica].permutation(len(values))
         # In the file's order, which keeps each user's ratings together in the cache.
         parts = np.sort(order[held_out : held_out + kept]), np.sort(order[:held_out])
         mean = values[parts[0]].mean()
@@ -44,6 +47,8 @@ def _split(ratings: RatingTable, shape: Shape, cell: Cell, replicas: Replicas) -
         unseen = ~seen[pairs[1][replica]].all(-1)
         pairs[1][replica, unseen] = -1
         labels[1][replica, unseen] += offset - mean
+
+    share_out(lambda start, stop: [split(each) for each in range(start, stop)], len(replicas))
     return [
         Examples(torch.as_tensor(each, device=replicas.device), replicas.tensor(wanted)[..., None])
         for each, wanted in zip(pairs, labels, strict=True)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from dropsde.simd.kernel import kernel, share_out
-from dropsde.simd.vector import LANES, full, load, load_partial, padded, prefetch, total
+from dropsde.simd.vector import WIDE, full_wide, load_partial, load_wide, prefetch, total
 
 _AHEAD = 8
 # Sums are kept by runs of examples, so that sharing out the runs changes no bit.
@@ -19,7 +19,7 @@ def scores(table: Tensor, eta: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
     """
     if not table.is_cpu:
         return _scores_with_tensors(table, eta, pairs, labels)
-    gains = torch.nn.functional.pad(1 + eta, (0, padded(eta.shape[-1]) - eta.shape[-1]))
+    gains = torch.nn.functional.pad(1 + eta, (0, -eta.shape[-1] % WIDE))
     sums = np.empty((*table.shape[:2], -(-labels.shape[1] // _RUN), 3))
     arrays = table.flatten(2).numpy(), table.shape[-1], gains.numpy(), pairs.numpy(), labels.numpy()
     share_out(lambda start, stop: _add_up(*arrays, sums, start, stop), sums.size // 3)
@@ -61,13 +61,12 @@ def _add_up(
         for example in range(run * _RUN, min((run + 1) * _RUN, len(chosen))):
             prefetch(table, chosen[min(example + _AHEAD, len(chosen) - 1), 1] * width, width)
             u, v = chosen[example, 0] * width, chosen[example, 1] * width
-            plain = noisy = squares = full(mask, 0)
-            for unit in range(0, width if u >= 0 else 0, LANES):
-                outputs = load_partial(table, u + unit, width - unit) * load_partial(
-                    table, v + unit, width - unit
-                )
+            plain = noisy = squares = full_wide(mask, 0)
+            for k in range(0, width if u >= 0 else 0, WIDE):
+                user = load_partial(table, np.uint64(u + k), width - k)
+                outputs = user * load_partial(table, np.uint64(v + k), width - k)
                 plain += outputs
-                noisy += outputs * load(mask, unit)
+                noisy += outputs * load_wide(mask, k)
                 squares += outputs * outputs
             label = labels[replica, example]
             error += (total(plain) - label) ** 2

@@ -72,11 +72,13 @@ class Sampled(NamedTuple):
     """A measurement <A, U V'> is a linear network on the entries of A.
 
     Its units are <A, u_j v_j'>, and its readout is their sum. Unless the units are needed one by
-    one, the single layer U diag(1 + eta) V' does the same with far less work.
+    one, the single layer U diag(1 + eta) V' does the same with far less work. On the whole sample,
+    its gradient is also an affine function of its weights, whatever the number of examples.
     """
 
     by_unit: network.Problem
     summed: network.Problem
+    affine: np.ndarray  # (replica, entry and then the constant, padded entry), or empty
     rows: int
     columns: int
 
@@ -122,7 +124,14 @@ def sampled_gradient(
         factors = (scaled, 0, row, WIDE), (weights, v, row, WIDE)
         add_inner_products((inner, 0, columns), *factors, (rows, columns, row // WIDE))
 
-    network.dense_gradient(net, work.tiles, steps, at, inner, gradient[: len(inner)])
+    if by_unit or not len(problem.affine):
+        network.dense_gradient(net, work.tiles, steps, at, inner, gradient[: len(inner)])
+    else:
+        affine = problem.affine[at[1]]
+        terms, length = affine.shape
+        inner[terms - 1] = 1
+        factors = (inner, 0, 0, 1), (affine, 0, WIDE, length)
+        multiply((gradient, 0, 0), *factors, (1, length // WIDE, terms))
 
     for own, other, along, across, count, terms in (
         (0, v, columns, 1, rows, columns),

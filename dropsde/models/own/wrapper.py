@@ -102,7 +102,9 @@ class Wrapper:
                 layer = module.get_submodule(self._paths[place])
                 hooks.enter_context(layer.register_forward_hook(partial(_disturb, visit, place)))
             # A copy, because a module may write into its inputs.
-            outputs = torch.func.functional_call(module, used, inputs.clone())
+            outputs = torch.func.functional_call(
+                module, used, inputs.clone(), tie_weights=self._ties
+            )
             for name, each in used.items():
                 if each is not given[name]:  # The module has assigned a new value to a buffer.
                     given[name].copy_(each.detach())
@@ -149,6 +151,13 @@ class Wrapper:
         with self.quiet():
             outputs = module(inputs.clone())
         return getattr(outputs, "logits", outputs), seen
+
+    @cached_property
+    def _ties(self) -> bool:
+        """Whether a tensor has two names. Searching for those takes a tenth of a small step."""
+        named = self.template.named_parameters, self.template.named_buffers
+        tensors = [id(each) for listing in named for _, each in listing(remove_duplicate=False)]
+        return len(set(tensors)) < len(tensors)
 
     @cached_property
     def _paths(self) -> dict[str, str]:
