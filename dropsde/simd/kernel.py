@@ -52,7 +52,7 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def share_out(work: Callable[[int, int], object], count: int) -> None:
+def share_out(work: Callable[[int, int], None], count: int) -> None:
     """Call `work(start, stop)` on equal shares of `range(count)`, one per torch thread."""
     threads = max(1, min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, count))
     edges = [count * share // threads for share in range(threads + 1)]

@@ -48,7 +48,11 @@ def _split(ratings: RatingTable, shape: Shape, cell: Cell, replicas: Replicas) -
         pairs[1][replica, unseen] = -1
         labels[1][replica, unseen] += offset - mean
 
-    share_out(lambda start, stop: [split(each) for each in range(start, stop)], len(replicas))
+    def split_share(start: int, stop: int) -> None:
+        for replica in range(start, stop):
+            split(replica)
+
+    share_out(split_share, len(replicas))
     return [
         Examples(torch.as_tensor(each, device=replicas.device), replicas.tensor(wanted)[..., None])
         for each, wanted in zip(pairs, labels, strict=True)
