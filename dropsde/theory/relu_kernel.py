@@ -10,10 +10,13 @@ training makes rows parallel. A zero row is at right angles to all others, as if
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from dropsde.simd.kernel import kernel
 
 # Pairs of rows held at once, over all paths.
 _PAIR_BUDGET = 2**21
@@ -40,8 +43,19 @@ def angle_over_sine(cosine: np.ndarray) -> np.ndarray:
 
 
 def _pull(rows: Tensor, gains: Tensor) -> Tensor:
-    pull = _planar_pull if rows.shape[-1] == 2 else _pairwise_pull
+    pull = _pairwise_pull
+    if rows.shape[-1] == 2:
+        pull = _compiled_planar_pull if _is_array(rows) and _is_array(gains) else _planar_pull
     return pull(rows, gains[..., None]) / (2 * math.pi)
+
+
+def _is_array(tensor: Tensor) -> bool:
+    """A tensor is none if it lies on a GPU, or if autograd or `torch.vmap` follows it."""
+    try:
+        tensor.numpy()
+    except (RuntimeError, TypeError):
+        return False
+    return True
 
 
 def _pairwise_pull(rows: Tensor, gains: Tensor) -> Tensor:
@@ -71,7 +85,7 @@ def _planar_pull(rows: Tensor, gains: Tensor) -> Tensor:
     terms = torch.cat([weighted, angles * weighted])
 
     order = angles.argsort(dim=-1).expand_as(terms)
-    below = torch.empty_like(terms).scatter_(-1, order, terms.gather(-1, order).cumsum(-1))
+    below = terms.scatter(-1, order, terms.gather(-1, order).cumsum(-1))
     sums = terms.sum(-1, keepdim=True)
     balance, moment = (2 * below - sums).split(2)
 
@@ -79,3 +93,39 @@ def _planar_pull(rows: Tensor, gains: Tensor) -> Tensor:
     radial = balance[0] * folded[1] - balance[1] * folded[0]
     along = math.pi / 2 * sums[:2] - angles * balance + moment + radial * folded
     return (linear + side * along).movedim(0, -1)
+
+
+def _compiled_planar_pull(rows: Tensor, gains: Tensor) -> Tensor:
+    """The same again in one loop, where torch would spend its time on forty small operations."""
+    points = rows.double().reshape(-1, *rows.shape[-2:]).contiguous().numpy()
+    masses = gains.double().reshape(points.shape[:2]).contiguous().numpy()
+    x, y = points[..., 0], points[..., 1]
+    angles, pull = np.arctan2(np.where(x < 0, -y, y), np.abs(x)), np.empty_like(points)
+    _sum_by_angle(points, masses, angles, angles.argsort(), pull)
+    return torch.from_numpy(pull).view(rows.shape).to(rows.dtype)
+
+
+@kernel
+def _sum_by_angle(points: Any, gains: Any, angles: Any, order: Any, pull: Any) -> None:
+    """Sum over all rows, and then over those below each. A point of the plane is complex."""
+    for path in range(len(points)):
+        linear = total = moment = 0j
+        for i in range(points.shape[1]):
+            weighted = gains[path, i] * complex(points[path, i, 0], points[path, i, 1])
+            linear += weighted
+            weighted *= -1 if points[path, i, 0] < 0 else 1
+            total += weighted
+            moment += angles[path, i] * weighted
+        balance, moment = -total, -moment
+        for i in order[path]:
+            x, y, angle = points[path, i, 0], points[path, i, 1], angles[path, i]
+            norm, side = math.sqrt(x * x + y * y), -1 if x < 0 else 1
+            weighted = side * gains[path, i] * complex(x, y)
+            balance += 2 * weighted
+            moment += 2 * angle * weighted
+            value = math.pi / 2 * linear
+            if norm > 0:
+                folded = complex(x, y) * (side / norm)
+                radial = (balance.conjugate() * folded).imag
+                value += side * (math.pi / 2 * total - angle * balance + moment + radial * folded)
+            pull[path, i, 0], pull[path, i, 1] = value.real, value.imag
