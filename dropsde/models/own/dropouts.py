@@ -13,6 +13,7 @@ from dropsde.errors import ScenarioError
 from dropsde.noise.dropouts import Dropout, Interception, is_checkpointed
 from dropsde.objectives.places import Place, of_dropout
 from dropsde.objectives.sites import Pass, Site
+from dropsde.theory.torch_settings import borrowed_generator
 
 KEY = "model.module"
 
@@ -52,7 +53,7 @@ class Survey(_Naming):
         super().__init__(module)
         self.dropouts: dict[str, Dropout] = {}
         self.draws: list[str] = []
-        with torch.random.fork_rng([]), torch.enable_grad(), self:
+        with borrowed_generator(), torch.enable_grad(), self:
             outputs = module(inputs.clone())
         self.outputs = getattr(outputs, "logits", outputs)
 

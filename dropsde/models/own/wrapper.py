@@ -17,6 +17,7 @@ from dropsde.objectives.places import Place
 from dropsde.objectives.sample import Shape
 from dropsde.objectives.sites import Pass
 from dropsde.scenario.objects import copy_of
+from dropsde.theory.torch_settings import borrowed_generator
 
 TRIAL_EXAMPLES = 4
 
@@ -53,7 +54,7 @@ class Wrapper:
         """Make the module of the replica at that position."""
         number = 0 if self.same_for_all else self.replicas.numbers[position]
         seed = int(Stream(self.replicas.seed, Purpose.INIT, number).uniform(1)[0] * 2**32)
-        with blamed_on(self.key), torch.random.fork_rng([]):
+        with blamed_on(self.key), borrowed_generator():
             torch.default_generator.manual_seed(seed)
             if not isinstance(module := self.make(), nn.Module):
                 problem = f"gives {type(module).__name__}. Give a torch module, or return one."
@@ -114,7 +115,7 @@ class Wrapper:
     def trial(self) -> Trial:
         module, inputs = copy_of(self.template), self.trial_inputs
         devices = [self.replicas.device] if self.replicas.device.type == "cuda" else []
-        with torch.no_grad(), blamed_on(self.key), torch.random.fork_rng(devices):
+        with torch.no_grad(), blamed_on(self.key), borrowed_generator(devices):
             before = torch.get_rng_state()
             outputs, seen = self._watch(copy_of(module), inputs)
             again = self._watch(copy_of(module), inputs)[0]
