@@ -16,7 +16,7 @@ from torch import Tensor
 from dropsde.noise.philox import GROUP, fill_words, in_groups, words_to_normals
 from dropsde.scenario.noise import Noise
 from dropsde.simd.kernel import inline, kernel
-from dropsde.simd.vector import LANES, full, load, prefetch, store, where
+from dropsde.simd.vector import LANES, full, load, store, where
 
 # Random numbers are made this many at a time and handed to every cell while still in cache.
 CHUNK = 32 * GROUP
@@ -37,18 +37,6 @@ def coefficients(noise: Noise, dt: float) -> tuple[float, float, float]:
 
 def _word_at(probability: float) -> int:
     return min(round(probability * 2**32) - 2**31, 2**31 - 1)
-
-
-def tensor_table(gaussian: bool, table: np.ndarray, like: Tensor) -> list[Tensor]:
-    """Bring the coefficients to a tensor's device, which may lack float64, as Apple's GPUs do.
-
-    Words stay whole numbers, since float32 would round them.
-    """
-    dtypes = [like.dtype if gaussian else torch.int64] * 2 + [like.dtype]
-    return [
-        torch.as_tensor(row).to(dtype).to(like.device)
-        for row, dtype in zip(table, dtypes, strict=True)
-    ]
 
 
 def tensor_step(gaussian: bool, eta: Tensor, draws: Tensor, table: Iterable[Tensor]) -> Tensor:
@@ -101,41 +89,13 @@ def fill_paths(
 
 
 class MaskSource(NamedTuple):
-    """Fresh masks for a kernel to make as it goes, where a block of them would not fit in cache.
-
-    To the kernel it is opaque, as are the buffers `words` and `normals`.
-    """
+    """Fresh masks for a kernel to make as it goes, where a block of them would not fit in cache."""
 
     gaussian: bool
     table: np.ndarray
     seed: int
     purpose: int
     replicas: np.ndarray
-
-
-@inline
-def draw_for_step(source: MaskSource, replica: int, step: int, words: Any, normals: Any) -> None:
-    fill_words(words, source.seed, source.purpose, source.replicas[replica], step, 0)
-    if source.gaussian:
-        words_to_normals(words, normals)
-
-
-@inline
-def fill_mask(
-    out: Any, source: MaskSource, cell: int, words: Any, normals: Any, start: int
-) -> None:
-    if source.gaussian:
-        _gaussian(out, out, False, normals[start:], 1, source.table[1, cell])
-    else:
-        _two_point(out, out, False, words[start:], source.table[:, cell])
-
-
-@inline
-def prefetch_draws(source: MaskSource, words: Any, normals: Any, start: int, count: int) -> None:
-    if source.gaussian:
-        prefetch(normals, start, count)
-    else:
-        prefetch(words, start, count)
 
 
 @inline
