@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -112,6 +113,8 @@ def run(
     scenario = _load(file, assignments, engine=engine, device=device)
     from dropsde.report.helper import drawing_helper, has_spare_core
 
+    # Between operations, torch's idle threads would spin on the core that draws the figures.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     with drawing_helper(not no_figures and has_spare_core()):
         with _without_garbage():
             from dropsde import api

@@ -12,7 +12,7 @@ from dropsde.errors import Failure, InputError, suggest
 from dropsde.registry import ANIMATIONS, FIGURES, KINDS_SHOWN, MOTIONS
 from dropsde.report.html import Rendered
 from dropsde.report.pages import Page, Shown, pages_of
-from dropsde.report.style import legend_below, panels, styled
+from dropsde.report.style import RC, legend_below, panels, styled
 from dropsde.report.variable import draw_variable
 from dropsde.results.netcdf import as_results
 from dropsde.results.tree import scenario_of
@@ -78,8 +78,10 @@ def render(results: xr.DataTree, after_analyses: bool) -> dict[str, Rendered | F
 def files_of(figure: Figure) -> dict[str, bytes]:
     """Return a figure as PNG and as PDF, by the ending of the file's name."""
     # Left to itself, matplotlib lays the figure out and draws it twice for each file.
-    if layout := figure.get_layout_engine():
-        with styled():
+    with styled():
+        # At the PNG's resolution, so that each label is measured and parsed once for both.
+        figure.set_dpi(RC["savefig.dpi"])
+        if layout := figure.get_layout_engine():
             layout.execute(figure)
     figure.set_layout_engine(None)
     png, pdf = io.BytesIO(), io.BytesIO()

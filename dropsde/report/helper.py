@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -40,10 +41,13 @@ def drawing_helper(wanted: bool) -> Iterator[Executor | None]:
 
 def _prepare() -> None:
     """Load the libraries, the fonts and the reader of formulas."""
-    # The simulation's threads wait for each other, so pausing one for a figure would stop them all.
+    # The simulation's threads wait for each other, so they come first. But a helper that always
+    # gave way would still be drawing long after them.
     if hasattr(os, "nice"):
-        os.nice(19)
+        os.nice(3)
     gc.disable()
+    # If Dask is installed, xarray imports it only to learn that no array here is one of its own.
+    sys.modules["dask"] = None  # type: ignore[assignment]
     from dropsde.report import gallery
 
     with gallery.styled():
