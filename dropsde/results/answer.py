@@ -60,7 +60,13 @@ class Quantity:
             f"{self.values.dims[axis]}={self.label(axis, position)}"
             for axis, position in enumerate(at)
             if axis != without and self.values.shape[axis] > 1
+            if without is not None or not self._repeats(at, axis)
         )
+
+    def _repeats(self, at: Index, axis: int) -> bool:
+        """A case that lacks a swept key is one run, repeated along that key's axis."""
+        along = self.values.values[(*at[:axis], slice(None), *at[axis + 1 :])]
+        return bool((along == along[0]).all())
 
 
 def quantities_of(results: xr.DataTree) -> list[Quantity]:

@@ -75,6 +75,12 @@ def test_one_replica_claims_no_effect():
     assert not re.search("lowers|raises", text)
 
 
+def test_a_case_is_not_named_by_a_key_that_it_lacks():
+    cases = {"weak": {"noise.sigma": 0.001}, "fresh": {"noise": {"kind": "gaussian", "sigma": 1}}}
+    results = run(cases=cases, sweep={"noise.gamma": [0.1, 10]}, baselines=["noiseless"])
+    assert " most at case=fresh:" in Overview(results).answer[-1]
+
+
 def test_the_terminal_defines_the_words_that_it_uses(results):
     text = closing_text(Overview(results))
     assert all(GLOSSARY[term] in text for term in ("gamma", "L", "R", "replica"))
