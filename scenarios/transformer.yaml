@@ -17,14 +17,14 @@ noise: {kind: telegraph, p: 0.1}
 
 dynamics: {kind: descent, optimizer: adamw, lr: 0.005, batch_size: 32, steps: 500}
 
-record: {points: 6, spacing: linear}
+record: {points: 5, spacing: linear}
 
 baselines: [noiseless]
 
 analyses: [noise]
 
 sweep:
-  noise.gamma: [0.001, 0.01, 0.1, 10]
+  noise.gamma: [0.01, 0.1, 10]
 
 cases:
   one mask a batch: {}
