@@ -84,14 +84,21 @@ def fresh_run(scenario: dict, out: str | None = None) -> tuple[float, float]:
     """The seconds and the peak megabytes of `dropsde.run` in a process of its own."""
     code = "import dropsde, json, sys; dropsde.run(*json.load(sys.stdin), quiet=True)"
     started = time.perf_counter()
-    peak = 0
+    _, peak = fresh_process(code, [scenario, out])
+    return time.perf_counter() - started, peak
+
+
+def fresh_process(code: str, given: object) -> tuple[str, float]:
+    """What the code prints and its peak megabytes, with `given` as JSON on its standard input."""
+    pipes, peak = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, 0
     # Sampled, because the peak that the system reports starts from this process's own.
-    with psutil.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, text=True) as child:
-        child.stdin.write(json.dumps([scenario, out]))
+    with psutil.Popen([sys.executable, "-c", code], text=True, **pipes) as child:
+        child.stdin.write(json.dumps(given))
         child.stdin.close()
         while child.poll() is None:
             peak = max(peak, child.memory_info().rss)
             time.sleep(0.005)
+        printed = child.stdout.read()
     if child.returncode:
-        raise RuntimeError(f"the run ended with status {child.returncode}")
-    return time.perf_counter() - started, peak / 1e6
+        raise RuntimeError(f"the process ended with status {child.returncode}")
+    return printed, peak / 1e6

@@ -1,4 +1,4 @@
-"""Memory that must not grow: with the steps on any engine, and with the number of runs."""
+"""Memory that must not grow with the steps or the runs, and that `check` must foresee."""
 
 import gc
 
@@ -7,6 +7,7 @@ import psutil
 
 import dropsde
 from benchmarks.measure import fresh_run, is_quick
+from dropsde.runner.plan import Plan
 
 ALONE = {"replicas": 1, "baselines": [], "analyses": [], "device": "cpu"}
 
@@ -40,6 +41,17 @@ def drop_connect(width: int, steps: int) -> dict:
     }
 
 
+def beside_the_plan(quick: bool) -> None:
+    many = on_kernel(ON_KERNELS["student"][0], 20) | {"record": {"points": 5}}
+    large = {
+        "40,000 replicas": many | {"replicas": 40 if quick else 40_000},
+        "a million weights": drop_connect(10 if quick else 1000, 10),
+    }
+    for name, scenario in large.items():
+        planned = Plan(dropsde.Scenario(**scenario)).peak_bytes / 1e6
+        print(f"  {name}: {fresh_run(scenario)[1]:.0f} MB, where `check` says {planned:.0f} MB")
+
+
 def run_on_fresh_arrays(seed: int, rows: int) -> float:
     """Return the megabytes in use afterwards."""
     x = np.random.default_rng(seed).normal(size=(rows, 100))
@@ -63,6 +75,7 @@ def main() -> None:
     for width, steps in [(10, 10)] if quick else [(10, 10), (1000, 10), (1000, 1000)]:
         _, peak = fresh_run(drop_connect(width, steps))
         print(f"  DropConnect on {width * (width + 11):,} weights, {steps} steps: {peak:.0f} MB")
+    beside_the_plan(quick)
     runs, rows = (6, 100) if quick else (50, 20_000)
     used = [run_on_fresh_arrays(seed, rows) for seed in range(runs)]
     print(

@@ -65,7 +65,7 @@ class Quantity:
 
     def _repeats(self, at: Index, axis: int) -> bool:
         """A case that lacks a swept key is one run, repeated along that key's axis."""
-        along = self.values.values[(*at[:axis], slice(None), *at[axis + 1 :])]
+        along = np.moveaxis(self.values.values, axis, -2)[at[:axis] + at[axis + 1 :]]
         return bool((along == along[0]).all())
 
 
