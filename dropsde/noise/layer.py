@@ -19,7 +19,7 @@ from dropsde.scenario.noise import Noise
 
 STATE = "noise_state"
 _FORMER_STATE = "_extra_state"
-_IDLE_CALLS = 100
+_IDLE_STEPS, _CALLS_IN_A_FIRST_STEP = 100, 10
 
 
 class NoiseLayer(nn.Module):
@@ -38,9 +38,11 @@ class NoiseLayer(nn.Module):
     noise_state: Tensor
     # Once `replace_dropout` has taken the layer over, a call is no step.
     steps_at_each_call = True
-    # What advances it then: a mark of its optimizer's hook, or True for `advance_noise`.
+    # A mark of the hook of the optimizer that advances it then.
     driver: object = None
-    _width = 0
+    # The p that it had before it was given the noise "none".
+    resting_p = 0.0
+    _width = _calls_in_a_step = 0
 
     def __init__(
         self, kind: str, *, dim: int = -1, seed: int | None = None, **settings: Any
@@ -83,6 +85,8 @@ class NoiseLayer(nn.Module):
         """Move the noise on by one step."""
         law = operators.law_of(self._settings)
         self.noise_state.copy_(Position.read(self.noise_state).advanced(law).tensor())
+        self._calls_in_a_step = max([1, self._calls_in_a_step, *self._idle_calls.values()])
+        self._idle_calls.clear()
 
     @property
     def noise(self) -> Noise:
@@ -204,14 +208,16 @@ class NoiseLayer(nn.Module):
         self.noise_state.copy_(Position.read(self.noise_state)._replace(**changes).tensor())
 
     def _warn_if_idle(self, name: str) -> None:
-        if self.steps_at_each_call or self.driver or not torch.is_grad_enabled():
+        if self.steps_at_each_call or not torch.is_grad_enabled():
             return
         self._idle_calls[name] += 1
-        if self._idle_calls[name] == _IDLE_CALLS:
+        # Micro-batches and recurrent models make many calls in each step.
+        usual = self._calls_in_a_step or (_CALLS_IN_A_FIRST_STEP if self.driver else 1)
+        if (calls := self._idle_calls[name]) == _IDLE_STEPS * usual:
             warnings.warn(
-                f"A replaced dropout has been called {_IDLE_CALLS} times, and nothing has advanced "
-                "its noise. Call dropsde.advance_noise after each step, or give replace_dropout "
-                "the optimizer. A copy of a module needs that again.",
+                f"A replaced dropout has been called {calls} times, and nothing has advanced its "
+                "noise. Call dropsde.advance_noise after each step, or give replace_dropout the "
+                "optimizer. A copy of the module, or a new optimizer, needs that again.",
                 stacklevel=2,
             )
 

@@ -73,7 +73,7 @@ def replace_dropout(
         _follow(optimizer, replaced)
 
     if not quiet:
-        print(_summary(noise, layers, callers))
+        print(_summary(noise, dim, layers, callers))
     if refusals:
         warnings.warn(f"Some dropout is not replaced. {' '.join(refusals)}", stacklevel=2)
     return module
@@ -85,7 +85,6 @@ def advance_noise(module: nn.Module) -> None:
         raise InputError("The module has no replaced dropout. Call replace_dropout on it first.")
     for layer in layers.values():
         layer.advance()
-        layer.driver = layer.driver or True
 
 
 def _survey(module: nn.Module) -> tuple[Parts, Parts, list[str]]:
@@ -115,7 +114,9 @@ def _has_own_forward(part: nn.Module) -> bool:
 
 
 def _take_over(layer: Any, noise: Noise, dim: int | None, start: Position) -> None:
-    own = with_p(noise, layer.p) if noise.strength is None else noise
+    is_resting = isinstance(layer, NoiseLayer) and layer.noise.law == "zero"
+    layer.resting_p = layer.resting_p if is_resting else layer.p
+    own = with_p(noise, layer.resting_p) if noise.strength is None else noise
     if not isinstance(layer, NoiseLayer):
         del layer.p
         stand_in(layer).set_up(own, dim, start)
@@ -177,11 +178,16 @@ def _follow(optimizer: torch.optim.Optimizer, layers: dict[str, NoiseLayer]) -> 
     optimizer.register_load_state_dict_pre_hook(load)
 
 
-def _summary(noise: Noise, layers: Parts, callers: Parts) -> str:
+def _summary(noise: Noise, dim: int | None, layers: Parts, callers: Parts) -> str:
     attention = [path for path, part in callers.items() if isinstance(part, nn.MultiheadAttention)]
     sentences = []
     if names := [*layers, *attention]:
         sentences.append(f"Replaced by the noise '{noise.kind}': {', '.join(names)}.")
     if len(callers) > len(attention):
         sentences.append("Calls of dropout functions are replaced, and named, as they are met.")
+    if noise.correlated and dim is None:
+        sentences.append(
+            "Plain dropout has a value for each entry of the last axis, or of the second where "
+            "there are four or more. For another, as after nn.Conv1d, give dim."
+        )
     return " ".join(sentences)

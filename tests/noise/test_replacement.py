@@ -288,6 +288,23 @@ def test_a_copy_is_on_its_own_and_says_so_if_nothing_advances_it():
         [twin.drop(X) for _ in range(100)]
 
 
+def test_a_new_optimizer_that_was_not_handed_over_is_noticed():
+    model, optimizer = block()
+    for _ in range(2):
+        [model.drop(X) for _ in range(3)]
+        optimizer.step()
+    [model.drop(X) for _ in range(299)]
+    with pytest.warns(UserWarning, match="or a new optimizer"):
+        model.drop(X)
+
+
+def test_a_dropout_keeps_its_p_through_a_spell_without_noise():
+    layer = replaced(nn.Dropout(0.3), {"kind": "telegraph", "gamma": 1})
+    for _ in range(2):
+        assert replaced(layer, {"kind": "none"})(X).equal(X)
+    assert replaced(layer, {"kind": "telegraph", "gamma": 1}).p == 0.3
+
+
 def test_a_second_call_changes_the_settings_and_still_steps_once():
     model, optimizer = block()
     optimizer.step()
