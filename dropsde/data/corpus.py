@@ -48,7 +48,7 @@ def _speeches() -> Path:
 @until_changed
 def _read(files: tuple[Path, ...]) -> Corpus:
     _refuse_if_long(sum(each.stat().st_size for each in files), files)
-    content = b"\n".join(map(_text_of, files))
+    content = b"\n".join(read_text(file, remedy="Save it as text in UTF-8.") for file in files)
     _refuse_if_long(len(content), files)
     # Some systems save an accent as a character of its own.
     text = unicodedata.normalize("NFC", content.decode())
@@ -58,16 +58,6 @@ def _read(files: tuple[Path, ...]) -> Corpus:
     numbers = np.zeros(alphabet[-1] + 1, np.int32)
     numbers[alphabet] = np.arange(len(alphabet))
     return Corpus(numbers[codes], "".join(map(chr, alphabet)))
-
-
-def _text_of(file: Path) -> bytes:
-    try:
-        return read_text(file)
-    except InputError as error:
-        if "CSV" not in str(error):
-            raise
-        # That reader's remedies are those for a table.
-        raise InputError(f"{file} is not plain text. Save it as plain text in UTF-8.") from None
 
 
 def _refuse_if_long(size: int, files: tuple[Path, ...]) -> None:

@@ -17,6 +17,7 @@ from dropsde.errors import InputError
 # What the standard library raises for a damaged archive.
 DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.error, zlib.error, lzma.LZMAError)
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
+_AS_CSV = "Save the table as CSV in UTF-8."
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _FORMATS = {
     rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types]|xl/|mimetype)": "a workbook or a document",
@@ -32,16 +33,16 @@ _FORMATS = {
 }
 
 
-def read_text(path: Path, members: tuple[str, ...] = ()) -> bytes:
+def read_text(path: Path, members: tuple[str, ...] = (), remedy: str = _AS_CSV) -> bytes:
     """Return the text as UTF-8 with plain line ends. From a zip, prefer one of `members`."""
     refuse_if_huge(path, path.stat().st_size)
     try:
-        content = _unpacked(path, members)
+        content = _unpacked(path, members, remedy)
     except InputError:
         raise
     except DAMAGE:
         raise InputError(f"{path} is damaged, encrypted or unreadable. Get it again.") from None
-    _refuse_other_formats(path, content)
+    _refuse_other_formats(path, content, remedy)
     # The library would judge rows of digits and symbols as prose, and prefer a garbled reading.
     # With so small a probe it takes the first encoding that decodes the whole file.
     match = charset_normalizer.from_bytes(
@@ -53,12 +54,12 @@ def read_text(path: Path, members: tuple[str, ...] = ()) -> bytes:
         preemptive_behaviour=False,
     ).best()
     if match is None or "\0" in str(match):
-        raise InputError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
+        raise InputError(f"{path} is not text in a known encoding. {remedy}")
     text = str(match)
     return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).encode()
 
 
-def _unpacked(path: Path, members: tuple[str, ...]) -> bytes:
+def _unpacked(path: Path, members: tuple[str, ...], remedy: str) -> bytes:
     with path.open("rb") as file:
         start = file.read(512)
     if opener := _OPENERS.get(start[:3]):
@@ -72,7 +73,7 @@ def _unpacked(path: Path, members: tuple[str, ...]) -> bytes:
             return file.read()
     if not start.startswith(b"PK\3\4"):
         return path.read_bytes()
-    _refuse_other_formats(path, start[: 30 + start[26]] if len(start) > 30 else b"")
+    _refuse_other_formats(path, start[: 30 + start[26]] if len(start) > 30 else b"", remedy)
     with zipfile.ZipFile(path) as archive:
         files = [name for name in archive.namelist() if not re.search("/$|__MACOSX", name)]
         files = [name for name in files if PurePosixPath(name).name.lower() in members] or files
@@ -83,7 +84,7 @@ def _unpacked(path: Path, members: tuple[str, ...]) -> bytes:
             return member.read(size)
 
 
-def _refuse_other_formats(path: Path, content: bytes) -> None:
+def _refuse_other_formats(path: Path, content: bytes, remedy: str) -> None:
     for pattern, name in _FORMATS.items():
         if re.match(pattern, content[:512], re.DOTALL):
-            raise InputError(f"{path} is {name}, not a text table. Save the table as CSV.")
+            raise InputError(f"{path} is {name}, not plain text. {remedy}")

@@ -104,7 +104,7 @@ def test_a_folder_and_a_zip_are_searched(tmp_path):
         (CLEAN.replace("7,", '"7,'), "line 4: a quotation mark"),
         (CLEAN.replace("rating", "mark"), "cannot tell the rating column.*data.columns.rating"),
         ("user;item;rating\n1;1;1,250\n1;2;3\n", "line 2: '1,250' may have a decimal mark"),
-        (CLEAN.encode("utf-16-le"), "Save it as CSV in UTF-8"),
+        (CLEAN.encode("utf-16-le"), "Save the table as CSV in UTF-8"),
         ("5,3,0,1\n4,0,0,1\n1,1,0,5\n1,0,4,4\n", "looks like a matrix"),
         ("0.5,1.5,2\n4.5,2.5,1\n1.5,1,3\n", "looks like a matrix"),
         ("user,Up,Jaws,Big\nAnn,1,,3\nBo,,4,5\n", "one user, one item and one rating"),
