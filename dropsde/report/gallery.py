@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import xarray as xr
 from matplotlib.figure import Figure
@@ -12,7 +12,7 @@ from dropsde.errors import Failure, InputError, suggest
 from dropsde.registry import ANIMATIONS, FIGURES, KINDS_SHOWN, MOTIONS
 from dropsde.report.html import Rendered
 from dropsde.report.pages import Page, Shown, pages_of
-from dropsde.report.style import RC, legend_below, panels, styled
+from dropsde.report.style import Sheet, legend_below, panels, styled
 from dropsde.report.variable import draw_variable
 from dropsde.results.netcdf import as_results
 from dropsde.results.tree import scenario_of
@@ -77,13 +77,7 @@ def render(results: xr.DataTree, after_analyses: bool) -> dict[str, Rendered | F
 
 def files_of(figure: Figure) -> dict[str, bytes]:
     """Return a figure as PNG and as PDF, by the ending of the file's name."""
-    # Left to itself, matplotlib lays the figure out and draws it twice for each file.
-    with styled():
-        # At the PNG's resolution, so that each label is measured and parsed once for both.
-        figure.set_dpi(RC["savefig.dpi"])
-        if layout := figure.get_layout_engine():
-            layout.execute(figure)
-    figure.set_layout_engine(None)
+    cast(Sheet, figure).fix_layout()
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})

@@ -76,6 +76,15 @@ class Sheet(Figure):
         self._given_width = _width.get()
         super().__init__((self._given_width or width, height), layout="constrained")
 
+    def fix_layout(self) -> None:
+        """Lay it out for good. Left to itself, matplotlib does so and draws twice for each file."""
+        with styled(self._given_width):
+            # At the PNG's resolution, so that each label is measured and parsed once for both.
+            self.set_dpi(RC["savefig.dpi"])
+            if layout := self.get_layout_engine():
+                layout.execute(self)
+            self.set_layout_engine(None)
+
     def draw(self, renderer: Any) -> None:
         with styled(self._given_width):
             super().draw(renderer)

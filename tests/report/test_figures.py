@@ -1,3 +1,4 @@
+import io
 import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -11,6 +12,7 @@ from PIL import Image
 
 import dropsde
 from dropsde.report import gallery, press
+from dropsde.report.gallery import files_of
 from dropsde.report.helper import drawing_helper
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.overview import Overview
@@ -124,6 +126,14 @@ def test_at_a_columns_width_the_type_is_readable_and_on_the_page(name):
     assert min(each.get_size() for each in figure.findobj(Text) if each.get_text()) >= 6.5
     box = figure.get_tightbbox()
     assert -0.01 < box.x0 < box.x1 < 3.26
+
+
+@pytest.mark.parametrize("width", [2.5, 3.25])
+def test_a_saved_figure_has_no_label_over_its_edge(width):
+    results = run(sweep={"noise.gamma": [0.001, 1, 10]}, replicas=4, analyses=["crossover"])
+    for figure in dropsde.plot(results, only=["crossover", "loss"], width=width).values():
+        with Image.open(io.BytesIO(files_of(figure)[".png"])) as image:
+            assert (np.asarray(image.convert("L"))[:, [0, -1]] == 255).all()
 
 
 def test_thirty_cases_keep_their_names_apart():
