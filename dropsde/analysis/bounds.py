@@ -69,7 +69,11 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
 
     below = student_interval(gaps - each_value, value["mean"].size)["low"] > 0
     widest = Estimate.at(gap, where_least(-gap["mean"]))
-    sentences = [f"The test loss exceeds the training loss by at most {widest}."]
+    sentences = [
+        f"The gap, which is the test loss less the training loss, is at most {widest}.",
+        "These are its bounds, numbered as in Arora et al., Dropout: Explicit Forms and Capacity "
+        "Control.",
+    ]
     for name, bound in kinds.items():
         own = met.isel(hypothesis=[k for k, pair in enumerate(hypotheses) if pair[0] == name])
         standing = bound.standing + ("" if (own == 1).all() else "; not all hypotheses are met")

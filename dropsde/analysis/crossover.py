@@ -136,7 +136,9 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         curve_gamma=_CURVE, spectrum_rate=np.sqrt(_BINS[1:] * _BINS[:-1])
     )
     examples = {row: jobs[cells[0]].cell for row, cells in rows.items()}
-    return finding(estimates, "Crossover", FINDING, _verdict(estimates, examples, scenario, axis))
+    is_empty = estimates[[*_MEASURED, "felt_curve"]].isnull().all().to_array().all()
+    mark = NOT_JUDGED if is_empty else FINDING
+    return finding(estimates, "Crossover", mark, _verdict(estimates, examples, scenario, axis))
 
 
 def _theory(outcome: Outcome, plan: Plan) -> tuple[np.ndarray, np.ndarray]:

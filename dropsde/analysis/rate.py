@@ -109,6 +109,8 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         return finding(estimates, _TITLE, CANNOT_TELL, verdict)
     verdict = f"Under weak noise, the {quantity} agrees with theory. At worst it is {worst}."
     verdict += f" Cells with too wide an interval to tell: {vague}." * (vague > 0)
+    if unjudged := int((ratios.notnull().any("replica") & ~judged).sum()):
+        verdict += f" Cells left out, as too short or too noisy for the theory: {unjudged}."
     return finding(estimates, _TITLE, "pass", verdict + apart)
 
 

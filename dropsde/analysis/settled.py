@@ -93,10 +93,12 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         if unsettled.size == 1
         else f"{int(unsettled.sum())} of {unsettled.size} cells have"
     )
+    unknown = int(estimates["settled"].isnull().sum())
+    doubt = f", and {unknown} more may not have" * (unknown > 0)
     cause = drift if decision.alarm else "the noise has not had the time for its full effect"
     verdict = (
-        f"{who} not settled: {cause}. So these values say how far training gets by the end of this "
-        f"run, and not where it would end. For that, raise "
+        f"{who} not settled{doubt}: {cause}. So these values say how far training gets by the end "
+        f"of this run, and not where it would end. For that, raise "
         f"dynamics.{scenario.cells[tuple(at)].dynamics.length_key}."
     )
     # Moving is no fault. But within one slow time, no noise at all shows much of its effect.

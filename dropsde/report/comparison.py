@@ -115,7 +115,7 @@ class Comparison:
         sentences += [self._verdict(name) for name in self._tails]
         if count == 1:
             return [*sentences, "One replica gives no interval, so any difference may be chance."]
-        seeds = "seed" in self.settings.index
+        seeds, is_picked = "seed" in self.settings.index, self.first["diverged"].size > count
         return [
             *sentences,
             f"Differences are paired over {count} replicas, "
@@ -123,7 +123,8 @@ class Comparison:
                 "whose seeds differ, which widens their 95% intervals."
                 if seeds
                 else "with 95% intervals."
-            ),
+            )
+            + " Above, they are widened for picking the largest." * is_picked,
         ]
 
     def _verdict(self, name: str) -> str:
@@ -147,9 +148,7 @@ class Comparison:
         return f"The {words} is {side} in the second run{most}{where}: a change of {change}."
 
     def _settings_as_text(self) -> pd.DataFrame:
-        return self.settings.map(
-            lambda each: "-" if each is None else label_text(each)
-        ).reset_index()
+        return self.settings.map(_setting_text).reset_index()
 
     def _as_text(self) -> pd.DataFrame:
         table = self.differences
@@ -182,6 +181,12 @@ def compare(
         )
     ]
     return Comparison(*shared, pd.DataFrame(columns, keys, dtype=object))  # type: ignore[call-arg]
+
+
+def _setting_text(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(label_text, value)) or "none"
+    return "-" if value is None else label_text(value)
 
 
 def _shared_labels(

@@ -24,6 +24,7 @@ from dropsde.results.rounding import Estimate, label_text
 from dropsde.results.statistics import named
 from dropsde.results.summary import paired_differences
 from dropsde.results.tree import findings_of, scenario_of
+from dropsde.scenario import Scenario
 
 MAX_ROWS = 200
 _PIXELS_PER_CSS_PIXEL = 1.7
@@ -58,11 +59,12 @@ def write_report(
             table_of("Paired differences from the baselines", *_frames(named(**paired), axes))
         ]
     for found in findings_of(results).values():
-        tables += [table_of(found.attrs["title"], frame) for frame in _frames(found, axes)]
+        for k, frame in enumerate(_frames(found, axes)):
+            tables.append(table_of(found.attrs["title"] + ", continued" * (k > 0), frame))
     page = template("report.html.jinja").render(
         name=folder.path.resolve().name,
         scenario=scenario,
-        models=dict.fromkeys(cell.model.kind for cell in scenario.cells.values()),
+        parts=_parts(scenario),
         attrs=results.attrs,
         overview=overview,
         first_terms=terms_in(" ".join([*overview.answer, overview.method])),
@@ -103,6 +105,16 @@ def table_of(title: str, frame: pd.DataFrame, rows: int = 0) -> Table:
     shown = [[_entry(k, row) for k in names] for row in frame.head(MAX_ROWS).to_dict("records")]
     columns = [name.replace("_", " ") for name in names]
     return Table(title, columns, shown, max(rows, len(frame)) - len(shown))
+
+
+def _parts(scenario: Scenario) -> list[str]:
+    """Say what each kind of model, noise and dynamics in the run is."""
+    described = (
+        (part.capitalize(), settings.kind, (type(settings).__doc__ or "").split("\n\n")[0])
+        for part in ("model", "noise", "dynamics")
+        for settings in (getattr(cell, part) for cell in scenario.cells.values())
+    )
+    return list(dict.fromkeys(f"{part} ({kind}). {text}" for part, kind, text in described))
 
 
 def _typeset(text: str) -> Markup:

@@ -43,8 +43,8 @@ class Quantity:
     def of_baseline(self, baseline: xr.Dataset) -> xr.DataArray:
         return tail_mean(baseline, self.name).transpose(*self.values.dims)
 
-    def level(self, at: Index) -> str:
-        return Estimate.at(self.estimates, at).value
+    def level(self, at: Index, change: Estimate) -> str:
+        return Estimate.at(self.estimates, at).beside(change)
 
     def change(self, start: Index, end: Index, comparisons: int = 1) -> Estimate:
         """Return the paired difference between two cells."""
@@ -139,7 +139,7 @@ def _trend(main: Quantity, axis: int, start: Index, end: Index) -> str:
     keys = {each.name: each.key for each in scenario_of(main.results).axes}
     gloss = f" ({_GLOSSES[keys[name]]})" if keys[name] in _GLOSSES else ""
     span = f"from {main.label(axis, start[axis])} to {main.label(axis, end[axis])}"
-    levels = f"from {main.level(start)} to {main.level(end)}"
+    levels = f"from {main.level(start, change)} to {main.level(end, change)}"
     if change.excludes_zero:
         effect = f"{_verb(change)} {main.words} {levels}, a change of {change}"
     elif np.isnan(change.low):
@@ -153,7 +153,7 @@ def _ranking(main: Quantity, axis: int, highest: Index, lowest: Index, count: in
     # The two were picked for being furthest apart, so the interval allows for every pair.
     gap = main.change(lowest, highest, count * (count - 1) // 2)
     least, most = (
-        f"{main.values.dims[axis]}={main.label(axis, at[axis])} ({main.level(at)})"
+        f"{main.values.dims[axis]}={main.label(axis, at[axis])} ({main.level(at, gap)})"
         for at in (lowest, highest)
     )
     doubt = "" if gap.excludes_zero else ", which may be chance"
@@ -166,7 +166,8 @@ def _clause(quantity: Quantity, start: Index, end: Index) -> str:
     if not change.excludes_zero:
         return f"{quantity.words} does not clearly change"
     verb = "rises" if change.mean > 0 else "falls"
-    return f"{quantity.words} {verb} from {quantity.level(start)} to {quantity.level(end)}"
+    levels = " to ".join(quantity.level(at, change) for at in (start, end))
+    return f"{quantity.words} {verb} from {levels}"
 
 
 def _elsewhere(main: Quantity, axis: int, lines: list[list[Index]], shown: list[Index]) -> str:
@@ -180,7 +181,8 @@ def _elsewhere(main: Quantity, axis: int, lines: list[list[Index]], shown: list[
     others = [dim for dim, size in main.estimates.sizes.items() if size > 1]
     others.remove(name := main.values.dims[axis])
     if len(places) == 1:
-        return f"the same holds for {main.words} at every {listed(list(map(str, others)))}."
+        every = listed(list(map(str, others)))
+        return f"between those ends, {main.words} does the same at every {every}."
     effects = "; ".join(f"{effect} at {listed(own)}" for effect, own in places.items())
     return f"as for {main.words}, raising {name} {effects}."
 
@@ -197,7 +199,7 @@ def _turning(main: Quantity, axis: int, lines: list[list[Index]]) -> str:
                 turn = f"{word} at {main.values.dims[axis]}={main.label(axis, line[k][axis])}"
                 turns.setdefault(turn, []).append(main.place(line[0], axis))
     found = [turn + f" for {listed(own)}" * any(own) for turn, own in turns.items()]
-    return f"the effect turns within the sweep: {main.words} is {listed(found)}." * bool(found)
+    return f"but the effect turns on the way: {main.words} is {listed(found)}." * bool(found)
 
 
 def _beside_baselines(main: Quantity) -> str:
@@ -215,12 +217,12 @@ def _beside_baselines(main: Quantity) -> str:
         at = tuple(map(int, np.unravel_index(position, means.shape)))
         change = Estimate.at(changes, at)
         if sign * change.mean > 0 and (change.excludes_zero or abs(means).argmax() == position):
-            level = Estimate.at(interval(without), at).value
+            level = Estimate.at(interval(without), at).beside(change)
             effect = _verb(change) if change.excludes_zero else "seems to move"
             where = f" most at {place}:" if distinct > 1 and (place := main.place(at)) else ""
             sentences.append(
                 f"against training without it, the noise {effect} {main.words}{where} "
-                f"from {level} to {main.level(at)}, a change of {change}"
+                f"from {level} to {main.level(at, change)}, a change of {change}"
                 + "." * change.excludes_zero
                 + ", which may be chance." * (not change.excludes_zero)
             )

@@ -13,6 +13,8 @@ GLOSSARY = {
     "replica": "one of the independent starts and noise draws, which all cells share",
     "path": "one replica of one cell",
     "slow time": "rate x v x time, or lr x v x steps: the clock on which the noise regularizes",
+    "felt": "the share of vR that training feels: 1 under fast noise, and 0 at the crossover",
+    "e foldings": "how many times a difference shrinks by the factor e within the run",
     "noiseless": "the baseline that trains from the same start without noise",
     "averaged": "the baseline that trains on the noise's average, as if gamma were infinite",
     "predicted": "the baseline that theory computes from the start, with no fitted number",

@@ -51,8 +51,9 @@ class Overview:
         replicas = self.results.sizes["replica"]
         text = "Values are means over the last half of the run" + (
             f" and over {replicas} replicas, with 95% intervals in brackets. Changes are paired, "
-            "replica by replica. Cells share their random numbers, so several cells that agree "
-            "are one confirmation, not several."
+            "replica by replica, and one that is picked as the largest has a wider interval than "
+            "in the tables. Cells share their random numbers, so several cells that agree are one "
+            "confirmation, not several."
             if replicas > 1
             else ". One replica gives no intervals, so raise `replicas` before you cite them."
         )
@@ -125,5 +126,5 @@ def _accuracy(main: Quantity) -> str:
             f"cell. The simulation differs most at {main.place(at)}, by {worst}."
         )
     if count := int(outside.sum()):
-        text += f" That leaves out {count} of {outside.size} cells, beyond the theory's range."
+        text += f" Not counted, as beyond the theory's range: {count} of {outside.size} cells."
     return text

@@ -37,20 +37,28 @@ class Estimate(NamedTuple):
         mean, *ends = (factor * part + plus for part in self)
         return type(self)(mean, *sorted(ends))
 
+    def beside(self, change: Self) -> str:
+        """Write the value with the digits to show a paired change, which may be known better."""
+        is_finer = change._error < self._error
+        return (change.times(1, plus=self.mean - change.mean) if is_finer else self).value
+
     def as_percent(self) -> str:
         own = self.times(100)
         ends = own.ends.replace(" to", "% to")
         return f"{own.value}% ({ends}%)" if self.low < self.high else f"{own.value}%"
 
+    @property
+    def _error(self) -> float:
+        return min(self.mean - self.low, self.high - self.mean)
+
     def _rounded(self, number: float) -> str:
         """Keep the error's first digit, and its second too if the first is below 3."""
         if not math.isfinite(number):
             return "-" if math.isnan(number) else f"{number}".replace("inf", "infinity")
-        error = min(self.mean - self.low, self.high - self.mean)
-        if not 1e-6 * abs(number) < error < math.inf or not number:
+        if not 1e-6 * abs(number) < self._error < math.inf or not number:
             return f"{number:.3g}"
         magnitude = math.floor(math.log10(abs(number)))
-        digits = 1 + magnitude - math.floor(math.log10(error / 3))
+        digits = 1 + magnitude - math.floor(math.log10(self._error / 3))
         # The far ends of a lopsided interval keep their size, and need no more digits.
         if self.low > 0 and self.high > 3 * self.low:
             digits = 2 if number == self.mean else max(1, min(2, digits))

@@ -48,6 +48,8 @@ class Dynamics(Family):
 
 
 class Flow(Dynamics):
+    """The weights follow the gradient flow of the noisy loss, in continuous time."""
+
     speed_key = "rate"
     step_key = "dt"
     alternatives = ("duration", "slow_duration")
@@ -73,6 +75,8 @@ class Decay(Settings):
 
 
 class Descent(Dynamics):
+    """The weights take an optimizer's steps on the noisy loss."""
+
     speed_key = "lr"
     step_key = "lr"
     alternatives = ("steps", "epochs", "slow_duration")

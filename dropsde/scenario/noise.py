@@ -122,6 +122,8 @@ class Noise(_WithFrom):
 
 
 class NoNoise(Noise):
+    """Training has no noise."""
+
     law = "zero"
 
     @property
@@ -130,6 +132,8 @@ class NoNoise(Noise):
 
 
 class Bernoulli(Noise):
+    """Standard dropout: a mask of zeros that is drawn afresh at each step."""
+
     law = "two_point"
     strength_key = "p"
 
@@ -142,6 +146,8 @@ class Bernoulli(Noise):
 
 
 class Gaussian(Noise):
+    """Gaussian noise that is drawn afresh at each step."""
+
     law = "gaussian"
     strength_key = "sigma"
 
@@ -154,6 +160,8 @@ class Gaussian(Noise):
 
 
 class OrnsteinUhlenbeck(Gaussian):
+    """Ornstein-Uhlenbeck noise: Gaussian, with a memory that lasts a time 1 / gamma."""
+
     gamma: NonNegative
     """The rate at which the noise forgets. At 0 it is frozen."""
 
@@ -163,6 +171,8 @@ class OrnsteinUhlenbeck(Gaussian):
 
 
 class Telegraph(Bernoulli):
+    """A dropout mask with a memory, which lasts a time 1 / gamma."""
+
     gamma: NonNegative
     """The rate at which each unit's mask is redrawn. At 0 it is frozen."""
 

@@ -69,6 +69,14 @@ def test_chance_is_not_reported_as_an_effect_and_a_turn_is_not_missed(results):
     assert "raises the spread" in with_spread(results, {0.01: 1, 1: 2, 10: 3})
 
 
+def test_levels_have_the_digits_to_show_a_change_that_pairing_resolves(results):
+    changed = results.copy(deep=True)
+    luck = np.linspace(-30_000, 30_000, 8)
+    by_gamma = np.array([{0.01: 0, 1: 1, 10: 2}[k] for k in GAMMAS])[:, None]
+    changed["norm_spread"].values[:] = (71_600 + luck + by_gamma * (1000 + luck / 100))[..., None]
+    assert "from 71600 to 73600" in Overview(changed).answer[0]
+
+
 def test_one_replica_claims_no_effect():
     text = closing_text(Overview(run(replicas=1, sweep={"noise.gamma": [0.1, 10]})))
     assert "may be chance" in " ".join(text.split())

@@ -101,6 +101,8 @@ class Factorization(ModelSettings):
 
 
 class MatrixSensing(Factorization):
+    """Two factors U and V fit a matrix from Gaussian measurements of it."""
+
     headline = ("regularizer", "induced_regularizer", "loss", "recovery_error")
 
     target: Target
@@ -108,6 +110,8 @@ class MatrixSensing(Factorization):
 
 
 class MatrixCompletion(Factorization):
+    """Two factors U and V fit a matrix from some of its entries."""
+
     measurements = OF_COMPLETION
     headline = ("test_rmse", "rmse", "regularizer", "induced_regularizer")
 

@@ -90,6 +90,8 @@ class Linear(Dense):
 
 
 class MLP(Dense):
+    """A dense network with a linear readout."""
+
     displaces: ClassVar[dict[str, str]] = {"depth": "hidden", "hidden": "depth"}
 
     depth: Annotated[Whole, Field(ge=1, le=1000)] | None = None
@@ -117,6 +119,8 @@ class MLP(Dense):
 
 
 class CNN(Network):
+    """A network of one convolution and one dense layer, with a linear readout."""
+
     batch_norm: bool = False
     """Whether batch norm comes before each activation."""
 

@@ -224,6 +224,7 @@ class ModuleObjective(ExampleObjective):
         else:
             fits = given[:-1] == shape.classes and given[-1] >= max(2, shape.outputs)
             wanted = f"the shape {(*shape.classes, max(2, shape.outputs))}, or more classes"
+            wanted += ". Classes count from 0"
         if not fits:
             problem = f"gives the shape {given} for each example, where the targets need {wanted}."
             raise ScenarioError(f"the module {problem} Change one of them.", KEY)

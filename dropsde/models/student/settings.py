@@ -42,6 +42,8 @@ class StudentInit(Settings):
 
 
 class StudentTeacher(ModelSettings):
+    """A layer of ReLU units, the student, learns the function of a teacher with a few of them."""
+
     measurements = MEASUREMENTS
     path_variable = "weights"
     headline = ("norm_spread", "regularizer", "loss", "test_loss", "teacher_angle")

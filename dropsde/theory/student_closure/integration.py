@@ -14,8 +14,8 @@ from dropsde.theory.student_closure.observables import (
 )
 from dropsde.theory.threads import one_blas_thread
 
-STRONG_NOISE = "the noise is too strong and slow for the closure"
-NARROW_STUDENT = "the student is too narrow for the closure"
+STRONG_NOISE = "the noise is too strong and slow for the theory"
+NARROW_STUDENT = "the student is too narrow for the theory"
 UNSTABLE = "the step is too large to be stable"
 
 # A step is at most this share of the time so far.
