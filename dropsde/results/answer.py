@@ -229,7 +229,8 @@ def _beside_baselines(main: Quantity) -> str:
             if "averaged" in baselines and abs(means).argmax() == position:
                 limit = Estimate.at(interval(main.of_baseline(baselines["averaged"])), at)
                 if np.isfinite(limit.mean):
-                    sentences.append(f"training on the noise's average gives {limit.value} there.")
+                    value = min(limit.value, f"{limit.mean:.3g}", key=len)
+                    sentences.append(f"training on the noise's average gives {value} there.")
     return " ".join(map(_capital, sentences))
 
 

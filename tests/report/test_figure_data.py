@@ -157,6 +157,18 @@ def test_figures_of_networks():
     assert shows(axes_of(results, "path_norm")[0], mean(results["path_norm"].sel(width=4) ** 2 / 2))
 
 
+def test_no_panel_loses_its_curve_to_the_limits_of_the_first():
+    results = run(
+        model={"kind": "mlp", "width": 4, "teacher": {"dim": 3, "scale": 0.01}, "samples": 20},
+        noise=BERNOULLI,
+        dynamics=DESCENT | {"steps": 400},
+        sweep={"noise.p": [0.01, 0.6]},
+    )
+    for axes in axes_of(results, "path_norm"):
+        assert axes.get_yscale() == "log"
+        assert all(axes.get_ylim()[0] < min(line.get_ydata()) for line in axes.lines)
+
+
 def test_recovered_weights():
     results = run(
         model={"kind": "sparse_regression", "width": 8, "support": 2, "samples": 5},

@@ -46,6 +46,8 @@ def path_norm(page: Page) -> Figure | None:
         band(axes, at(estimates, *place), "#0072b2", logarithmic)
         line = at(predicted, *place)[int(logarithmic) :]
         axes.plot(line["time"], line, **dashed)
+    # This fixes the limits that a row shares, so all its panels must be drawn first.
+    for axes in grid[:, 0]:
         log_y_if_wide(axes, predicted)
     handles = [
         key("$R$ on the training set", color="#0072b2"),
