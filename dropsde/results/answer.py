@@ -182,7 +182,7 @@ def _elsewhere(main: Quantity, axis: int, lines: list[list[Index]], shown: list[
     others.remove(name := main.values.dims[axis])
     if len(places) == 1:
         every = listed(list(map(str, others)))
-        return f"between those ends, {main.words} does the same at every {every}."
+        return f"between the same ends, that holds for {main.words} at every {every}."
     effects = "; ".join(f"{effect} at {listed(own)}" for effect, own in places.items())
     return f"as for {main.words}, raising {name} {effects}."
 
