@@ -22,10 +22,10 @@ def main() -> None:
     )
     print(f"Per cent of {groups} intervals that cover, at gamma {changes['noise.gamma']}")
     for quantity in quantities_of(results):
-        values = quantity.values.values
-        grouped = xr.DataArray(values.reshape(-1, groups, GROUP), dims=("cell", "group", "replica"))
+        values = quantity.values.values.reshape(-1, groups, GROUP)
+        grouped = xr.DataArray(values, dims=("cell", "group", "replica"))
         ends = interval(grouped, measurement_of(results, quantity.name).log_scale)
-        truth = values.mean(-1, keepdims=True)
+        truth = values.mean((1, 2))[:, None]
         covers = (ends["low"].values < truth) & (truth < ends["high"].values)
         print(f"  {quantity.name:<16}", np.round(100 * covers.mean(-1), 1))
 
