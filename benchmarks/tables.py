@@ -15,6 +15,8 @@ READERS = {
         "load_data(Table(kind='table', path=path))",
     ),
     "pandas": ("import pandas", "pandas.read_csv(path).to_numpy()"),
+    # Given a path, pandas may read on all cores. It reads an open file on one.
+    "pandas, one core": ("import pandas", "pandas.read_csv(open(path, 'rb')).to_numpy()"),
 }
 SHAPES = {"long": (320_000, 21), "wide": (3350, 2000)}
 
@@ -45,7 +47,7 @@ def main() -> None:
             )
             for who in READERS:
                 seconds, peak = min(turn[who] for turn in turns)
-                print(f"  {who:<8}{seconds:6.2f} s{peak:6.0f} MB")
+                print(f"  {who:<18}{seconds:6.2f} s{peak:6.0f} MB")
 
 
 if __name__ == "__main__":

@@ -153,10 +153,12 @@ class Delimited:
                 chunksize=max(1024, _CHUNK_FIELDS // self.width),
             ):
                 short |= chunk[last].hasnans
-                for k in chunk[numbers].select_dtypes(exclude=["number", "bool"]):
+                unread = {k for k, dtype in chunk.dtypes.items() if dtype.kind not in "fiub"}
+                for k in unread.intersection(numbers):
                     chunk[k] = _as_numbers(chunk[k], mark)
-                values = pd.DataFrame(chunk[numbers].to_numpy(float), chunk.index, numbers)
-                parts.append(values.join(chunk[texts]))
+                numeric = chunk if numbers == chunk.columns.tolist() else chunk[numbers]
+                values = pd.DataFrame(numeric.to_numpy(float), chunk.index, numbers, copy=False)
+                parts.append(values.join(chunk[texts]) if texts else values)
         except (ValueError, OverflowError):
             self._filled_rows()
             raise InputError(f"{self.path} is not a table. Check data.separator.") from None
