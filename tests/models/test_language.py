@@ -81,7 +81,7 @@ def test_it_learns_a_text_without_looking_ahead(file):
     ("content", "change", "message"),
     [
         (b"", {}, "fewer than two different|not plain text"),
-        (b"%PDF-1.7", {}, "is not plain text"),
+        (b"%PDF-1.7", {}, "is a PDF document, not plain text. Save it as text"),
         (b"too short", {}, r"data\.context: .* too few"),
         (TEXT.encode(), {"criterion": "squared"}, "Set criterion: cross_entropy"),
         (TEXT.encode(), {"model": {"kind": "mlp", "width": 2}}, "mlp cannot read a text"),
