@@ -14,7 +14,14 @@ from matplotlib.ticker import NullLocator
 from dropsde.errors import InputError
 from dropsde.report.style import as_text, colours
 from dropsde.results.thinning import spread_over
-from dropsde.results.tree import baselines_of, findings_of, headline_of, measurement_of, scenario_of
+from dropsde.results.tree import (
+    PREDICTED,
+    baselines_of,
+    findings_of,
+    headline_of,
+    measurement_of,
+    scenario_of,
+)
 from dropsde.scenario import Cell
 from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.grid import Axis
@@ -125,7 +132,7 @@ class Page:
     @property
     def prediction(self) -> xr.Dataset | None:
         """The baseline that predicts each cell, if there is one. It is drawn through the points."""
-        return next((each for each in self.baselines.values() if "flagged" in each), None)
+        return self.baselines.get(PREDICTED)
 
     def is_logarithmic(self, name: str) -> bool:
         return measurement_of(self.results, name).log_scale

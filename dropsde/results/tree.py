@@ -13,6 +13,8 @@ from dropsde.scenario.grid import Axis
 from dropsde.scenario.loading import parse
 
 ANALYSIS = "analysis"
+# The baseline that theory computes for each cell's own gamma and strength.
+PREDICTED = "predicted"
 # The status of an analysis that raised an exception, which is no verdict on the run.
 CRASHED = "error"
 # Marks that tell notes apart: a part of the answer, a check without the power to decide, and a
@@ -56,7 +58,7 @@ def baselines_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
 
 def prediction_of(results: xr.DataTree) -> xr.Dataset | None:
     """Return the baseline that predicts each cell, if there is one."""
-    return next((each for each in baselines_of(results).values() if "flagged" in each), None)
+    return baselines_of(results).get(PREDICTED)
 
 
 def flagged(prediction: xr.Dataset) -> xr.DataArray:
