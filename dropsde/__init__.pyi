@@ -3,9 +3,10 @@ from .api import check as check
 from .api import run as run
 from .api import sde as sde
 from .errors import InputError as InputError
-from .noise.layer import NoiseLayer as NoiseLayer
-from .noise.replacement import advance_noise as advance_noise
-from .noise.replacement import replace_dropout as replace_dropout
+from .nn.layer import NoiseLayer as NoiseLayer
+from .nn.replacement import advance_noise as advance_noise
+from .nn.replacement import replace_dropout as replace_dropout
+from .nn.replacement import restore_dropout as restore_dropout
 from .report.comparison import compare as compare
 from .report.gallery import plot as plot
 from .report.variable import plot_variable as plot_variable

@@ -14,7 +14,7 @@ import dropsde
 from dropsde.baselines.simulated import averaged, noiseless
 from dropsde.engines.batch import Batch
 from tests.helpers import BERNOULLI, DESCENT, assert_close, last, run, scenario
-from tests.noise.test_replacement import Calling
+from tests.nn.test_replacement import Calling
 from tests.objectives.test_recipes import TEXT, assert_same_state, ours, trained
 
 SLOW = {"kind": "telegraph", "gamma": 0.1}

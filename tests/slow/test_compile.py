@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dropsde import NoiseLayer
-from tests.noise.test_replacement import BOTH, Calling, X, block, gradient, replaced
+from tests.nn.test_replacement import BOTH, Calling, X, block, gradient, replaced
 
 # torch's compiler uses parts of torch that torch has deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

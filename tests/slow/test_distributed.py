@@ -6,7 +6,7 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.noise.test_replacement import SLOW, X, block, replaced, train
+from tests.nn.test_replacement import SLOW, X, block, replaced, train
 
 
 def work(rank, folder):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
-from dropsde.noise.dropouts import Dropout, Interception, is_checkpointed
+from dropsde.nn.dropouts import Dropout, Interception, is_checkpointed
 from dropsde.objectives.places import Place, of_dropout
 from dropsde.objectives.sites import Pass, Site
 from dropsde.theory.torch_settings import borrowed_generator

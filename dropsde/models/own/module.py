@@ -24,8 +24,8 @@ from dropsde.models.own.dropouts import (
 )
 from dropsde.models.own.settings import Module
 from dropsde.models.own.wrapper import TRIAL_EXAMPLES, Wrapper
-from dropsde.noise.dropouts import objection_to
-from dropsde.noise.stand_ins import restore
+from dropsde.nn.dropouts import objection_to
+from dropsde.nn.replacement import with_torch_dropouts
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Model, Tensors
@@ -250,7 +250,7 @@ def _prepared_for_training(module: Any, left_out: dict[str, str]) -> Any:
     # Single layers that were put in eval mode stay so, as a frozen batch norm should.
     if not module.training:
         module.train()
-    restore(module)
+    with_torch_dropouts(module)
     for path, layer in module.named_modules():
         if (objection := objection_to(layer)) and not isinstance(layer, torch.jit.ScriptModule):
             left_out[path or type(module).__name__] = objection

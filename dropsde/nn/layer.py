@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import InputError, ScenarioError
-from dropsde.noise import operators
-from dropsde.noise.clock import FORGOTTEN
-from dropsde.noise.dropouts import Dropout, scaled
-from dropsde.noise.operators import UNCOUNTED
-from dropsde.noise.position import NO_SEED, Position
+from dropsde.nn import operators
+from dropsde.nn.clock import FORGOTTEN
+from dropsde.nn.dropouts import Dropout, scaled
+from dropsde.nn.operators import UNCOUNTED
+from dropsde.nn.position import NO_SEED, Position
 from dropsde.scenario.explain import explained
 from dropsde.scenario.noise import Noise
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.noise.clock import FORGOTTEN, levels_at, normals_at
+from dropsde.nn.clock import FORGOTTEN, levels_at, normals_at
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.registry import NOISES

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import InputError
-from dropsde.noise.dropouts import Dropout, Interception, function_of, is_checkpointed, scaled
-from dropsde.noise.layer import NoiseLayer
-from dropsde.noise.operators import UNCOUNTED
-from dropsde.noise.position import Position
+from dropsde.nn.dropouts import Dropout, Interception, function_of, is_checkpointed, scaled
+from dropsde.nn.layer import NoiseLayer
+from dropsde.nn.operators import UNCOUNTED
+from dropsde.nn.position import Position
 from dropsde.scenario.noise import Noise
 
 FUNCTION_NOISE = "dropout_noise"
@@ -150,18 +150,6 @@ def stand_in(part: Any) -> Any:
         original: type = type(part)
         part.__class__ = _class_for(original)
     return part
-
-
-def restore(module: nn.Module) -> None:
-    """Give a module torch's own dropouts back, and make one of each `NoiseLayer`."""
-    for part in list(module.modules()):
-        if isinstance(getattr(part, FUNCTION_NOISE, None), FunctionNoise):
-            delattr(part, FUNCTION_NOISE)
-        if isinstance(part, NoiseLayer):
-            vars(part).update(p=part.p, inplace=getattr(part, "inplace", False))
-            del part.noise_state
-        if isinstance(part, StandIn | NoiseLayer):
-            part.__class__ = part.original if isinstance(part, StandIn) else nn.Dropout  # type: ignore[assignment]
 
 
 @cache

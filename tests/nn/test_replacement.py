@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 
 from dropsde import InputError, NoiseLayer, advance_noise, replace_dropout
-from dropsde.noise.dropouts import Interception
+from dropsde.nn.dropouts import Interception
 from tests.helpers import assert_close
 
 SLOW = {"kind": "telegraph", "gamma": 0.1}

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dropsde import InputError, NoiseLayer
-from dropsde.noise import position
+from dropsde.nn import position
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
 from tests.helpers import NOISES, assert_close

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from dropsde.errors import InputError
-from dropsde.noise.position import NO_SEED, Law, Position
+from dropsde.nn.position import NO_SEED, Law, Position
 
 # The number of a call that no enclosing module has counted.
 UNCOUNTED = -1

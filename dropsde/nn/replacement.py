@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from dropsde.errors import InputError
-from dropsde.noise.dropouts import function_of, objection_to
-from dropsde.noise.layer import NoiseLayer, read_noise, with_p
-from dropsde.noise.position import Position
-from dropsde.noise.stand_ins import FUNCTION_NOISE, FunctionNoise, Watch, stand_in
+from dropsde.nn.dropouts import function_of, objection_to
+from dropsde.nn.layer import NoiseLayer, read_noise, with_p
+from dropsde.nn.position import Position
+from dropsde.nn.stand_ins import FUNCTION_NOISE, FunctionNoise, StandIn, Watch, stand_in
 from dropsde.scenario.noise import Noise
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -85,6 +85,31 @@ def advance_noise(module: nn.Module) -> None:
         raise InputError("The module has no replaced dropout. Call replace_dropout on it first.")
     for layer in layers.values():
         layer.advance()
+
+
+def restore_dropout(module: AnyModule) -> AnyModule:
+    """Undo `replace_dropout`, in place, and return the module."""
+    for part in list(module.modules()):
+        if isinstance(getattr(part, FUNCTION_NOISE, None), FunctionNoise):
+            delattr(part, FUNCTION_NOISE)
+        if isinstance(part, StandIn):
+            if isinstance(part, NoiseLayer):
+                vars(part).update(p=part.p)
+                del part.noise_state
+            part.__class__ = part.original  # type: ignore[assignment]
+    return module
+
+
+def with_torch_dropouts(module: AnyModule) -> AnyModule:
+    """Undo `replace_dropout`, and make each `NoiseLayer` an `nn.Dropout` of the same variance."""
+    for part in restore_dropout(module).modules():
+        if isinstance(part, NoiseLayer):
+            vars(part).update(p=part.p, inplace=False)
+            if part.dim != -1:
+                vars(part).update(dropsde_dim=part.dim)
+            del part.noise_state
+            part.__class__ = nn.Dropout  # type: ignore[assignment]
+    return module
 
 
 def _survey(module: nn.Module) -> tuple[Parts, Parts, list[str]]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from dropsde.noise.attention import attend, multi_head_attention
+from dropsde.nn.attention import attend, multi_head_attention
 
 # Each dropout layer, and the function that it calls.
 _LAYERS: dict[type[nn.Module], Callable[..., Tensor]] = {
@@ -60,6 +60,8 @@ class Dropout(NamedTuple):
 
 class Interception(TorchFunctionMode):
     """Within this, each dropout multiplies by what `factor` returns, and draws nothing itself."""
+
+    finds_axes = False
 
     def factor(self, dropout: Dropout) -> Tensor | None:
         """Return a tensor that broadcasts to the dropout's entries, or None for no noise."""
