@@ -69,6 +69,11 @@ class Delimited:
     def name(self, position: int) -> str:
         return (self.header and self.header[position]) or f"column {position + 1}"
 
+    def reference(self, position: int) -> int | str:
+        """Return what finds a column again: its name if no other has it, or else its number."""
+        name = self.header[position] if self.header else ""
+        return name if name and self.header.count(name) == 1 else position + 1
+
     def read(
         self, numbers: list[int], texts: list[int], absent: tuple[str, ...], hint: str = ""
     ) -> tuple[pd.DataFrame, int]:

@@ -1,6 +1,9 @@
 """Examples in rows: a table of numbers, an npz file, or arrays from Python."""
 
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -10,13 +13,17 @@ import pandas as pd
 
 from dropsde.data.delimited import Delimited, simplified
 from dropsde.data.layout import MISSING, kinds
+from dropsde.data.leaks import refuse_tested_copies
 from dropsde.data.source import DataSet, existing, refuse_if_huge, until_changed
 from dropsde.data.text import DAMAGE, read_text
-from dropsde.errors import InputError
+from dropsde.errors import InputError, ScenarioError
 from dropsde.scenario.data import Arrays, Column, Table
 from dropsde.scenario.objects import held_as
 
 Columns = tuple[Column, ...] | None
+# An array's name, its shape for one example, and its kind: "float", "int" or "bool".
+Keyword = tuple[str, tuple[int, ...], str]
+_KINDS = {"f": "float", "i": "int", "u": "int", "b": "bool"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,24 +39,46 @@ class Rows(DataSet):
     target_shape: tuple[int, ...] = field(default=(), compare=False)
     # Where the targets were text, the name of each class. The targets count them from 0.
     class_names: tuple[str, ...] = field(default=(), compare=False)
-    # A text table's columns.
+    # A text table's columns, and how many it has, used or not.
     input_names: tuple[str, ...] = field(default=(), compare=False)
     target_names: tuple[str, ...] = field(default=(), compare=False)
+    width: int = field(default=0, compare=False)
+    # The values of `inputs` and `target` that pick the same columns from a file of test rows.
+    columns: dict[str, Columns] = field(default_factory=dict, compare=False)
     # The number of rows that were left out for a missing value.
     dropped: int = field(default=0, compare=False)
     # The relative rounding error of the inputs, in the precision that they were given in.
     rounding: float = field(default=2.0**-52, compare=False)
+    # How many rows at the end were given as a test set.
+    given_test: int = field(default=0, compare=False)
+    # Where the inputs were a dict, its arrays, which lie flattened and side by side in `inputs`.
+    keywords: tuple[Keyword, ...] = field(default=(), compare=False)
+
+    @cached_property
+    def checksum(self) -> str:
+        of_values = super().checksum
+        if not (self.given_test or self.keywords):
+            return of_values
+        return hashlib.sha256(
+            repr((of_values, self.given_test, self.keywords)).encode()
+        ).hexdigest()
 
     def describe(self) -> str:
         size = " x ".join(f"{length:,}" for length in self.inputs.shape[1:])
-        inputs = f"{size} input{'s' * (size != '1')}{_listed(self.input_names)}"
+        names = self.input_names or tuple(name for name, _, _ in self.keywords)
+        inputs = f"{size} input{'s' * (size != '1')}{_listed(names)}"
         outputs = self.targets.shape[1]
         targets = f"{outputs:,} target{'s' * (outputs > 1)}{_listed(self.target_names)}"
         values = f"from {self.targets.min():g} to {self.targets.max():g}"
         if self.class_names:
             values = f"of {len(self.class_names):,} classes{_listed(self.class_names)}"
         dropped = f", and left out {self.dropped:,} with missing values" if self.dropped else ""
-        return f"Read {len(self.inputs):,} rows with {inputs} and {targets} {values}{dropped}."
+        rows = f"{len(self.inputs):,} rows"
+        if self.given_test:
+            rows = (
+                f"{len(self.inputs) - self.given_test:,} training and {self.given_test:,} test rows"
+            )
+        return f"Read {rows} with {inputs} and {targets} {values}{dropped}."
 
 
 def _listed(names: tuple[str, ...]) -> str:
@@ -58,26 +87,66 @@ def _listed(names: tuple[str, ...]) -> str:
 
 
 def load_table(settings: Table) -> Rows:
-    path = existing(settings.path)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Point data.path at a CSV or npz file.")
-    if path.suffix.lower() == ".npz":
-        return _read_npz((path,), settings.inputs, settings.target)
+    paths = {"data.path": settings.path, "data.test_path": settings.test_path}
+    files = {key: existing(path, key) for key, path in paths.items() if path}
+    for key, path in files.items():
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Point {key} at a CSV or npz file.")
     # Cells that only split the rows differently share one reading.
     shared = {"test_fraction": 0, "train_limit": None, "standardize": False, "center": None}
-    return _read_text((path,), settings.model_copy(update=shared))
+    return _read_files(tuple(files.values()), settings.model_copy(update=shared))
 
 
 def load_arrays(settings: Arrays) -> Rows:
-    x, y = held_as(settings.x), held_as(settings.y)
-    if str(y) not in x.derived:
-        x.derived[str(y)] = _checked(x.value, y.value, "data.x and data.y")
-    return x.derived[str(y)]
+    names = settings.x, settings.y, settings.x_test, settings.y_test
+    x, *others = (held_as(name) for name in names if name)
+    if settings.standardize and isinstance(x.value, Mapping):
+        problem = "a dict of inputs is passed on as it is. Scale its arrays yourself."
+        raise ScenarioError(problem, "data.standardize")
+    key = " ".join(others)
+    if key not in x.derived:
+        x.derived[key] = _from_arrays(x.value, *(held.value for held in others))
+    return x.derived[key]
+
+
+def _from_arrays(x: Any, y: Any, x_test: Any = None, y_test: Any = None) -> Rows:
+    rows = _checked(x, y, "data.x and data.y")
+    if x_test is None:
+        return rows
+    if isinstance(x, Mapping) and isinstance(x_test, Mapping) and x.keys() == x_test.keys():
+        x_test = {name: x_test[name] for name in x}
+    source = "data.x_test and data.y_test"
+    return _with_test_set(rows, _checked(x_test, y_test, source), source)
 
 
 @until_changed
-def _read_text(files: tuple[Path], settings: Table) -> Rows:
-    path, inputs, target = files[0], settings.inputs or (), settings.target or ()
+def _read_files(files: tuple[Path, ...], settings: Table) -> Rows:
+    """Read a table, and the table of its test set if there is a second file."""
+    rows = _read_file(files[0], settings)
+    if len(files) == 1:
+        return rows
+    if _is_npz(files[0]) != _is_npz(files[1]):
+        raise InputError(f"{files[1]} is not in the format of {files[0]}. Save both alike.")
+    test = _read_file(files[1], settings.model_copy(update=rows.columns))
+    is_by_position = not any(isinstance(name, str) for name in rows.columns.get("target") or ())
+    if is_by_position and test.width != rows.width:
+        problem = f"has {test.width} columns where {files[0]} has {rows.width}."
+        raise InputError(f"{files[1]} {problem} Give both the same columns, or a header.")
+    return _with_test_set(rows, test, str(files[1]))
+
+
+def _is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def _read_file(path: Path, settings: Table) -> Rows:
+    if _is_npz(path):
+        return _read_npz(path, settings.inputs, settings.target)
+    return _read_text(path, settings)
+
+
+def _read_text(path: Path, settings: Table) -> Rows:
+    inputs, target = settings.inputs or (), settings.target or ()
     named = {simplified(name) for name in (*inputs, *target) if isinstance(name, str)}
     table = Delimited(
         path, read_text(path), settings, 2, lambda row: named and named <= {*map(simplified, row)}
@@ -118,6 +187,11 @@ def _read_text(files: tuple[Path], settings: Table) -> Rows:
         class_names=classes,
         input_names=tuple(map(table.name, features)),
         target_names=tuple(map(table.name, outputs)),
+        width=table.width,
+        columns={
+            "inputs": tuple(map(table.reference, features)),
+            "target": tuple(map(table.reference, outputs)),
+        },
         dropped=dropped,
     )
 
@@ -132,9 +206,7 @@ def _classes(values: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
     return codes, tuple(map(str, names))
 
 
-@until_changed
-def _read_npz(files: tuple[Path], inputs: Columns, target: Columns) -> Rows:
-    path = files[0]
+def _read_npz(path: Path, inputs: Columns, target: Columns) -> Rows:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             members = archive.zip.infolist() if archive.zip else []
@@ -160,10 +232,9 @@ def _read_npz(files: tuple[Path], inputs: Columns, target: Columns) -> Rows:
 
 
 def _checked(inputs: Any, targets: Any, source: str) -> Rows:
-    x, y = (
-        np.asarray(each.detach().cpu() if hasattr(each, "detach") else each)
-        for each in (inputs, targets)
-    )
+    """Return arrays from Python or from an npz file as rows. The inputs may be a dict of arrays."""
+    x, keywords = _side_by_side(inputs, source) if isinstance(inputs, Mapping) else (inputs, ())
+    x, y = _as_array(x, source), _as_array(targets, source)
     y, classes = _classes(y) if y.ndim else (y, ())
     if not {x.dtype.kind, y.dtype.kind} <= set("biuf") or min(x.ndim, y.ndim, x.size, y.size) == 0:
         raise InputError(f"{source}: needs arrays of real numbers, with a row per example.")
@@ -179,4 +250,68 @@ def _checked(inputs: Any, targets: Any, source: str) -> Rows:
         raise InputError(
             f"{source}: the example at index {finite.argmin()} has NaN or infinity. Remove it."
         )
-    return Rows(x, y, *given, classes, rounding=rounding)
+    return Rows(x, y, *given, classes, rounding=rounding, keywords=keywords)
+
+
+def _as_array(values: Any, source: str) -> np.ndarray:
+    try:
+        return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    except ValueError:
+        raise InputError(f"{source}: the examples differ in length. Pad them to one.") from None
+
+
+def _side_by_side(inputs: Mapping[Any, Any], source: str) -> tuple[np.ndarray, tuple[Keyword, ...]]:
+    """Flatten a dict of arrays into one row for each example, and say how to take it apart."""
+    if not inputs or not all(isinstance(name, str) and name for name in inputs):
+        raise InputError(f"{source}: a dict of inputs needs the names of the module's arguments.")
+    arrays = {name: _as_array(values, source) for name, values in inputs.items()}
+    first = next(iter(arrays))
+    for name, array in arrays.items():
+        if array.dtype.kind not in _KINDS or not (array.ndim and array.size):
+            raise InputError(f"{source}: '{name}' needs real numbers, with a row per example.")
+        if len(array) != len(arrays[first]):
+            problem = f"'{first}' has {len(arrays[first]):,} rows but '{name}' has {len(array):,}."
+            raise InputError(f"{source}: {problem} Match them.")
+        if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > 2**53:
+            raise InputError(f"{source}: '{name}' has integers beyond 2^53. Number them from 0.")
+    columns = [array.reshape(len(array), -1) for array in arrays.values()]
+    keywords = tuple((name, a.shape[1:], _KINDS[a.dtype.kind]) for name, a in arrays.items())
+    return np.concatenate(columns, axis=1, dtype=float), keywords
+
+
+def _with_test_set(train: Rows, test: Rows, source: str) -> Rows:
+    """Append the test rows to the training rows, if they are of the same form and are others."""
+    forms = {
+        "inputs": [rows.keywords or rows.inputs.shape[1:] for rows in (train, test)],
+        "targets": [rows.targets.shape[1:] for rows in (train, test)],
+    }
+    for side, (trained, tested) in forms.items():
+        if trained != tested:
+            problem = f"one example's {side} are {tested} here, but {trained} in the training set."
+            raise InputError(f"{source}: {problem} Match them.")
+    if bool(train.class_names) != bool(test.class_names):
+        problem = (
+            "the targets are names in one of the training and test sets, and numbers in the other."
+        )
+        raise InputError(f"{source}: {problem} Match them.")
+    test_targets = test.targets
+    if test.class_names:
+        numbers = pd.Index(train.class_names).get_indexer(list(test.class_names))
+        if numbers.min() < 0:
+            problem = (
+                f"the class '{test.class_names[numbers.argmin()]}' is not in the training set."
+            )
+            raise InputError(f"{source}: {problem} Spell it as there, or remove its rows.")
+        test_targets = numbers[test.targets.astype(int)]
+    rows = replace(
+        train,
+        inputs=np.concatenate([train.inputs, test.inputs]),
+        targets=np.concatenate([train.targets, test_targets]),
+        integer_inputs=train.integer_inputs and test.integer_inputs,
+        integer_targets=train.integer_targets and test.integer_targets,
+        dropped=train.dropped + test.dropped,
+        rounding=max(train.rounding, test.rounding),
+        given_test=len(test.inputs),
+    )
+    refuse_tested_copies(rows.inputs, rows.targets, rows.given_test, source)
+    return rows

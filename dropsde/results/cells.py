@@ -39,6 +39,10 @@ class CellStore(ABC):
     def pieces(self, key: str, wanted: Wanted = is_recording) -> Iterator[Arrays]:
         """Yield what was saved under `key`, each piece with its `replica` numbers."""
 
+    @abstractmethod
+    def discard(self, key: str) -> None:
+        """Remove a job's cells, those that stand in for them, and each checkpoint that has it."""
+
     def sourced_pieces(self, key: str, wanted: Wanted) -> Iterator[tuple[str, Arrays]]:
         """Yield the same pieces, each with the key under which it was saved."""
         return ((key, piece) for piece in self.pieces(key, wanted))
@@ -91,6 +95,9 @@ class MemoryStore(CellStore):
         for piece in self._pieces[key]:
             yield {name: each for name, each in piece.items() if name == "replica" or wanted(name)}
 
+    def discard(self, key: str) -> None:
+        self._pieces.pop(key, None)
+
     def copy_into(self, other: CellStore) -> None:
         for key, pieces in self._pieces.items():
             for piece in pieces:
@@ -133,6 +140,15 @@ class FolderStore(CellStore):
             elif present != self._stand_ins(key):
                 with replacing(self.folder / key / _STAND_INS) as temporary:
                     temporary.write_text("\n".join(present), encoding="ascii")
+
+    def discard(self, key: str) -> None:
+        sources = {key, *self._stand_ins(key)}
+        for path in self.unfinished.glob("[0-9a-f]*.npz"):
+            members = read_arrays(path, "_keys".__eq__)
+            if members and sources.intersection(members["_keys"].tolist()):
+                path.unlink()
+        for source in sources & self._keys():
+            shutil.rmtree(self.folder / source)
 
     def checkpoint_path(self, key: str) -> Path:
         return self.unfinished / f"{key}.npz"

@@ -8,7 +8,7 @@ from dropsde.scenario.overrides import leaves
 from dropsde.scenario.settings import Block
 
 # A change in these alone loses no cell: it is the data's contents that count, for one.
-_RARELY_THE_CAUSE = {"data.path", "engine", "device", "start"}
+_RARELY_THE_CAUSE = {"data.path", "data.test_path", "engine", "device", "start"}
 _EXAMINED_CELLS = 50
 
 

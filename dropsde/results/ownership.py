@@ -15,8 +15,8 @@ def inputs_of(scenario: Scenario) -> set[Path]:
     """Return the files and folders that a run reads, apart from its scenario file."""
     found: set[Path] = set()
     for cell in scenario.cells.values():
-        given = [*cell.code_files.values(), getattr(cell.data, "path", None)]
-        found |= {Path(path) for path in given if path}
+        data_files = [getattr(cell.data, key, None) for key in ("path", "test_path")]
+        found |= {Path(path) for path in (*cell.code_files.values(), *data_files) if path}
     return found
 
 

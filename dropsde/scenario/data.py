@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.registry import DATA
@@ -52,11 +52,14 @@ class SplitData(Data):
     test_fraction: Fraction = 0.1
     """The share of the examples that each replica holds out, at random."""
 
-    def split_sizes(self, rows: int) -> tuple[int, int]:
-        """The numbers of training and of test examples."""
-        held_out = (
-            min(rows - 1, max(1, round(self.test_fraction * rows))) if self.test_fraction else 0
-        )
+    def split_sizes(self, rows: int, given_test: int = 0) -> tuple[int, int]:
+        """Return the numbers of training and of test examples.
+
+        `given_test` says how many of the rows are a given test set. Then no others are held out.
+        """
+        held_out = given_test
+        if self.test_fraction and not given_test:
+            held_out = min(rows - 1, max(1, round(self.test_fraction * rows)))
         return min(rows - held_out, self.train_limit or rows), held_out
 
 
@@ -104,9 +107,25 @@ class RowData(SplitData):
     """Whether to subtract the training targets' mean; left out, it follows `standardize`."""
 
     @property
+    def has_test_set(self) -> bool:
+        """Whether the test examples are given, in place of a random share of the rows."""
+        raise NotImplementedError
+
+    @property
     def layout_keys(self) -> tuple[str, ...]:
         # Cells that were stored before this key existed are those of `center: false`.
-        return super().layout_keys + (() if self.center else ("center",))
+        uncentered = () if self.center else ("center",)
+        unused = ("test_path", "test_fraction") if self.has_test_set else ()
+        return (*super().layout_keys, *uncentered, *unused)
+
+    @model_validator(mode="after")
+    def _has_one_test_set(self) -> Self:
+        # A stored scenario spells the default out, so the default cannot be refused.
+        default = SplitData.model_fields["test_fraction"].default
+        if self.has_test_set and self.test_fraction not in (0, default):
+            problem = "a test set is given, so no rows are held out. Remove one of the two."
+            raise ScenarioError(problem, "test_fraction")
+        return self
 
     def completed(self, classifies: bool) -> Self:
         """Spell out that the targets are centred, if they are."""
@@ -119,6 +138,8 @@ class RowData(SplitData):
 class Table(DelimitedData, RowData):
     path: FilePath
     """A text table or an npz file."""
+    test_path: FilePath | None = None
+    """A file with the same columns, which every replica tests on."""
     target: Columns | None = None
     """The columns to predict, by name or by number from 1. Left out, it is the last one."""
     inputs: Columns | None = None
@@ -126,14 +147,33 @@ class Table(DelimitedData, RowData):
     standardize: bool = True
     """Whether to scale the inputs by the training rows' mean and deviation."""
 
+    @property
+    def has_test_set(self) -> bool:
+        return self.test_path is not None
+
 
 class Arrays(RowData):
     """From Python: `x` and `y` are arrays or tensors with a row per example."""
 
     x: Array
-    """The inputs, with a row for each example."""
+    """The inputs, with a row for each example. A dict of arrays gives a module keyword inputs."""
     y: Array
     """The targets, with a row for each example."""
+    x_test: Array | None = None
+    """The inputs of a test set, which every replica tests on."""
+    y_test: Array | None = None
+    """The targets of that test set."""
+
+    @property
+    def has_test_set(self) -> bool:
+        return self.x_test is not None
+
+    @model_validator(mode="after")
+    def _has_a_whole_test_set(self) -> Self:
+        if (self.x_test is None) != (self.y_test is None):
+            missing = "x_test" if self.x_test is None else "y_test"
+            raise ScenarioError("is missing. Give both x_test and y_test, or neither.", missing)
+        return self
 
 
 class Text(SplitData):

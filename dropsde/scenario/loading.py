@@ -16,7 +16,7 @@ from dropsde.scenario.scenario import Scenario
 from dropsde.scenario.yaml_text import Document
 
 MAX_BYTES = 2**20
-_NAMES_FILE = re.compile(rf"\.({CODE_KEY}|data\.path|start)$")
+_NAMES_FILE = re.compile(rf"\.({CODE_KEY}|data\.(test_)?path|start)$")
 
 
 def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Scenario:

@@ -4,6 +4,7 @@ import pytest
 import dropsde
 from dropsde.data.source import load_data
 from dropsde.scenario.data import Data
+from dropsde.scenario.objects import Held
 
 CLEAN = "height,weight,score\n1.5,-2,3e2\n2.25,1200,5\n"
 
@@ -84,3 +85,72 @@ def test_the_targets_type_and_shape_are_kept(tmp_path):
     assert read(tmp_path, CLEAN).integer_targets
     assert not read(tmp_path, CLEAN, target="height").integer_targets
     assert read(tmp_path, CLEAN, target=[2, 3]).target_shape == (2,)
+
+
+def read_with_test(folder, train, test, **settings):
+    (folder / "test.csv").write_text(test, encoding="utf-8")
+    return read(folder, train, test_path=str(folder / "test.csv"), **settings)
+
+
+TREES = "a,b,kind\n1,2,oak\n3,4,ash\n5,7,elm\n"
+
+
+def test_a_test_file_follows_the_training_rows_with_their_columns_and_classes(tmp_path):
+    rows = read_with_test(tmp_path, TREES, "kind,B,a\noak,9,8\nelm,1,0\n")
+    assert rows.inputs.tolist() == [[1, 2], [3, 4], [5, 7], [8, 9], [0, 1]]
+    assert (rows.targets.ravel().tolist(), rows.given_test) == ([2, 0, 1, 2, 1], 2)
+    assert rows.describe().startswith("Read 3 training and 2 test rows with 2 inputs")
+    assert rows.checksum != read(tmp_path, TREES + "8,9,oak\n0,1,elm\n").checksum
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "settings", "message"),
+    [
+        (TREES, TREES, {}, "3 of the 3 test examples are training examples too"),
+        (TREES, "a,b,kind\n8,9,fir\n", {}, "the class 'fir' is not in the training set"),
+        (TREES, "a,b,kind\n8,9,1\n", {}, "names in one"),
+        (TREES, "a,c,kind\n8,9,oak\n", {}, "test.csv: there is no column 'b'"),
+        (TREES, "a,b,kind\n8,9,oak\n", {"test_fraction": 0.2}, "a test set is given"),
+        ("1.5,2,3\n4.5,1,2\n", "7,2.5,3,1\n", {}, "has 4 columns where"),
+    ],
+)
+def test_an_unfit_test_file_is_refused(tmp_path, train, test, settings, message):
+    with pytest.raises(ValueError, match=message):
+        read_with_test(tmp_path, train, test, **settings)
+
+
+def arrays(**settings):
+    held = {key: Held.of(value) if key[0] in "xy" else value for key, value in settings.items()}
+    return load_data(Data.read({"kind": "arrays"} | held))
+
+
+def test_test_examples_may_coincide_with_training_examples_only_by_chance():
+    generator = np.random.default_rng(0)
+    bits = generator.integers(2, size=(600, 9))
+    assert arrays(x=bits[:500], y=bits[:500, 0], x_test=bits[500:], y_test=bits[500:, 0]).given_test
+    x = generator.normal(size=(600, 3))
+    with pytest.raises(dropsde.InputError, match="20 of the 120 test examples"):
+        arrays(x=x[:500], y=x[:500, 0], x_test=x[480:], y_test=x[480:, 0])
+    with pytest.raises(ValueError, match="both x_test and y_test"):
+        arrays(x=x, y=x, x_test=x)
+
+
+def test_a_dict_of_inputs_lies_side_by_side():
+    x = {"Ids": np.arange(8).reshape(2, 2, 2), "mask": np.array([True, False]), "w": [0.5, 1.5]}
+    test = {"w": [2.5], "mask": [True], "Ids": [[[9, 8], [7, 6]]]}
+    rows = arrays(x=x, y=[0, 1], x_test=test, y_test=[1])
+    assert rows.keywords == (("Ids", (2, 2), "int"), ("mask", (), "bool"), ("w", (), "float"))
+    assert rows.inputs.tolist() == [
+        [0, 1, 2, 3, 1, 0.5],
+        [4, 5, 6, 7, 0, 1.5],
+        [9, 8, 7, 6, 1, 2.5],
+    ]
+    assert arrays(x={"a": [1, 2]}, y=[0, 1]).checksum != arrays(x={"b": [1, 2]}, y=[0, 1]).checksum
+    for faulty, message in [
+        ({"x": x, "standardize": True}, "data.standardize"),
+        ({"x": x | {"w": [1.0]}}, "'Ids' has 2 rows but 'w' has 1"),
+        ({"x": {"a": [[1, 2], [3]]}}, "differ in length"),
+        ({"x": x, "x_test": {"w": [2.5]}, "y_test": [1]}, "in the training set"),
+    ]:
+        with pytest.raises(dropsde.InputError, match=message):
+            arrays(y=[0, 1], **faulty)
