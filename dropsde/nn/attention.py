@@ -1,4 +1,9 @@
-"""torch's two attention functions, with a given factor on the weights in place of their dropout."""
+"""torch's two attention functions, with a given factor on the weights in place of their dropout.
+
+torch draws attention's mask inside these functions, where an `Interception` cannot reach it.
+Redispatching into them with the interception still active would spare this file, but gives wrong
+results under `torch.compile`. So they are written out here, and tested against torch's.
+"""
 
 import math
 from typing import Any
@@ -19,10 +24,11 @@ def attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Compute `scaled_dot_product_attention`."""
-    if factor is None or factor.shape[-1] == 1:
-        # What is the same for all keys can wait for the output, so that torch's kernel serves.
+    # A factor that all keys share can wait for the output, so that torch's fused kernel serves.
+    # That has no second derivative, though, and on a CPU torch's attention with dropout has one.
+    if factor is None or (factor.shape[-1] == 1 and not (query.is_cpu and torch.is_grad_enabled())):
         output = scaled_dot_product_attention(
-            query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+            query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
         return output if factor is None else output * factor.to(output.dtype)
     if enable_gqa:
@@ -32,6 +38,8 @@ def attend(
     if is_causal:
         future = query.new_full((query.shape[-2], key.shape[-2]), -math.inf).triu(1)
         bias = future if bias is None else bias + future
+    if factor.shape[-2:] == (1, 1):  # The values have fewer entries than the weights.
+        value, factor = value * factor.to(value.dtype), None
     if bias is None:
         return _weights(query, key, factor, None, scale) @ value
     # As in torch, a query that may see no key gives zeros.
@@ -112,11 +120,11 @@ def multi_head_attention(
 
 
 def _weights(
-    query: Tensor, key: Tensor, factor: Tensor, bias: Tensor | None, scale: float | None
+    query: Tensor, key: Tensor, factor: Tensor | None, bias: Tensor | None, scale: float | None
 ) -> Tensor:
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
     weights = (scores if bias is None else scores + bias).softmax(-1)
-    return (weights * factor).to(scores.dtype)
+    return (weights if factor is None else weights * factor).to(scores.dtype)
 
 
 def _additive(mask: Tensor, like: Tensor, forbidding: bool = False) -> Tensor:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from dropsde.nn.attention import attend, multi_head_attention
+from dropsde.nn.axes import axis_of, note_axes
 
 # Each dropout layer, and the function that it calls.
 _LAYERS: dict[type[nn.Module], Callable[..., Tensor]] = {
@@ -23,6 +24,11 @@ _LAYERS: dict[type[nn.Module], Callable[..., Tensor]] = {
 _IN_PLACE = torch.dropout_, torch.feature_dropout_
 _OF_ENTRIES = functional.dropout, torch.dropout, torch.dropout_
 _FUNCTIONS = *_LAYERS.values(), torch.dropout, torch.feature_dropout, *_IN_PLACE
+# Each function with a dropout, and the position and the name of its argument p.
+ARGUMENT_P: dict[Any, tuple[int, str]] = dict.fromkeys(_FUNCTIONS, (1, "p")) | {
+    functional.scaled_dot_product_attention: (4, "dropout_p"),
+    functional.multi_head_attention_forward: (10, "dropout_p"),
+}
 
 
 class Dropout(NamedTuple):
@@ -36,21 +42,36 @@ class Dropout(NamedTuple):
     # The axis that holds the units, and what they are: features, channels or heads.
     axis: int
     unit: str
+    # Its input, or attention's query. A mask takes its precision and device.
     like: Tensor
+    # Whether it is a dropout of single entries, which says nothing of the axis of its units.
+    is_plain: bool = False
 
     @classmethod
     def of(cls, function: Callable[..., Tensor], inputs: Tensor, p: float, acts: bool) -> "Dropout":
+        """Describe a call of a dropout function, from the shape of its input alone."""
         shape = tuple(inputs.shape) or (1,)
         if function in _OF_ENTRIES:
             # Images are (example, channel, ...), and attention weights (example, head, ...).
             axis, unit = (1, "channel") if len(shape) > 3 else (len(shape) - 1, "feature")
-            return cls(p, acts, shape, axis, unit, inputs)
+            return cls(p, acts, shape, axis, unit, inputs, is_plain=True)
         is_one_example = (function is functional.dropout1d and len(shape) != 3) or (
             function is functional.dropout3d and len(shape) != 5
         )
         axis = 0 if is_one_example else 1
         entries = shape[: axis + 1] + (1,) * (len(shape) - axis - 1)
         return cls(p, acts, entries, axis, "channel", inputs)
+
+    def along(self, axis: int) -> "Dropout":
+        """Return the same call with its units along another axis."""
+        axis %= len(self.entries)
+        unit = "feature" if axis == len(self.entries) - 1 else "channel"
+        return self._replace(axis=axis, unit=unit)
+
+    def found_axis(self) -> int | None:
+        """Return the axis of the layer that made a plain dropout's input, if one is known."""
+        axis = axis_of(self.like) if self.is_plain else 0
+        return axis + len(self.entries) if axis else None
 
     @property
     def units(self) -> tuple[int, ...]:
@@ -61,7 +82,10 @@ class Dropout(NamedTuple):
 class Interception(TorchFunctionMode):
     """Within this, each dropout multiplies by what `factor` returns, and draws nothing itself."""
 
+    # Whether a plain dropout's axis follows the layer that made its input. That takes time.
     finds_axes = False
+    # In eval mode, attention is called with a dropout_p of 0. Set this where it means only 0.
+    zero_p_acts = False
 
     def factor(self, dropout: Dropout) -> Tensor | None:
         """Return a tensor that broadcasts to the dropout's entries, or None for no noise."""
@@ -74,7 +98,13 @@ class Interception(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        options = options or {}
+        result = self.call(function, arguments, options or {})
+        if self.finds_axes:
+            note_axes(getattr(function, "__name__", ""), arguments, result)
+        return result
+
+    def call(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        """Call any function of torch, with `factor` in place of its dropout."""
         if function is functional.scaled_dot_product_attention:
             return self._attention(*arguments, **options)
         if function is functional.multi_head_attention_forward:
@@ -99,7 +129,10 @@ class Interception(TorchFunctionMode):
         inplace: bool = False,
         train: bool = True,
     ) -> Tensor:
-        factor = self._factor(Dropout.of(function, input, p, training and train))
+        dropout = Dropout.of(function, input, p, training and train)
+        if self.finds_axes and (axis := dropout.found_axis()) is not None:
+            dropout = dropout.along(axis)
+        factor = self._factor(dropout)
         return input if factor is None else scaled(input, factor, inplace or function in _IN_PLACE)
 
     def _attention(
@@ -108,7 +141,7 @@ class Interception(TorchFunctionMode):
         key: Tensor,
         value: Tensor,
         attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
+        dropout_p: float | None = None,
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
@@ -117,30 +150,46 @@ class Interception(TorchFunctionMode):
         scores = (*query.shape[:-1], key.shape[-2])
         entries = tuple(torch.broadcast_shapes(scores, keys))
         axis, unit = (len(entries) - 3, "head") if len(entries) > 3 else (len(entries) - 1, "key")
-        factor = self._factor(Dropout(dropout_p, dropout_p > 0, entries, axis, unit, query))
+        acts = dropout_p is not None and (dropout_p > 0 or self.zero_p_acts)
+        factor = self._factor(Dropout(dropout_p or 0.0, acts, entries, axis, unit, query))
         return attend(query, key, value, factor, attn_mask, is_causal, **options)
 
     def _multi_head_attention(self, arguments: Any, options: dict[str, Any]) -> Any:
         # torch passes the first thirteen by position, and the others by name.
-        query, key, _, _, heads, _, _, bias_k, _, adds_zero, p, *projection = arguments
+        query, key, _, _, heads, _, _, bias_k, _, adds_zero, p, *_ = arguments
         fixed = options.get("static_k")
         keys = (len(key) + (bias_k is not None) if fixed is None else fixed.shape[1]) + adds_zero
         entries = (query.shape[1] if query.dim() == 3 else 1, heads, len(query), keys)
         factor = self._factor(Dropout(p, options.get("training", True), entries, 1, "head", query))
         if factor is None:
-            quiet: Any = *arguments[:10], 0.0, *projection
-            return functional.multi_head_attention_forward(*quiet, **options)
+            in_eval_mode = options | {"training": False}
+            return functional.multi_head_attention_forward(*arguments, **in_eval_mode)
         return multi_head_attention(factor, *arguments, **options)
 
 
+def is_intercepted() -> bool:
+    """Tell whether the caller runs within an `Interception`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(isinstance(mode, Interception) for mode in modes)
+
+
+def unintercepted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call a function of torch, whose dropout no enclosing `Interception` is to replace."""
+    if not is_intercepted():
+        return function(*arguments, **options)
+    with torch._C.DisableTorchFunction():
+        return function(*arguments, **options)
+
+
 def scaled(inputs: Tensor, factor: Tensor, in_place: bool) -> Tensor:
+    """Multiply by a factor, and keep the inputs' shape and precision."""
     factor = factor.to(inputs.dtype) if inputs.dim() else factor.to(inputs.dtype).squeeze()
     return inputs.mul_(factor) if in_place else inputs * factor
 
 
 def function_of(layer: type[nn.Module]) -> Callable[..., Tensor] | None:
     """Return the function that a class of layers calls, if it is one of torch's dropouts."""
-    return next((each for kind, each in _LAYERS.items() if layer.forward is kind.forward), None)
+    return next((_LAYERS[kind] for kind in _LAYERS if layer.forward is kind.forward), None)
 
 
 def is_checkpointed(since: CodeType) -> bool:

@@ -1,25 +1,26 @@
 """The noise as a torch layer, for any training loop."""
 
+import copy
 import math
 import warnings
 from collections import Counter
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from dropsde.errors import InputError, ScenarioError
 from dropsde.nn import operators
-from dropsde.nn.clock import FORGOTTEN
-from dropsde.nn.dropouts import Dropout, scaled
-from dropsde.nn.operators import UNCOUNTED
-from dropsde.nn.position import NO_SEED, Position
+from dropsde.nn.dropouts import Dropout, scaled, unintercepted
+from dropsde.nn.operators import PATIENCE_AT_FIRST, PATIENCE_ONCE_DRIVEN, UNCOUNTED
+from dropsde.nn.state import NO_SEED, NoiseState
 from dropsde.scenario.explain import explained
 from dropsde.scenario.noise import Noise
 
 STATE = "noise_state"
 _FORMER_STATE = "_extra_state"
-_IDLE_STEPS, _CALLS_IN_A_FIRST_STEP = 100, 10
+_IDLE_CALLS = 100
 
 
 class NoiseLayer(nn.Module):
@@ -28,65 +29,77 @@ class NoiseLayer(nn.Module):
         NoiseLayer("ou", gamma=0.1, sigma=0.5)
         NoiseLayer("telegraph", gamma=0.1, p=0.5, dim=1)
 
-    Each call in training mode is one step, so `gamma` is per call. For a gamma per optimizer
-    step, use `replace_dropout`. The units lie along `dim`. Correlated noise has one value per
-    unit; fresh noise has one per entry, unless `per="batch"`. `p`, `sigma` and `gamma` may be set
-    at any time. Without a `seed`, one is drawn from torch's generator at the first call, so copies
-    differ.
+    Fresh noise is drawn from torch's generator at each call, with a value for each entry unless
+    `per="batch"`. Correlated noise has a value for each unit: the channels or features of the layer
+    that made the input, or the entries along `dim`. It takes a step at each call in training mode,
+    so `gamma` is per call; for a gamma per optimizer step, use `replace_dropout`. Its `seed` is by
+    default drawn from torch's generator at the first call. A deep copy has independent noise.
+
+    `p`, `sigma` and `gamma` may be set at any time.
     """
 
     noise_state: Tensor
+    # The torch function that it stands for, and that function's option.
+    function: Callable[..., Tensor] = staticmethod(nn.functional.dropout)
+    inplace = False
     # Once `replace_dropout` has taken the layer over, a call is no step.
     steps_at_each_call = True
-    # A mark of the hook of the optimizer that advances it then.
+    # The hooks of the optimizer that advances it then.
     driver: object = None
     # The p that it had before it was given the noise "none".
     resting_p = 0.0
-    _width = _calls_in_a_step = 0
+    _patience: float = PATIENCE_AT_FIRST
+    _width = _copies = 0
 
     def __init__(
-        self, kind: str, *, dim: int = -1, seed: int | None = None, **settings: Any
+        self, kind: str, *, dim: int | None = None, seed: int | None = None, **settings: Any
     ) -> None:
         super().__init__()
-        noise = read_noise(kind, settings)
+        noise = read_noise(kind, settings, seed)
         if noise.strength is None:
             raise ScenarioError("is missing. Add it.", noise.strength_key)
-        self.set_up(noise, dim, Position(NO_SEED if seed is None else seed % 2**63))
+        self.set_up(noise, dim, NoiseState(NO_SEED if seed is None else seed % 2**63))
 
-    def set_up(self, noise: Noise, dim: int | None, position: Position) -> None:
+    def set_up(self, noise: Noise, dim: int | None, state: NoiseState) -> None:
         """Do the work of `__init__`, also for a module that has just been given this class."""
         self.noise, self.dim = noise, dim
         self._idle_calls: Counter[str] = Counter()
-        self.register_buffer(STATE, position.tensor())
+        self._known_axes: dict[tuple[str, int, int], tuple[int, int]] = {}
+        # Fresh noise has nothing to save.
+        self.register_buffer(STATE, state.tensor(), persistent=noise.correlated)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.is_torchs:
+            return unintercepted(self.function, inputs, self._p, self.training, self.inplace)
         if not self.training or not inputs.numel():
             return inputs
-        dropout = Dropout.of(nn.functional.dropout, inputs, 0.0, True)
-        return scaled(inputs, self.factor(dropout), in_place=False)
+        factor = self.factor(Dropout.of(self.function, inputs, 0.0, True))
+        return inputs if factor is None else scaled(inputs, factor, self.inplace)
 
-    def factor(self, dropout: Dropout, name: str = "", call: int = UNCOUNTED) -> Tensor:
-        """Return 1 + eta for one call, in a shape that broadcasts to the dropout's entries."""
-        if self.dim is not None and dropout.unit != "head":
-            dropout = dropout._replace(axis=self.dim % len(dropout.entries))
+    def factor(self, dropout: Dropout, name: str = "", call: int = UNCOUNTED) -> Tensor | None:
+        """Return 1 + eta for one call, in a shape that broadcasts to its entries. None means 1."""
+        shape = dropout.entries if self._per_entry else self._units(dropout, name, call)
+        if not self.is_correlated:
+            return self._fresh_factor(dropout, shape)
         state = self.noise_state
         if self.steps_at_each_call:
-            state = operators.step(state, self._settings)
+            state = operators.step(state, self.settings)
             operators.keep(self.noise_state, state)
         if not torch.compiler.is_compiling():
-            self._width = dropout.entries[dropout.axis]
+            self._width = math.prod(shape)
             self._warn_if_idle(name)
-        shape = list(dropout.entries if self._per_entry else dropout.units)
         like = dropout.like.detach().new_empty(0)
-        conditions = shape, self._per_entry, float(dropout.p), name, call
-        return operators.factor(like, state, self._settings, *conditions)
+        return operators.factor(like, state, self.settings, shape, float(dropout.p), name, call)
 
     def advance(self) -> None:
         """Move the noise on by one step."""
-        law = operators.law_of(self._settings)
-        self.noise_state.copy_(Position.read(self.noise_state).advanced(law).tensor())
-        self._calls_in_a_step = max([1, self._calls_in_a_step, *self._idle_calls.values()])
-        self._idle_calls.clear()
+        state = NoiseState.read(self.noise_state).advanced(operators.read_settings(self.settings))
+        self.noise_state.copy_(state.tensor())
+        self.set_patience(PATIENCE_ONCE_DRIVEN)
+
+    def set_patience(self, changes: float) -> None:
+        """Set how often the weights may change while the noise stands still."""
+        self._patience, self.noise = changes, self.noise
 
     @property
     def noise(self) -> Noise:
@@ -95,13 +108,16 @@ class NoiseLayer(nn.Module):
     @noise.setter
     def noise(self, noise: Noise) -> None:
         # What a forward pass reads is also kept as plain values, which `torch.compile` can trace.
-        self._noise, gaussian = noise, noise.law == "gaussian"
+        self._noise, self._p = noise, noise.strength
+        self._is_gaussian, self.is_correlated = noise.law == "gaussian", noise.correlated
         self._per_entry = not noise.correlated and noise.per != "batch"
-        self._p = noise.strength
-        if gaussian and noise.strength is not None:
+        self.is_torchs = self._per_entry and not self._is_gaussian
+        self.has_strength = noise.strength is not None
+        if self._is_gaussian and self.has_strength:
             self._p = noise.variance / (1 + noise.variance)
-        law = gaussian, math.nan if noise.strength is None else noise.strength, noise.decay_rate
-        self._settings = torch.tensor(law, dtype=torch.float64, device="cpu")
+        strength = noise.strength if self.has_strength else math.nan
+        numbers = self._is_gaussian, strength, noise.decay_rate, self._patience
+        self.settings = torch.tensor(numbers, dtype=torch.float64, device="cpu")
 
     @property
     def p(self) -> float | None:
@@ -115,14 +131,14 @@ class NoiseLayer(nn.Module):
     @property
     def sigma(self) -> float | None:
         """The standard deviation of eta."""
-        if self._p is None or self.noise.law == "gaussian":
+        if self._p is None or self._is_gaussian:
             return self.noise.strength
         return math.sqrt(self.noise.variance)
 
     @sigma.setter
     def sigma(self, sigma: float) -> None:
         gaussian = read_noise("gaussian", {"sigma": sigma})
-        if self.noise.law == "gaussian":
+        if self._is_gaussian:
             self.noise = _changed(self.noise, sigma=sigma)
         else:
             self.p = gaussian.variance / (1 + gaussian.variance)
@@ -138,91 +154,114 @@ class NoiseLayer(nn.Module):
 
     @property
     def seed(self) -> int | None:
-        seed = Position.read(self.noise_state).seed
+        """The seed of correlated noise, once it has one."""
+        seed = NoiseState.read(self.noise_state).seed
         return None if seed == NO_SEED else seed
-
-    @seed.setter
-    def seed(self, seed: int | None) -> None:
-        self._move(seed=NO_SEED if seed is None else seed % 2**63)
 
     @property
     def step(self) -> int:
-        """The number of steps that the noise has taken."""
-        return Position.read(self.noise_state).step + self.steps_at_each_call
-
-    @step.setter
-    def step(self, step: int) -> None:
-        step -= self.steps_at_each_call
-        clock = 0 if self.steps_at_each_call else step * min(self.gamma, FORGOTTEN)
-        self._move(step=step, lead_steps=max(step, 0) * self.steps_at_each_call, clock=clock)
+        """The number of steps that correlated noise has taken."""
+        return NoiseState.read(self.noise_state).step + self.steps_at_each_call
 
     @property
     def eta(self) -> Tensor:
         """The present values of correlated noise, for the units of the latest call."""
         state = self.noise_state
-        if state.is_meta or not (self._width and self.noise.correlated):
+        if state.is_meta or not (self._width and self.is_correlated):
             return torch.empty(0, device=state.device)
-        law = operators.law_of(self._settings)
-        return Position.read(state).eta(law, self._width, torch.float32, state.device)
+        settings = operators.read_settings(self.settings)
+        return NoiseState.read(state).eta(settings, self._width).to(state.device)
 
     def extra_repr(self) -> str:
         settings = self.noise.model_dump(exclude_defaults=True)
         return ", ".join(f"{key}={value!r}" for key, value in settings.items())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.set_patience(PATIENCE_AT_FIRST)
+
     def __getstate__(self) -> dict[str, Any]:
         # No optimizer knows of a copy.
         return super().__getstate__() | {"driver": None, "_idle_calls": Counter()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "noise" in state:  # The whole layer was pickled when it still stored eta.
-            former = {key: vars(self).pop(key) for key in ("seed", "step")}
-            eta = state["_buffers"].pop("eta")
-            noise = Noise.read(vars(self).pop("noise").model_dump(exclude_unset=True))
-            self.set_up(cast(Noise, noise), self.dim, Position())
-            self.noise_state.copy_(self._from_former(**former, eta=eta))
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Give the copy a seed of its own. Blocks that are copied would else share their masks."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        if not self.noise_state.is_meta and self.seed is not None:
+            self._copies += 1
+            state = NoiseState.read(self.noise_state)
+            twin.noise_state.copy_(state.branch(("copy", state.step, self._copies)).tensor())
+        return twin
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also take a checkpoint of `nn.Dropout`, which has no state, and one that holds eta."""
         if former := state.pop(prefix + _FORMER_STATE, None):
             state[prefix + STATE] = self._from_former(**former)
         state.setdefault(prefix + STATE, self.noise_state)
+        if STATE in self._non_persistent_buffers_set:
+            del state[prefix + STATE]
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _from_former(self, seed: int | None, step: int, eta: Tensor) -> Tensor:
-        law, self._width = operators.law_of(self._settings), len(eta)
+        settings, self._width = operators.read_settings(self.settings), len(eta)
         seed = NO_SEED if seed is None else seed
-        position = Position(seed, step - 1, max(step - 1, 0), law.gamma, law.strength)
-        if len(eta) and self.noise.correlated:
-            found = position.eta(law, len(eta), torch.float32, torch.device("cpu"))
-            if not torch.allclose(found, eta.cpu().float(), rtol=0.02, atol=1e-3):
+        state = NoiseState(seed, step - 1, max(step - 1, 0), settings.gamma, settings.strength)
+        if len(eta) and self.is_correlated:
+            replayed = state.eta(settings, len(eta))
+            if not torch.allclose(replayed, eta.cpu().float(), rtol=0.02, atol=1e-3):
                 warnings.warn(
                     "This state was saved by a NoiseLayer with other settings, so the noise goes "
                     "on from new values. To keep the old ones, load it under the old settings, and "
                     "then set p, sigma or gamma.",
                     stacklevel=2,
                 )
-        return position.tensor()
+        return state.tensor()
 
-    def _move(self, **changes: Any) -> None:
-        self.noise_state.copy_(Position.read(self.noise_state)._replace(**changes).tensor())
+    def _fresh_factor(self, dropout: Dropout, shape: tuple[int, ...]) -> Tensor | None:
+        if not (p := dropout.p if self._p is None else self._p):
+            return None
+        dtype = torch.promote_types(dropout.like.dtype, torch.float32)
+        if self._is_gaussian:
+            normals = torch.randn(shape, dtype=dtype, device=dropout.like.device)
+            return 1 + (p / (1 - p)) ** 0.5 * normals
+        ones = torch.ones(shape, dtype=dtype, device=dropout.like.device)
+        return unintercepted(nn.functional.dropout, ones, p)
+
+    def _units(self, dropout: Dropout, name: str, call: int) -> tuple[int, ...]:
+        """Return the shape of a mask with one value for each unit."""
+        entries, where = dropout.entries, f"{name or 'A dropout'} has inputs of shape"
+        if dropout.unit == "head":
+            return dropout.units
+        if self.dim is not None:
+            if not -len(entries) <= self.dim < len(entries):
+                raise InputError(f"{where} {entries}, which has no axis dim={self.dim}.")
+            return dropout.along(self.dim).units
+        key, axis = (name, call, len(entries)), dropout.found_axis()
+        if axis is None:
+            # A pass may lack the history that an earlier one had, as when it is recomputed.
+            axis, width = self._known_axes.get(key, (dropout.axis, 0))
+            axis = axis if entries[axis] == width else dropout.axis
+        elif axis != dropout.axis and not torch.compiler.is_compiling():
+            self._known_axes[key] = axis, entries[axis]
+        if entries[axis] == 1 and self._p != 0:
+            raise InputError(
+                f"{where} {entries}, whose axis {axis} of units has length 1, so that one value "
+                f"would scale them all. Name the axis with dim; dim={axis} allows this one."
+            )
+        return dropout.along(axis).units
 
     def _warn_if_idle(self, name: str) -> None:
-        if self.steps_at_each_call or not torch.is_grad_enabled():
-            return
-        self._idle_calls[name] += 1
-        # Micro-batches and recurrent models make many calls in each step.
-        usual = self._calls_in_a_step or (_CALLS_IN_A_FIRST_STEP if self.driver else 1)
-        if (calls := self._idle_calls[name]) == _IDLE_STEPS * usual:
-            warnings.warn(
-                f"A replaced dropout has been called {calls} times, and nothing has advanced its "
-                "noise. Call dropsde.advance_noise after each step, or give replace_dropout the "
-                "optimizer. A copy of the module, or a new optimizer, needs that again.",
-                stacklevel=2,
-            )
+        """Notice a forgotten optimizer where no weights are in sight, as under `torch.func`."""
+        is_driven = self.steps_at_each_call or self._patience != PATIENCE_AT_FIRST
+        if self.gamma and not is_driven and torch.is_grad_enabled():
+            self._idle_calls[name] += 1
+            if self._idle_calls[name] == _IDLE_CALLS:
+                problem = f"Nothing has advanced a dropout's noise in {_IDLE_CALLS} calls."
+                warnings.warn(f"{problem} {operators.HOW_TO_ADVANCE}", stacklevel=2)
 
 
-def read_noise(kind: str, settings: dict[str, Any]) -> Noise:
+def read_noise(kind: str, settings: dict[str, Any], seed: int | None = None) -> Noise:
     """Return the noise that a layer's arguments describe. Its strength may be left open."""
     with explained():
         noise = cast(Noise, Noise.read({"kind": kind, **settings}))
@@ -231,6 +270,9 @@ def read_noise(kind: str, settings: dict[str, Any]) -> Noise:
     if noise.correlated and noise.per == "example":
         problem = "a layer's correlated noise has one value per unit. Use per='batch'."
         raise ScenarioError(problem, "per")
+    if seed is not None and noise.law != "zero" and not noise.correlated:
+        problem = f"'{noise.kind}' noise is drawn from torch's generator, as nn.Dropout's is."
+        raise ScenarioError(f"{problem} Leave seed out, and call torch.manual_seed.", "seed")
     return noise
 
 

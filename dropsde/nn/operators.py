@@ -1,7 +1,7 @@
-"""A layer's noise as torch operators, which `torch.compile` and `torch.func` take whole.
+"""A layer's correlated noise as torch operators, which `torch.compile` and `torch.func` take whole.
 
-`state` is a `Position` as a tensor. `settings` is a `Law` as a tensor, so that changing it compiles
-nothing again. `like` is an empty tensor with the inputs' precision, device and vmapped axes.
+`state` is a `NoiseState` as a tensor. `settings` holds the three `Settings` and then the layer's
+patience, as a tensor, so that changing them compiles nothing again.
 """
 
 import math
@@ -13,49 +13,57 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from dropsde.errors import InputError
-from dropsde.nn.position import NO_SEED, Law, Position
+from dropsde.nn.state import NO_SEED, NoiseState, Settings
 
 # The number of a call that no enclosing module has counted.
 UNCOUNTED = -1
+# A layer's patience is the number of changes of the weights after which noise that has stood still
+# is refused. Loading a checkpoint is one change, and a step of L-BFGS or of a GAN may have many.
+PATIENCE_AT_FIRST, PATIENCE_ONCE_DRIVEN = 2, 30
+HOW_TO_ADVANCE = (
+    "Give replace_dropout the optimizer, or call dropsde.advance_noise after each step. A copy of "
+    "the module, or a new optimizer, needs that again. For noise that is frozen, set gamma=0."
+)
 _MOST_CALLS = 2**14
-# The positions of the latest calls, by the seed and the number drawn from torch's generator.
-_calls: OrderedDict[tuple[int, int], Position] = OrderedDict()
+# The states of the latest calls, by the seed and the number drawn from torch's generator.
+_calls: OrderedDict[tuple[int, int], NoiseState] = OrderedDict()
 # By the seed, for the calls since the last recomputation: how many there were.
 _unrepeated: OrderedDict[int, int] = OrderedDict()
+# The seeds and the masks' shapes that forward passes have used.
+_shapes: set[tuple[int, ...]] = set()
 _tracker = ModuleTracker()
 
 
-def law_of(settings: Tensor, own_p: float = 0.0) -> Law:
-    """Read the settings. Where they have no strength, take that of a dropout with `own_p`."""
-    gaussian, strength, gamma = settings.tolist()
+def read_settings(settings: Tensor, call_p: float = 0.0) -> Settings:
+    """Read the settings. Where they have no strength, take that of a dropout with `call_p`."""
+    gaussian, strength, gamma, _ = settings.tolist()
     if math.isnan(strength):
-        strength = math.sqrt(own_p / (1 - own_p)) if gaussian else own_p
-    return Law(bool(gaussian), strength, gamma)
+        strength = math.sqrt(call_p / (1 - call_p)) if gaussian else call_p
+    return Settings(bool(gaussian), strength, gamma)
 
 
 @torch.library.custom_op("dropsde::factor", mutates_args=())
 def factor(
-    like: Tensor,
-    state: Tensor,
-    settings: Tensor,
-    shape: list[int],
-    per_entry: bool,
-    own_p: float,
-    name: str,
-    call: int,
+    like: Tensor, state: Tensor, settings: Tensor, shape: list[int], p: float, name: str, call: int
 ) -> Tensor:
-    """Return 1 + eta. Each `name`, and each further `call` under it, has a process of its own."""
-    position = Position.read(state)
+    """Return 1 + eta. Each `name`, and each further `call` under it, has a process of its own.
+
+    `like` is an empty tensor with the inputs' precision, device and vmapped axes.
+    """
+    noise = NoiseState.read(state)
+    if _tracker.is_bw and (noise.seed, *shape) not in _shapes:
+        raise InputError(
+            "A checkpointed dropout finds its units along another axis when it is recomputed. "
+            "Give dim, or pass use_reentrant=False to `checkpoint`."
+        )
+    _shapes.add((noise.seed, *shape))
     if name or call > 0:
-        position = position.branch((name, max(call, 0)))
-    # Processes hold different examples, but share their state.
-    if per_entry and torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank = torch.distributed.get_rank()
-        position = position.branch(rank) if rank else position
+        noise = noise.branch((name, max(call, 0)))
     # Half precision would round slow noise to a standstill.
     dtype = torch.promote_types(like.dtype, torch.float32)
-    eta = position.eta(law_of(settings, own_p), math.prod(shape), dtype, like.device)
-    return eta.add_(1).view(shape).to(like.dtype)
+    return (
+        noise.eta(read_settings(settings, p), math.prod(shape), dtype).add_(1).view(shape).to(like)
+    )
 
 
 @factor.register_fake
@@ -69,7 +77,7 @@ def _(
 ) -> tuple[Tensor, int | None]:
     if axes[1] is not None:
         states = state.unbind(axes[1])
-        return torch.stack([factor(like, each, settings, shape, *rest) for each in states]), 0
+        return torch.stack([factor(like, member, settings, shape, *rest) for member in states]), 0
     if info.randomness == "different":
         return factor(like, state, settings, [info.batch_size, *shape], *rest), 0
     return factor(like, state, settings, shape, *rest), None
@@ -82,18 +90,18 @@ def step(state: Tensor, settings: Tensor) -> Tensor:
     Activation checkpointing repeats a call during the backward pass, with torch's generator as it
     was. A number from that generator therefore tells which call it is.
     """
-    position, token = Position.read(state), int(torch.randint(2**62, (), device="cpu"))
-    if position.seed == NO_SEED:
-        position = position._replace(seed=token)
+    noise, token = NoiseState.read(state), int(torch.randint(2**62, (), device="cpu"))
+    if noise.seed == NO_SEED:
+        noise = noise._replace(seed=token)
     if _tracker.is_bw:
-        return _repeated(position, token).tensor().to(state.device)
-    position = position.advanced(law_of(settings))
-    _calls[position.seed, token] = position
-    _unrepeated[position.seed] = _unrepeated.pop(position.seed, 0) + 1
+        return _repeated(noise, token).tensor().to(state.device)
+    noise = noise.advanced(read_settings(settings))
+    _calls[noise.seed, token] = noise
+    _unrepeated[noise.seed] = _unrepeated.pop(noise.seed, 0) + 1
     for record in (_calls, _unrepeated):
         if len(record) > _MOST_CALLS:
             record.popitem(last=False)
-    return position.tensor().to(state.device)
+    return noise.tensor().to(state.device)
 
 
 @step.register_fake
@@ -103,7 +111,7 @@ def _(state: Tensor, settings: Tensor) -> Tensor:
 
 @step.register_vmap
 def _(info: Any, axes: Any, state: Tensor, settings: Tensor) -> tuple[Tensor, int]:
-    return torch.stack([step(each, settings) for each in state.unbind(axes[0])]), 0
+    return torch.stack([step(member, settings) for member in state.unbind(axes[0])]), 0
 
 
 @torch.library.custom_op("dropsde::keep", mutates_args=["state"])
@@ -119,11 +127,38 @@ def _(info: Any, axes: Any, state: Tensor, stepped: Tensor) -> tuple[None, None]
     return None, None
 
 
-def _repeated(latest: Position, token: int) -> Position:
-    found, candidates = _calls.get((latest.seed, token)), _unrepeated.pop(latest.seed, 0)
-    if found is None and candidates > 1:
+def _repeated(latest: NoiseState, token: int) -> NoiseState:
+    original, candidates = _calls.get((latest.seed, token)), _unrepeated.pop(latest.seed, 0)
+    if original is None and candidates > 1:
         raise InputError(
             "A NoiseLayer is recomputed, and cannot tell for which of its calls. Leave "
             "preserve_rng_state=True in `checkpoint`, or use dropsde.replace_dropout."
         )
-    return found or latest
+    return original or latest
+
+
+@torch.library.custom_op("dropsde::refuse_standstill", mutates_args=["record"])
+def refuse_standstill(
+    record: Tensor, weights: list[Tensor], state: Tensor, settings: Tensor, trains: bool
+) -> None:
+    """Raise an error if the weights keep changing from pass to pass, and the noise does not.
+
+    `record` holds the last pass's step of the noise, a hash of its weights, and the number of times
+    that they have changed at that step. `trains` says whether the pass has gradients.
+    """
+    _, strength, gamma, patience = settings.tolist()
+    if not (strength and gamma and (trains or patience == PATIENCE_AT_FIRST)):
+        return
+    samples = [weight.flatten()[:: 1 + weight.numel() // 64].tolist() for weight in weights]
+    step, digest = NoiseState.read(state).step, hash(tuple(map(tuple, samples)))
+    last_step, last_digest, changes = record.tolist()
+    changes = changes + (digest != last_digest) if step == last_step else 0
+    if changes >= patience:
+        problem = f"The weights have changed {changes} times, while the noise has stood still."
+        raise InputError(f"{problem} {HOW_TO_ADVANCE}")
+    record.copy_(torch.tensor([step, digest, changes], device="cpu"))
+
+
+@refuse_standstill.register_vmap
+def _(info: Any, axes: Any, *arguments: Any) -> tuple[None, None]:
+    return None, None

@@ -1,17 +1,28 @@
 """Giving a module's own dropouts another noise, in a user's own training loop."""
 
+import inspect
+import math
 import warnings
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from dropsde.errors import InputError
 from dropsde.nn.dropouts import function_of, objection_to
-from dropsde.nn.layer import NoiseLayer, read_noise, with_p
-from dropsde.nn.position import Position
-from dropsde.nn.stand_ins import FUNCTION_NOISE, FunctionNoise, StandIn, Watch, stand_in
+from dropsde.nn.layer import STATE, NoiseLayer, read_noise, with_p
+from dropsde.nn.operators import PATIENCE_ONCE_DRIVEN
+from dropsde.nn.state import NO_SEED, NoiseState
+from dropsde.nn.subclasses import (
+    FUNCTION_NOISE,
+    Context,
+    FunctionNoise,
+    Replaced,
+    give_subclass,
+    scoped_methods,
+)
 from dropsde.scenario.noise import Noise
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -24,7 +35,7 @@ def replace_dropout(
     module: AnyModule,
     kind: str,
     *,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizer | None = None,
     dim: int | None = None,
     seed: int | None = None,
     quiet: bool = False,
@@ -35,45 +46,48 @@ def replace_dropout(
         replace_dropout(model, "telegraph", gamma=0.1, optimizer=optimizer)
 
     It covers the dropout layers, `F.dropout` and its channel kinds, and the dropout inside
-    attention. Each keeps its own variance, unless `p` or `sigma` is given. The noise moves on
-    after each step of `optimizer`, or else at each `advance_noise`, and stands still in between.
+    attention. Each keeps its own variance, unless `p` or `sigma` is given.
 
-    Correlated noise has one value for each feature, channel or head; `dim` names another axis.
+    Fresh noise is drawn from torch's generator at each call. Correlated noise moves on after each
+    step of `optimizer`, or else at each `advance_noise`, and stands still in between. It has one
+    value for each feature, channel or head; `dim` names another axis.
+
     What was replaced is printed, unless `quiet`, and what could not be is named in a warning.
     Calling it again changes the settings or the optimizer, and keeps the noise's state.
     """
-    noise = read_noise(kind, settings)
+    noise = read_noise(kind, settings, seed)
     if not isinstance(module, nn.Module):
         raise InputError(f"replace_dropout needs a torch module, not {type(module).__name__}.")
-    if not isinstance(optimizer, torch.optim.Optimizer | None):
-        raise InputError("optimizer needs a torch optimizer. For another, call advance_noise.")
+    if not isinstance(dim, int | None):
+        raise InputError(f"dim needs the number of an axis, not {dim!r}.")
+    optimizer = None if optimizer is None else _unwrapped(optimizer)
     layers, callers, refusals = _survey(module)
     if not (layers or callers):
         remedy = "Add an nn.Dropout where the noise should act."
         raise InputError(" ".join(["The module has no dropout to replace.", *refusals, remedy]))
 
-    origin = Position(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed, 0)
+    if seed is None and noise.correlated:
+        seed = int(torch.randint(2**62, (), device="cpu"))
+    functions = _function_noise(callers, noise) if callers else None
     for path, layer in layers.items():
-        _take_over(layer, noise, dim, origin.branch(path))
-    functions = _function_noise(callers, noise, origin.branch("")) if callers else None
+        _take_over(layer, noise, dim)
+        _start(layer, seed, path)
     if functions:
         functions.noise, functions.dim, functions.quiet = noise, dim, quiet
-    for path, caller in callers.items():
-        stand_in(caller).dropout_watch = Watch(path, functions)
-    uses = [part for _, part in module.named_modules(remove_duplicate=False)]
-    if isinstance(module, nn.Sequential) and any(uses.count(each) > 1 for each in layers.values()):
-        # Something has to number the calls of a layer that is used twice.
-        stand_in(module).dropout_watch = Watch(type(module).__name__, functions)
+        _start(functions, seed, "")
+    outermost = {} if noise.kind == "bernoulli" and noise.per != "batch" else _outermost(module)
+    for path, part in (dict(outermost) | callers).items():
+        give_subclass(part).dropout_context = Context(path, functions)
     replaced = _replaced_in(module)
     # DistributedDataParallel wants buffers where the parameters are.
-    device = next((each.device for each in module.parameters() if not each.is_meta), None)
+    device = next((weight.device for weight in module.parameters() if not weight.is_meta), None)
     for layer in replaced.values():
         layer.to(device)
     if optimizer:
-        _follow(optimizer, replaced)
+        _OptimizerHooks(optimizer, replaced)
 
     if not quiet:
-        print(_summary(noise, dim, layers, callers))
+        print(_summary(noise, layers, callers))
     if refusals:
         warnings.warn(f"Some dropout is not replaced. {' '.join(refusals)}", stacklevel=2)
     return module
@@ -88,27 +102,39 @@ def advance_noise(module: nn.Module) -> None:
 
 
 def restore_dropout(module: AnyModule) -> AnyModule:
-    """Undo `replace_dropout`, in place, and return the module."""
+    """Undo `replace_dropout`, in place, and return the module.
+
+    Each dropout gets back its class and its first p, and the state dict loses the noise's entries.
+    """
     for part in list(module.modules()):
-        if isinstance(getattr(part, FUNCTION_NOISE, None), FunctionNoise):
-            delattr(part, FUNCTION_NOISE)
-        if isinstance(part, StandIn):
-            if isinstance(part, NoiseLayer):
-                vars(part).update(p=part.p)
-                del part.noise_state
-            part.__class__ = part.original  # type: ignore[assignment]
+        if isinstance(part, FunctionNoise):
+            part.driver = None
+        elif isinstance(part, Replaced | NoiseLayer):
+            part._modules.pop(FUNCTION_NOISE, None)
+            vars(part).pop("dropout_context", None)
+            if attributes := vars(part).get("before_replacement"):
+                part.__dict__ = attributes | {"training": part.training}
+            if isinstance(part, Replaced):
+                part._buffers.pop(STATE, None)
+                part._non_persistent_buffers_set.discard(STATE)
+                part.__class__ = part.original  # type: ignore[assignment]
     return module
 
 
 def with_torch_dropouts(module: AnyModule) -> AnyModule:
-    """Undo `replace_dropout`, and make each `NoiseLayer` an `nn.Dropout` of the same variance."""
-    for part in restore_dropout(module).modules():
-        if isinstance(part, NoiseLayer):
-            vars(part).update(p=part.p, inplace=False)
-            if part.dim != -1:
-                vars(part).update(dropsde_dim=part.dim)
-            del part.noise_state
-            part.__class__ = nn.Dropout  # type: ignore[assignment]
+    """Undo `replace_dropout`, and make each `NoiseLayer` an `nn.Dropout`, in place.
+
+    Each layer keeps its present variance. A `dim` that it was given stays as `dropsde_dim`.
+    """
+    layers: list[Any] = [part for part in module.modules() if isinstance(part, NoiseLayer)]
+    settings = [(layer.p, layer.dim, layer.inplace) for layer in layers]
+    restore_dropout(module)
+    for layer, (p, dim, inplace) in zip(layers, settings, strict=True):
+        if isinstance(layer, NoiseLayer) and not isinstance(layer, FunctionNoise):
+            del layer.noise_state
+            layer.__dict__ = {key: vars(layer)[key] for key in vars(nn.Module())}
+            layer.__class__ = nn.Dropout  # type: ignore[assignment]
+        vars(layer).update(p=p, inplace=inplace, **{} if dim is None else {"dropsde_dim": dim})
     return module
 
 
@@ -126,7 +152,7 @@ def _survey(module: nn.Module) -> tuple[Parts, Parts, list[str]]:
                 refusals.append(f"{path} drops everything.")
             else:
                 layers[path] = part
-        elif isinstance(part, nn.MultiheadAttention) or _has_own_forward(part):
+        elif isinstance(part, nn.MultiheadAttention) or _has_own_code(type(part)):
             callers[path] = part
     if all(isinstance(part, _CONTAINERS) for part in callers.values()):
         problem = "is a container, which has no room for the state of any F.dropout that it calls"
@@ -134,29 +160,46 @@ def _survey(module: nn.Module) -> tuple[Parts, Parts, list[str]]:
     return layers, callers, refusals
 
 
-def _has_own_forward(part: nn.Module) -> bool:
-    return not (type(part).forward.__module__ or "").startswith("torch.")
+def _has_own_code(kind: type[nn.Module]) -> bool:
+    methods = scoped_methods(kind).values()
+    return any(not (method.__module__ or "").startswith("torch.") for method in methods)
 
 
-def _take_over(layer: Any, noise: Noise, dim: int | None, start: Position) -> None:
+def _outermost(part: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the largest parts that can be called and that hold a replaced dropout."""
+    if type(part).forward is nn.Module.forward:
+        for child_name, child in part.named_children():
+            yield from _outermost(child, f"{name}.{child_name}".lstrip("."))
+    elif _replaced_in(part) and not isinstance(part, NoiseLayer):
+        yield name or type(part).__name__, part
+
+
+def _take_over(layer: Any, noise: Noise, dim: int | None) -> None:
+    vars(layer).setdefault("before_replacement", dict(vars(layer)))
     is_resting = isinstance(layer, NoiseLayer) and layer.noise.law == "zero"
     layer.resting_p = layer.resting_p if is_resting else layer.p
-    own = with_p(noise, layer.resting_p) if noise.strength is None else noise
+    noise = with_p(noise, layer.resting_p) if noise.strength is None else noise
     if not isinstance(layer, NoiseLayer):
         del layer.p
-        stand_in(layer).set_up(own, dim, start)
-        return
-    if layer.steps_at_each_call and not layer.step:
-        layer.noise_state.copy_(start.tensor())
-    layer.noise, layer.steps_at_each_call = own, False
+        give_subclass(layer).set_up(noise, dim, NoiseState())
+    layer.noise, layer.steps_at_each_call = noise, False
     layer.dim = layer.dim if dim is None else dim
 
 
-def _function_noise(callers: Parts, noise: Noise, start: Position) -> FunctionNoise:
+def _start(layer: Any, seed: int | None, path: str) -> None:
+    """Give a layer's correlated noise its first state, unless it has begun already."""
+    state = NoiseState.read(layer.noise_state)
+    if layer.is_correlated and seed is not None:
+        if state.seed == NO_SEED or state.step < 0:
+            layer.noise_state.copy_(NoiseState(seed, 0).branch(path).tensor())
+        layer.register_buffer(STATE, layer.noise_state, persistent=True)
+
+
+def _function_noise(callers: Parts, noise: Noise) -> FunctionNoise:
     """Find it, or add it to the first caller that would not take a new child for a layer."""
     host = next(part for part in callers.values() if not isinstance(part, _CONTAINERS))
     if not hasattr(host, FUNCTION_NOISE):
-        host.add_module(FUNCTION_NOISE, FunctionNoise(noise, start))
+        host.add_module(FUNCTION_NOISE, FunctionNoise(noise))
     return getattr(host, FUNCTION_NOISE)
 
 
@@ -164,55 +207,94 @@ def _replaced_in(module: nn.Module) -> dict[str, NoiseLayer]:
     paths: dict[NoiseLayer, str] = {}
     for path, part in module.named_modules():
         # The noise of a part's functions may lie outside that part.
-        layer = watch.noise if (watch := vars(part).get("dropout_watch")) else part
+        layer = context.noise if (context := vars(part).get("dropout_context")) else part
         if isinstance(layer, NoiseLayer) and not layer.steps_at_each_call:
             paths.setdefault(layer, path)
     return {path: layer for layer, path in paths.items()}
 
 
-def _follow(optimizer: torch.optim.Optimizer, layers: dict[str, NoiseLayer]) -> None:
-    """Advance the layers after each step, until a later call gives them another driver.
+def _unwrapped(optimizer: Any) -> Optimizer:
+    """Return the optimizer that takes the steps. Trainers hand out wrappers, which run no hooks."""
+    attributes = getattr(optimizer, "__dict__", {})
+    if isinstance(optimizer, Optimizer) and "_optimizer_step_post_hooks" in attributes:
+        return optimizer
+    wrapped = {value for value in attributes.values() if isinstance(value, Optimizer)}
+    # A scheduler holds an optimizer too.
+    if len(wrapped) != 1 or not hasattr(optimizer, "zero_grad"):
+        raise InputError("optimizer needs a torch optimizer. For another, call advance_noise.")
+    return _unwrapped(*wrapped)
+
+
+class _OptimizerHooks:
+    """Advances layers after each step of an optimizer, until they are given another.
 
     The optimizer's state dict carries their states too. A library that rebuilds a model from its
     weights, as `from_pretrained` does, would otherwise start the noise again.
     """
-    mark = SimpleNamespace()
-    for layer in layers.values():
-        layer.driver = mark
 
-    def driven() -> dict[str, NoiseLayer]:
-        return {path: layer for path, layer in layers.items() if layer.driver is mark}
+    def __init__(self, optimizer: Optimizer, layers: dict[str, NoiseLayer]) -> None:
+        self._layers = layers
+        for layer in layers.values():
+            layer.driver = self
+            layer.set_patience(PATIENCE_ONCE_DRIVEN)
+        optimizer.register_step_pre_hook(self.before_step)
+        optimizer.register_step_post_hook(self.after_step)
+        optimizer.register_state_dict_post_hook(self.save)
+        optimizer.register_load_state_dict_pre_hook(self.load)
 
-    def advance(*given: Any) -> None:
-        for layer in driven().values():
-            layer.advance()
+    @property
+    def layers(self) -> dict[str, NoiseLayer]:
+        driven = {
+            path: layer for path, layer in self._layers.items() if vars(layer).get("driver") is self
+        }
+        return {path: layer for path, layer in driven.items() if layer.is_correlated}
 
-    def save(optimizer: Any, saved: dict[str, Any]) -> None:
-        if states := {path: layer.noise_state.clone() for path, layer in driven().items()}:
+    def before_step(self, optimizer: Optimizer, arguments: Any, options: dict[str, Any]) -> None:
+        # A closure may be called for any number of trial weights.
+        if any(map(callable, [*arguments[1:], *options.values()])):
+            for layer in self.layers.values():
+                layer.set_patience(math.inf)
+
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not (_is_inner_step(optimizer) or _is_empty_step(optimizer)):
+            for layer in self.layers.values():
+                layer.advance()
+
+    def save(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        if states := {path: layer.noise_state.clone() for path, layer in self.layers.items()}:
             saved.setdefault(_IN_OPTIMIZER, []).append(states)
 
-    def load(optimizer: Any, saved: dict[str, Any]) -> None:
-        if driven() and saved.get(_IN_OPTIMIZER):
+    def load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        if (layers := self.layers) and saved.get(_IN_OPTIMIZER):
             # One optimizer may drive several modules, whose hooks run in the same order as then.
             states, *saved[_IN_OPTIMIZER] = saved[_IN_OPTIMIZER]
-            for path in states.keys() & driven().keys():
+            for path in states.keys() & layers.keys():
                 layers[path].noise_state.copy_(states[path])
 
-    optimizer.register_step_post_hook(advance)
-    optimizer.register_state_dict_post_hook(save)
-    optimizer.register_load_state_dict_pre_hook(load)
+
+def _is_inner_step(optimizer: Optimizer) -> bool:
+    """Tell whether a subclass's step has called this one. torch runs the hooks for both."""
+    frame, steps = inspect.currentframe(), 0
+    while frame:
+        if frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step"):
+            steps += frame.f_locals.get("self") is optimizer
+        frame = frame.f_back
+    return steps > 1
 
 
-def _summary(noise: Noise, dim: int | None, layers: Parts, callers: Parts) -> str:
+def _is_empty_step(optimizer: Optimizer) -> bool:
+    """Recognize the step with which `torch.distributed.checkpoint` creates an optimizer's state."""
+    groups = optimizer.param_groups
+    if any(group.get("lr", 1) != 0 for group in groups):
+        return False
+    return not any(w.grad is not None and w.grad.any() for group in groups for w in group["params"])
+
+
+def _summary(noise: Noise, layers: Parts, callers: Parts) -> str:
     attention = [path for path, part in callers.items() if isinstance(part, nn.MultiheadAttention)]
     sentences = []
     if names := [*layers, *attention]:
         sentences.append(f"Replaced by the noise '{noise.kind}': {', '.join(names)}.")
     if len(callers) > len(attention):
-        sentences.append("Calls of dropout functions are replaced, and named, as they are met.")
-    if noise.correlated and dim is None:
-        sentences.append(
-            "Plain dropout has a value for each entry of the last axis, or of the second where "
-            "there are four or more. For another, as after nn.Conv1d, give dim."
-        )
+        sentences.append("Calls of dropout functions are replaced as they are met.")
     return " ".join(sentences)

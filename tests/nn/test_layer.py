@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dropsde import InputError, NoiseLayer
-from dropsde.nn import position
+from dropsde.nn import state as noise_state
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
 from tests.helpers import NOISES, assert_close
+from tests.released import stored
 
-EACH_NOISE = pytest.mark.parametrize("noise", NOISES[1:], ids=lambda noise: noise["kind"])
 CORRELATED = pytest.mark.parametrize("noise", NOISES[3:], ids=lambda noise: noise["kind"])
 
 
@@ -29,14 +29,14 @@ def test_correlated_noise_has_one_value_per_unit_and_its_memory():
 
 def test_fresh_noise_masks_every_entry_as_dropout_does():
     inputs = torch.ones(300, 300, requires_grad=True)
-    outputs = NoiseLayer("bernoulli", p=0.2, seed=0)(inputs)
+    outputs = NoiseLayer("bernoulli", p=0.2)(inputs)
     outputs.sum().backward()
     assert outputs.unique().tolist() == [0, 1.25]
     assert outputs.detach().mean(0).std() < 0.04
     assert torch.equal(inputs.grad, outputs)
 
 
-@EACH_NOISE
+@CORRELATED
 def test_eval_mode_is_silent_and_a_saved_layer_goes_on_where_it_was(noise):
     layer, restored, inputs = NoiseLayer(**noise), NoiseLayer(**noise), torch.ones(2, 40)
     layer(inputs)
@@ -44,6 +44,39 @@ def test_eval_mode_is_silent_and_a_saved_layer_goes_on_where_it_was(noise):
     assert layer.eval()(inputs) is inputs
     restored.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
     assert torch.equal(restored(inputs), layer.train()(inputs))
+
+
+@pytest.mark.parametrize("noise", NOISES[1:3], ids=lambda noise: noise["kind"])
+@pytest.mark.parametrize("per", ["auto", "batch"])
+def test_fresh_noise_follows_torchs_generator_and_has_no_state(noise, per):
+    layer, ones = NoiseLayer(**noise, per=per), torch.ones(2, 20_000)
+    torch.manual_seed(0)
+    first, second = layer(ones), layer(ones)
+    assert_close([first.mean(), first.var(), (first * second).mean()], [1, 0.25, 1], 0.015)
+    assert torch.equal(*first) == (per == "batch")
+    torch.manual_seed(0)
+    assert torch.equal(layer(ones), first)
+    assert torch.equal(*torch.vmap(layer, randomness="same")(ones))
+    assert not torch.equal(*torch.vmap(layer, randomness="different")(ones))
+    assert not layer.state_dict()
+
+
+@pytest.mark.parametrize("kind", stored.LAYERS)
+@pytest.mark.parametrize(
+    ("release", "made"), [("2cfe619", "layer"), ("44a2393", "layer"), ("44a2393", "replaced")]
+)
+def test_a_releases_state_dict_loads_and_correlated_noise_goes_on(release, made, kind):
+    saved = torch.load(stored.HERE / release / "states.pt")[f"{made} {kind}"]
+    for source in saved.keys() - {"next"}:
+        module, optimizer = NoiseLayer(kind, **stored.LAYERS[kind]), None
+        if made == "replaced":
+            module, optimizer = stored.replaced(kind)
+        (module if source == "model" else optimizer).load_state_dict(saved[source])
+        outputs = stored.outputs_of(module, optimizer)
+        if "gamma" in stored.LAYERS[kind]:
+            torch.testing.assert_close(outputs, saved["next"])
+        else:
+            assert outputs.diff(dim=0).any()
 
 
 def test_the_state_moves_with_the_module():
@@ -56,6 +89,7 @@ def test_the_state_moves_with_the_module():
 @pytest.mark.parametrize("noise", [NOISES[1], NOISES[3]], ids=["fresh", "correlated"])
 def test_copies_differ_and_a_checkpointed_backward_pass_sees_the_same_mask(noise):
     layer, inputs = NoiseLayer(**noise), torch.ones(200, requires_grad=True)
+    layer(inputs)
     twin = copy.deepcopy(layer)
     outputs = checkpoint(layer, inputs, use_reentrant=False)
     outputs.sum().backward()
@@ -67,24 +101,22 @@ def recursion(layer, width, steps):
     """The values that the runner's process gives, step by step, under the layer's seed."""
     replica = Replicas(layer.seed, [0], torch.float32, torch.device("cpu"))
     process = NoiseProcess([layer.noise], 1, replica, width)
-    if not layer.noise.correlated:
-        return torch.stack([process.draw(step).flatten() for step in range(steps)])
     return process.block(process.draw(), 0, steps - 1)[0, 0, :, 0, :width].clone()
 
 
 def forget():
     """Leave nothing that a new process would not know."""
-    position._correlated.cache_clear()
-    position._lead_in.cache_clear()
+    noise_state._correlated.cache_clear()
+    noise_state._lead_in.cache_clear()
 
 
-@EACH_NOISE
+@CORRELATED
 def test_it_steps_once_a_call_and_goes_on_from_a_state_that_holds_eta(noise):
     layer, ones = NoiseLayer(**noise, seed=3), torch.ones(40)
     expected = recursion(layer, 40, 203)
     assert torch.equal(torch.stack([layer(ones) for _ in range(3)]), 1 + expected[:3])
     forget()
-    eta = expected[199] if "gamma" in noise else torch.empty(0)
+    eta = expected[199]
     loaded = nn.Sequential(NoiseLayer(**noise))
     loaded.load_state_dict({"0._extra_state": {"seed": 3, "step": 200, "eta": eta}})
     assert torch.equal(loaded[0].eta, eta)
@@ -99,7 +131,7 @@ def test_an_eta_of_other_settings_is_not_dropped_in_silence():
         layer.load_state_dict(state)
 
 
-@EACH_NOISE
+@CORRELATED
 def test_the_state_is_tensors_of_fixed_shapes_which_survive_casting_and_pickling(noise):
     layer, ones = NoiseLayer(**noise), torch.ones(2, 30)
     before = {name: each.shape for name, each in layer.state_dict().items()}
@@ -149,11 +181,11 @@ def test_each_checkpointed_call_is_recomputed_with_its_own_mask(noise, reentrant
     second = checkpoint(lambda x: layer(x) + 2 * layer(x), ones, use_reentrant=reentrant)
     (total := first + 4 * second + 16 * layer(ones)).sum().backward()
     assert_close(ones.grad, total.detach(), 1e-5)
-    assert layer.step == 4
+    assert layer.step == (4 if "gamma" in noise else 0)
 
 
 def test_without_the_generators_state_one_call_is_recomputed_and_two_are_refused():
-    layer, ones = NoiseLayer("bernoulli", p=0.5), torch.ones(200, requires_grad=True)
+    layer, ones = NoiseLayer("telegraph", p=0.5, gamma=1), torch.ones(200, requires_grad=True)
     options = {"use_reentrant": False, "preserve_rng_state": False}
     for _ in range(2):
         outputs = checkpoint(layer, ones, **options)
@@ -162,7 +194,7 @@ def test_without_the_generators_state_one_call_is_recomputed_and_two_are_refused
         (checkpoint(layer, ones, **options) + layer(ones)).sum().backward()
 
 
-@pytest.mark.parametrize("noise", [NOISES[1], NOISES[3]], ids=["fresh", "correlated"])
+@CORRELATED
 def test_function_transforms_see_the_same_steps(noise):
     layer, twin, ones = NoiseLayer(**noise, seed=1), NoiseLayer(**noise, seed=1), torch.ones(2, 99)
     assert torch.equal(torch.func.grad(lambda x: layer(x).sum())(ones), twin(ones))

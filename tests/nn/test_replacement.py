@@ -7,12 +7,14 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 
-from dropsde import InputError, NoiseLayer, advance_noise, replace_dropout
+from dropsde import InputError, NoiseLayer, advance_noise, replace_dropout, restore_dropout
 from dropsde.nn.dropouts import Interception
+from dropsde.nn.replacement import with_torch_dropouts
 from tests.helpers import assert_close
 
 SLOW = {"kind": "telegraph", "gamma": 0.1}
@@ -22,17 +24,18 @@ BOTH = pytest.mark.parametrize("noise", [SLOW, {"kind": "bernoulli"}], ids=["slo
 class Block(nn.Module):
     """It has each sort of dropout, and uses one layer twice."""
 
-    def __init__(self):
+    def __init__(self, p=None):
         super().__init__()
-        self.layer = nn.TransformerEncoderLayer(8, 2, 12, 0.3, batch_first=True)
-        self.drop, self.out = nn.Dropout(0.2), nn.Linear(8, 8)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 12, p or 0.3, batch_first=True)
+        self.drop, self.out, self.p = nn.Dropout(p or 0.2), nn.Linear(8, 8), p
 
     def forward(self, inputs):
         hidden = self.drop(self.out(self.drop(self.layer(inputs))))
         heads = hidden.unflatten(-1, (2, 4)).transpose(1, 2)
-        p = 0.25 if self.training else 0.0
+        p = (self.p or 0.25) if self.training else 0.0
         heads = functional.scaled_dot_product_attention(heads, heads, heads, None, p, True)
-        return hidden + functional.dropout(heads.transpose(1, 2).flatten(2), 0.4, self.training)
+        merged = heads.transpose(1, 2).flatten(2)
+        return hidden + functional.dropout(merged, self.p or 0.4, self.training)
 
 
 class Calling(nn.Module):
@@ -45,7 +48,13 @@ class Calling(nn.Module):
 
 
 def replaced(module, noise=SLOW, **options):
-    return replace_dropout(module, **noise | {"quiet": True, "seed": 0} | options)
+    options = {"quiet": True, "seed": 0} | options
+    return replace_dropout(module, **noise | options | ({} if "gamma" in noise else {"seed": None}))
+
+
+def seeded(function, *arguments):
+    torch.manual_seed(1)
+    return function(*arguments)
 
 
 def block(noise=SLOW, seed=0):
@@ -177,14 +186,84 @@ def test_scaled_dot_product_attention_is_torchs(keys, given, shape):
         torch.testing.assert_close(attend(), expected)
 
 
-def test_fresh_noise_matches_torchs_dropout_in_law_attention_included():
-    torch.manual_seed(0)
-    stock, inputs = Block().double().requires_grad_(False), X[:1].expand(6000, -1, -1)
-    ours = replaced(copy.deepcopy(stock), {"kind": "bernoulli"})
-    first, second = (model(inputs).flatten(1) for model in (stock, ours))
-    assert ((first.mean(0) - second.mean(0)).abs() < 4.5 * first.std(0) / 3000**0.5).all()
-    assert_close(second.std(0) / first.std(0), 1, 0.04)
-    assert_close(second.T.corrcoef(), first.T.corrcoef(), 0.08)
+@pytest.mark.parametrize("p", [None, 0.35])
+@pytest.mark.parametrize("before", [None, SLOW])
+def test_bernoulli_is_torchs_dropout_to_the_bit_attention_included(p, before):
+    def run(**noise):
+        torch.manual_seed(0)
+        model = Block(p if not noise else None).double()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        if noise:
+            replace_dropout(replaced(model, before) if before else model, **noise, quiet=True)
+        train(model, optimizer, 3)
+        return dict(model.named_parameters()), torch.get_rng_state()
+
+    ours = run(kind="bernoulli", **{"p": p} if p else {})
+    torch.testing.assert_close(ours, run(), rtol=0, atol=0)
+
+
+def test_fresh_gaussian_noise_has_each_dropouts_variance_at_each_call():
+    def attend(own, x):
+        keys = torch.zeros(1, 1, 4, 1)
+        return functional.scaled_dot_product_attention(x, keys, keys + 1, dropout_p=0.2)
+
+    model, ones = replaced(Calling(attend), {"kind": "gaussian"}), torch.ones(1, 1, 20_000, 1)
+    first, second = seeded(model, ones), model(ones)
+    assert_close([first.var(), (first * second).mean()], [0.25 / 4, 1], 0.006)
+    assert_close(model.drop(ones).var(), 1, 0.03)
+
+
+@pytest.mark.parametrize("inner", [{"kind": "bernoulli"}, {"kind": "none"}])
+def test_a_part_may_have_another_noise_than_the_whole(inner):
+    model = Calling(lambda own, x: own.part(x))
+    model.part = Calling(lambda own, x: functional.dropout(own.drop(x)))
+    expected = seeded(model, X) if inner["kind"] == "bernoulli" else X
+    replaced(replaced(model).part, inner)
+    assert torch.equal(seeded(model, X), expected)
+
+
+@pytest.mark.parametrize("noise", [SLOW, {"kind": "bernoulli"}, {"kind": "gaussian"}])
+def test_a_given_strength_reaches_attention_without_dropout_unless_in_eval_mode(noise):
+    model, heads = Calling(lambda own, x: own.part(x)), X[None].repeat(1, 4, 1, 1)
+    model.part = Calling(lambda _, x: functional.scaled_dot_product_attention(x, x, x, None, 0.0))
+    clean = model(heads)
+    assert torch.equal(replaced(model, noise)(heads), clean)
+    replaced(model, noise, **{"sigma" if noise["kind"] == "gaussian" else "p": 0.5})
+    assert not torch.allclose(model(heads), clean)
+    model.part.eval()
+    assert torch.equal(model(heads), clean)
+
+
+def test_second_derivatives_go_through_attention():
+    model, _ = block()
+    assert torch.autograd.gradgradcheck(model, X[:1, :2].clone().requires_grad_(), fast_mode=True)
+
+
+def helper(inputs):
+    return functional.dropout(inputs)
+
+
+class Methods(nn.Module):
+    """It has no `forward`."""
+
+    def encode(self, inputs):
+        return functional.dropout(inputs)
+
+    def decode(self, inputs):
+        return helper(inputs)
+
+    def fit(self, inputs):
+        for _ in range(2):
+            advance_noise(self)
+            outputs = functional.dropout(inputs)
+        return outputs
+
+
+def test_each_method_with_a_dropout_has_noise_of_its_own():
+    model, ones = replaced(Methods(), gamma=0), torch.ones(99)
+    for method in (model.encode, model.decode, model.fit):
+        assert torch.equal(method(ones), method(ones))
+    assert not torch.equal(model.encode(ones), model.decode(ones))
 
 
 def test_attention_drops_whole_heads_at_every_length():
@@ -212,9 +291,8 @@ def test_each_call_within_a_pass_has_a_mask_of_its_own(twice):
     assert float(kept.double().mean()) == pytest.approx(0.25, abs=0.02)
 
 
-@BOTH
-def test_a_pass_is_a_function_of_the_state_and_eval_mode_is_torchs(noise):
-    (model, optimizer), generator = block(noise), torch.get_rng_state()
+def test_a_pass_is_a_function_of_the_state_and_eval_mode_is_torchs():
+    (model, optimizer), generator = block(), torch.get_rng_state()
     first = model(X)
     assert torch.equal(model.forward(X), first)
     assert torch.equal(torch.get_rng_state(), generator)
@@ -238,9 +316,12 @@ def test_checkpointing_any_module_changes_no_gradient(noise, reentrant):
     def saving(module, inputs):
         return checkpoint(module, inputs, use_reentrant=reentrant)
 
-    found = saving(model, saving(model, x)) + saving(model.layer, saving(model.drop, x))
-    expected = model(model(x)) + model.layer(model.drop(x))
-    assert_close(*(gradient(model, each.square().sum()) for each in (found, expected)))
+    def loss(call):
+        whole = call(model, call(model, x))
+        return (whole + call(model.layer, call(model.drop, x))).square().sum()
+
+    found, expected = seeded(loss, saving), seeded(loss, nn.Module.__call__)
+    assert_close(gradient(model, found), gradient(model, expected))
 
 
 @pytest.mark.parametrize("part", [lambda own: functional.dropout, lambda own: own.drop])
@@ -250,10 +331,9 @@ def test_a_checkpointed_part_that_would_get_another_mask_is_refused(part):
         replaced(model)(X)
 
 
-@BOTH
 @pytest.mark.parametrize("source", ["model", "optimizer", "pickle"])
-def test_training_goes_on_to_the_same_bits(noise, source):
-    (model, optimizer), (resumed, its_optimizer) = block(noise), block(noise, seed=1)
+def test_training_goes_on_to_the_same_bits(source):
+    (model, optimizer), (resumed, its_optimizer) = block(), block(seed=1)
     shapes = {name: each.shape for name, each in model.state_dict().items()}
     train(model, optimizer, 2)
     weights, moments = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
@@ -264,9 +344,7 @@ def test_training_goes_on_to_the_same_bits(noise, source):
         del moments["dropsde_noise"]
     if source == "pickle":
         resumed = pickle.loads(pickle.dumps(model))
-        replaced(
-            resumed, noise, optimizer=(its_optimizer := torch.optim.Adam(resumed.parameters()))
-        )
+        replaced(resumed, optimizer=(its_optimizer := torch.optim.Adam(resumed.parameters())))
     else:
         resumed.load_state_dict(weights)
     its_optimizer.load_state_dict(moments)
@@ -275,27 +353,159 @@ def test_training_goes_on_to_the_same_bits(noise, source):
     torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_a_copy_is_on_its_own_and_says_so_if_nothing_advances_it():
+def test_copies_have_independent_noise_until_they_load_a_state_dict():
+    model, ones = (
+        replaced(Calling(lambda own, x: functional.dropout(own.drop(x)))),
+        torch.ones(9000),
+    )
+    copies = [model, copy.deepcopy(model), copy.deepcopy(model)]
+    copies.append(copy.deepcopy(copies[1]))
+    kept = torch.stack([twin(ones) for twin in copies])
+    assert_close(kept.corrcoef(), torch.eye(4), 0.04)
+    copies[3].load_state_dict(model.state_dict())
+    assert torch.equal(copies[3](ones), kept[0])
+
+
+def test_weights_can_be_averaged():
     model, optimizer = block()
-    twin, expected = copy.deepcopy(model), model(X)
     average = AveragedModel(model, avg_fn=lambda old, new, _: (old + new) / 2, use_buffers=True)
     for _ in range(2):
         train(model, optimizer, 1)
         average.update_parameters(model)
-    assert torch.equal(twin(X), expected)
     assert average(X).isfinite().all()
-    with pytest.warns(UserWarning, match="nothing has advanced its noise"):
-        [twin.drop(X) for _ in range(100)]
 
 
-def test_a_new_optimizer_that_was_not_handed_over_is_noticed():
-    model, optimizer = block()
-    for _ in range(2):
-        [model.drop(X) for _ in range(3)]
-        optimizer.step()
-    [model.drop(X) for _ in range(299)]
-    with pytest.warns(UserWarning, match="or a new optimizer"):
-        model.drop(X)
+class Forgetful(Calling):
+    def __getstate__(self):
+        return {"function": self.function}
+
+    def __setstate__(self, state):
+        self.__init__(**state)
+
+
+def test_a_part_that_pickles_only_its_settings_keeps_its_noise():
+    twin = copy.deepcopy(replaced(Forgetful(lambda _, x: functional.dropout(x))))
+    assert twin(X).eq(0).any()
+    assert torch.equal(twin(X), twin(X))
+
+
+def small():
+    return nn.Sequential(nn.Dropout(0.1), nn.Linear(8, 3)).double()
+
+
+def descend_by_hand(model, steps):
+    for _ in range(steps):
+        gradient(model, model(X).square().mean())
+        for weight in model.parameters():
+            weight.data -= 0.01 * weight.grad
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: replaced(small()),
+        lambda: replaced(nn.ModuleDict({"part": small()}))["part"],
+        lambda: copy.deepcopy(block()[0]),
+        lambda: copy.deepcopy(block()[0].layer.train()).requires_grad_(),
+    ],
+)
+def test_noise_that_nothing_advances_is_refused_once_the_weights_move(make):
+    model = make()
+    for _ in range(5):
+        model(X).sum().backward()
+    with pytest.raises(InputError, match="stood still. Give replace_dropout the optimizer"):
+        descend_by_hand(model, 3)
+
+
+def test_a_new_optimizer_that_was_not_handed_over_is_refused():
+    model = small()
+    replaced(model, optimizer=(optimizer := torch.optim.SGD(model.parameters())))
+    train(model, optimizer, 2)
+    with pytest.raises(InputError, match="or a new optimizer"):
+        train(model, torch.optim.SGD(model.parameters()), 31)
+
+
+def test_noise_may_be_frozen_and_a_step_may_try_many_weights():
+    descend_by_hand(replaced(small(), gamma=0), 5)
+    model, losses = small(), []
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.01, max_iter=40)
+
+    def closure():
+        losses.append(model(X).square().mean())
+        gradient(model, losses[-1])
+        return losses[-1].detach()
+
+    replaced(model, optimizer=optimizer)
+    optimizer.step(closure)
+    assert (len(losses), model[0].step) == (40, 1)
+
+
+def test_a_forgotten_layer_that_sees_no_weights_warns():
+    layer = replaced(nn.Dropout())
+    with pytest.warns(UserWarning, match="Nothing has advanced"):
+        [layer(X) for _ in range(100)]
+
+
+class Twice(torch.optim.SGD):
+    def step(self):
+        super().step()
+        super().step()
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, weights):
+        self.inner = torch.optim.SGD(weights)
+
+    def step(self):
+        self.inner.step()
+
+
+@pytest.mark.parametrize("kind", [Twice, Wrapper, lambda weights: torch.optim.SGD(weights, 0)])
+def test_any_optimizers_step_counts_once(kind):
+    model = small()
+    torch.optim.SGD(model.parameters())  # From here on, torch runs the hooks in SGD's own step.
+    replaced(model, optimizer=(optimizer := kind(model.parameters())))
+    train(model, optimizer, 3)
+    assert model[0].step == 3
+
+
+def test_a_distributed_checkpoint_is_no_step():
+    model = small()
+    replaced(model, optimizer=(optimizer := torch.optim.SGD(model.parameters())))
+    get_state_dict(model, optimizer)
+    assert model[0].step == 0
+
+
+def test_the_model_looks_as_it_did():
+    model, _ = block()
+    assert [type(child).__name__ for child in model.children()] == [
+        type(child).__name__ for child in Block().children()
+    ]
+    assert all(buffer.is_meta for buffer in model.to("meta").buffers())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_restoring_gives_back_the_model_as_it_was():
+    (model, optimizer), stock = block(), Block().double()
+    replaced(model, p=0.6)
+    with pytest.raises(InputError, match="restore_dropout"):
+        torch.jit.script(model)
+    stock.load_state_dict(restore_dropout(model).state_dict())
+    optimizer.step()
+    for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
+        assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
+    assert torch.equal(seeded(model, X), seeded(stock, X))
+    assert torch.equal(seeded(torch.jit.script(model.drop), X), seeded(stock.drop, X))
+
+
+def test_a_noise_layer_is_given_back_or_made_a_dropout():
+    model = nn.Sequential(NoiseLayer("ou", gamma=1, sigma=1, dim=1), nn.Dropout(0.1))
+    restore_dropout(replaced(model))(X)
+    assert (model[0].noise.kind, model[0].step) == ("ou", 2)
+    first, second = with_torch_dropouts(replaced(model))
+    assert (type(first), first.p, first.dropsde_dim) == (nn.Dropout, 0.5, 1)
+    assert vars(second).keys() == vars(nn.Dropout()).keys()
+    assert not model.state_dict()
 
 
 def test_a_dropout_keeps_its_p_through_a_spell_without_noise():
@@ -324,10 +534,9 @@ def test_a_schedule_for_torchs_dropout_still_works():
     assert torch.equal(model(X), X)
 
 
-@BOTH
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_per_example_gradients_and_ensembles(noise):
-    models = [block(noise, seed)[0] for seed in range(2)]
+def test_per_example_gradients_and_ensembles():
+    models = [block(SLOW, seed)[0] for seed in range(2)]
 
     def loss(tensors, inputs):
         return torch.func.functional_call(models[0], tensors, inputs).square().sum()
@@ -340,9 +549,8 @@ def test_per_example_gradients_and_ensembles(noise):
     torch.testing.assert_close(losses, torch.stack([each(X).square().sum() for each in models]))
 
 
-@BOTH
-def test_autocast_and_data_parallel_copies_see_the_same_masks(noise):
-    model, x = block(noise)[0].float(), X.float()
+def test_autocast_and_data_parallel_copies_see_the_same_masks():
+    model, x = block()[0].float(), X.float()
     expected = model(x)
     with torch.autocast("cpu"):
         assert (model(x) - expected).abs().mean() < 0.03
@@ -368,7 +576,7 @@ def test_it_says_what_it_replaced_and_what_it_could_not(capsys):
         {"a": Block(), "b": nn.LSTM(2, 2, 2, dropout=0.1), "c": nn.AlphaDropout()}
     )
     with pytest.warns(UserWarning, match="b drops between its layers.* c is an alpha dropout"):
-        assert replace_dropout(model, "bernoulli") is model
+        assert replace_dropout(model, "gaussian") is model
     model["a"](X.float())
     printed = capsys.readouterr().out
     assert all(name in printed for name in ("a.drop,", "a.layer.self_attn", "that a calls"))
@@ -385,6 +593,10 @@ def test_it_says_what_it_replaced_and_what_it_could_not(capsys):
         (lambda: replaced(nn.Dropout(), at="0"), "at: is a key of scenarios"),
         (lambda: replaced(nn.Dropout(), optimizer=1), "needs a torch optimizer"),
         (lambda: NoiseLayer("ou", gamma=1), "sigma: is missing"),
+        (lambda: NoiseLayer("gaussian", sigma=1, seed=0), "seed: .* torch.manual_seed"),
+        (lambda: replace_dropout(nn.Dropout(), "bernoulli", seed=0), "seed: .* torch.manual_seed"),
+        (lambda: replaced(nn.Dropout(), dim=3)(X), "no axis dim=3"),
+        (lambda: replaced(nn.Dropout())(X[..., :1]), "length 1.* with dim"),
     ],
 )
 def test_a_mistake_gets_its_remedy(call, message):

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dropsde import NoiseLayer
-from tests.nn.test_replacement import BOTH, Calling, X, block, gradient, replaced
+from dropsde import InputError, NoiseLayer
+from tests.nn.test_axes import CASES, varying_axes
+from tests.nn.test_replacement import Calling, X, block, gradient, replaced, seeded, train
 
 # torch's compiler uses parts of torch that torch has deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -20,13 +21,12 @@ def _nothing_compiled():
 
 
 def assert_same_gradient(model, compiled, reference, inputs=X):
-    found = gradient(model, compiled(inputs).square().sum())
-    torch.testing.assert_close(found, gradient(reference, reference(inputs).square().sum()))
+    found = gradient(model, seeded(compiled, inputs).square().sum())
+    torch.testing.assert_close(found, gradient(reference, seeded(reference, inputs).square().sum()))
 
 
-@BOTH
-def test_replaced_dropouts_follow_their_steps_and_settings_in_one_compilation(noise):
-    model, optimizer = block(noise)
+def test_replaced_dropouts_follow_their_steps_and_settings_in_one_compilation():
+    model, optimizer = block()
     compiled = torch.compile(model, fullgraph=True)
     assert_same_gradient(model, compiled, model)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -34,6 +34,29 @@ def test_replaced_dropouts_follow_their_steps_and_settings_in_one_compilation(no
             optimizer.step()
             model.drop.p = p
             assert_same_gradient(model, compiled, model)
+
+
+@pytest.mark.parametrize(
+    "noise", [{"kind": "bernoulli"}, {"kind": "bernoulli", "p": 0.1}, {"kind": "gaussian"}]
+)
+def test_fresh_noise_makes_one_graph(noise):
+    model, _ = block(noise)
+    assert_same_gradient(model, torch.compile(model, fullgraph=True, backend="aot_eager"), model)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("case", ["pooled", "channels last", "permuted"])
+def test_the_axis_is_found_without_an_eager_pass(case, trains):
+    layers, shape, axis = CASES[case]
+    model = replaced(nn.Sequential(*copy.deepcopy(layers), nn.Dropout())).requires_grad_(trains)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert varying_axes(compiled(torch.randn(shape))) == [axis]
+
+
+def test_noise_that_stands_still_is_refused():
+    model = copy.deepcopy(block()[0])
+    with pytest.raises(InputError, match="stood still"):
+        train(torch.compile(model, fullgraph=True), torch.optim.SGD(model.parameters()), 3)
 
 
 def test_sequences_may_vary_in_length():
@@ -58,6 +81,7 @@ def test_a_layer_still_steps_once_a_call(checkpointing, backend):
     layer = NoiseLayer("ou", gamma=0.5, sigma=0.5, seed=1)
     model = nn.Sequential(nn.Linear(8, 8), layer, nn.Tanh(), layer).double()
     twin = copy.deepcopy(model)
+    twin.load_state_dict(model.state_dict())
 
     def saving(function):
         return lambda inputs: checkpoint(function, inputs, use_reentrant=False)

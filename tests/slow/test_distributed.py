@@ -22,16 +22,13 @@ def work(rank, folder):
             (parallel(first).square().mean() / 2).backward()
         (parallel(second).square().mean() / 2).backward()
         optimizer.step()
-    fresh = replaced(nn.Dropout(), {"kind": "bernoulli"})(torch.ones(100))
-    torch.save((model.state_dict(), fresh), folder / f"{rank}.pt")
+    torch.save(model.state_dict(), folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
 
-def test_two_processes_train_as_one_and_have_fresh_masks_of_their_own(tmp_path):
+def test_two_processes_train_as_one(tmp_path):
     torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
-    (first, first_mask), (second, second_mask) = (torch.load(tmp_path / f"{k}.pt") for k in (0, 1))
     model, optimizer = block(SLOW)
     train(model, optimizer, 3)
-    for state in (first, second):
-        torch.testing.assert_close(state, model.state_dict())
-    assert not torch.equal(first_mask, second_mask)
+    for rank in (0, 1):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), model.state_dict())

@@ -1,0 +1,270 @@
+"""The classes that a module's parts take on when its dropouts are replaced.
+
+A dropout layer becomes a `NoiseLayer`. A part that may call dropout functions runs within a
+`Scope`, which catches them. Each part stays the same object, and its new class derives from its old
+one. So references, hooks and `isinstance` go on working. Unlike a pair of hooks, a `forward` of our
+own also covers a direct call of `forward`, and tidies up after Ctrl-C.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, wraps
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from dropsde.errors import InputError
+from dropsde.nn import operators
+from dropsde.nn.axes import note_axes
+from dropsde.nn.dropouts import (
+    ARGUMENT_P,
+    Dropout,
+    Interception,
+    function_of,
+    is_checkpointed,
+    is_intercepted,
+    unintercepted,
+)
+from dropsde.nn.layer import NoiseLayer
+from dropsde.nn.state import NoiseState
+from dropsde.scenario.noise import Noise
+
+FUNCTION_NOISE = "dropout_noise"
+_DROPOUT_NAMES = {function.__name__ for function in ARGUMENT_P}
+# What dropouts that are written by hand, such as stochastic depth, draw their masks with.
+_MASK_MAKERS = (
+    torch.bernoulli,
+    torch.rand,
+    torch.rand_like,
+    Tensor.bernoulli,
+    Tensor.bernoulli_,
+    nn.functional.alpha_dropout,
+    nn.functional.feature_alpha_dropout,
+)
+
+
+class FunctionNoise(NoiseLayer):
+    """Holds the noise of all the dropouts that are calls of a function, and not layers.
+
+    While its `p` is None, each call has the variance that its own argument asks for.
+    """
+
+    steps_at_each_call = False
+    quiet = False
+
+    def __init__(self, noise: Noise) -> None:
+        nn.Module.__init__(self)
+        self.set_up(noise, None, NoiseState())
+        self.reported: set[str] = set()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Do nothing, for a module that calls all its submodules in turn."""
+        return inputs
+
+
+@dataclass
+class Context:
+    """What a module's scopes need. `noise` would be the module's child if it held that itself."""
+
+    path: str
+    noise: FunctionNoise | None
+    # The record of `operators.refuse_standstill`.
+    last_pass: Tensor = field(default_factory=lambda: torch.tensor([-1, 0, 0], device="cpu"))
+
+
+class Scope(Interception):
+    """One call of a module. It numbers the dropouts that this call reaches by itself.
+
+    The numbers begin again in every call, so that recomputing any module gives the same masks.
+    The outermost scope sees every function, so it notes axes and checks that the noise moves.
+    """
+
+    def __init__(self, module: Any, method: str, is_outermost: bool) -> None:
+        super().__init__()
+        self.module, self.context, self.is_outermost = module, module.dropout_context, is_outermost
+        self.is_forward, self.noise = method == "forward", self.context.noise
+        self.path = self.context.path if self.is_forward else f"{self.context.path}.{method}"
+        self.zero_p_acts = module.training and self.noise is not None and self.noise.has_strength
+        self.functions, self.step = 0, -1
+        self.states: list[Tensor] = []
+        self.is_checked = not is_outermost
+
+    def call(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        if function in ARGUMENT_P and (self.noise is None or self.noise.is_torchs):
+            return self._torchs_dropout(function, list(arguments), dict(options))
+        result = super().call(function, arguments, options)
+        if self.is_outermost:
+            note_axes(getattr(function, "__name__", ""), arguments, result)
+        return result
+
+    def factor(self, dropout: Dropout) -> Tensor | None:
+        if not dropout.acts or self.noise is None:
+            return None
+        if not (self.is_forward or torch.compiler.is_compiling()) and self.step != self.noise.step:
+            self.functions, self.step = 0, self.noise.step  # A method may hold a training loop.
+        self.functions += 1
+        if not (dropout.p or self.noise.has_strength):
+            return None
+        if self.noise.is_correlated:
+            self._refuse_if_checkpointed()
+            self._refuse_standstill(self.noise.noise_state, self.noise.settings)
+        is_quiet = self.noise.quiet or isinstance(self.module, nn.MultiheadAttention)
+        if not is_quiet and self._is_first_report(self.path):
+            print(f"Replaced the dropout that {self.path} calls as a function.")
+        return self.noise.factor(dropout, self.path, self.functions - 1)
+
+    def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        if function is torch.ops.dropsde.factor.default:
+            _, state, settings, *_, call = arguments
+            self._refuse_standstill(state, settings)
+            if call == operators.UNCOUNTED and self.is_forward:
+                if call := len([earlier for earlier in self.states if earlier is state]):
+                    self._refuse_if_checkpointed()
+                self.states.append(state)
+                return function(*arguments[:-1], call)
+        elif function is Tensor.unflatten and torch.compiler.is_compiling():
+            function = torch.unflatten  # Within a mode, the compiler cannot trace this one method.
+        elif function in _MASK_MAKERS and self._is_first_report(f"{function.__name__}()"):
+            problem = f"{self.path} calls {function.__name__}. If that is a dropout,"
+            warnings.warn(f"{problem} it has not been replaced.", stacklevel=2)
+        return function(*arguments, **options)
+
+    def _torchs_dropout(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        """Call the function as it is, but with the noise's p if that has one."""
+        position, name = ARGUMENT_P[function]
+        holder, key = (arguments, position) if len(arguments) > position else (options, name)
+        if self.noise and self.noise.has_strength and (holder is arguments or name in options):
+            is_attention = function is nn.functional.scaled_dot_product_attention
+            if holder[key] < 1 and (holder[key] or self.zero_p_acts or not is_attention):
+                holder[key] = self.noise.p
+        return unintercepted(function, *arguments, **options)
+
+    def _is_first_report(self, subject: str) -> bool:
+        if torch.compiler.is_compiling() or self.noise is None or subject in self.noise.reported:
+            return False
+        self.noise.reported.add(subject)
+        return True
+
+    def _refuse_standstill(self, state: Tensor, settings: Tensor) -> None:
+        if self.is_checked:
+            return
+        self.is_checked = True
+        # Tensors that stand in for parameters, as in `functional_call`, may differ within a step.
+        weights = [w for w in self.module.parameters() if type(w) is nn.Parameter]
+        weights = [w for w in weights if w.requires_grad] or weights
+        sample = [w.detach() for w in weights[:: -1 - len(weights) // 4]]
+        trains = torch.is_grad_enabled()
+        operators.refuse_standstill(self.context.last_pass, sample, state, settings, trains)
+
+    def _refuse_if_checkpointed(self) -> None:
+        if not torch.compiler.is_compiling() and is_checkpointed(since=_within.__code__):
+            raise InputError(
+                f"{self.path} checkpoints a part of its forward pass with a dropout that could not "
+                "be recognized when it is recomputed. Checkpoint a whole module, or give that "
+                "part an nn.Dropout of its own."
+            )
+
+
+def _within(module: Any, name: str, method: Any, arguments: Any, options: Any) -> Any:
+    """Call a module's method, within a scope if it needs one."""
+    context, is_outermost = module.dropout_context, not is_intercepted()
+    if context is None:
+        needs_scope = False
+    elif is_outermost:
+        noise = context.noise
+        needs_scope = module.training and not (noise and noise.is_torchs and not noise.has_strength)
+    else:
+        needs_scope = name == "forward"
+    if not needs_scope:
+        return method(module, *arguments, **options)
+    with Scope(module, name, is_outermost):
+        return method(module, *arguments, **options)
+
+
+class Replaced:
+    """The base of the classes that are made here. `original` is the class that one replaces."""
+
+    original: type[nn.Module]
+    # A slice of a Sequential has this class too, and no context.
+    dropout_context: Context | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A class may have a `__getstate__` of its own, which knows nothing of the context.
+        return _blank, (self.original, self.dropout_context), self.__getstate__()
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise InputError(
+            "TorchScript cannot hold the noise of replace_dropout. "
+            "Call dropsde.restore_dropout on the module first."
+        )
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """Leave out the `FunctionNoise`, for code that cuts off a model's last child."""
+        children = self.original.named_children(self)  # type: ignore[arg-type]
+        return ((name, child) for name, child in children if name != FUNCTION_NOISE)
+
+    def _apply(self, function: Any, recurse: bool = True) -> Any:
+        if recurse and (noise := vars(self)["_modules"].get(FUNCTION_NOISE)):
+            noise._apply(function)
+        return super()._apply(function, *() if recurse else (False,))  # type: ignore[misc]
+
+
+def give_subclass(part: Any) -> Any:
+    """Give a dropout layer, or a module that needs scopes, its new class, and return it."""
+    if not isinstance(part, Replaced):
+        original: type = type(part)
+        part.__class__ = _subclass_of(original)
+    return part
+
+
+def scoped_methods(original: type[nn.Module]) -> dict[str, Callable[..., Any]]:
+    """Return a class's `forward`, and the other methods that name a dropout function."""
+    members = {name: inspect.getattr_static(original, name) for name in dir(original)}
+    return {
+        name: method
+        for name, method in members.items()
+        if inspect.isfunction(method) and not name.startswith("__")
+        if method is not nn.Module.forward and (name == "forward" or _names_dropout(method, set()))
+    }
+
+
+def _names_dropout(function: Any, seen: set[Any]) -> bool:
+    """Tell whether a function names a dropout, or a function of its own file does that it names."""
+    seen.add(function := inspect.unwrap(function))
+    if not inspect.isfunction(function):
+        return False
+    inner = [code for code in function.__code__.co_consts if inspect.iscode(code)]
+    names = {name for code in (function.__code__, *inner) for name in code.co_names}
+    helpers = filter(inspect.isfunction, map(function.__globals__.get, names))
+    return bool(names & _DROPOUT_NAMES) or any(
+        helper not in seen and _names_dropout(helper, seen) for helper in helpers
+    )
+
+
+@cache
+def _subclass_of(original: type[nn.Module]) -> Any:
+    # It has the same names, since libraries look models and dropouts up by them.
+    members = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
+    members["original"] = original
+    if function := function_of(original):
+        members |= {"function": staticmethod(function), "steps_at_each_call": False}
+        return type(original.__name__, (Replaced, NoiseLayer, original), members)
+    members |= {name: _scoped(name, method) for name, method in scoped_methods(original).items()}
+    return type(original.__name__, (Replaced, original), members)
+
+
+def _scoped(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def scoped(self: nn.Module, *arguments: Any, **options: Any) -> Any:
+        return _within(self, name, method, arguments, options)
+
+    return scoped
+
+
+def _blank(original: Any, context: Context | None) -> nn.Module:
+    module = object.__new__(_subclass_of(original))
+    vars(module)["dropout_context"] = context
+    return module
