@@ -162,7 +162,7 @@ class Interception(TorchFunctionMode):
         entries = (query.shape[1] if query.dim() == 3 else 1, heads, len(query), keys)
         factor = self._factor(Dropout(p, options.get("training", True), entries, 1, "head", query))
         if factor is None:
-            in_eval_mode = options | {"training": False}
+            in_eval_mode: Any = options | {"training": False}
             return functional.multi_head_attention_forward(*arguments, **in_eval_mode)
         return multi_head_attention(factor, *arguments, **options)
 

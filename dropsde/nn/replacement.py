@@ -16,10 +16,10 @@ from dropsde.nn.layer import STATE, NoiseLayer, read_noise, with_p
 from dropsde.nn.operators import PATIENCE_ONCE_DRIVEN
 from dropsde.nn.state import NO_SEED, NoiseState
 from dropsde.nn.subclasses import (
-    FUNCTION_NOISE,
     Context,
     FunctionNoise,
     Replaced,
+    function_noises,
     give_subclass,
     scoped_methods,
 )
@@ -110,7 +110,8 @@ def restore_dropout(module: AnyModule) -> AnyModule:
         if isinstance(part, FunctionNoise):
             part.driver = None
         elif isinstance(part, Replaced | NoiseLayer):
-            part._modules.pop(FUNCTION_NOISE, None)
+            for name in function_noises(part):
+                delattr(part, name)
             vars(part).pop("dropout_context", None)
             if attributes := vars(part).get("before_replacement"):
                 part.__dict__ = attributes | {"training": part.training}
@@ -198,9 +199,14 @@ def _start(layer: Any, seed: int | None, path: str) -> None:
 def _function_noise(callers: Parts, noise: Noise) -> FunctionNoise:
     """Find it, or add it to the first caller that would not take a new child for a layer."""
     host = next(part for part in callers.values() if not isinstance(part, _CONTAINERS))
-    if not hasattr(host, FUNCTION_NOISE):
-        host.add_module(FUNCTION_NOISE, FunctionNoise(noise))
-    return getattr(host, FUNCTION_NOISE)
+    held = function_noises(host)
+    # One that serves more callers belongs to a larger module, whose other parts must keep it.
+    functions = next((part for part in held.values() if part.callers <= len(callers)), None)
+    if functions is None:
+        functions = FunctionNoise(noise)
+        host.add_module(f"dropout_noise{len(held) or ''}", functions)
+    functions.callers = len(callers)
+    return functions
 
 
 def _replaced_in(module: nn.Module) -> dict[str, NoiseLayer]:

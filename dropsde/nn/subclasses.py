@@ -32,7 +32,6 @@ from dropsde.nn.layer import NoiseLayer
 from dropsde.nn.state import NoiseState
 from dropsde.scenario.noise import Noise
 
-FUNCTION_NOISE = "dropout_noise"
 _DROPOUT_NAMES = {function.__name__ for function in ARGUMENT_P}
 # What dropouts that are written by hand, such as stochastic depth, draw their masks with.
 _MASK_MAKERS = (
@@ -54,6 +53,8 @@ class FunctionNoise(NoiseLayer):
 
     steps_at_each_call = False
     quiet = False
+    # The number of modules whose calls it serves.
+    callers = 0
 
     def __init__(self, noise: Noise) -> None:
         nn.Module.__init__(self)
@@ -132,7 +133,7 @@ class Scope(Interception):
             warnings.warn(f"{problem} it has not been replaced.", stacklevel=2)
         return function(*arguments, **options)
 
-    def _torchs_dropout(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    def _torchs_dropout(self, function: Any, arguments: Any, options: Any) -> Any:
         """Call the function as it is, but with the noise's p if that has one."""
         position, name = ARGUMENT_P[function]
         holder, key = (arguments, position) if len(arguments) > position else (options, name)
@@ -204,12 +205,17 @@ class Replaced:
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """Leave out the `FunctionNoise`, for code that cuts off a model's last child."""
         children = self.original.named_children(self)  # type: ignore[arg-type]
-        return ((name, child) for name, child in children if name != FUNCTION_NOISE)
+        return (pair for pair in children if not isinstance(pair[1], FunctionNoise))
 
     def _apply(self, function: Any, recurse: bool = True) -> Any:
-        if recurse and (noise := vars(self)["_modules"].get(FUNCTION_NOISE)):
+        for noise in function_noises(self).values():
             noise._apply(function)
         return super()._apply(function, *() if recurse else (False,))  # type: ignore[misc]
+
+
+def function_noises(host: Any) -> dict[str, FunctionNoise]:
+    """Return those that a module holds itself, by name."""
+    return {name: part for name, part in host._modules.items() if isinstance(part, FunctionNoise)}
 
 
 def give_subclass(part: Any) -> Any:
@@ -220,6 +226,7 @@ def give_subclass(part: Any) -> Any:
     return part
 
 
+@cache
 def scoped_methods(original: type[nn.Module]) -> dict[str, Callable[..., Any]]:
     """Return a class's `forward`, and the other methods that name a dropout function."""
     members = {name: inspect.getattr_static(original, name) for name in dir(original)}
@@ -227,21 +234,19 @@ def scoped_methods(original: type[nn.Module]) -> dict[str, Callable[..., Any]]:
         name: method
         for name, method in members.items()
         if inspect.isfunction(method) and not name.startswith("__")
-        if method is not nn.Module.forward and (name == "forward" or _names_dropout(method, set()))
+        if method is not nn.Module.forward and (name == "forward" or _names_dropout(method))
     }
 
 
-def _names_dropout(function: Any, seen: set[Any]) -> bool:
-    """Tell whether a function names a dropout, or a function of its own file does that it names."""
-    seen.add(function := inspect.unwrap(function))
-    if not inspect.isfunction(function):
+@cache
+def _names_dropout(function: Any, depth: int = 0) -> bool:
+    """Tell whether a function names a dropout, itself or through the helpers that it names."""
+    if depth > 2 or not inspect.isfunction(function := inspect.unwrap(function)):
         return False
-    inner = [code for code in function.__code__.co_consts if inspect.iscode(code)]
+    inner = filter(inspect.iscode, function.__code__.co_consts)
     names = {name for code in (function.__code__, *inner) for name in code.co_names}
     helpers = filter(inspect.isfunction, map(function.__globals__.get, names))
-    return bool(names & _DROPOUT_NAMES) or any(
-        helper not in seen and _names_dropout(helper, seen) for helper in helpers
-    )
+    return bool(names & _DROPOUT_NAMES) or any(_names_dropout(f, depth + 1) for f in helpers)
 
 
 @cache

@@ -221,6 +221,11 @@ def test_a_part_may_have_another_noise_than_the_whole(inner):
     replaced(replaced(model).part, inner)
     assert torch.equal(seeded(model, X), expected)
 
+    model = replaced(nn.Sequential(*[Calling(lambda _, x: functional.dropout(x)) for _ in "ab"]))
+    expected = model[1](X)
+    replaced(model[0], inner)
+    assert torch.equal(model[1](X), expected)
+
 
 @pytest.mark.parametrize("noise", [SLOW, {"kind": "bernoulli"}, {"kind": "gaussian"}])
 def test_a_given_strength_reaches_attention_without_dropout_unless_in_eval_mode(noise):
@@ -413,7 +418,7 @@ def test_noise_that_nothing_advances_is_refused_once_the_weights_move(make):
     model = make()
     for _ in range(5):
         model(X).sum().backward()
-    with pytest.raises(InputError, match="stood still. Give replace_dropout the optimizer"):
+    with pytest.raises(InputError, match=r"stood still\. Give replace_dropout the optimizer"):
         descend_by_hand(model, 3)
 
 

@@ -3,10 +3,10 @@
 import os
 
 import torch
-from torch import distributed, nn
+from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.nn.test_replacement import SLOW, X, block, replaced, train
+from tests.nn.test_replacement import SLOW, X, block, train
 
 
 def work(rank, folder):

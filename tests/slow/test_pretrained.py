@@ -79,6 +79,18 @@ def test_the_librarys_own_checkpointing_changes_nothing(attention):
     assert losses[0] == losses[1]
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_bernoulli_changes_no_bit(attention):
+    losses = []
+    for is_replaced in (False, True):
+        torch.manual_seed(0)
+        model = tiny(attn_implementation=attention)
+        if is_replaced:
+            dropsde.replace_dropout(model, "bernoulli")
+        losses.append(train(model, torch.optim.SGD(model.parameters(), 0.1), TOKENS))
+    assert losses[0] == losses[1]
+
+
 def test_the_runner_takes_it_as_it_is():
     results = run(
         model={"kind": "module", "module": tiny},
