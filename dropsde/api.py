@@ -16,6 +16,7 @@ from dropsde.registry import ENGINES
 from dropsde.results import NOISY
 from dropsde.results.folder import ResultsFolder
 from dropsde.runner.execute import Executor
+from dropsde.runner.freshness import first_steps
 from dropsde.runner.job import Job, normalised
 from dropsde.runner.plan import Plan
 from dropsde.runner.start import origins_of
@@ -65,6 +66,7 @@ def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
     scenario = _as_scenario(scenario, allow_code)
     with scenario.locating_errors():
         plan = Plan(scenario)
+        first_steps(plan)
         show(plan_text.describe_plan(plan))
         show(plan_text.describe_stability(plan))
         show(plan_text.describe_places(plan))

@@ -14,6 +14,7 @@ from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
 from dropsde.results.overview import Overview
+from dropsde.runner import freshness
 from dropsde.runner.collect import collect
 from dropsde.runner.execute import Executor, Report
 from dropsde.runner.job import Job
@@ -37,11 +38,15 @@ class Course:
 
     def in_memory(self) -> Overview:
         store = MemoryStore()
+        self.executor.call(freshness.first_steps, self.plan)
         return Overview(self._compute(self._announce(store), store, Press()).results)
 
     def into(self, folder: ResultsFolder, figures: bool, overwrite: bool) -> Overview:
-        plan = self.plan
-        with folder.claimed(plan.scenario, plan.keys, overwrite, plan.former_keys):
+        plan, call = self.plan, self.executor.call
+        review = call(freshness.review, plan, folder.cells, overwrite)
+        plan.stored_names = review.evidence.stored_names
+        with folder.claimed(plan.scenario, plan.keys, overwrite, call(Plan.former_keys, plan)):
+            call(review.apply, plan, folder.cells, overwrite)
             tasks = self._announce(folder.cells)
             if not (tasks or overwrite) and folder.holds(plan.scenario, plan.keys, figures):
                 folder.tidy()

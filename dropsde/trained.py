@@ -3,11 +3,14 @@
 import json
 import os
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 from torch import Tensor, nn
 
@@ -15,12 +18,12 @@ from dropsde.data.source import load_data
 from dropsde.errors import InputError, ScenarioError, suggest
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.datasets import split_rows
-from dropsde.objectives.sample import Sample, Shape
+from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.results.statistics import final
 from dropsde.results.tree import scenario_of
 from dropsde.runner.job import Job, normalised
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.objects import Keepsake
+from dropsde.scenario.objects import Keepsake, given_objects, is_object
 
 # The code behind the networks in each results folder that this process has written.
 _code_by_folder: dict[Path, Keepsake] = {}
@@ -60,6 +63,14 @@ def trained_module(
     def last(name: str) -> np.ndarray:
         return (final(path[name]) if "snapshot" in path[name].dims else path[name]).values.copy()
 
+    if path["diverged"]:
+        raise InputError(f"Replica {replica} diverged, so it has no network. Choose another.")
+    if path.get("needs_hidden_state") == 1:
+        raise InputError(
+            "This module keeps state outside its parameters and buffers, and its outputs depend on "
+            "that. Keep it in a buffer, and run again."
+        )
+    settings = _with_given_code(settings, replica, last)
     shape = _stored_shape(results, list(scenario.cells).index(at))
     if not (shape and shape.centered):
         settings = settings.uncentered()
@@ -68,7 +79,7 @@ def trained_module(
         objective = _on_the_same_data(results, settings, replica)
         stored = _moments_of(objective, stored.get("input_scaling"))
     else:
-        sample = Sample(shape, _not_needed) if settings.data and shape else None
+        sample = _stand_in_for(shape, settings) if settings.data and shape else None
         objective = build_objective(settings, [replica], sample=sample)
     model, tensor = objective.model, objective.replicas.tensor
     tensors = model.unpack(tensor(last("parameters")[: model.size]))
@@ -88,8 +99,16 @@ def trained_module(
         after["add_mean"] = AddMean(tensor(stored["target_mean"])[: shape.outputs])
     if before or after:
         layers = dict(network.named_children()) if model.is_sequence else {"module": network}
-        network = nn.Sequential(OrderedDict(before | layers | after))
+        chain = WithKeywords if shape and shape.keywords else nn.Sequential
+        network = chain(OrderedDict(before | layers | after))
     return network.eval()
+
+
+class WithKeywords(nn.Sequential):
+    """A module that takes keyword inputs, and the layer that follows it."""
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Tensor:
+        return self[1](self[0](*inputs, **keywords))
 
 
 class Standardize(nn.Module):
@@ -201,5 +220,35 @@ def _on_the_same_data(results: xr.DataTree, cell: Cell, replica: int) -> Objecti
     return build_objective(cell, [replica])
 
 
-def _not_needed() -> NoReturn:
-    raise InputError("A stored network is rebuilt without its examples.")
+def _stand_in_for(shape: Shape, cell: Cell) -> Sample:
+    """Return one example of ones, from which a lazy layer can learn its shape."""
+    dtype = torch.int64 if shape.integer_inputs else getattr(torch, cell.precision)
+    ones = torch.ones((1, 1, *shape.inputs), dtype=dtype)
+    return Sample(shape, lambda: [Examples(ones, ones)])
+
+
+def _with_given_code(cell: Cell, replica: int, last: Callable[[str], np.ndarray]) -> Cell:
+    """Find the model's code among the objects that this process was given.
+
+    Its name is a digest, which changes with the release and with Python's version. Code under
+    another name is taken if the stored weights give the stored loss with it.
+    """
+    candidates = [held for held in given_objects() if callable(held.value)]
+    for key, name in cell.model.code.items():
+        for held in candidates if is_object(name) and name not in candidates else ():
+            other = cell.but(model=cell.model.model_copy(update={key: held}))
+            with suppress(InputError), torch.no_grad():
+                objective = build_objective(other, [replica])
+                model, tensor = objective.model, objective.replicas.tensor
+                weights = last("parameters")
+                if np.isfinite(weights).sum() == model.size:
+                    stored = (
+                        tensor(last("buffers"))[None, None] if model.initial_buffers() else None
+                    )
+                    buffers = None if stored is None else model.unpack_buffers(stored)
+                    loss = objective.evaluate(
+                        tensor(weights[None, None, : model.size]), (), None, buffers
+                    )
+                    if np.isclose(float(loss["loss"]), last("loss"), 1e-4, 0):
+                        return other
+    return cell

@@ -14,7 +14,7 @@ from dropsde.noise.process import NoiseProcess
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.sites import Eta, Site
-from dropsde.optimizers.max_norm import MaxNorm
+from dropsde.optimizers.wrappers import Clipped, MaxNorm, SparingUnused
 from dropsde.scenario import Cell
 from dropsde.scenario.schedule import Schedule
 
@@ -93,6 +93,11 @@ class Batch:
         self.schedule = schedule or Schedule.of(self.cell, objective.examples)
         self.processes = [self._process(site) for site in objective.sites]
         self.optimizer = self.cell.dynamics.make_optimizer()
+        if self.model.skips_tensors and not self.optimizer.rests_without_gradient:
+            sizes = map(math.prod, self.model.layout.values())
+            self.optimizer = SparingUnused(self.optimizer, list(sizes), objective.skipped)
+        if self.cell.clip:
+            self.optimizer = Clipped(self.optimizer)
         if self.cell.max_norm:
             self.optimizer = MaxNorm(self.optimizer, self.model.constrained)
         self.variances = np.array(variances or [0.0] * len(cells))

@@ -29,7 +29,8 @@ class TorchEngine(Engine):
         support.PLAIN_STEPS,
         support.STEP_SCHEDULE,
         support.MINIBATCHES,
-        "criterion.* extra_noise.* dynamics.max_norm dynamics.method dynamics.optimizer",
+        "criterion.* extra_noise.* dynamics.clip dynamics.max_norm dynamics.method",
+        "dynamics.optimizer",
     )
 
     @classmethod
@@ -49,7 +50,7 @@ class TorchEngine(Engine):
     @torch.no_grad()
     def advance_block(self, state: State, count: int) -> None:
         batch, replicas = self.batch, self.batch.replicas
-        block = batch.take(state, count)
+        start, block = state.step, batch.take(state, count)
         step_sizes = replicas.tensor(block.step_sizes)[:, None, :, None]
         variance = replicas.tensor(block.variances)[:, None] if block.variances.any() else None
         rows = None
@@ -69,7 +70,9 @@ class TorchEngine(Engine):
                 *eta,
             ]
             sizes = block.sizes[span].tolist()
-            steps = partial(self._steps, sizes, list(state.buffers), list(state.optimizer))
+            steps = partial(
+                self._steps, start + first, sizes, list(state.buffers), list(state.optimizer)
+            )
             replay = None
             if self.uses_graphs and sizes == [batch.schedule.examples_per_step or 0] * GRAPH_STEPS:
                 replay = self._replay_of(steps, changed, given)
@@ -89,6 +92,7 @@ class TorchEngine(Engine):
 
     def _steps(
         self,
+        first_step: int,
         sizes: list[int],
         buffer_names: list[str],
         state_names: list[str],
@@ -106,7 +110,9 @@ class TorchEngine(Engine):
             for step, (rows, size) in enumerate(zip(batches, step_sizes.unbind(2), strict=True)):
                 if rows is not None and sizes[step] < rows.shape[1]:
                     rows = rows[:, : sizes[step]]
-                gradient = StepGradient(self.batch, by_step, step, rows, variance, buffers)
+                gradient = StepGradient(
+                    self.batch, by_step, step, rows, variance, buffers, first_step
+                )
                 self.batch.optimizer.step(weights, state, gradient, size)
 
 
@@ -119,22 +125,38 @@ class StepGradient:
     step: int
     rows: Tensor | None
     variance: Tensor | None
-    buffers: Tensors | None
+    buffers: Tensors
+    # The run's step at which the block begins.
+    first_step: int = 0
+    # The buffers as they were before this step, once a gradient has updated them.
+    _before: Tensors | None = None
 
     def __call__(self, weights: Tensor, at_end: bool = False) -> Tensor:
-        total, *others = (
-            self.batch.objective.gradient(weights, *self._conditions(at_end, draw))
-            for draw in range(self.batch.draws)
-        )
+        total, *others = (self._of_draw(weights, at_end, draw) for draw in range(self.batch.draws))
         return sum(others, total) / self.batch.draws if others else total
 
     def descend(self, weights: Tensor, step_size: Tensor) -> None:
         if self.batch.draws > 1:
             weights.addcmul_(step_size, self(weights), value=-1)
-        else:
-            self.batch.objective.descend(weights, step_size, *self._conditions(False, 0))
+            return
+        with self.batch.objective.at_step(self.first_step + self.step, is_repeat=False):
+            self.batch.objective.descend(
+                weights, step_size, self._noise(False, 0), self.rows, self.variance, self.buffers
+            )
 
-    def _conditions(self, at_end: bool, draw: int) -> tuple:
+    def _of_draw(self, weights: Tensor, at_end: bool, draw: int) -> Tensor:
+        """Running statistics see each batch once, however often its gradient is asked for."""
+        batch, is_repeat = self.batch, self._before is not None
+        if self._before is not None:
+            buffers = _copied(self._before)
+        else:
+            buffers, may_repeat = self.buffers, batch.draws > 1 or batch.cell.uses_heun
+            self._before = _copied(buffers) if may_repeat else buffers
+        with batch.objective.at_step(self.first_step + self.step, is_repeat):
+            eta = self._noise(at_end, draw)
+            return batch.objective.gradient(weights, eta, self.rows, self.variance, buffers)
+
+    def _noise(self, at_end: bool, draw: int) -> list[Tensor | None]:
         batch, eta = self.batch, []
         for steps, site, each in zip(
             self.noise, batch.objective.sites, batch.processes, strict=True
@@ -143,9 +165,7 @@ class StepGradient:
             if masks is not None and each.masks > 1:
                 masks = self._of_examples(masks, site, draw)
             eta.append(masks)
-        # Running statistics see each batch once, however often its gradient is asked for.
-        buffers, self.buffers = self.buffers, None
-        return eta, self.rows, self.variance, buffers
+        return eta
 
     def _of_examples(self, masks: Tensor, site: Site, draw: int) -> Tensor:
         """Pick one draw's masks, and of those the ones for this step's examples."""
@@ -159,3 +179,23 @@ class StepGradient:
             if rows is None or rows.shape[1] >= masks.shape[2]
             else masks[:, :, : rows.shape[1]]
         )
+
+
+def _copied(tensors: Tensors) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def next_gradient(batch: Batch, state: State) -> StepGradient:
+    """Return the gradient of the step that starts at `state`, and move its noise past that step."""
+    step, block, tensor = state.step, batch.take(state, 1), batch.replicas.tensor
+    eta = [
+        path[..., : process.width].unbind(2)
+        for path, process in zip(block.eta, batch.processes, strict=True)
+    ]
+    rows = None
+    if block.rows is not None:
+        rows = torch.as_tensor(
+            block.rows[:, 0, : block.sizes[0]], device=state.weights.device
+        ).long()
+    variance = tensor(block.variances)[:, None] if block.variances.any() else None
+    return StepGradient(batch, eta, 0, rows, variance, state.buffers, step)

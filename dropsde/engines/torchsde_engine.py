@@ -53,6 +53,8 @@ class TorchsdeEngine(Engine):
         objective = build_objective(cell, [0])
         if any(site.per_example for site in objective.sites):
             return "it does not implement noise for each example (noise.per)"
+        if impurity := objective.model.impurity:
+            return f"the module is no function of its weights, since {impurity}"
         return (
             "it cannot update buffers, such as batch norm's"
             if objective.model.initial_buffers()

@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     SPLIT = 7
     SKETCH = 8
     SIGNS = 9
+    MODULE = 10
 
 
 # A site's number goes into the counter above the purpose and the step's high bits.

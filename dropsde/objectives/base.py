@@ -1,7 +1,8 @@
 """The interface between a learning problem and all that trains it or reasons about it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,10 @@ from dropsde.objectives.sites import Eta, Site, sites_of
 from dropsde.registry import OBJECTIVES, SAMPLES
 from dropsde.scenario import Cell
 from dropsde.theory import Bound
+
+
+class ShortcutError(Exception):
+    """A faster way through an objective gave other numbers. Built again, it will not take it."""
 
 
 class Objective(ABC):
@@ -68,6 +73,27 @@ class Objective(ABC):
         A model with units also gives their `energies`, which are their mean squared outputs, and
         the `unit_regularizer`, which is the R of a noise that scales them.
         """
+
+    @contextmanager
+    def at_step(self, step: int, is_repeat: bool) -> Iterator[None]:
+        """Within this, a gradient is that of a step of training, and not one that examines a run.
+
+        `is_repeat` says that the step has asked for a gradient before.
+        """
+        yield
+
+    def skipped(self, weights: Tensor) -> Tensor | None:
+        """Return which tensors got no gradient in the last step, as (cell, replica, tensor)."""
+        return None
+
+    def refuse_what_cannot_be_run(self) -> None:
+        """Raise a `ScenarioError` for settings that this objective could not train rightly."""
+        return
+
+    @property
+    def remark(self) -> str:
+        """What the plan should tell the user about how the model is run."""
+        return ""
 
     def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
         """Measure the `loss` on what was not trained on, if there is any such thing."""

@@ -1,5 +1,6 @@
 """Making a sample of images, of a table or of arrays."""
 
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from dropsde.errors import ScenarioError
 from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.scenario import Cell
+from dropsde.scenario.criterion import IGNORED
 from dropsde.scenario.data import Images, RowData
 
 # A column whose values lie within so many rounding errors of each other is constant.
@@ -21,7 +23,7 @@ _ROUNDINGS = 4
 
 def from_images(cell: Cell, replicas: Replicas) -> Sample:
     settings = cast(Images, cell.data)
-    images, classifies = load_data(settings), cell.criterion.classifies
+    images, classifies = load_data(settings), cell.criterion.takes_classes(True)
     parts = [
         (images.train_images[: settings.train_limit], images.train_labels[: settings.train_limit]),
         (images.test_images[: settings.test_limit], images.test_labels[: settings.test_limit]),
@@ -46,19 +48,31 @@ def from_images(cell: Cell, replicas: Replicas) -> Sample:
 
 
 def from_rows(cell: Cell, replicas: Replicas) -> Sample:
-    """Give each replica its own random split of the rows."""
-    settings = cast(RowData, cell.data).completed(cell.criterion.classifies)
+    """Give each replica its own random split of the rows, unless a test set is given."""
+    settings = cast(RowData, cell.data)
     rows = load_data(settings)
-    classes = _classes_in(rows, cell.criterion.classifies)
+    if rows.keywords and not cell.model.keeps_integers:
+        remedy = "Give one array, or use model.kind: module."
+        raise ScenarioError(f"{cell.model.kind} takes no keyword inputs. {remedy}", "data.x")
+    is_named = bool(rows.class_names)
+    is_numbered = rows.integer_targets and _are_class_numbers(rows.targets)
+    classifies = cell.criterion.takes_classes(is_named or is_numbered)
+    if classifies or cell.criterion.is_quadratic:
+        settings = settings.completed(classifies)
+    classes = _classes_in(rows, classifies)
+    rows = rows if classes is None else _without_ignored_rows(rows)
     shape = Shape(
         rows.inputs.shape[1:],
         rows.targets.shape[1] if classes is None else int(rows.targets.max()) + 1,
-        *settings.split_sizes(len(rows.inputs)),
+        *settings.split_sizes(len(rows.inputs), rows.given_test),
         classes=classes,
-        has_accuracy=cell.criterion.classifies,
-        integer_inputs=rows.integer_inputs and not settings.standardize,
+        has_accuracy=classifies,
+        integer_inputs=rows.integer_inputs and not (settings.standardize or rows.keywords),
         standardized=settings.standardize,
         centered=bool(settings.center),
+        targets=rows.target_shape,
+        ignores=bool(classes and (rows.targets == IGNORED).any()),
+        keywords=rows.keywords,
     )
     return Sample(shape, lambda: _split(rows, shape, replicas))
 
@@ -72,7 +86,7 @@ def _classes_in(rows: Rows, classifies: bool) -> tuple[int, ...] | None:
             raise ScenarioError(f"the targets are names of classes. {remedy}", "criterion")
         return None
     if targets.shape[1] == 1 or rows.integer_targets:
-        if targets.min() >= 0 and not (targets % 1).any():
+        if _are_class_numbers(targets):
             return rows.target_shape if targets.shape[1] > 1 else ()
     elif targets.min() >= 0:
         sums = targets.reshape(len(targets), -1, rows.target_shape[-1]).sum(-1)
@@ -80,17 +94,36 @@ def _classes_in(rows: Rows, classifies: bool) -> tuple[int, ...] | None:
             return None
     raise ScenarioError(
         "needs targets that are classes (names, or whole numbers from 0) or rows of probabilities "
-        f"that sum to 1. These run from {targets.min():g} to {targets.max():g}. No class can "
-        "be ignored, as torch ignores -100. For regression, use criterion: squared.",
+        f"that sum to 1. These run from {targets.min():g} to {targets.max():g}. For "
+        "regression, use criterion: squared.",
         "criterion",
     )
 
 
+def _are_class_numbers(targets: np.ndarray) -> bool:
+    counted = targets[targets != IGNORED]
+    return bool(counted.size and counted.min() >= 0 and not (counted % 1).any())
+
+
+def _without_ignored_rows(rows: Rows) -> Rows:
+    """Leave out the examples that have no target but the ignored class."""
+    kept = (rows.targets != IGNORED).any(1)
+    if kept.all():
+        return rows
+    tested = int(kept[len(kept) - rows.given_test :].sum())
+    if tested == kept.sum() or (rows.given_test and not tested):
+        problem = f"all training or all test targets are {IGNORED}, which is ignored. Give some."
+        raise ScenarioError(problem, "data")
+    return replace(rows, inputs=rows.inputs[kept], targets=rows.targets[kept], given_test=tested)
+
+
 def split_rows(rows: Rows, shape: Shape, replicas: Replicas) -> list[np.ndarray]:
     """Return the numbers of the training rows and of the test rows, each as (replica, example)."""
-    order = np.stack(
-        [each.permutation(len(rows.inputs)) for each in replicas.streams(Purpose.SPLIT)]
-    )
+    count = len(rows.inputs) - rows.given_test
+    order = np.stack([stream.permutation(count) for stream in replicas.streams(Purpose.SPLIT)])
+    if rows.given_test:
+        tested = np.tile(np.arange(count, len(rows.inputs)), (len(order), 1))
+        order = np.concatenate([tested, order], axis=1)
     return [np.sort(order[:, shape.test :][:, : shape.train]), np.sort(order[:, : shape.test])]
 
 
@@ -120,14 +153,14 @@ def _split(rows: Rows, shape: Shape, replicas: Replicas) -> list[Examples]:
         mean = targets[0].mean(1, keepdims=True)
         targets, target_mean = [each - mean for each in targets], replicas.tensor(mean[:, 0])
 
-    def tensor(values: np.ndarray, whole: bool) -> torch.Tensor:
-        dtype = torch.int64 if whole else replicas.dtype
-        return torch.as_tensor(values).to(replicas.device, dtype)
-
+    # A dict's arrays lie side by side in float64, which keeps its integers whole.
+    floats = torch.float64 if shape.keywords else replicas.dtype
+    input_type = torch.int64 if shape.integer_inputs else floats
+    target_type = replicas.dtype if shape.classes is None else torch.int64
     return [
         Examples(
-            tensor(x, shape.integer_inputs),
-            tensor(y, shape.classes is not None),
+            torch.as_tensor(x).to(replicas.device, input_type),
+            torch.as_tensor(y).to(replicas.device, target_type),
             scaling,
             target_mean,
         )

@@ -14,11 +14,13 @@ from torch.nn.functional import one_hot
 from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective
 from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.own_code import OwnCriterion
 from dropsde.objectives.pieces import Piece, Pieces
 from dropsde.objectives.places import INPUTS, LABELS, UNITS, Place, of_weights
 from dropsde.objectives.sample import Examples, Sample
 from dropsde.objectives.sites import Eta, Pass, of_paths
 from dropsde.scenario import Cell
+from dropsde.scenario.criterion import IGNORED
 
 
 class ExampleObjective(Objective):
@@ -31,8 +33,8 @@ class ExampleObjective(Objective):
     @property
     def places(self) -> list[Place]:
         shape = self.sample.shape
-        places = [*super().places, Place(LABELS, self.output_shape, "labels")]
-        if not (shape.integer_inputs and self.model.takes_integers):
+        places = [*super().places, Place(LABELS, self._label_shape, "labels")]
+        if not (shape.keywords or (shape.integer_inputs and self.model.takes_integers)):
             places.append(Place(INPUTS, tuple(shape.inputs), "inputs"))
         return places
 
@@ -40,6 +42,12 @@ class ExampleObjective(Objective):
     def output_shape(self) -> tuple[int, ...]:
         """The shape of the model's outputs for one example."""
         return (self.sample.shape.outputs,)
+
+    @property
+    def _label_shape(self) -> tuple[int, ...]:
+        """The shape of the targets that a noise acts on. A user's loss may have other outputs."""
+        is_raw = self.cell.criterion.code and self.sample.shape.classes is None
+        return (self.sample.shape.outputs,) if is_raw else self.output_shape
 
     @cached_property
     def extents(self) -> dict[str, int]:
@@ -57,8 +65,8 @@ class ExampleObjective(Objective):
         shape, model = self.sample.shape, self.model
         inputs = math.prod(shape.inputs)
         per_step = min(shape.train, self.cell.batch_size or shape.train)
-        held = min(shape.train, model.chunk or shape.train)
-        held = max(held, per_step) if model.mixes_examples else held
+        measured = min(shape.train, model.examples_at_once(False) or shape.train)
+        held = max(measured, min(per_step, model.examples_at_once(True) or per_step))
         own = 0 if shape.shared else (shape.train + shape.test) * inputs
         return 6 * model.size + own + 4 * held * (inputs + model.values_per_example)
 
@@ -129,8 +137,11 @@ class ExampleObjective(Objective):
         if not self.sample.shape.test:
             return {}
         pieces = replace(self._pieces(weights, (), None, buffers), examples=self.sample.test)
-        quiet = Pass((), (), training=False)
-        return pieces.mean(lambda piece: self._scores(piece, *self._forward(piece, quiet)))
+
+        def measure(piece: Piece) -> Tensors:
+            return self._scores(piece, *self._forward(piece, Pass((), (), piece.paths, False)))
+
+        return pieces.mean(measure)
 
     def precise_loss(
         self, weights: Tensor, eta: Eta, rows: Tensor | None, buffers: Tensors | None
@@ -167,20 +178,28 @@ class ExampleObjective(Objective):
     def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
         order = self.replicas.streams(Purpose.SIGNS)[0].permutation(self.sample.shape.train)
         rows = torch.as_tensor(order[None, :most_examples], device=weights.device).long()
-        outputs = [
-            self._forward(piece, Pass((), ()))[0].reshape(-1, *self.output_shape)
-            for piece in self._pieces(weights, (), rows, training=True)
-        ]
-        targets = self.cell.criterion.fitted_targets(torch.cat(outputs)).flatten(1)[None]
-        examples, fitted = Examples(self.sample.train.take(rows)[0], targets), copy.copy(self)
-        shape = replace(self.sample.shape, train=rows.shape[1], classes=None)
+        pieces, outputs = self._pieces(weights, (), rows, training=True), []
+        for piece in pieces:
+            with pieces.within(piece):
+                fit = self._forward(piece, Pass((), (), piece.paths))[0]
+            outputs.append(fit.reshape(-1, *self.output_shape))
+        inputs, labels = self.sample.train.take(rows)
+        targets = self.cell.criterion.fitted_targets(torch.cat(outputs))[None]
+        if self.sample.shape.ignores:
+            # Probabilities of 0 give no loss, and the others then make up the mean.
+            counted = (labels != IGNORED).to(targets.dtype)
+            targets = targets * (counted / counted.mean())[..., None]
+        examples, fitted = Examples(inputs, targets.flatten(2)), copy.copy(self)
+        shape = replace(self.sample.shape, train=rows.shape[1], classes=None, ignores=False)
         fitted.sample = Sample(shape, lambda: [examples])
         return fitted
 
     def least_loss(self, replica: int = 0) -> float | None:
+        if self.cell.criterion.code:
+            return None
         targets = self.sample.train.take(slice(None), replica)[1]
         if not targets.is_floating_point():
-            targets = one_hot(targets, self.output_shape[-1]).to(self.replicas.dtype)
+            targets = one_hot(targets.clamp_min(0), self.output_shape[-1]).to(self.replicas.dtype)
         least = self.cell.criterion.least_losses(targets.reshape(-1, *self.output_shape))
         return None if least is None else float(least.mean())
 
@@ -193,18 +212,28 @@ class ExampleObjective(Objective):
         training: bool = False,
     ) -> Pieces:
         buffers = buffers or self.initial_buffers(len(weights))
-        return Pieces(self.model, self.sample.train, weights, buffers, eta, rows, training)
+        given = self.model, self.sample.train, weights, buffers, eta, rows, training
+        return Pieces(*given, self._stacks(weights), self.sample.shape.ignores)
+
+    def _stacks(self, weights: Tensor) -> bool:
+        """Tell whether one pass takes all these paths at once."""
+        return self.model.stacks_paths
 
     def _forward(self, piece: Piece, visit: Pass) -> tuple[Tensor, Tensor]:
         """Return the outputs and the targets, both with their noise."""
-        tensors, targets, shape = piece.tensors, piece.targets, self.output_shape
+        tensors, targets, shape = piece.tensors, piece.targets, self._label_shape
         if visit.noise:
             tensors = {name: visit(of_weights(name), each) for name, each in tensors.items()}
         outputs = self.model.outputs(tensors, visit(INPUTS, piece.inputs), visit)
+        if self._own_criterion and LABELS not in visit.noise:
+            return outputs, targets
         if targets.is_floating_point():
             targets = targets.unflatten(-1, shape) if len(shape) > 1 else targets
-        elif LABELS in visit.noise:
-            targets = one_hot(targets, shape[-1]).to(outputs.dtype)
+        else:
+            # An ignored target has the weight 0, so any class may stand for it.
+            targets = targets.clamp_min(0) if self.sample.shape.ignores else targets
+            if LABELS in visit.noise:
+                targets = one_hot(targets, shape[-1]).to(outputs.dtype)
         return outputs, visit(LABELS, targets)
 
     def _by_layer(self, piece: Piece, variance: Tensor | None) -> tuple[Tensor, ...]:
@@ -230,11 +259,25 @@ class ExampleObjective(Objective):
         return self._mean_loss(piece, outputs.double(), targets)
 
     def _mean_loss(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self._own_criterion:
+            return piece.mean(self._own_criterion.losses(outputs, targets, not piece.paths))
         return piece.mean(self.cell.criterion.losses(outputs, targets))
+
+    @cached_property
+    def _own_criterion(self) -> OwnCriterion | None:
+        code = self.cell.criterion.code
+        return OwnCriterion(code["loss"], self.sample.shape) if code else None
+
+    @property
+    def _has_accuracy(self) -> bool:
+        """Whether there are classes, and an output for each. A user's loss need not have that."""
+        shape, outputs = self.sample.shape, self.output_shape
+        has_logits = shape.classes is None or (outputs[:-1] == shape.classes and outputs[-1] > 1)
+        return shape.has_accuracy and has_logits
 
     def _scores(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensors:
         scores = {"loss": self._mean_loss(piece, outputs, targets)}
-        if self.sample.shape.has_accuracy:
+        if self._has_accuracy:
             classes = targets.argmax(-1) if targets.is_floating_point() else targets
             scores["accuracy"] = piece.mean((outputs.argmax(-1) == classes).double())
         return scores

@@ -35,8 +35,10 @@ class Model(ABC):
     is_replayable = True
     # Whether `module` returns a plain sequence of layers, before which another may be put.
     is_sequence = False
-    # What the plan should tell the user about how the model is run.
-    remark = ""
+    # Whether a step may give some tensors no gradient, which the optimizer must then leave alone.
+    skips_tensors = False
+    # Whether a trial has shown that `hidden_state` will name something.
+    keeps_hidden_state = False
 
     def __init__(self, settings: Any, replicas: Replicas) -> None:
         self.settings = settings
@@ -86,6 +88,19 @@ class Model(ABC):
     def takes_lone_examples(self) -> bool:
         """Whether it can train on a batch of one example, which batch norm cannot."""
         return not self.mixes_examples
+
+    @property
+    def impurity(self) -> str:
+        """Why its training is more than autograd on a function of its tensors, if it is."""
+        return ""
+
+    def examples_at_once(self, training: bool) -> int | None:
+        """Return the most examples that one pass should take, or None if it must take all."""
+        return None if training and self.mixes_examples else self.chunk
+
+    def hidden_state(self) -> str:
+        """Name some state that the paths have built up and that no checkpoint can hold, if any."""
+        return ""
 
     def readout(self, tensors: Tensors) -> Tensor | None:
         """Return the matrix (..., output, unit) that reads the units, or None for their sum."""

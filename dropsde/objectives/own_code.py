@@ -1,16 +1,25 @@
-"""Loading a user's code, and telling its faults from ours."""
+"""Loading and calling a user's code, and telling its faults from ours."""
 
+import hashlib
 import runpy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from dropsde.data.source import existing, until_changed
+from dropsde.data.source import existing
 from dropsde.errors import InputError, ScenarioError
+from dropsde.objectives.sample import Shape
+from dropsde.scenario.contents import is_users_file
 from dropsde.scenario.objects import file_of, object_called
+
+# What trials have shown about users' code, by the settings tried. Each plan starts afresh.
+FINDINGS: dict[Any, Any] = {}
 
 
 def load_code(reference: str, key: str) -> Any:
@@ -19,7 +28,7 @@ def load_code(reference: str, key: str) -> Any:
         return object_called(reference)
     name = reference.rpartition(":")[2]
     with blamed_on(key):
-        names = _executed((existing(str(file), key),))
+        names = _executed(existing(str(file), key))
     if name not in names:
         raise ScenarioError(
             f"{file} does not define '{name}'. Check the name after the colon.", key
@@ -28,18 +37,116 @@ def load_code(reference: str, key: str) -> Any:
 
 
 @contextmanager
-def blamed_on(key: str) -> Iterator[None]:
+def blamed_on(key: str, hint: str = "") -> Iterator[None]:
     """Within this, an exception becomes a short error about the code under `key`."""
     try:
         yield
-    except (InputError, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         cause = str(error).strip().partition("\n")[0].removesuffix(".")
         problem = f"your code raised {type(error).__name__}: {cause}. Mend it, and run again."
-        raise ScenarioError(problem, key) from error
+        raise ScenarioError(f"{problem} {hint}".strip(), key) from error
 
 
-@until_changed
-def _executed(files: tuple[Path]) -> dict[str, Any]:
-    return runpy.run_path(str(files[0]))
+def is_out_of_memory(error: Exception) -> bool:
+    """Tell whether an error means a lack of memory. Libraries have many words for that."""
+    wordings = "can't allocate memory", "not enough memory", "ALLOC_FAILED", "out of memory"
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(words in str(error) for words in wordings)
+
+
+def imported_files() -> dict[str, Path]:
+    """Return the file of each of the user's own Python modules that is imported, by its name."""
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if isinstance(module, type(sys))
+    }
+    own = {name: file for name, file in files.items() if file and is_users_file(file)}
+    return {name: Path(file) for name, file in own.items() if Path(file).is_file()}
+
+
+def checksum_of(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
+
+
+class OwnCriterion:
+    """A user's `loss(outputs, targets)`, which sees one path's batch as a plain loop would."""
+
+    key = "criterion.loss"
+
+    def __init__(self, reference: str, shape: Shape) -> None:
+        self._function, self._shape = load_code(reference, self.key), shape
+        self._can_be_mapped = True
+
+    def losses(self, outputs: Tensor, targets: Tensor, stacked: bool) -> Tensor:
+        """Return each example's loss. If `stacked`, the outputs begin with (cell, replica)."""
+        if not stacked:
+            return self._of_one_path(outputs, targets)
+        shape, paths = self._shape, outputs.shape[:2]
+        target_axes = len(shape.classes or ()) + targets.is_floating_point()
+        targets = targets.expand(*paths, *targets.shape[-1 - target_axes :])
+        flat = outputs.flatten(0, 1), targets.flatten(0, 1)
+        if self._can_be_mapped:
+            try:
+                return torch.vmap(self._of_one_path)(*flat).unflatten(0, paths)
+            except ScenarioError:  # It branches on values, or reads one as a Python number.
+                self._can_be_mapped = False
+        return torch.stack(list(map(self._of_one_path, *flat))).unflatten(0, paths)
+
+    def _of_one_path(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        shape, hint = self._shape, ""
+        if shape.classes is not None:
+            hint = "The targets are read as classes. If they are none, set classes: false."
+        elif shape.targets is not None:
+            targets = targets.reshape(len(targets), *shape.targets)
+        with blamed_on(self.key, hint):
+            losses = self._function(outputs, targets.clone())
+        given = tuple(losses.shape) if torch.is_tensor(losses) else type(losses).__name__
+        if given not in (targets.shape[:1], targets.shape):
+            raise ScenarioError(
+                f"gives {given} for outputs of {tuple(outputs.shape)} and targets of "
+                f"{tuple(targets.shape)}. Return one loss for each example, as torch's losses do "
+                "with reduction='none'.",
+                self.key,
+            )
+        return losses
+
+
+@dataclass
+class _Execution:
+    """What running a file defined, and the user's files that this took, with their checksums."""
+
+    names: dict[str, Any]
+    imported: dict[str, Path]
+    checksums: dict[Path, str]
+
+
+_executions: dict[Path, _Execution] = {}
+
+
+def _executed(file: Path) -> dict[str, Any]:
+    """Run a file as Python would run a script, unless it and what it imports are as they were."""
+    known = _executions.get(file)
+    if known and all(checksum_of(path) == old for path, old in known.checksums.items()):
+        return known.names
+    # Python would keep what was imported before, though it has changed or lies in another folder.
+    for earlier in _executions.values():
+        for name in earlier.imported:
+            sys.modules.pop(name, None)
+    before = imported_files()
+    sys.path.insert(0, str(file.parent))
+    try:
+        names = runpy.run_path(str(file))
+    finally:
+        sys.path.remove(str(file.parent))
+    imported = {name: path for name, path in imported_files().items() if name not in before}
+    checksums = {path: checksum_of(path) for path in (file, *imported.values())}
+    _executions[file] = _Execution(names, imported, checksums)
+    return names
+
+
+def files_imported_by(file: Path) -> dict[str, Path]:
+    """Return the user's modules that were imported when a scenario's file was last run."""
+    return _executions[file].imported if file in _executions else {}

@@ -1,7 +1,7 @@
 """Cutting a loss over many paths and examples into the pieces that a model takes at once."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 from dropsde.objectives.model import Model, Tensors
 from dropsde.objectives.sample import Examples
 from dropsde.objectives.sites import Eta, of_paths
+from dropsde.scenario.criterion import IGNORED
 
 _KEPT: ContextVar[tuple[Tensor, dict[tuple[int, ...], Tensors]] | None] = ContextVar(
     "kept views", default=None
@@ -40,15 +41,22 @@ class Piece(NamedTuple):
     targets: Tensor
     eta: Eta
     share: float
+    # Where some targets are ignored: each one's weight in a mean. It is 0 for those.
+    emphasis: Tensor | None = None
 
     def mean(self, values: Tensor) -> Tensor:
         """Average over the examples, and over their positions if they have any."""
-        return values.mean() if self.paths else values.mean(-1)
+        if self.emphasis is not None and values.dim() == self.emphasis.dim() + (not self.paths):
+            values = values * self.emphasis
+        return values.mean() if self.paths else values.flatten(2).mean(-1)
 
 
 @dataclass
 class Pieces:
-    """All paths of `weights` on the `rows` of some examples, or on all of them."""
+    """All paths of `weights` on the `rows` of some examples, or on all of them.
+
+    `within` gives the context in which a piece is measured, and the piece to measure there.
+    """
 
     model: Model
     examples: Examples
@@ -57,6 +65,9 @@ class Pieces:
     eta: Eta
     rows: Tensor | None
     training: bool
+    stacked: bool
+    ignores: bool = False
+    within: Callable[[Piece], AbstractContextManager[Piece]] = nullcontext
 
     @property
     def count(self) -> int:
@@ -64,12 +75,12 @@ class Pieces:
 
     @property
     def chunk(self) -> int:
-        is_one_batch = self.training and self.model.mixes_examples
-        return self.count if is_one_batch else self.model.chunk or self.count
+        return self.model.examples_at_once(self.training) or self.count
 
     def __iter__(self) -> Iterator[Piece]:
         (cells, replicas), count, chunk = self.weights.shape[:2], self.count, self.chunk
-        for replica in [None] if self.model.stacks_paths else range(replicas):
+        for replica in [None] if self.stacked else range(replicas):
+            counted = self._share_counted(replica) if self.ignores else None
             for start in range(0, count, chunk):
                 span, rows, eta = slice(start, start + chunk), self.rows, self.eta
                 if chunk < count:
@@ -77,24 +88,33 @@ class Pieces:
                     eta = [e if e is None or e.shape[2] == 1 else e[:, :, span] for e in eta]
                 inputs, targets = self.examples.take(span if rows is None else rows, replica)
                 inputs, share = as_taken(inputs, self.model), min(chunk, count - start) / count
+                emphasis = None if counted is None else (targets != IGNORED) / counted
                 for paths in [()] if replica is None else [(k, replica) for k in range(cells)]:
-                    yield Piece(paths, self._tensors(paths), inputs, targets, eta, share)
+                    yield Piece(paths, self._tensors(paths), inputs, targets, eta, share, emphasis)
 
     def mean(self, measure: Callable[[Piece], Tensors]) -> Tensors:
         """Add up each piece's measurements, and lay them out by cell and replica."""
         totals: dict[str, dict[tuple[int, ...], Tensor]] = {}
         for piece in self:
-            for name, value in measure(piece).items():
+            with self.within(piece) as prepared:
+                measured = measure(prepared)
+            for name, value in measured.items():
                 own = totals.setdefault(name, {})
                 if piece.share < 1:
                     value = own.get(piece.paths, 0) + (piece.share * value).double()
                 own[piece.paths] = value
-        if self.model.stacks_paths:
+        if self.stacked:
             return {name: own[()] for name, own in totals.items()}
         return {
             name: torch.stack([own[at] for at in sorted(own)]).unflatten(0, self.weights.shape[:2])
             for name, own in totals.items()
         }
+
+    def _share_counted(self, replica: int | None) -> Tensor:
+        """Return the share of all pieces' targets that counts, in a shape that fits them."""
+        targets = self.examples.take(slice(None) if self.rows is None else self.rows, replica)[1]
+        axes = tuple(range(replica is None, targets.dim()))
+        return (targets != IGNORED).to(self.weights.dtype).mean(axes, keepdim=True)
 
     def _tensors(self, paths: tuple[int, ...]) -> Tensors:
         kept = _KEPT.get()

@@ -25,6 +25,8 @@ class Place:
     entries: tuple[int, ...] = ()
     unit: str = ""
     p: float = 0.0
+    # Whether the number of entries depends on the batch's values, as for packed sequences.
+    varies: bool = False
     # Whether `shape` has been made that of the entries, in place of that of the units.
     by_entry: bool = False
 

@@ -25,6 +25,13 @@ class Shape:
     centered: bool = False
     # Whether all replicas have the same examples.
     shared: bool = False
+    # The shape of an example's targets as the user gave them, where that was in a table or array.
+    targets: tuple[int, ...] | None = None
+    # Whether some targets are of the class that is ignored.
+    ignores: bool = False
+    # Where the inputs are a dict of arrays, flattened side by side: each one's name, its shape for
+    # one example, and its kind, which is "float", "int" or "bool".
+    keywords: tuple[tuple[str, tuple[int, ...], str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Sites: each noise at each of its places, and the forward pass that they disturb."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -69,7 +70,7 @@ class Pass:
     def __init__(
         self, sites: Sequence[Site], eta: Eta, paths: Any = (), training: bool = True
     ) -> None:
-        self.training = training
+        self.training, self.paths = training, paths
         # The units before their noise, from which R has a closed form.
         self.units: Tensor | None = None
         self.noise: dict[str, list[tuple[Site, Tensor]]] = {}
@@ -105,11 +106,27 @@ def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
             number = _number(key, place, {site.number for site in sites})
             adds = noise.acts == "add" if noise.acts else on_labels
             follows_examples = on_labels and per_example and noise.correlated
-            if place.role == "dropout" and noise.mask != "unit":
-                place = replace(place, shape=place.entries, by_entry=True)
+            if place.role == "dropout":
+                place = _as_masked(place, noise, per_example, key)
             unit = place.p / (1 - place.p) if noise.relative else 1.0
             sites.append(Site(key, place, number, adds, per_example, follows_examples, unit))
     return sites
+
+
+def _as_masked(place: Place, noise: Noise, per_example: bool, key: str) -> Place:
+    """Return a dropout's place with the shape of the noise's mask, if it can have such a mask."""
+    acts = noise.law != "zero"
+    if place.varies and acts and (per_example or noise.mask != "unit"):
+        problem = f"{place.name} does not grow in step with the batch, so its entries have no"
+        remedy = "fixed number. Use per: batch, or name the other dropouts by their paths."
+        raise ScenarioError(f"{problem} {remedy}", f"{key}.at")
+    if noise.mask != "unit":
+        return replace(place, shape=place.entries, by_entry=True)
+    if place.width == 1 < math.prod(place.entries) and acts and place.unit != "head":
+        problem = f"{place.name} has one {place.unit}, so a mask would drop all or nothing."
+        remedy = "Use mask: entry, or choose the axis with a dropsde.NoiseLayer and its dim."
+        raise ScenarioError(f"{problem} {remedy}", f"{key}.at")
+    return place
 
 
 def words_for(offered: list[Place]) -> dict[str, list[Place]]:
@@ -155,7 +172,10 @@ def _no_place(word: str, noise: Noise, offered: list[Place]) -> str:
     if word.startswith(DROPOUT) and dropout(offered) and noise.acts == "add":
         return "a dropout only scales. To add noise, name a submodule, or else remove `acts`."
     if not noise.at:
-        problem = "this module has no dropout of its own, so name another place."
+        problem = (
+            "this module has no dropout of its own that acts in training. Call .train() on any "
+            "that is in eval mode, or name another place."
+        )
     words = [*words_for(offered), *(place.name for place in dropout(offered))]
     return f"{problem} {suggest(word, words)} `dropsde check` lists them."
 

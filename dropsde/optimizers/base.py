@@ -36,6 +36,11 @@ class Optimizer(ABC):
         """The step size times curvature above which steps grow, or NaN if there is no such edge."""
         return 2.0
 
+    @property
+    def rests_without_gradient(self) -> bool:
+        """Whether a weight whose gradient is 0 stays where it is."""
+        return False
+
     def init(self, weights: Tensor) -> dict[str, Tensor]:
         """Return the state before the first step, as tensors of (cell, replica, ...)."""
         return {}

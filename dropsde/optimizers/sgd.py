@@ -15,6 +15,10 @@ class Euler(Optimizer):
 
     takes: ClassVar[tuple[str, ...]] = ("weight_decay",)
 
+    @property
+    def rests_without_gradient(self) -> bool:
+        return not (self.settings.weight_decay or getattr(self.settings, "momentum", 0))
+
     def step(
         self, weights: Tensor, state: dict[str, Tensor], gradient: Gradient, step_size: Tensor
     ) -> None:

@@ -10,6 +10,8 @@ from dropsde.engines.base import Engine
 from dropsde.engines.batch import State
 from dropsde.engines.devices import tf32_allowed
 from dropsde.errors import Failure, InputError
+from dropsde.objectives.base import ShortcutError
+from dropsde.objectives.own_code import is_out_of_memory
 from dropsde.results.cells import COMPUTED_BY, Arrays, CellStore, FolderStore
 from dropsde.runner.checkpoint import Checkpoint, divided
 from dropsde.runner.job import Job
@@ -70,8 +72,14 @@ def run_task(
     try:
         with tf32_allowed(first.cell.tf32, first.cell.device):
             arrays = first.method.run(task, with_checkpoints)
+    except ShortcutError:
+        # The steps since the last check cannot be trusted, so the batch starts again.
+        if checkpoint:
+            checkpoint.discard()
+        run_task(task, store, report, before_writing)
+        return
     except (RuntimeError, MemoryError) as error:
-        if not (_is_out_of_memory(error) and task.halves()):
+        if not (is_out_of_memory(error) and task.halves()):
             raise
     before_writing()
     # Outside the handler, whose traceback would keep the failed batch's tensors alive.
@@ -87,12 +95,6 @@ def run_task(
         store.save(key, task.replicas, {name: array[position] for name, array in arrays.items()})
     if checkpoint:
         checkpoint.discard()
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # On the CPU, torch raises a plain RuntimeError.
-    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return is_typed or "can't allocate memory" in str(error)
 
 
 def _part_of(report: Report, start: float, length: float) -> Report:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -17,7 +17,6 @@ from dropsde.runner.recording import Recording
 from dropsde.runner.start import Origin, end_of
 from dropsde.scenario import Cell
 from dropsde.scenario.noise import Noise
-from dropsde.scenario.objects import Held
 
 if TYPE_CHECKING:
     from dropsde.runner.task import Task
@@ -93,27 +92,20 @@ class Job:
         """The name of the job's files. It holds the engine and the type of the device."""
         return next(iter(self.keys_on([self.placement])))
 
-    def keys_on(self, placements: Iterable[Placement]) -> dict[str, Placement]:
-        """Return the keys that the job has on these engines and devices."""
-        return self._keys_with(self.method.key, placements)
+    def keys_on(
+        self, placements: Iterable[Placement], names: Mapping[str, str] | None = None
+    ) -> dict[str, Placement]:
+        """Return the job's keys on these engines and devices, with its Python objects renamed."""
+        return self._keys_with(self.method.key, placements, names or {})
 
     def former_keys_on(self, placements: list[Placement]) -> list[str]:
         """Return the keys under which an earlier release may have stored what this job replaces."""
-        renamed = {
-            key: each.former for key, each in self.cell.model.code.items() if isinstance(each, Held)
-        }
-        if not (self.method.former_names or renamed or self.cell.centers_targets):
-            return []
-        cell = self.cell.but(model=self.cell.model.model_copy(update=renamed))
-        return [
-            key
-            for former in dict.fromkeys([cell, cell.uncentered()])
-            for name in (*self.method.former_names, self.method.key)
-            if (former, name) != (self.cell, self.method.key)
-            for key in replace(self, cell=former)._keys_with(name, placements)
-        ]
+        names = self.method.former_names
+        return [key for name in names for key in self._keys_with(name, placements, {})]
 
-    def _keys_with(self, method: str, placements: Iterable[Placement]) -> dict[str, Placement]:
+    def _keys_with(
+        self, method: str, placements: Iterable[Placement], names: Mapping[str, str]
+    ) -> dict[str, Placement]:
         """Leave defaults out, so that a new setting changes no key."""
         cell = self.cell
         settings: dict[str, Any] = cell.model_dump(mode="json", exclude_defaults=True)
@@ -130,6 +122,8 @@ class Job:
         for key, file in cell.code_files.items():
             name = "code" if key.startswith("model.") else key
             settings[name] = hashlib.sha256(file.read_bytes()).hexdigest()
+        for name, stored_name in names.items():
+            settings = json.loads(json.dumps(settings).replace(name, stored_name))
         earlier = [self.origin.key] if self.origin else []
         keys = {}
         for each in placements:

@@ -30,6 +30,9 @@ def simulate(
     schedule = engine.batch.schedule
     if not (checkpoint and checkpoint.restore(state, recording)):
         recording.add(0, state)
+    # A module's own state would be missing from a checkpoint, so its paths start again instead.
+    if checkpoint and engine.batch.model.keeps_hidden_state:
+        checkpoint = None
     # Steps that come in shorter calls are not replayed, and so would stay slow enough to keep the
     # calls short.
     stride = unit = GRAPH_STEPS if getattr(engine, "uses_graphs", False) else 1

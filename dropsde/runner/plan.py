@@ -11,6 +11,7 @@ from dropsde.engines.choice import Placement, choose, engine_of, placements_allo
 from dropsde.engines.devices import forget_trials, free_bytes
 from dropsde.errors import ScenarioError
 from dropsde.measurements import Measurement
+from dropsde.objectives.own_code import FINDINGS
 from dropsde.registry import BASELINES
 from dropsde.results import NOISY
 from dropsde.results.cells import COMPUTED_BY, EXAMINED_REPLICAS, CellStore
@@ -38,6 +39,7 @@ class Plan:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         forget_trials()
+        FINDINGS.clear()
         cells = {at: normalised(cell) for at, cell in scenario.cells.items()}
         makers = {NOISY: Job.noisy} | {name: BASELINES[name] for name in scenario.baselines}
         origins = origins_of(scenario, list(makers))
@@ -53,12 +55,8 @@ class Plan:
         self._examined = {(job.cell, job.origin): each for job, each in self.footprints.items()}
         self.keys = [job.key for job in distinct]
         self._placements = self._allowed_placements(cells)
-        # What a folder may hold in place of `keys`, with nothing lost by running into it.
-        self.former_keys = [
-            key
-            for job in distinct
-            for key in (*self.stand_ins(job), *job.former_keys_on(self._placements[job.cell]))
-        ]
+        # The names that a folder's cells have for the scenario's Python objects, where they differ.
+        self.stored_names: Mapping[str, str] = {}
         self.choices = list(dict.fromkeys(map(choose, cells.values())))
         sources = list(dict.fromkeys(cell.data for cell in cells.values() if cell.data))
         self.data_read = " ".join(dict.fromkeys(load_data(each).describe() for each in sources[:3]))
@@ -78,6 +76,14 @@ class Plan:
         return dict(
             sorted(pair for each in self.footprints.values() for pair in each.extents.items())
         )
+
+    def former_keys(self) -> list[str]:
+        """List what a folder may hold in place of `keys`, with nothing lost by running into it."""
+        return [
+            key
+            for job in self.footprints
+            for key in (*self.stand_ins(job), *job.former_keys_on(self._placements[job.cell]))
+        ]
 
     @property
     def recorded_bytes(self) -> int:
@@ -109,9 +115,10 @@ class Plan:
     def replicas_of(self, job: Job) -> tuple[int, ...]:
         return tuple(range(self.scenario.replicas)[: job.method.most_replicas])
 
-    def stand_ins(self, job: Job) -> dict[str, Placement]:
+    def stand_ins(self, job: Job, names: Mapping[str, str] | None = None) -> dict[str, Placement]:
         """Return the other keys whose cells count for a job, as far as `auto` admits them."""
-        keys = job.keys_on(self._placements.get(job.cell, []))
+        placements, names = self._placements.get(job.cell, []), names or self.stored_names
+        keys = job.keys_on(placements) | (job.keys_on(placements, names) if names else {})
         return {key: placement for key, placement in keys.items() if key != job.key}
 
     def computed_by(self, store: CellStore, jobs: Iterable[Job]) -> list[Placement]:

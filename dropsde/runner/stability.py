@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dropsde.engines.torch_engine import StepGradient
+from dropsde.engines.torch_engine import next_gradient
 from dropsde.runner.job import Job
 from dropsde.runner.task import Footprint, Task
 from dropsde.theory.spectrum import largest_eigenvalue
@@ -19,14 +19,8 @@ def stable_step(job: Job, footprint: Footprint, replica: int = 0) -> float:
     state, dynamics = task.start(batch), job.cell.dynamics
     if np.isnan(edge := batch.optimizer.stability_edge):
         return edge
-    block, tensor = batch.take(state, 1), batch.replicas.tensor
-    eta = [
-        path[..., : each.width].unbind(2)
-        for path, each in zip(block.eta, batch.processes, strict=True)
-    ]
-    rows = None if block.rows is None else tensor(block.rows[:, 0, : block.sizes[0]]).long()
-    variance = tensor(block.variances)[:, None] if block.variances.any() else None
-    gradient = StepGradient(batch, eta, 0, rows, variance, None)
+    gradient, tensor = next_gradient(batch, state), batch.replicas.tensor
+    gradient(state.weights.clone())  # Only this first call changes a module or its buffers.
     at_start, length = gradient(state.weights), 1e-8 * max(float(state.weights.norm()), 1e-3)
 
     def curve(direction: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, FolderStore, is_recording
 from dropsde.results.netcdf import RESULTS_FILE, opened
 from dropsde.scenario import Scenario
-from dropsde.scenario.contents import digest_of
+from dropsde.scenario.contents import digest_of_arrays
 from dropsde.scenario.grid import Axis, Index, value_at
 from dropsde.scenario.loading import parse
 
@@ -58,9 +58,15 @@ def end_of(batch: Batch, state: State) -> Arrays:
         for cell in batch.cells
     ]
     # Only the first replica's note is read for the frozen tensors, and it is first in its batch.
-    frozen = {"frozen": _frozen(batch.model)}
+    frozen = {"frozen": _frozen(batch.model), "hidden": batch.model.hidden_state()}
     texts = np.array([json.dumps(each | frozen).encode() for each in notes])
     return arrays | {"_end": np.broadcast_to(texts[:, None], batch.shape)}
+
+
+def hidden_state_in(cell: Arrays) -> str:
+    """Name some state that a stored cell's modules had and that the cell lacks, if any."""
+    states = (json.loads(note).get("hidden", "") for note in cell.get("_end", ()))
+    return next(filter(None, states), "")
 
 
 def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
@@ -170,13 +176,19 @@ def _origin(cells: Path, key: str, replicas: int) -> Origin | None:
     ends = store.gathered(key, range(replicas), is_end)
     if "_end" not in ends:
         return None
+    if hidden := hidden_state_in(ends):
+        raise ScenarioError(
+            f"that run's module kept state in {hidden}, which is not stored. Keep it in a buffer, "
+            "or train from the beginning in one run.",
+            "start",
+        )
     note = json.loads(ends["_end"][0])
     saved = next(own for own, piece in store.sourced_pieces(key, is_end) if 0 in piece["replica"])
     return Origin(saved, note["step"], note["time"], cells, key, note["shapes"], note["frozen"])
 
 
 def _frozen(model: Model) -> str:
-    return digest_of({name: each.float() for name, each in model.frozen(0).items()})
+    return digest_of_arrays({name: each.float() for name, each in model.frozen(0).items()})
 
 
 def _shapes(model: Model) -> str:

@@ -46,6 +46,7 @@ class Footprint:
             schedule = replace(schedule, first_step=job.origin.step, first_time=job.origin.time)
             check_fit(job.origin, model)
         _refuse_lone_examples(objective)
+        objective.refuse_what_cannot_be_run()
         masks = sum(
             masks_of(site, objective.examples, schedule) * padded(site.place.width)
             for site in objective.sites
@@ -72,7 +73,7 @@ class Footprint:
             described,
             shape,
             bool(model.initial_buffers()),
-            model.remark,
+            objective.remark,
         )
 
 

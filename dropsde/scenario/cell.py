@@ -83,6 +83,10 @@ class Cell(Settings):
         return self.dynamics.max_norm if isinstance(self.dynamics, Descent) else None
 
     @property
+    def clip(self) -> float | None:
+        return self.dynamics.clip if isinstance(self.dynamics, Descent) else None
+
+    @property
     def uses_heun(self) -> bool:
         return isinstance(self.dynamics, Flow) and self.dynamics.method == "heun"
 
@@ -103,11 +107,19 @@ class Cell(Settings):
         return self.dynamics.drift_speed * self.noise.variance
 
     @property
+    def code(self) -> dict[str, str]:
+        """The user's code that running the cell would call, by the keys that name it."""
+        blocks = {
+            "model": self.model.code,
+            "criterion": self.criterion.code,
+            "record.measure": self.record.functions,
+        }
+        return {f"{block}.{key}": code for block in blocks for key, code in blocks[block].items()}
+
+    @property
     def code_files(self) -> dict[str, Path]:
-        """The user's files that running the cell would execute, by the keys that name them."""
-        code = {f"model.{key}": each for key, each in self.model.code.items()}
-        code |= {f"record.measure.{name}": each for name, each in self.record.functions.items()}
-        return {key: file for key, each in code.items() if (file := file_of(each))}
+        """The files that hold some of that code, by the same keys."""
+        return {key: file for key, code in self.code.items() if (file := file_of(code))}
 
     def per_example(self, noise: Noise) -> bool:
         """Whether a noise on a layer's outputs gives each example of a batch its own values."""
@@ -159,7 +171,9 @@ class Cell(Settings):
     @classmethod
     def _complete_data(cls, data: Data | None, info: ValidationInfo) -> Data | None:
         if cls is Cell and isinstance(data, RowData) and "criterion" in info.data:
-            return data.completed(info.data["criterion"].classifies)
+            criterion = info.data["criterion"]
+            # A user's loss may depend on the targets' level, so they are shifted only on request.
+            return data if criterion.code else data.completed(criterion.classifies)
         return data
 
     @field_validator("noise", "extra_noise")
@@ -209,6 +223,10 @@ class Cell(Settings):
 
     @model_validator(mode="after")
     def _run_is_finite(self) -> Self:
+        if self.dynamics.slow_duration and self.noise.relative:
+            problem = "slow time needs one variance, and each dropout has its own. Give noise."
+            remedy = f"{self.noise.strength_key} without `relative`, or the real length."
+            raise ScenarioError(problem + remedy, "dynamics.slow_duration")
         if (slow := self.dynamics.slow_duration) and self.slow_rate * MAX_STEPS < slow:
             problem = "slow time needs noise with a variance well above 0. Give the real length."
             raise ScenarioError(problem, "dynamics.slow_duration")

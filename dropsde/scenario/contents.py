@@ -1,116 +1,201 @@
-"""A digest of a Python object's contents, so that changed code or values never meet stored cells.
+"""Looking into Python objects: what they hold, what they reach, and a digest of it all.
 
-Pickles cannot serve: they name an importable function and leave its code out. The digests are
-also part of the keys of stored cells, so a change to them needs a `former` name.
+The digest tells a user's objects apart, and names them in stored results. Pickles cannot serve for
+that, because they name an importable function and leave its code out. No walk sees all that code
+can read, so stored cells have further guards, in `runner/freshness.py`.
 """
 
+import dis
 import hashlib
 import inspect
-import os
-import site
+import re
+import secrets
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    # In a checkout this package lies elsewhere, but is still not the user's code.
-    f"{Path(__file__).parents[1]}{os.sep}",
+import numpy as np
+
+PLAIN_VALUES = type(None), bool, int, float, complex, str, bytes
+# An object with more parts than this gets a random digest, and so never meets stored cells.
+_MOST_PARTS = 10**6
+_SYSTEM_FOLDERS = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
+# Python's own records in a class, which say nothing about what it computes.
+_CLASS_RECORDS = re.compile(
+    r"__(module|doc|dict|weakref|annotations|slotnames|firstlineno)__|_abc_impl"
 )
-_INSTALLED = (*_LIBRARIES, *site.getsitepackages(), site.getusersitepackages())
+Parts = tuple[str, list[Any]]
 
 
-def digest_of(value: Any, shallow: bool = False) -> str:
-    """With `shallow`, leave out what lies behind a user's Python modules and behind decorators."""
+def digest_of(value: Any, names: Mapping[int, str] | None = None, deep: bool = True) -> str:
+    """Return a digest of all that `value` holds, and of all that its code reads.
+
+    `names` gives, by their ids, objects that count by a name and not by their contents. Unless
+    `deep`, the global variables of functions are left out.
+    """
     digest = hashlib.sha256()
-    for part in _contents(value, [], shallow):
-        digest.update(part.encode() if isinstance(part, str) else part)
+    for count, (_, label) in enumerate(_walk(value, names or {}, deep)):
+        if count > _MOST_PARTS:
+            return secrets.token_hex(8)
+        digest.update(f"{len(label)} {label}".encode(errors="surrogatepass"))
     return digest.hexdigest()[:16]
 
 
-def _is_own_function(value: Any) -> bool:
-    return inspect.isfunction(value) and not value.__code__.co_filename.startswith(_LIBRARIES)
+def digest_of_arrays(arrays: Any) -> str:
+    """Return a digest of the values of an array, or of a dict of arrays. Stored results hold it."""
+    digest = hashlib.sha256()
+    for name, array in arrays.items() if isinstance(arrays, Mapping) else [(None, arrays)]:
+        header = "" if name is None else repr(name)
+        if hasattr(array, "detach"):
+            header += repr(array.requires_grad)
+            array = array.detach().cpu()
+            array = (array if array.is_complex() else array.double()).numpy()
+        array = np.asarray(array)
+        array = array.astype(str) if array.dtype.hasobject else array
+        digest.update(f"{header}{array.dtype}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()[:16]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Yield every global name that the code uses, including nested code."""
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_in(inner)
+def reaches(value: Any, targets: set[int]) -> bool:
+    """Tell whether `value` holds an object with one of these ids, also within a closure."""
+    return any(id(part) in targets for part, _ in _walk(value, {}, deep=False))
 
 
-def _read_from_modules(values: list[Any], names: list[str], seen: set[int]) -> list[Any]:
-    """List what code with these names can read from the user's own Python modules."""
-    found = []
-    for module in filter(inspect.ismodule, values):
-        file = getattr(module, "__file__", None) or _LIBRARIES[0]
-        if id(module) not in seen and not file.startswith(_INSTALLED):
-            read = [vars(module)[name] for name in names if name in vars(module)]
-            found += read + _read_from_modules(read, names, seen | {id(module)})
-    return found
+@cache
+def is_users_file(file: str) -> bool:
+    """Tell whether a file is a user's own, and no part of Python, dropsde or a library."""
+    folders = Path(file).parents
+    return not file.startswith("<frozen") and not any(
+        folder in _SYSTEM_FOLDERS
+        or folder.name in ("site-packages", "dist-packages")
+        or folder.name in _installed_in(folder.parent)
+        for folder in folders
+    )
 
 
-def _contents(value: Any, around: list[Any], shallow: bool) -> Iterator[str | bytes]:
-    if any(value is each for each in around):
-        return
-    inner: list[Any] = []
-    if hasattr(value, "materialize") and not inspect.isclass(value):
-        yield "a lazy tensor, which has no values yet"
-    elif (
-        hasattr(value, "detach") and hasattr(value, "requires_grad") and not inspect.isclass(value)
-    ):
-        inner = [value.requires_grad, value.detach().cpu().double().numpy()]
-    elif hasattr(value, "to_numpy") and not inspect.isclass(value):
-        inner = [value.to_numpy()]
-    elif hasattr(value, "tobytes") and hasattr(value, "dtype") and not inspect.isclass(value):
-        yield from (f"{value.dtype}{value.shape}", value.tobytes())
-    elif isinstance(value, Mapping):
-        inner = list(value.items())
-    elif isinstance(value, list | tuple):
-        inner = list(value)
-    elif inspect.iscode(value):
-        yield value.co_code
-        inner = [value.co_consts, value.co_names]
-    elif _is_own_function(value):
-        used = {
-            name: value.__globals__[name]
-            for name in _names_in(value.__code__)
-            if name in value.__globals__
-        }
-        closure = inspect.getclosurevars(value).nonlocals
-        inner = [value.__code__, value.__defaults__, value.__kwdefaults__, closure, used]
-        if not shallow:
-            names = sorted(set(_names_in(value.__code__)))
-            inner += _read_from_modules([*used.values(), *closure.values()], names, set())
-    elif inspect.isclass(value):
-        yield value.__qualname__
-        if not (getattr(inspect.getmodule(value), "__file__", None) or "").startswith(_LIBRARIES):
-            own = {
-                name: each
-                for name, each in vars(value).items()
-                if inspect.isfunction(each) or not name.startswith("_")
-            }
-            inner = [own, value.__bases__] if value.__module__ != "builtins" else []
-    elif inspect.isroutine(value) or inspect.ismodule(value):
-        yield value.__name__
-        inner = [value.__func__, value.__self__] if inspect.ismethod(value) else []
-        # A library's decorator, such as torch.no_grad, may hide the user's code.
-        hidden = inspect.unwrap(value) if inspect.isfunction(value) else None
-        inner += [hidden] if _is_own_function(hidden) and not shallow else []
-        inner += [value.__func__] if isinstance(value, staticmethod) else []
-    elif isinstance(value, property):
-        inner = [value.fget]
-    elif isinstance(value, set) and len(value) > 1:
-        inner = sorted(value, key=repr)
-    elif hasattr(value, "__dict__"):
-        inner = [
-            type(value),
-            vars(value),
-            *(getattr(value, key, None) for key in ("func", "args", "keywords")),
-        ]
-    else:
-        yield repr(value)
-    for each in inner:
-        yield from _contents(each, [*around, value], shallow)
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """Return the packages that pip has put into a folder, as `pip install --target` does."""
+    with suppress(OSError):
+        return {record.name.partition("-")[0] for record in folder.glob("*.dist-info")}
+    return set()
+
+
+def _walk(value: Any, names: Mapping[int, str], deep: bool) -> Iterator[tuple[Any, str]]:
+    """Yield each part of `value` with a label. A part that is met again is not entered again."""
+    waiting, entered = [value], dict[int, tuple[int, Any]]()
+    while waiting:
+        part = waiting.pop()
+        if type(part) in PLAIN_VALUES:
+            yield part, repr(part)
+        elif id(part) in names:
+            yield part, f"named {names[id(part)]}"
+        elif id(part) in entered:
+            yield part, f"again {entered[id(part)][0]}"
+        else:
+            # Whether equal constants are one object differs from process to process.
+            if not isinstance(part, tuple | frozenset | CodeType):
+                entered[id(part)] = len(entered), part
+            label, inner = _parts_of(part, deep)
+            yield part, f"{label} with {len(inner)}"
+            waiting += inner
+
+
+def _parts_of(value: Any, deep: bool) -> Parts:
+    """Return a label for an object, and the objects that it holds."""
+    if inspect.isclass(value):
+        return _parts_of_class(value)
+    if inspect.isfunction(value):
+        return _parts_of_function(value, deep)
+    if inspect.ismodule(value):
+        return value.__name__, []
+    if inspect.iscode(value):
+        return value.co_code.hex(), [*value.co_consts, *value.co_names]
+    if inspect.ismethod(value):
+        return "method", [value.__func__, value.__self__]
+    if isinstance(value, property):
+        return "property", [value.fget, value.fset]
+    if type(value) in (list, tuple):
+        return "sequence", list(value)
+    if isinstance(value, set | frozenset):
+        return "set", sorted(value, key=repr)
+    if isinstance(value, Mapping):
+        return "mapping", [part for pair in value.items() for part in pair]
+    if isinstance(value, np.ndarray):
+        return digest_of_arrays(value), []
+    if hasattr(type(value), "requires_grad_") and hasattr(type(value), "detach"):
+        return _parts_of_tensor(value)
+    if hasattr(type(value), "named_modules"):
+        return "module", [type(value), *attributes_of(value).items()]
+    # Anything else counts as what it would be pickled as, and a decorator as what it wraps.
+    inner = [type(value), inspect.getattr_static(value, "__wrapped__", None)]
+    inner += [value.__func__] if isinstance(value, staticmethod | classmethod) else []
+    try:
+        return "object", [*inner, *map(_listed, value.__reduce_ex__(4))]
+    except Exception:
+        return "object", [*inner, getattr(value, "__dict__", None)]
+
+
+def attributes_of(layer: Any) -> dict[str, Any]:
+    """Return a torch module's attributes, without the serial numbers that torch gives to hooks."""
+    return {
+        name: list(value.values()) if "_hooks" in name and isinstance(value, dict) else value
+        for name, value in vars(layer).items()
+    }
+
+
+def hooks_of(tensor: Any) -> tuple[list[Any], list[Any]]:
+    """Return the hooks on a tensor's gradient, and those that run once it has been added up."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())
+
+
+def _listed(part: Any) -> Any:
+    return list(part) if isinstance(part, Iterator) and hasattr(part, "__length_hint__") else part
+
+
+def _parts_of_tensor(tensor: Any) -> Parts:
+    if hasattr(tensor, "materialize") or tensor.is_meta:
+        return "tensor without values", []
+    values = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    return f"{tensor.dtype} {digest_of_arrays(values)}", list(hooks_of(tensor))
+
+
+def _parts_of_class(kind: type) -> Parts:
+    file = getattr(inspect.getmodule(kind), "__file__", None) or "<typed>"
+    if kind.__module__ == "builtins" or not is_users_file(file):
+        return f"{kind.__module__}.{kind.__qualname__}", []
+    members = {name: item for name, item in vars(kind).items() if not _CLASS_RECORDS.match(name)}
+    return kind.__qualname__, [members, *kind.__bases__]
+
+
+def _parts_of_function(function: FunctionType, deep: bool) -> Parts:
+    code, enclosed = function.__code__, []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has not been set yet.
+            enclosed.append(cell.cell_contents)
+    if not is_users_file(code.co_filename):
+        return code.co_qualname, enclosed
+    inner = [code, function.__defaults__, function.__kwdefaults__, *enclosed]
+    if deep:
+        variables, attributes = _names_in(code)
+        inner += [function.__globals__.get(name) for name in variables]
+        for module in list(filter(inspect.ismodule, inner)):
+            if is_users_file(getattr(module, "__file__", None) or "<frozen>"):
+                inner += [vars(module).get(name) for name in attributes]
+    return "function", inner
+
+
+def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """List the global variables that code reads, and all names that it uses, nested code too."""
+    steps = dis.get_instructions(code)
+    variables = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    names = list(code.co_names)
+    for nested in map(_names_in, filter(inspect.iscode, code.co_consts)):
+        variables += nested[0]
+        names += nested[1]
+    return variables, names

@@ -5,10 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 from dropsde.registry import CRITERIA
+from dropsde.scenario.objects import Code
 from dropsde.scenario.settings import Family, Fraction
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# A target of this class counts neither in the loss nor in the accuracy, as in torch.
+IGNORED = -100
 
 
 class Criterion(Family):
@@ -21,6 +25,15 @@ class Criterion(Family):
     is_quadratic: ClassVar[bool] = False
     # Whether centred noise added to the targets leaves the mean gradient as it is.
     averages_label_noise: ClassVar[bool] = False
+
+    @property
+    def code(self) -> dict[str, str]:
+        """The settings that name a user's code, by their keys."""
+        return {}
+
+    def takes_classes(self, look_like_classes: bool) -> bool:
+        """Tell whether the targets are read as classes, given whether they look like them."""
+        return self.classifies
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return each example's loss."""
@@ -89,6 +102,22 @@ class CrossEntropy(Criterion):
 
     def fitted_targets(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(-1) - self.smoothing / outputs.shape[-1]) / (1 - self.smoothing)
+
+
+class Custom(Criterion):
+    """A user's own loss of outputs and targets. `objectives/own_code.py` calls it."""
+
+    loss: Code
+    """A function of the outputs and the targets that returns each example's loss."""
+    classes: bool | None = None
+    """Whether the targets are classes. Left out, names and integers from 0 are."""
+
+    @property
+    def code(self) -> dict[str, str]:
+        return {"loss": self.loss}
+
+    def takes_classes(self, look_like_classes: bool) -> bool:
+        return look_like_classes if self.classes is None else self.classes
 
 
 SQUARED = Squared(kind="squared")

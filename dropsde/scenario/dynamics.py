@@ -95,6 +95,8 @@ class Descent(Dynamics):
     """A schedule that lowers the step size in stages."""
     max_norm: Positive | None = None
     """After each step, each unit's incoming weights are scaled down to at most this norm."""
+    clip: Positive | None = None
+    """Before each step, the whole gradient is scaled down to at most this norm."""
     optimizer: Annotated[str, word_from(OPTIMIZERS), WithJsonSchema({"enum": [*OPTIMIZERS]})] = (
         "sgd"
     )

@@ -6,7 +6,7 @@ The copy lives as long as some settings hold the name.
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 from weakref import WeakValueDictionary
@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from pydantic import PlainValidator, WithJsonSchema
 
 from dropsde.errors import InputError, ScenarioError
-from dropsde.scenario.contents import digest_of
+from dropsde.scenario.contents import digest_of, digest_of_arrays, hooks_of, reaches
 
 _PREFIX = "python-object-"
 
@@ -25,21 +25,19 @@ class Held(str):
     value: Any
     # A copy still shares its code, and the globals that the code reads, with the user.
     _code_digest: str | None
-    # The name that format 1 gave it, which overlooked some of what code can read.
-    former: str
     # What others have computed from the value, to be dropped with it.
     derived: dict[Any, Any]
 
     @classmethod
-    def of(cls, value: Any, key: str = "") -> Self:
+    def of(cls, value: Any, key: str = "", is_data: bool = False) -> Self:
+        """Copy an object that was given under `key`. Data is named by its values alone."""
         try:
-            held = cls(_PREFIX + digest_of(value))
-            held.value = copy_of(value)
+            held = cls(_PREFIX + (digest_of_arrays if is_data else digest_of)(value))
+            held.value = copy_of(dict(value) if isinstance(value, Mapping) else value)
         except (TypeError, ValueError, RuntimeError, RecursionError) as error:
             remedy = "Give an array, a function, or a function that builds the object."
             raise ScenarioError(f"cannot be copied ({error}). {remedy}", key) from None
         held._code_digest = digest_of(held.value) if callable(value) else None
-        held.former = _PREFIX + digest_of(value, shallow=True) if callable(value) else str(held)
         held.derived = {}
         _alive[id(held)] = held
         return held
@@ -74,7 +72,7 @@ def held_as(name: str) -> Held:
     """Find the object behind a name, which may have been read back from stored results."""
     if isinstance(name, Held):
         return name
-    for held in list(_alive.values()):
+    for held in given_objects():
         if held == name:
             return held
     raise InputError(f"{name} was given from Python and is not stored. Pass it again from there.")
@@ -82,6 +80,11 @@ def held_as(name: str) -> Held:
 
 def object_called(name: str) -> Any:
     return held_as(name).value
+
+
+def given_objects() -> list[Held]:
+    """Return every object that a scenario of this process still holds."""
+    return list(_alive.values())
 
 
 def objects_in(value: Any) -> Iterator[Held]:
@@ -93,24 +96,49 @@ def objects_in(value: Any) -> Iterator[Held]:
             yield from objects_in(item)
 
 
+def names_in(value: Any, key: str = "") -> dict[str, str]:
+    """Return the name of every object in nested lists and dicts, by its dotted key."""
+    if isinstance(value, str):
+        return {key: str(value)} if is_object(value) else {}
+    if not isinstance(value, Mapping | list | tuple):
+        return {}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {k: name for part, item in items for k, name in names_in(item, f"{key}.{part}").items()}
+
+
 def file_of(code: str) -> Path | None:
     """Return the file that a reference to code names, or None if it is an object."""
     return None if is_object(code) else Path(code.rpartition(":")[0])
 
 
-def copy_of(value: Any, shared: Iterable[Any] = ()) -> Any:
-    """Copy all but `shared` deeply, also what torch will not: computed tensors and lazy buffers."""
-    if not callable(value):
-        return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)
-    copies = {id(each): each for each in shared}
-    is_module = hasattr(value, "named_buffers") and not isinstance(value, type)
-    for layer in value.modules() if is_module else ():
-        for each in (*vars(layer).values(), *layer.buffers(recurse=False)):
-            if hasattr(each, "materialize"):
-                copies[id(each)] = type(each)(dtype=each.dtype)
-            elif getattr(each, "grad_fn", None):
-                copies[id(each)] = each.detach().clone()
-    return copy.deepcopy(value, copies)
+def copy_of(value: Any) -> Any:
+    """Return a deep copy of an array, a dict of arrays or a torch module. Code stays shared."""
+    if isinstance(value, dict):
+        return {name: copy_of(item) for name, item in value.items()}
+    if hasattr(type(value), "named_modules"):
+        return _copy_of_module(value)
+    return value.detach().clone() if hasattr(type(value), "detach") else copy.deepcopy(value)
+
+
+def _copy_of_module(module: Any) -> Any:
+    """Also copy what torch will not: computed tensors, lazy buffers and hooks on gradients."""
+    copies: dict[int, Any] = {}
+    for layer in module.modules():
+        for tensor in (*vars(layer).values(), *layer.buffers(recurse=False)):
+            if hasattr(tensor, "materialize"):
+                copies[id(tensor)] = type(tensor)(dtype=tensor.dtype)
+            elif getattr(tensor, "grad_fn", None):
+                copies[id(tensor)] = tensor.detach().clone()
+    duplicate = copy.deepcopy(module, copies)
+    for original, parameter in zip(module.parameters(), duplicate.parameters(), strict=True):
+        on_gradient, after_gradient = copy.deepcopy(hooks_of(original), copies)
+        for hook in on_gradient:
+            parameter.register_hook(hook)
+        for hook in after_gradient:
+            parameter.register_post_accumulate_grad_hook(hook)
+    if reaches(duplicate, set(map(id, (module, *module.parameters(), *module.buffers())))):
+        raise ValueError("a lambda or an inner function of the copy would still use the original")
+    return duplicate
 
 
 def _read_array(name: object) -> object:

@@ -33,7 +33,11 @@ def merged(family: type[Settings], block: Block, changes: Block) -> Block:
 
 def accepts(family: type[Settings], block: Block, key: str) -> bool:
     """Whether the kinds chosen in `block` have a setting called `key`."""
-    return key in known_keys(family, block)
+    settings = family.variant(block)
+    name, _, rest = key.partition(".")
+    if rest and (nested := settings.nested(name)):
+        return accepts(nested, _as_block(nested, block.get(name)), rest)
+    return not rest and (settings.takes_any_key or name in settings.keys_of(block))
 
 
 def known_keys(family: type[Settings], block: Block) -> Iterator[str]:

@@ -36,7 +36,7 @@ def all_settings(settings: type[Settings] = Scenario) -> Iterator[type[Settings]
 def _block(settings: type[Settings]) -> dict[str, Any]:
     if issubclass(settings, Named):
         values = _any_kind(settings.block) if settings.block else {"type": "string"}
-        return {"type": "object", "additionalProperties": values}
+        return {"type": "object", "additionalProperties": settings.takes_any_key or values}
     properties: dict[str, Any] = {}
     for key, field in settings.model_fields.items():
         if nested := settings.nested(key):

@@ -56,6 +56,8 @@ class Settings(BaseModel):
     alternatives: ClassVar[tuple[str, ...]] = ()
     # Further keys, separated by spaces, that an override of a key drops.
     displaces: ClassVar[dict[str, str]] = {}
+    # Whether a sweep or an override may add a key of any name.
+    takes_any_key: ClassVar[bool] = False
 
     @classmethod
     def variant(cls, block: Block) -> type[Self]:

@@ -50,7 +50,7 @@ def unimplemented(cell: Cell, *declared: str) -> str | None:
 
 def beyond_theory(cell: Cell, *declared: str) -> str | None:
     """Give `unimplemented` as the reason for which a theory declines the cell."""
-    key = unimplemented(cell, *declared)
+    key = "criterion" if cell.criterion.code else unimplemented(cell, *declared)
     return key and f"the theory does not cover this {key}"
 
 

@@ -1,14 +1,12 @@
 """A module's own dropouts, as the places of a scenario's noise."""
 
 import copy
-import random
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import dropsde
 from dropsde.baselines.simulated import averaged, noiseless
@@ -219,14 +217,6 @@ RECURRENT = {"model": {"kind": "module", "module": Recurrent(4, 4, 2, True, True
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (calling(lambda own, x: x + torch.rand(1)), "Calling calls rand. Remove"),
-        (calling(lambda own, x: x * (random.random() < 2)), "uses Python's generator"),
-        (calling(lambda own, x: x + np.random.rand()), "uses NumPy's generator"),
-        (calling(lambda own, x: functional.alpha_dropout(x, 0.1, True)), "calls alpha_dropout"),
-        (
-            calling(lambda own, x: checkpoint(own.drop, x, use_reentrant=False)),
-            "drop runs under activation checkpointing",
-        ),
         (calling(lambda own, x: own.drop(x) if own.training else 2 * x), "cannot be measured"),
         (calling(None) | RECURRENT, "dropout:Recurrent drops between its layers"),
         (calling(lambda own, x: x), "no dropout of its own"),

@@ -188,11 +188,6 @@ def module_of(*layers):
     return {"model": {"kind": "module", "module": nn.Sequential(*layers)}, "data": DATA}
 
 
-class Shaky(nn.Module):
-    def forward(self, inputs):
-        return inputs + torch.randn_like(inputs)
-
-
 CLASSIFY = {"criterion": "cross_entropy", "dynamics": DESCENT}
 NORMED = {"model": {"kind": "mlp", "width": 3, "batch_norm": True}, "data": DATA}
 SHARED = nn.ReLU()
@@ -230,7 +225,6 @@ SHARED = nn.ReLU()
             r"shape \(2,\) .* need .*\(3,\)",
         ),
         (module_of(nn.Linear(4, 1)), r"model\.module: your code raised RuntimeError"),
-        (module_of(nn.Linear(3, 1), Shaky()), "could not repeat: 1 calls randn_like"),
         (
             module_of(nn.Linear(3, 3), SHARED, nn.Linear(3, 1), SHARED)
             | {"noise": {"kind": "bernoulli", "p": 0.1, "at": 1}},

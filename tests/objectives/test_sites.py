@@ -74,7 +74,7 @@ def test_a_glob_picks_the_outermost_submodules_and_check_lists_their_shapes(caps
     dropsde.check(given)
     printed = capsys.readouterr().out
     assert "noise is at 0.0, 0.1\n" in printed
-    assert "its own dropout is off, except for the scenario's noise" in printed
+    assert "the noise replaces its 1 dropout" in printed
     assert "0.1.0 (3)" in printed
     assert "weights:1.weight (1 x 3)" in printed
 

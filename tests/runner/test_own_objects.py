@@ -222,16 +222,15 @@ def test_a_class_builds_a_module_as_a_function_does():
     ]
 
 
-def test_a_change_in_a_users_python_module_is_seen_and_its_old_folder_still_taken(tmp_path):
+def test_a_change_in_a_users_python_module_is_seen(tmp_path):
     settings = types.ModuleType("settings")
     settings.__file__, settings.target = str(tmp_path / "settings.py"), 1.0
     model = {"kind": "custom", "width": 1, "init": [0]}
     model["loss"] = lambda w, eta: (w - settings.target).square().sum()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(objects, "digest_of", lambda value, shallow=True: digest_of(value, True))
-        run(tmp_path, model=model)
+    run(tmp_path, model=model)
     settings.target = 3.0
-    assert_close(run(tmp_path, model=model)["loss"][:, 0], 9)
+    with pytest.raises(dropsde.InputError, match="--overwrite"):
+        run(tmp_path, model=model)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")

@@ -38,4 +38,4 @@ class LanguageModel(nn.Module):
 def objective(cell: Cell, replicas: Replicas, data: Sample) -> ModuleObjective:
     assert isinstance(cell.model, Transformer)
     build = partial(LanguageModel, cell.model, data.shape.outputs, *data.shape.inputs)
-    return ModuleObjective(cell, WholeModule(cell.model, build, replicas, data.shape), data)
+    return ModuleObjective(cell, WholeModule(cell, build, replicas, data), data)

@@ -19,7 +19,7 @@ def sample(cell: Cell, replicas: Replicas) -> Sample:
     if not cell.model.keeps_integers:
         remedy = "Use model.kind: transformer or module."
         raise ScenarioError(f"{cell.model.kind} cannot read a text. {remedy}", "data")
-    if not cell.criterion.classifies:
+    if not cell.criterion.takes_classes(True):
         raise ScenarioError("characters are classes. Set criterion: cross_entropy.", "criterion")
     corpus, context = load_data(settings), settings.context
     if (count := (len(corpus.tokens) - 1) // context) < 2:

@@ -16,7 +16,7 @@ _DEFAULT_DIM = 10
 
 def teacher_sample(cell: Cell, replicas: Replicas) -> Sample:
     """For a classifier, the teacher's outputs are logits, and the targets their probabilities."""
-    settings, classifies = cast(Dense, cell.model), cell.criterion.classifies
+    settings, classifies = cast(Dense, cell.model), cell.criterion.takes_classes(False)
     teacher = settings.teacher or TeacherNetwork()
     dim = teacher.dim or (None if settings.hidden_widths else settings.width) or _DEFAULT_DIM
     counts = settings.samples or 0, settings.test_samples

@@ -1,19 +1,20 @@
-"""A whole module's own dropouts, as places for a scenario's noise."""
+"""A user's module's own dropouts and submodules, as places for a scenario's noise."""
 
 import inspect
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
-from dropsde.nn.dropouts import Dropout, Interception, is_checkpointed
+from dropsde.nn.dropouts import Dropout, Interception
 from dropsde.objectives.places import Place, of_dropout
 from dropsde.objectives.sites import Pass, Site
-from dropsde.theory.torch_settings import borrowed_generator
 
 KEY = "model.module"
 
@@ -25,7 +26,7 @@ class Silence(Interception):
         return None
 
 
-class _Naming(Silence):
+class Naming(Silence):
     """Names each dropout of one pass by the module that calls it. A second call there is `#2`."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -34,50 +35,21 @@ class _Naming(Silence):
         self._paths[id(module)] = type(module).__name__
         self._calls: Counter[str] = Counter()
 
-    def caller(self) -> str:
+    def caller(self) -> tuple[str, nn.Module]:
+        """Return the innermost part of the module that is being called, with its path."""
         frame = inspect.currentframe()
         while frame and id(frame.f_locals.get("self")) not in self._paths:
             frame = frame.f_back
         assert frame, "the module itself is being called"
-        return self._paths[id(frame.f_locals["self"])]
+        return self._paths[id(frame.f_locals["self"])], frame.f_locals["self"]
 
     def next_name(self) -> str:
-        self._calls[path := self.caller()] += 1
+        self._calls[path := self.caller()[0]] += 1
         return of_dropout(path if self._calls[path] == 1 else f"{path}#{self._calls[path]}")
 
 
-class Survey(_Naming):
-    """One pass without dropout, which notes each dropout and all other randomness."""
-
-    def __init__(self, module: nn.Module, inputs: Tensor) -> None:
-        super().__init__(module)
-        self.dropouts: dict[str, Dropout] = {}
-        self.draws: list[str] = []
-        with borrowed_generator(), torch.enable_grad(), self:
-            outputs = module(inputs.clone())
-        self.outputs = getattr(outputs, "logits", outputs)
-
-    def factor(self, dropout: Dropout) -> None:
-        self._refuse_checkpointing()
-        self.dropouts[self.next_name()] = dropout
-
-    def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
-        if any(isinstance(each, nn.Parameter) for each in (*arguments, *options.values())):
-            self._refuse_checkpointing()
-        before, result = torch.get_rng_state(), function(*arguments, **options)
-        if not torch.equal(torch.get_rng_state(), before):
-            self.draws.append(f"{self.caller()} calls {function.__name__}")
-        return result
-
-    def _refuse_checkpointing(self) -> None:
-        # It would recompute after the pass, when a path's weights and noise have left the module.
-        if is_checkpointed(since=Survey.__init__.__code__):
-            problem = f"{self.caller()} runs under activation checkpointing, which a run cannot"
-            raise ScenarioError(f"{problem} recompute. Switch that off.", KEY)
-
-
 @dataclass(frozen=True)
-class Layout:
+class MaskShape:
     """How the values of a dropout's mask lie, for one example.
 
     `examples_axis` is None where the dropout does not grow with the batch, as on weights. Along it,
@@ -98,46 +70,66 @@ class Layout:
         return eta.expand(shape).movedim(0, axis).flatten(axis, axis + 1)
 
 
-def places_in(many: Survey, few: Survey, sizes: tuple[int, int]) -> Iterator[tuple[Place, Layout]]:
-    """Yield the dropouts that act, from passes over batches of two sizes."""
-    for name, dropout in many.dropouts.items():
-        if not dropout.acts:
-            continue
-        entries, other = list(dropout.entries), few.dropouts.get(name, dropout).entries
-        axes = [k for k, pair in enumerate(zip(entries, other, strict=False)) if len({*pair}) > 1]
-        objection = ""
-        if len(axes) == 1 and entries[axes[0]] * sizes[1] == other[axes[0]] * sizes[0]:
-            entries[axes[0]] //= sizes[0]
-        elif axes:
-            objection = "does not grow in step with the batch, so its mask has no fixed size"
-        axis = axes[0] if axes else None
-        shown = tuple(size for k, size in enumerate(entries) if k != axis or size > 1)
-        units = (entries[dropout.axis],)
-        place = Place(name, units, "dropout", entries=shown, unit=dropout.unit, p=dropout.p)
-        of_one = dropout._replace(entries=tuple(entries), like=torch.empty(0))
-        yield with_objection(place, objection), Layout(of_one, axis)
+def place_of(
+    name: str, many: Dropout, few: Dropout, sizes: tuple[int, int]
+) -> tuple[Place, MaskShape]:
+    """Describe a dropout, from its calls on batches of two sizes."""
+    entries = list(many.entries)
+    axes = [k for k, pair in enumerate(zip(entries, few.entries, strict=False)) if len({*pair}) > 1]
+    in_step = len(axes) == 1 and entries[axes[0]] * sizes[1] == few.entries[axes[0]] * sizes[0]
+    axis = axes[0] if in_step else None
+    if axis is not None:
+        entries[axis] //= sizes[0]
+    shown = tuple(size for k, size in enumerate(entries) if k != axis or size > 1)
+    place = Place(name, (entries[many.axis],), "dropout", entries=shown, unit=many.unit, p=many.p)
+    of_one = many._replace(entries=tuple(entries), like=torch.empty(0))
+    return replace(place, varies=bool(axes) and not in_step), MaskShape(of_one, axis)
 
 
 def with_objection(place: Place, reason: str) -> Place:
     remedy = "so it can take no noise. Name the other dropouts, by their paths."
-    return replace(place, objection=f"{reason}, {remedy}") if reason else place
+    return replace(place, objection=f"{reason}, {remedy}")
 
 
-class Masking(_Naming):
-    """One pass in which each dropout multiplies by the noise of its sites, if it has any."""
+class Masking(Naming):
+    """One pass in which each dropout multiplies by the noise of its sites, if it has any.
+
+    Activation checkpointing repeats calls during the backward pass, with torch's generator as it
+    was. For a module that `checkpoints`, a number from that generator tells which call it is.
+    """
 
     def __init__(
-        self, module: nn.Module, layouts: dict[str, Layout], visit: Pass, examples: int
+        self,
+        module: nn.Module,
+        shapes: dict[str, MaskShape],
+        visit: Pass,
+        examples: int,
+        checkpoints: bool,
     ) -> None:
         super().__init__(module)
-        self._layouts, self._noise, self._examples = layouts, visit.noise, examples
+        self._shapes, self._noise, self._examples = shapes, visit.noise, examples
+        self._names_by_draw: dict[int, str] | None = {} if checkpoints else None
+        self.is_repeating = False
+        self._keeps_activations = checkpoints and not visit.training
+
+    def __torch_function__(self, *call: Any, **options: Any) -> Any:
+        if not self._keeps_activations:
+            return super().__torch_function__(*call, **options)
+        # R's derivatives are taken after the pass. These hooks hide checkpointing's own from it.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return super().__torch_function__(*call, **options)
 
     def factor(self, dropout: Dropout) -> Tensor | None:
-        name, total = self.next_name(), None
-        if dropout.acts and dropout.p and name not in self._layouts:
+        name, total = self._name_of_call(), None
+        if self._noise.keys().isdisjoint(self._shapes):
+            return None
+        if name is None:
+            problem = "a checkpointed dropout cannot be told from the others when it is recomputed."
+            raise ScenarioError(f"{problem} Leave preserve_rng_state=True.", KEY)
+        if dropout.acts and dropout.p and name not in self._shapes:
             self._refuse(name, "is called for some inputs only")
         for site, eta in self._noise.get(name, ()):
-            eta = self._layouts[name].spread(site.scaled(eta), site, self._examples)
+            eta = self._shapes[name].spread(site.scaled(eta), site, self._examples)
             # A module may cut off the padding that all examples of a batch share.
             eta = eta[tuple(map(slice, dropout.entries[: eta.dim()]))]
             fits = [own in (1, size) for own, size in zip(eta.shape, dropout.entries, strict=False)]
@@ -146,6 +138,52 @@ class Masking(_Naming):
             total = 1 + eta if total is None else total * (1 + eta)
         return total
 
+    def _name_of_call(self) -> str | None:
+        if self._names_by_draw is None:
+            return self.next_name()
+        draw = int(torch.randint(2**62, (), device="cpu"))
+        if not self.is_repeating:
+            self._names_by_draw[draw] = self.next_name()
+        return self._names_by_draw.get(draw)
+
     def _refuse(self, name: str, reason: str) -> None:
         remedy = "Make the module treat all batches alike, or name other places in noise.at."
         raise ScenarioError(f"{name} {reason}. {remedy}", KEY)
+
+
+def submodules_of(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
+    """Return the submodules by the names of their places. TorchScript's take no hooks."""
+    return {
+        (prefix + path).removesuffix("."): part
+        for path, part in module.named_modules()
+        if (path or prefix) and not isinstance(part, torch.jit.ScriptModule)
+    }
+
+
+@contextmanager
+def noise_at_outputs(submodules: dict[str, nn.Module], visit: Pass) -> Iterator[None]:
+    """Within this, each submodule's output goes through the noise of its place."""
+
+    def disturb(place: str, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return visit(place, output)
+
+    with ExitStack() as hooks:
+        for place in visit.noise.keys() & submodules.keys():
+            hooks.enter_context(submodules[place].register_forward_hook(partial(disturb, place)))
+        yield
+
+
+@contextmanager
+def calling_dropouts(training_layers: list[nn.Module]) -> Iterator[None]:
+    """Within this, a module in eval mode also calls the dropouts behind `if self.training`.
+
+    Layers with buffers stay in eval mode, since they must go on using their running statistics.
+    """
+    layers = [layer for layer in training_layers if next(layer.buffers(False), None) is None]
+    for layer in layers:
+        layer.training = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.training = False

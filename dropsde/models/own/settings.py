@@ -1,21 +1,38 @@
 """Settings of a user's own model."""
 
-from typing import Annotated, ClassVar
+import json
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, model_serializer, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.measurements import COMMON, ON_DATA, Measurements
+from dropsde.measurements import COMMON, ON_DATA, Measurement, Measurements
 from dropsde.models.network.settings import Network
 from dropsde.scenario.data import Data
 from dropsde.scenario.objects import Code
-from dropsde.scenario.settings import Number
+from dropsde.scenario.settings import Named, Number
+
+
+def _needs_hidden_state(at: Any) -> Any:
+    objective = at.objective
+    return (
+        objective.needs_hidden_state(at.weights, at.buffers)
+        if objective.cell.record.weights
+        else None
+    )
+
+
+# Stored with the weights, because they then are not all of a trained module.
+_HIDDEN_STATE = {
+    "needs_hidden_state": Measurement("needs hidden state", _needs_hidden_state, evolves=False)
+}
 
 
 class Custom(Network):
     """A feature map, to which a readout is added, or else a plain loss."""
 
     alternatives = ("features", "loss")
+    measurements = Measurements(Network.measurements, **_HIDDEN_STATE)
 
     features: Code | None = None
     """A feature map: a module, or a function of the width that builds one."""
@@ -47,22 +64,44 @@ class Custom(Network):
             raise ScenarioError(
                 "a loss needs its initial weights here, and features take none.", "model.init"
             )
+        if self.loss and self.bias:
+            raise ScenarioError("a plain loss has no readout. Remove it.", "model.bias")
         if self.features:
             super().check_data(data)
         elif data:
             raise ScenarioError("a plain loss brings its own data. Remove it.", "data")
 
 
+class Arguments(Named):
+    """The keyword arguments of a builder. Here null is a value like any other."""
+
+    takes_any_key = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_nulls(cls, block: object) -> object:
+        return block
+
+    @model_serializer
+    def _with_nulls(self) -> Any:
+        return dict(self)
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(dict(self), sort_keys=True))
+
+
 class Module(Network):
     """A whole torch module, to which nothing is added. It has no units, and so no width."""
 
-    measurements = ON_DATA
+    measurements = Measurements(ON_DATA, **_HIDDEN_STATE)
     default_place = "dropout"
     keeps_integers = True
 
     width: ClassVar[None] = None  # type: ignore[misc]
     module: Code
-    """A torch module, or a class or function of no arguments that builds one."""
+    """A torch module, or a class or function that builds one."""
+    arguments: Arguments | None = None
+    """Keyword arguments for that class or function."""
 
     @property
     def code(self) -> dict[str, str]:

@@ -1,0 +1,292 @@
+"""Training a user's module. A path is a plain torch loop, and stacking is only a faster way."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dropsde.errors import Failure, ScenarioError
+from dropsde.models.own.building import TRIAL_EXAMPLES
+from dropsde.models.own.modules import Modules
+from dropsde.models.own.path import as_real, backward
+from dropsde.models.own.tracing import Traces
+from dropsde.noise.stream import Purpose, Stream
+from dropsde.objectives.base import ShortcutError, build_objective
+from dropsde.objectives.examples import ExampleObjective
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.own_code import blamed_on, is_out_of_memory
+from dropsde.objectives.pieces import Piece, Pieces
+from dropsde.objectives.sites import Eta, Pass
+from dropsde.scenario.schedule import Schedule
+
+# On a CPU, a step that handles more numbers than this gains nothing from stacking.
+_MOST_STACKED_VALUES = 2**20
+# A shorter run would not win back the time that tracing takes.
+_FEWEST_TRACED_STEPS = 200
+_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
+Gradients = tuple[Tensor | None, ...]
+
+
+class UserObjective(ExampleObjective):
+    """The objective of a model that has `modules`. Without stacking, it is the definition."""
+
+    model: Any
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.modules: Modules = self.model.modules
+        self._step: int | None = None
+        self._lasts = False
+        # For each path of the present step, the tensors that have had no gradient so far.
+        self._without_gradient: dict[tuple[int, ...], list[bool]] = {}
+        # The checks of stacked steps that have passed, and how many more may fail in a row.
+        self._checks, self._chances = 0, 0
+        self._scale = 0.0
+
+    @contextmanager
+    def at_step(self, step: int, is_repeat: bool) -> Iterator[None]:
+        self._step, self._lasts = step, not is_repeat
+        if not is_repeat:
+            self._without_gradient = {}
+        try:
+            yield
+        finally:
+            self._step, self._lasts = None, False
+
+    def skipped(self, weights: Tensor) -> Tensor | None:
+        if not any(map(any, self._without_gradient.values())):
+            return None
+        skipped = torch.zeros((*weights.shape[:2], len(self.model.layout)), dtype=torch.bool)
+        for paths, tensors in self._without_gradient.items():
+            skipped[paths] = torch.tensor(tensors)
+        return skipped.to(weights.device)
+
+    @property
+    def roughness(self) -> str | None:  # type: ignore[override]
+        impurity = self.model.impurity
+        return f"the module is no function of its weights, since {impurity}" if impurity else None
+
+    @property
+    def remark(self) -> str:
+        trial, obstacle = self.modules.trial, self._obstacle
+        way = (
+            f"one at a time, because {obstacle}"
+            if obstacle
+            else "stacked, where a batch has several"
+        )
+        sentences = [f"its paths run {way}"]
+        if count := sum(place.role == "dropout" for place in trial.places):
+            sentences.append(f"the noise replaces its {count} dropout{'s' if count > 1 else ''}")
+        if trial.hidden_state:
+            sentences.append(
+                "no checkpoint can hold its state, so an interrupted path starts again"
+            )
+        return "; ".join(sentences)
+
+    def evaluate(
+        self,
+        weights: Tensor,
+        eta: Eta = (),
+        rows: Tensor | None = None,
+        buffers: Tensors | None = None,
+    ) -> Tensors:
+        if self._stacks(weights):
+            # A corner of a ReLU may set one step's two gradients apart, but hardly two in a row.
+            self._chances = self._chances or 2
+        return super().evaluate(weights, eta, rows, buffers)
+
+    def needs_hidden_state(self, weights: Tensor, buffers: Tensors) -> Tensor | None:
+        """Tell for each path whether a new module with its weights and buffers acts otherwise."""
+        if not self.modules.hidden_state():
+            return None
+
+        def measure(piece: Piece) -> Tensors:
+            return {"outputs": self._forward(piece, Pass((), (), piece.paths, False))[0]}
+
+        pieces = self._pieces(weights, (), self._trial_rows, buffers)
+        trained, kept = pieces.mean(measure)["outputs"], self.modules.of_paths
+        self.modules.of_paths = {}
+        rebuilt, self.modules.of_paths = pieces.mean(measure)["outputs"], kept
+        return ~torch.isclose(trained, rebuilt, 1e-4, 1e-6, True).flatten(2).all(-1)
+
+    def _pieces(
+        self,
+        weights: Tensor,
+        eta: Eta,
+        rows: Tensor | None,
+        buffers: Tensors | None = None,
+        training: bool = False,
+    ) -> Pieces:
+        within = self._as_function if training else self._in_eval_mode
+        return replace(super()._pieces(weights, eta, rows, buffers, training), within=within)
+
+    def _as_function(self, piece: Piece) -> AbstractContextManager[Piece]:
+        """Let the piece's tensors stand in for the module's, so that autograd can reach them."""
+        return self._undone(piece) if self.model.impurity else nullcontext(piece)
+
+    @contextmanager
+    def _undone(self, piece: Piece) -> Iterator[Piece]:
+        with self.modules.entered(piece.paths, None):
+            yield piece._replace(tensors={k: tensor.clone() for k, tensor in piece.tensors.items()})
+
+    @contextmanager
+    def _in_eval_mode(self, piece: Piece) -> Iterator[Piece]:
+        bound = piece.tensors if piece.paths else None
+        with self.modules.entered(piece.paths, bound, training=False) as path:
+            copies = path.tensors() if bound else {k: t.clone() for k, t in piece.tensors.items()}
+            yield piece._replace(tensors=piece.tensors | copies)
+
+    def _by_layer(self, piece: Piece, variance: Tensor | None) -> tuple[Tensor, ...]:
+        if piece.paths:
+            gradients = self._plain_gradients(piece, variance, self._lasts)
+        elif self._chances and self._lasts:
+            gradients = self._checked_gradients(piece, variance)
+        else:
+            gradients = self._stacked_gradients(piece, variance)
+        absent = [gradient is None for gradient in gradients]
+        before = self._without_gradient.get(piece.paths, absent)
+        self._without_gradient[piece.paths] = list(map(min, before, absent))
+        return self._filled(piece, gradients)
+
+    def _plain_gradients(self, piece: Piece, variance: Tensor | None, lasts: bool) -> Gradients:
+        """Run one path's module forward and backward, as its author would."""
+        entered = self.modules.entered(piece.paths, piece.tensors, step=self._step, lasts=lasts)
+        with entered as path, torch.enable_grad():
+            added = [name for name in self.model.layout if name not in path.trained]
+            readout = {name: piece.tensors[name].detach().requires_grad_() for name in added}
+            loss = self._training_loss(piece._replace(tensors=path.tensors() | readout), variance)
+            with blamed_on(self.modules.builder.key), self.modules.repeating():
+                backward(loss.sum())
+            leaves = [(path.trained | readout)[name] for name in self.model.layout]
+            gradients = [leaf.grad for leaf in leaves]
+            for leaf in leaves:
+                leaf.grad = None
+        return tuple(None if each is None else as_real(each.to_dense()) for each in gradients)
+
+    def _stacked_gradients(self, piece: Piece, variance: Tensor | None) -> Gradients:
+        if self._step is not None and self._traces:
+            return self._traces(piece, variance)
+        return self._by_autograd(piece, variance)
+
+    def _by_autograd(self, piece: Piece, variance: Tensor | None) -> Gradients:
+        leaves = {k: piece.tensors[k].detach().requires_grad_() for k in self.model.layout}
+        with torch.enable_grad():
+            total = self._training_loss(piece._replace(tensors=piece.tensors | leaves), variance)
+            return torch.autograd.grad(total.sum(), list(leaves.values()), allow_unused=True)
+
+    @cached_property
+    def _traces(self) -> Traces | None:
+        is_long = Schedule.of(self.cell, self.examples).steps >= _FEWEST_TRACED_STEPS
+        return Traces(self._by_autograd) if is_long else None
+
+    def _filled(self, piece: Piece, gradients: Gradients) -> tuple[Tensor, ...]:
+        return tuple(
+            torch.zeros_like(piece.tensors[name]) if gradient is None else gradient
+            for name, gradient in zip(self.model.layout, gradients, strict=True)
+        )
+
+    def _stacks(self, weights: Tensor) -> bool:
+        return weights.shape[0] * weights.shape[1] > 1 and not self._obstacle
+
+    @cached_property
+    def _obstacle(self) -> str:
+        """Why this objective's paths cannot be stacked, or "" if they can."""
+        trial, shape = self.modules.trial, self.sample.shape
+        examples = min(shape.train, self.cell.batch_size or shape.train)
+        is_large = examples * trial.values_per_example + self.model.size > _MOST_STACKED_VALUES
+        if not trial.obstacle and is_large and self.replicas.device.type == "cpu":
+            return "a step is too large to gain from stacking"
+        if not (trial.obstacle or trial.stacking_was_tried):
+            pair: Any = build_objective(self.cell, [0, 1], str(self.replicas.device))
+            trial.obstacle = pair._difference_of_replicas() or pair._try_stacking()
+            trial.stacking_was_tried = True
+        return trial.obstacle or self._difference_of_replicas()
+
+    def _difference_of_replicas(self) -> str:
+        modules = map(self.modules.untrained, range(len(self.replicas)))
+        first, *others = (path.fingerprint(with_frozen=False) for path in dict.fromkeys(modules))
+        names = (name for own in others for name in own if own[name] != first.get(name))
+        return next((f"{name} differs between replicas" for name in names), "")
+
+    @property
+    def _trial_rows(self) -> Tensor:
+        rows = torch.arange(TRIAL_EXAMPLES, device=self.replicas.device) % self.sample.shape.train
+        return rows.expand(len(self.replicas), -1)
+
+    @torch.no_grad()
+    def _try_stacking(self) -> str:
+        """Hold stacked passes against each path's own, away from the initial weights."""
+        self._obstacle = ""
+        weights = self.model.initial_weights()[None]
+        nudge = Stream(self.cell.seed, Purpose.PROBE).normal(self.model.size)
+        weights = weights + 0.1 * (weights.std(correction=0) + 0.1) * self.replicas.tensor(nudge)
+        eta = [
+            site.process([self.cell.noises[site.key]], 1, self.replicas).draw()
+            for site in self.sites
+        ]
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "There is a performance drop")
+                piece = next(iter(self._pieces(weights, eta, self._trial_rows, training=True)))
+                agree = [self._compare(piece, None, (0, replica))[1] for replica in (0, 1, 0)]
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            cause = Failure.of(error.__cause__ or error).summary.partition(". ")[0]
+            return f"torch.vmap cannot run it ({cause[:100]})"
+        return "" if all(agree) else "a stacked trial gave other numbers"
+
+    def _checked_gradients(self, piece: Piece, variance: Tensor | None) -> Gradients:
+        """Take a stacked step's gradients, and hold one path's against its own module's."""
+        cells, replicas = next(iter(piece.tensors.values())).shape[:2]
+        paths = divmod(self._checks % (cells * replicas), replicas)
+        gradients, agree = self._compare(piece, variance, paths)
+        self._checks, self._chances = (
+            (self._checks + 1, 0) if agree else (self._checks, self._chances - 1)
+        )
+        if not (agree or self._chances):
+            self.modules.trial.obstacle = "a stacked step gave other numbers during the run"
+            raise ShortcutError(self.modules.trial.obstacle)
+        return gradients
+
+    def _compare(
+        self, piece: Piece, variance: Tensor | None, paths: tuple[int, int]
+    ) -> tuple[Gradients, bool]:
+        """Return all paths' gradients, and whether one path alone gives the same in both modes."""
+        position = paths[1] % len(piece.inputs)
+        alone = piece._replace(
+            paths=paths,
+            tensors={k: t[paths] for k, t in piece.tensors.items()} | self.model.frozen(paths[1]),
+            inputs=piece.inputs[position],
+            targets=piece.targets[position],
+            emphasis=None if piece.emphasis is None else piece.emphasis[position],
+        )
+        outputs = []
+        for each in (piece, alone):
+            with self._in_eval_mode(each) as measured:
+                visit = Pass(self.sites, each.eta, each.paths, training=False)
+                outputs.append(self._forward(measured, visit)[0])
+        expected = self._filled(alone, self._plain_gradients(alone, variance, lasts=False))
+        gradients = self._stacked_gradients(piece, variance)
+        stacked = torch.cat([each[paths].flatten() for each in self._filled(piece, gradients)])
+        plain = torch.cat([each.flatten() for each in expected])
+        # Near a minimum, a gradient is mostly rounding. So the largest so far sets the scale.
+        self._scale = max(self._scale, float(plain.norm().nan_to_num(0, 0)))
+        gaps = (stacked - plain).norm(), (outputs[0][paths] - outputs[1]).norm()
+        scales = self._scale, outputs[1].norm()
+        tolerance = _TOLERANCE[self.replicas.dtype]
+        # A path that has diverged gives NaN, which counts as no difference.
+        return gradients, not any(
+            gap > tolerance * (s + 1e-3) for gap, s in zip(gaps, scales, strict=True)
+        )
+
+    def refuse_what_cannot_be_run(self) -> None:
+        noisy_weights = any(site.place.role == "weights" for site in self.sites)
+        if noisy_weights and self.modules.trial.checkpoints:
+            problem = "activation checkpointing would recompute without the noise on the weights."
+            raise ScenarioError(f"{problem} Switch it off.", self.modules.builder.key)

@@ -1,0 +1,195 @@
+"""One path's own torch module, whose parameters and buffers are views of the run's state."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dropsde.errors import ScenarioError
+from dropsde.models.own.building import Builder, switch_off_other_dropouts
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.own_code import blamed_on
+from dropsde.scenario.contents import PLAIN_VALUES, attributes_of, digest_of
+
+FEATURES = "features."
+
+
+class PathModule:
+    """A module with its tensors by name: those that are trained, its buffers, and the frozen ones.
+
+    The run stores the first two, and a complex tensor as pairs of real numbers. A feature map's
+    names begin with `features.`, and its buffers count as frozen.
+    """
+
+    def __init__(self, builder: Builder, replica: int) -> None:
+        self.module, self._key = builder.for_training(replica), builder.key
+        self.prefix = prefix = "" if builder.is_whole else FEATURES
+        self.switched_off = switch_off_other_dropouts(self.module) if builder.is_whole else {}
+        parameters = {prefix + name: value for name, value in self.module.named_parameters()}
+        buffers = {prefix + name: value for name, value in self.module.named_buffers()}
+        self.trained = {name: value for name, value in parameters.items() if value.requires_grad}
+        self.buffers = buffers if builder.is_whole else {}
+        self._stored: Tensors = self.trained | self.buffers
+        self.frozen = {
+            k: value for k, value in (parameters | buffers).items() if k not in self._stored
+        }
+        self._names = {id(value): name for name, value in (parameters | buffers).items()}
+        # Every attribute that holds a stored tensor. A tied one has several.
+        self._slots: list[tuple[Any, str, str]] = [
+            (table, attribute, self._names[id(value)])
+            for layer in self.module.modules()
+            for table in (layer._parameters, layer._buffers)
+            for attribute, value in table.items()
+            if self._names.get(id(value)) in self._stored
+        ]
+        self._reshaped: list[str] = []
+        self._at_first = self.fingerprint()
+
+    def tensors(self) -> Tensors:
+        """Return the module's own tensors, with a complex one as pairs of real numbers."""
+        return {name: as_real(value) for name, value in (self._stored | self.frozen).items()}
+
+    def run(self, tensors: Tensors, *arguments: Any, **keywords: Any) -> Any:
+        """Call the module. Each of `tensors` stands in for its namesake meanwhile."""
+        owned = self._stored | self.frozen
+        others = {
+            name.removeprefix(self.prefix): as_complex(value) if owned[name].is_complex() else value
+            for name, value in tensors.items()
+            if name in owned and value is not owned[name]
+        }
+        if not others:
+            return self.module(*arguments, **keywords)
+        used = dict(others)
+        outputs = torch.func.functional_call(self.module, used, arguments, keywords)
+        for name, value in used.items():
+            if value is not others[name]:  # The module has assigned a new value to a buffer.
+                others[name].copy_(value.detach())
+        return outputs
+
+    @contextmanager
+    def stepping(self, tensors: Tensors) -> Iterator[None]:
+        """Within this, the module works on `tensors`, and whatever it does to them lasts."""
+        self._bind(tensors)
+        yield
+        self._collect(tensors)
+
+    @contextmanager
+    def trying(self, tensors: Tensors | None = None, training: bool = True) -> Iterator[None]:
+        """Within this, the module works on copies of `tensors`, and nothing that it does lasts.
+
+        So measuring a path never changes it, whatever its eval mode does.
+        """
+        layers = list(self.module.modules())
+        values = [(tensor, tensor.data) for tensor in (self._stored | self.frozen).values()]
+        containers = [vars(layer) for layer in layers] + [
+            value
+            for layer in layers
+            for value in vars(layer).values()
+            if type(value) in (list, dict, set, deque)
+        ]
+        contents = list(map(copy.copy, containers))
+        try:
+            given = tensors or {}
+            self._bind(
+                {k: given.get(k, as_real(own)).detach().clone() for k, own in self._stored.items()}
+            )
+            for tensor in self.frozen.values():
+                tensor.data = tensor.data.clone()
+            if not training:
+                with blamed_on(self._key):
+                    self.module.eval()
+            yield
+        finally:
+            if not training:
+                self.module.train()
+            for container, content in zip(containers, contents, strict=True):
+                container.clear()
+                (container.update if hasattr(container, "update") else container.extend)(content)
+            for tensor, data in values:
+                tensor.data = data
+
+    def fingerprint(self, with_frozen: bool = True) -> dict[str, str]:
+        """Return a digest of each thing that the module keeps and that no checkpoint holds."""
+        layers = dict(self.module.named_modules())
+        names = self._names | {id(layer): path for path, layer in layers.items()}
+        # A class can keep state too, in its attributes or in the closures of its methods.
+        kept: dict[str, Any] = {type(layer).__name__: type(layer) for layer in layers.values()}
+        for path, layer in layers.items():
+            attributes = attributes_of(layer)
+            for table in ("_parameters", "_buffers", "_modules"):
+                attributes |= dict(attributes.pop(table).items())
+            kept |= {f"{path}.{name}".lstrip("."): value for name, value in attributes.items()}
+        digests = {
+            name: repr(value) if type(value) in PLAIN_VALUES else digest_of(value, names, False)
+            for name, value in kept.items()
+            if not (type(value) in (list, set) and not value)
+        }
+        for name, tensor in self.frozen.items() if with_frozen else ():
+            values = as_real(tensor).detach()
+            digests[name.removeprefix(self.prefix)] = (
+                f"{values.sum()} {values.ne(0).sum()} {values.float().norm()}"
+            )
+        return digests
+
+    def changes(self) -> list[str]:
+        """Name what has changed since the module was built, beside its weights and buffers."""
+        now, before = self.fingerprint(), self._at_first
+        return self._reshaped + [name for name in now | before if now.get(name) != before.get(name)]
+
+    def _bind(self, tensors: Tensors) -> None:
+        for name, tensor in self._stored.items():
+            if tensor.is_complex():
+                tensor.data = as_complex(tensors[name].detach())
+            elif tensor.data_ptr() != tensors[name].data_ptr():
+                tensor.data = tensors[name].detach()
+        # A cache that is keyed by a parameter's version must see the optimizer's steps.
+        torch.autograd.graph.increment_version(self.trained.values())
+
+    @torch.no_grad()
+    def _collect(self, tensors: Tensors) -> None:
+        """Take over what the module has assigned to its tensors, in place of writing into them."""
+        assigned = {}
+        for table, attribute, name in list(self._slots):
+            value, stored = table.get(attribute), self._stored.get(name)
+            if value is stored and value.data_ptr() == tensors[name].data_ptr():
+                continue
+            fits = value is not None and as_real(value).shape == tensors[name].shape
+            if name in self.trained and not (fits and value is stored):
+                problem = f"the module replaces its parameter {name}, so no optimizer could follow"
+                raise ScenarioError(f"{problem} it. Write into it, or assign to .data.", self._key)
+            if fits and stored is not None:
+                assigned[name], table[attribute] = as_real(value).clone(), stored
+            else:
+                self._slots = [slot for slot in self._slots if slot[2] != name]
+                self._stored.pop(name, None)
+                self._reshaped.append(name)
+        for name, value in assigned.items():
+            tensors[name].copy_(value)
+        for name, tensor in self.frozen.items():
+            if tensor.requires_grad:
+                problem = f"the module unfreezes {name} during the run. Let it require a gradient"
+                raise ScenarioError(
+                    f"{problem} from the start, and detach it until then.", self._key
+                )
+
+
+def backward(loss: Tensor) -> None:
+    """Call `backward` so that what activation checkpointing recomputes is still intercepted.
+
+    Given the tensor itself, torch would leave the interception for the whole backward pass.
+    """
+    if loss.requires_grad:
+        edge = torch.autograd.graph.get_gradient_edge(loss)
+        torch.autograd.backward([edge], [torch.ones_like(loss)])
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_complex(pairs: Tensor) -> Tensor:
+    return torch.complex(pairs[..., 0], pairs[..., 1])
