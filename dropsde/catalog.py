@@ -117,6 +117,7 @@ registry.ANALYSES.add(
     torchsde=".torchsde_check:ANALYSIS",
 )
 
+add_figures("report.finals", "headline")
 add_figures("models.student.trajectories", "trajectories", "student_teacher")
 add_figures("models.sparse", "recovered_weights", "sparse_regression")
 add_figures("report.prediction", "prediction crossover")
@@ -129,8 +130,7 @@ add_figures(
     "matrix_sensing matrix_completion",
 )
 add_figures("models.network.figures", "capacity path_norm", "linear mlp cnn alexnet custom")
-add_figures("report.components", "principal_components")
-add_figures("report.theory", "optimum bounds noisy_loss collapse")
+add_figures("report.theory", "optimum bounds collapse")
 add_figures("report.noise", "noise")
 registry.ANIMATIONS.add("models.student.animation", trajectories=":animation")
 registry.MOTIONS.add("models.student.animation", trajectories=":motion")

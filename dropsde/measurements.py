@@ -5,6 +5,7 @@ The functions use only the methods of tensors, so that reading a scenario loads 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     Function = Callable[[Snapshot], Tensor | None]
 
 
+# The least and the greatest value that a quantity can have.
+Limits = tuple[float, float]
+UNBOUNDED, NON_NEGATIVE, SHARE = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
+
+
 def _nothing(at: Snapshot) -> None:
     return None
 
@@ -27,7 +33,9 @@ class Measurement:
 
     `compute` returns a tensor of (cell, replica, *dims), or None where the variable does not
     apply. A variable that does not evolve is stored once for each path, at its end. `meaning`
-    explains one that leads the answer, and completes the sentence "The <label> is ...".
+    explains one that leads the answer, and completes the sentence "The <label> is ...". `when_low`
+    says the same without the term: ("the weights", "equal") means that a lower value makes the
+    weights, a plural, more equal. No interval reaches beyond the `limits`.
     """
 
     label: str
@@ -36,6 +44,8 @@ class Measurement:
     log_scale: bool = False
     evolves: bool = True
     meaning: str = ""
+    when_low: tuple[str, str] | None = None
+    limits: Limits = UNBOUNDED
 
     def described(self) -> Measurement:
         """Return it without its function, for those who only lay out or label its values."""
@@ -64,17 +74,20 @@ def _held_out(name: str) -> Function:
 
 
 COMMON = Measurements(
-    loss=Measurement("loss $L$", _fitted("loss"), log_scale=True),
-    noisy_loss=Measurement(r"noisy loss $L(w, \eta)$", _fitted("noisy_loss"), log_scale=True),
+    loss=Measurement("loss $L$", _fitted("loss"), log_scale=True, limits=NON_NEGATIVE),
+    noisy_loss=Measurement(
+        r"noisy loss $L(w, \eta)$", _fitted("noisy_loss"), log_scale=True, limits=NON_NEGATIVE
+    ),
     test_loss=Measurement(
         "test loss",
         _held_out("loss"),
         log_scale=True,
         meaning="the loss on examples that training never saw, with the noise switched off",
+        limits=NON_NEGATIVE,
     ),
-    regularizer=Measurement("regularizer $R$", lambda at: at.regularizer),
+    regularizer=Measurement("regularizer $R$", lambda at: at.regularizer, limits=NON_NEGATIVE),
     # The runner fills in these two, and a prediction the third.
-    penalty=Measurement("penalty $vR$"),
+    penalty=Measurement("penalty $vR$", limits=NON_NEGATIVE),
     diverged=Measurement("diverged", evolves=False),
     flagged=Measurement("outside the prediction's range", evolves=False),
 )
@@ -98,8 +111,8 @@ def examples(at: Snapshot) -> Tensor | None:
 # What every model that is trained on a data set has.
 ON_DATA = Measurements(
     COMMON,
-    accuracy=Measurement("training accuracy", _fitted("accuracy")),
-    test_accuracy=Measurement("test accuracy", _held_out("accuracy")),
+    accuracy=Measurement("training accuracy", _fitted("accuracy"), limits=SHARE),
+    test_accuracy=Measurement("test accuracy", _held_out("accuracy"), limits=SHARE),
 )
 
 

@@ -5,7 +5,7 @@ import xarray as xr
 
 from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell, where_least
 from dropsde.objectives.base import build_objective
-from dropsde.results.rounding import Estimate
+from dropsde.results.rounding import Estimate, counted, listed
 from dropsde.results.statistics import final, healthy, interval, named, student_interval
 from dropsde.results.tree import FINDING
 from dropsde.runner.plan import Plan
@@ -69,24 +69,17 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
 
     below = student_interval(gaps - each_value, value["mean"].size)["low"] > 0
     widest = Estimate.at(gap, where_least(-gap["mean"]))
-    sentences = [
-        f"The gap, which is the test loss less the training loss, is at most {widest}.",
-        "These are its bounds, numbered as in Arora et al., Dropout: Explicit Forms and Capacity "
-        "Control.",
+    failing = [
+        f"{name} ({bound.standing})" for name, bound in kinds.items() if below.sel(bound=name).any()
     ]
-    for name, bound in kinds.items():
-        own = met.isel(hypothesis=[k for k, pair in enumerate(hypotheses) if pair[0] == name])
-        standing = bound.standing + ("" if (own == 1).all() else "; not all hypotheses are met")
-        least = float(value["mean"].sel(bound=name).min())
-        size = (
-            "is below that gap in some cell"
-            if below.sel(bound=name).any()
-            else f"is {least:.2g} or more"
-        )
-        sentences.append(f"{name} ({standing}) {size}.")
+    verdict = (
+        f"The test loss exceeds the training loss by up to {widest}. Of "
+        f"{counted(len(kinds), 'bound')} on that gap, after Arora et al., it clearly exceeds "
+        f"{listed(failing) or 'none'}."
+    )
     # Only a valid bound is held to its word.
     broken = (below & (estimates["standing"] == "valid")).any()
-    return finding(estimates, "Bounds", "differs" if broken else FINDING, " ".join(sentences))
+    return finding(estimates, "Bounds", "differs" if broken else FINDING, verdict)
 
 
 ANALYSIS = Analysis(judge)

@@ -27,11 +27,11 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     )
     # The best cell is picked for being so, which its interval must allow for.
     at, picked = where_least(change["mean"]), student_interval(noisy - best, change["mean"].size)
-    gain = Estimate.at(picked, at)
+    gain, where = Estimate.at(picked, at), place(plan.scenario, at)
     verdict = (
         f"The noise {'beats' if gain.high < 0 else 'does not clearly beat'} training without it "
         f"that stops at its best moment: the final test RMSE differs by {gain}"
-        f"{place(plan.scenario, at)}{', its best cell' * bool(place(plan.scenario, at))}."
+        f"{where}{', its best cell' if where else ''}."
     )
     return finding(estimates, "Early stopping", FINDING, verdict)
 

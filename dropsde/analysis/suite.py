@@ -9,6 +9,7 @@ from dropsde.errors import Failure
 from dropsde.registry import ANALYSES
 from dropsde.results.cells import CellStore
 from dropsde.results.folder import LOG_FILE
+from dropsde.results.headline import Headline
 from dropsde.results.tree import CRASHED, add_finding
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
@@ -39,8 +40,15 @@ def judge(
     store: CellStore,
     failures: dict[Job, Failure],
 ) -> tuple[xr.DataTree, list[Failure]]:
-    """Add each finding to `results` as the group analysis/<name>, and list those that crashed."""
+    """Add each finding to `results` as the group analysis/<name>, and list those that crashed.
+
+    The records behind the answer are stored too, as attributes.
+    """
     crashes = []
+    try:
+        results.attrs |= Headline(results).as_attributes()
+    except Exception as error:  # The runs are worth saving without them.
+        crashes.append(Failure.of(error))
     for name, jobs in experiments.items():
         found = (
             jobs

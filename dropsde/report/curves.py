@@ -6,21 +6,31 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from dropsde.registry import DASHES
 from dropsde.report.pages import Page, Side, at, constant_along
-from dropsde.report.style import fitting, key, legend_below, log_y_if_wide, marks, panels
-from dropsde.results.statistics import healthy, interval
-from dropsde.results.tree import flagged, own_scalars
+from dropsde.report.style import (
+    FAINT,
+    OUTSIDE,
+    fitting,
+    key,
+    legend_below,
+    log_y_if_wide,
+    marks,
+    panels,
+)
+from dropsde.results.statistics import healthy
+from dropsde.results.tree import PREDICTED, flagged, own_scalars
 
 MAX_PANELS, MAX_LINES = 4, 7
 _DOTS = 25
 
 
 def time_course(page: Page) -> Figure:
-    """Means over the replicas against time, with their 95% intervals."""
+    """The course of training is shown as means over the replicas, with their 95% intervals."""
     names = dict.fromkeys(["loss", "regularizer", page.headline[0]])
     # Under label noise, for one, R never changes.
     changing = [name for name in names if not constant_along(page.runs[name], "snapshot")]
@@ -28,7 +38,7 @@ def time_course(page: Page) -> Figure:
 
 
 def own_measurements(page: Page) -> Figure | None:
-    """Your own measurements against time, as means over the replicas with 95% bands."""
+    """Your own measurements are shown as means over the replicas, with their 95% intervals."""
     # The first is in the time course already.
     names = own_scalars(page.results)[1 : MAX_PANELS + 1]
     return curves(page, names) if names else None
@@ -55,10 +65,7 @@ def curves(page: Page, names: Sequence[str]) -> Figure:
 def against_time(line: Sequence[Axes], page: Page, name: str) -> None:
     """Draw a variable on one panel for each of the page's rows."""
     logarithmic = page.has_log_time
-    estimates, theory = (
-        interval(healthy(page.runs, name), page.is_logarithmic(name)),
-        page.prediction,
-    )
+    estimates, theory = page.mean(name), page.prediction
     for row, axes in enumerate(line):
         for column, colour in enumerate(page.columns.colours):
             dots = None
@@ -68,7 +75,8 @@ def against_time(line: Sequence[Axes], page: Page, name: str) -> None:
         for baseline_name, baseline in page.baselines.items():
             if name in baseline:
                 mean = healthy(baseline, name).isel(page_row=row).mean("replica")
-                _baseline(axes, mean, page, DASHES[baseline_name], logarithmic, baseline is theory)
+                outside = flagged(baseline).isel(page_row=row).values
+                _baseline(axes, mean, outside, page, baseline_name)
     first = line[0]
     first.set_ylabel(page.runs[name].attrs["long_name"])
     if logarithmic:
@@ -86,8 +94,10 @@ def legend_of(page: Page, side: Side | None, marker: str = "") -> list[Any]:
     handles = [key(label or "simulation", color=colour, **style) for label, colour in coloured]
     for name in page.baselines:
         handles.append(key(name, color="black", linestyle=DASHES[name], linewidth=1))
-    if theory is not None and flagged(theory).any():
-        handles.append(key("outside the prediction's range", **marks("black", is_open=True)))
+    if any(flagged(baseline).any() for baseline in page.baselines.values()):
+        dots = {} if theory is None else marks("black", is_open=True) | {"mec": "black"}
+        faint = {"linestyle": "solid", "color": to_rgba("black", FAINT)}
+        handles.append(key(OUTSIDE, **dots | faint))
     return handles
 
 
@@ -139,10 +149,12 @@ def band(
         axes.fill_between(time, low, high, color=colour, alpha=0.18, linewidth=0)
 
 
-def _baseline(
-    axes: Axes, mean: xr.DataArray, page: Page, dashes: Any, skip_start: bool, leads: bool
-) -> None:
-    """Draw it in black where one line serves every column, unless it `leads` as the prediction."""
+def _baseline(axes: Axes, mean: xr.DataArray, outside: np.ndarray, page: Page, name: str) -> None:
+    """Draw it in black where one line serves every column, unless it is the prediction.
+
+    A theory is drawn faintly in the columns that lie `outside` its range.
+    """
+    dashes, leads, skip_start = DASHES[name], name == PREDICTED, page.has_log_time
     shared = constant_along(mean, "page_column") and not leads
     plain = dashes == "solid" and not leads
     for column, colour in enumerate(["black"] if shared else page.columns.colours):
@@ -150,5 +162,6 @@ def _baseline(
         style: dict[str, Any] = {
             "color": "black" if plain else colour,
             "linewidth": 0.7 if plain else 1,
+            "alpha": FAINT if (outside.all() if shared else outside[column]) else 1,
         }
         axes.plot(line["time"], line, linestyle=dashes, **style)

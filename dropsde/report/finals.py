@@ -16,19 +16,50 @@ from scipy.interpolate import pchip_interpolate
 from dropsde.registry import DASHES
 from dropsde.report.curves import legend_of
 from dropsde.report.pages import Page, Shown, Side, constant_along
-from dropsde.report.style import as_text, fitting, legend_below, log_y_if_wide, marks, panels
-from dropsde.results.statistics import interval
-from dropsde.results.tails import tail_mean
-from dropsde.results.tree import flagged
+from dropsde.report.style import (
+    FAINT,
+    as_text,
+    fitting,
+    key,
+    legend_below,
+    log_y_if_wide,
+    marks,
+    panels,
+)
+from dropsde.results.answer import RAISED
+from dropsde.results.headline import NOISELESS, quantities_of
+from dropsde.results.tree import PREDICTED, flagged
 
 MAX_LINES = 6
-OVER_THE_TAIL = "means over the last half of the run"
 _MAX_ANNOTATED, _MAX_CASES_ABREAST, _MAX_CASES = 7, 8, 60
+
+
+@Shown(once=True)
+def headline(page: Page) -> Figure | None:
+    """Each point is a mean over the replicas late in the run, and its bar is a 95% interval."""
+    if not page.columns.axis or not (quantities := quantities_of(page.results)):
+        return None
+    name = quantities[0].name
+    page = page.thinned(MAX_LINES, 200 if page.columns.numeric else fitting(_MAX_CASES, 0.15))
+    figure, ((axes,),) = panels(1, 1, (4.4, 2.3))
+    x, numeric = page.columns.as_x_axis(axes), page.columns.numeric
+    if page.columns.axis and page.columns.axis.key in RAISED:
+        axes.set_xlabel(f"{page.columns.symbol}  ({RAISED[page.columns.axis.key]} to the right)")
+    estimates, handles = page.mean(name, page.tail_mean(page.runs, name)), []
+    for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
+        error_bars(axes, _beside(x, page, row), estimates.isel(page_row=row), colour, numeric)
+        handles.append(key(label or "with noise", color=colour, marker="o"))
+    if name in (baseline := page.baselines.get(NOISELESS, xr.Dataset())):
+        _baseline(axes, x, page, baseline, name, NOISELESS)
+        handles.append(key("no noise", color="black", linestyle=DASHES[NOISELESS], linewidth=1))
+    _label_values(axes, page, name)
+    legend_below(figure, handles if len(handles) > 1 else [], page.title)
+    return figure
 
 
 @Shown(when=lambda page: page.prediction is None)
 def final_values(page: Page, names: Sequence[str] = ()) -> Figure | None:
-    """Means over the last half of the run, with 95% intervals."""
+    """The headline quantities are shown across the sweep, with their 95% intervals."""
     if not page.columns.axis:
         return None
     page = page.thinned(MAX_LINES, 200 if page.columns.numeric else fitting(_MAX_CASES, 0.09))
@@ -42,7 +73,7 @@ def final_values(page: Page, names: Sequence[str] = ()) -> Figure | None:
         grid = column[:, 0]
     for name, axes in zip(names, grid, strict=True):
         across_sweep(axes, page, name)
-    title = ",  ".join(filter(None, [OVER_THE_TAIL, page.title]))
+    title = ",  ".join(filter(None, [page.over_the_tail, page.title]))
     legend_below(figure, legend_of(page, page.rows, marker="o"), title)
     return figure
 
@@ -50,9 +81,9 @@ def final_values(page: Page, names: Sequence[str] = ()) -> Figure | None:
 def across_sweep(axes: Axes, page: Page, name: str) -> None:
     """Draw a variable's tail means along the page's columns."""
     x, theory, numeric = page.columns.as_x_axis(axes), page.prediction, page.columns.numeric
-    estimates = interval(tail_mean(page.runs, name), page.is_logarithmic(name))
+    estimates = page.mean(name, page.tail_mean(page.runs, name))
     for row, colour in enumerate(page.rows.colours):
-        places = x + (0 if numeric else 0.08 * (row - (len(page.rows) - 1) / 2))
+        places = _beside(x, page, row)
         own = estimates.isel(page_row=row)
         error_bars(axes, places, own, colour, joined=numeric and theory is None)
         if theory is not None and name in theory:
@@ -60,8 +91,16 @@ def across_sweep(axes: Axes, page: Page, name: str) -> None:
             axes.plot(places[outside], own["mean"].values[outside], **marks(colour, True), zorder=4)
     for baseline_name, baseline in page.baselines.items():
         if name in baseline:
-            mean = tail_mean(baseline, name).mean("replica")
-            _baseline(axes, x, mean, page, DASHES[baseline_name], baseline is theory)
+            _baseline(axes, x, page, baseline, name, baseline_name)
+    _label_values(axes, page, name)
+
+
+def _beside(x: np.ndarray, page: Page, row: int) -> np.ndarray:
+    """Move a row's points aside where the axis holds names, so that their bars do not overlap."""
+    return x + (0 if page.columns.numeric else 0.08 * (row - (len(page.rows) - 1) / 2))
+
+
+def _label_values(axes: Axes, page: Page, name: str) -> None:
     axes.set_ylabel(page.runs[name].attrs["long_name"])
     if page.is_logarithmic(name):
         log_y_if_wide(axes, np.concatenate([line.get_ydata() for line in axes.lines]).astype(float))
@@ -82,20 +121,26 @@ def error_bars(
 
 
 def _baseline(
-    axes: Axes, x: np.ndarray, mean: xr.DataArray, page: Page, dashes: Any, leads: bool
+    axes: Axes, x: np.ndarray, page: Page, baseline: xr.Dataset, name: str, role: str
 ) -> None:
+    """Draw a baseline's tail means. A theory is faint where it is outside its range."""
+    mean, outside = page.tail_mean(baseline, name).mean("replica"), flagged(baseline)
+    dashes, leads = DASHES[role], role == PREDICTED
     shared = constant_along(mean, "page_row") and not leads
     for row, colour in enumerate(["black"] if shared else page.rows.colours):
-        y = mean.isel(page_row=row).values
+        y, is_outside = (each.isel(page_row=row).values for each in (mean, outside))
         thickness = 1.2 if leads else 0.7 if dashes == "solid" else 1
         style = {"color": colour, "linestyle": dashes, "linewidth": thickness}
         if page.columns.numeric:
-            axes.plot(*(_smoothed(axes, x, y) if leads else (x, y)), **style)
+            along, heights = _smoothed(axes, x, y) if leads else (x, y)
+            is_faint = np.interp(along, x, is_outside) > 1e-9
         else:
             gaps = np.full(len(x), np.nan)
-            axes.plot(
-                np.ravel([x - 0.35, x + 0.35, gaps], "F"), np.ravel([y, y, gaps], "F"), **style
-            )
+            along, heights = np.ravel([x - 0.35, x + 0.35, gaps], "F"), np.ravel([y, y, gaps], "F")
+            is_faint = is_outside.repeat(3)
+        axes.plot(along, np.where(is_faint, np.nan, heights), **style)
+        if is_faint.any():
+            axes.plot(along, heights, alpha=FAINT, **style)
 
 
 def _smoothed(axes: Axes, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +155,7 @@ def _smoothed(axes: Axes, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.
 
 @Shown(when=lambda page: len(page.rows) > 2)
 def final_map(page: Page) -> Figure | None:
-    """Means over the last half of the run, over two axes of the sweep."""
+    """The headline quantities are shown as a map over two axes of the sweep."""
     if not page.rows.axis:
         return None
     runs, names = page.runs, page.headline[:3]
@@ -120,7 +165,8 @@ def final_map(page: Page) -> Figure | None:
         else panels(1, len(names), (3.5, 1.6))
     )
     for name, axes in zip(names, grid.flat, strict=True):
-        mean = tail_mean(runs, name).mean("replica").transpose("page_row", "page_column").values
+        tails = page.tail_mean(runs, name)
+        mean = tails.mean("replica").transpose("page_row", "page_column").values
         known = mean[np.isfinite(mean)]
         logarithmic = (
             page.is_logarithmic(name) and known.size and 0 < 10 * known.min() < known.max()
@@ -143,7 +189,7 @@ def final_map(page: Page) -> Figure | None:
         axes.set_title(runs[name].attrs["long_name"])
         axes.spines[:].set_visible(False)
         axes.tick_params(length=0)
-    legend_below(figure, [], page.title)
+    legend_below(figure, [], ",  ".join(filter(None, [page.over_the_tail, page.title])))
     return figure
 
 

@@ -10,11 +10,13 @@ from matplotlib.figure import Figure
 
 from dropsde.errors import Failure, InputError, suggest
 from dropsde.registry import ANIMATIONS, FIGURES, KINDS_SHOWN, MOTIONS
+from dropsde.report.fonts import missing_letters, without_glyph_warnings
 from dropsde.report.html import Rendered
 from dropsde.report.pages import Page, Shown, pages_of
 from dropsde.report.style import Sheet, legend_below, panels, styled
 from dropsde.report.variable import draw_variable
 from dropsde.results.netcdf import as_results
+from dropsde.results.tails import tail_start
 from dropsde.results.tree import scenario_of
 
 WIDTHS = 2, 20
@@ -61,32 +63,38 @@ def plot(
 
 def render(results: xr.DataTree, after_analyses: bool) -> dict[str, Rendered | Failure]:
     """Draw the report's figures that need the analyses, or else those that do not."""
-    rendered: dict[str, Rendered | Failure] = {}
+    figures: dict[str, Rendered | Failure] = {}
     for name, (kind, draw, page, shown) in drawings_of(results).items():
         try:
             with styled():
                 wanted = shown.after_analyses == after_analyses and shown.when(page)
                 if wanted and (figure := draw(page)):
                     motion = MOTIONS[kind](page) if kind in MOTIONS else None
-                    caption = " ".join((draw.__doc__ or "").split())
-                    rendered[name] = Rendered(files_of(figure), caption, motion and motion.packed())
+                    still = rendered(figure, draw.__doc__ or "")
+                    figures[name] = still._replace(motion=motion and motion.packed())
         except Exception as error:  # The report is worth having without one of its figures.
-            rendered[name] = Failure.of(error)
-    return rendered
+            figures[name] = Failure.of(error)
+    return figures
+
+
+def rendered(figure: Figure, caption: str) -> Rendered:
+    """Return a figure in the form in which a page shows it."""
+    return Rendered(files_of(figure), " ".join(caption.split()), missing_letters(figure))
 
 
 def files_of(figure: Figure) -> dict[str, bytes]:
     """Return a figure as PNG and as PDF, by the ending of the file's name."""
-    cast(Sheet, figure).fix_layout()
     png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    with styled(), without_glyph_warnings():
+        cast(Sheet, figure).fix_layout()
+        figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {".png": png.getvalue(), ".pdf": pdf.getvalue()}
 
 
 def animations_of(results: xr.DataTree) -> dict[str, bytes]:
     """Return a GIF, by its file's name, for each figure that has one."""
-    with styled():
+    with styled(), without_glyph_warnings():
         found = {
             f"{name}.gif": ANIMATIONS[each.kind](each.page)
             for name, each in drawings_of(results).items()
@@ -116,5 +124,6 @@ def _drawn(drawings: dict[str, Drawing]) -> dict[str, Figure]:
 
 def _of_variable(results: xr.DataTree, name: str, against: str) -> Figure:
     figure, ((axes,),) = panels(1, 1, (4.6, 2.8))
-    legend_below(figure, draw_variable(axes, results, name, against, baselines=True))
+    keys = draw_variable(axes, results, name, against, tail_start(results), baselines=True)
+    legend_below(figure, keys)
     return figure

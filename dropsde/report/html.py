@@ -1,46 +1,54 @@
-"""report.html: one page with no outside links, which opens with the answer."""
+"""report.html: one page that works offline, and opens with the answer."""
 
 import base64
 import io
 import json
-import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-import pandas as pd
-import xarray as xr
 from markupsafe import Markup, escape
 from PIL import Image
 
 from dropsde.errors import Failure
 from dropsde.files import replacing
+from dropsde.report.tables import tables_of
 from dropsde.results.folder import LOG_FILE, ResultsFolder
-from dropsde.results.glossary import GLOSSARY, terms_in
+from dropsde.results.glossary import terms_in
 from dropsde.results.overview import Overview
-from dropsde.results.rounding import Estimate, label_text
-from dropsde.results.statistics import named
-from dropsde.results.summary import paired_differences
-from dropsde.results.tree import findings_of, scenario_of
+from dropsde.results.tree import Verdict, scenario_of
 from dropsde.scenario import Scenario
 
-MAX_ROWS = 200
 _PIXELS_PER_CSS_PIXEL = 1.7
+# The figure beside the lead is the first of these that was drawn.
+_LEADING = "headline", "time_course", "time_course_1"
+_SHOWN_LETTERS = 10
 
 
 class Rendered(NamedTuple):
-    files: dict[str, bytes]  # by the ending of their names
+    """A figure as its files, by the ending of their names. `missing` letters show as boxes."""
+
+    files: dict[str, bytes]
     caption: str
-    motion: dict[str, Any] | None
+    missing: str = ""
+    motion: dict[str, Any] | None = None
 
 
-class Table(NamedTuple):
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-    omitted: int
+class FirstUses:
+    """Hands out the meaning of each term once, for the first text of a page that uses it."""
+
+    def __init__(self, glossary: Mapping[str, str]) -> None:
+        self._unused = dict(glossary)
+
+    def __call__(self, *texts: str) -> dict[str, str]:
+        terms = terms_in(" ".join(texts), self._unused)
+        # A meaning may need another term, which is then explained with it.
+        for term in terms:
+            del self._unused[term]
+        return terms | (self(*terms.values()) if terms else {})
 
 
 def write_report(
@@ -49,35 +57,47 @@ def write_report(
     figures: Mapping[str, Rendered] | None = None,
     crashes: Mapping[str, Failure] | None = None,
 ) -> Path:
-    results = overview.results
-    scenario = scenario_of(results)
-    axes = [axis.name for axis in scenario.axes]
-    values = overview.table(MAX_ROWS)
-    tables = [table_of("Means over the last half of the run", values, len(scenario.cells))]
-    if paired := paired_differences(results):
-        tables += [
-            table_of("Paired differences from the baselines", *_frames(named(**paired), axes))
-        ]
-    for found in findings_of(results).values():
-        for k, frame in enumerate(_frames(found, axes)):
-            tables.append(table_of(found.attrs["title"] + ", continued" * (k > 0), frame))
+    """Write the page. What went wrong with the figures is added to the overview's verdicts."""
+    figures = figures or {}
+    overview.add_problems(
+        f"The figure {name} could not be drawn: {failure.summary}. The traceback is in {LOG_FILE}."
+        for name, failure in (crashes or {}).items()
+    )
+    overview.on_figures.extend(on_letters(figure.missing for figure in figures.values()))
+    scenario = scenario_of(overview.results)
+    pictures = {name: embedded(name, figure) for name, figure in figures.items()}
+    leading = next((pictures.pop(name) for name in _LEADING if name in pictures), None)
     page = template("report.html.jinja").render(
-        name=folder.path.resolve().name,
+        name=name_of(folder.path),
         scenario=scenario,
         parts=_parts(scenario),
-        attrs=results.attrs,
+        attrs=overview.results.attrs,
         overview=overview,
-        first_terms=terms_in(" ".join([*overview.answer, overview.method])),
-        glossary=GLOSSARY,
-        figures=[embedded(name, each) for name, each in (figures or {}).items()],
-        crashes=crashes or {},
+        first_uses=FirstUses(overview.glossary),
+        leading=leading,
+        figures=list(pictures.values()),
         has_outdated=folder.figures.has_outdated,
-        log=LOG_FILE,
-        tables=tables,
+        tables=tables_of(overview),
     )
     with replacing(folder.report) as temporary:
-        temporary.write_text(page, encoding="utf-8")
+        temporary.write_text(page, encoding="utf-8", errors="replace")
     return folder.report
+
+
+def on_letters(missing: Iterable[str]) -> list[Verdict]:
+    """Return a warning if figures lack a font for any letters, of which each text has some."""
+    if not (letters := "".join(dict.fromkeys("".join(missing)))):
+        return []
+    text = (
+        f"No font that matplotlib knows can draw the letters {letters[:_SHOWN_LETTERS]} there, so "
+        "they show as boxes. Install one and clear matplotlib's cache, or choose other names."
+    )
+    return [Verdict("warning", "Figures", text)]
+
+
+def name_of(folder: Path) -> str:
+    """Return a folder's own name as text. Old archives have names that are not UTF-8."""
+    return os.fsencode(folder.resolve().name).decode("utf-8", "replace")
 
 
 def template(name: str) -> jinja2.Template:
@@ -89,22 +109,15 @@ def template(name: str) -> jinja2.Template:
 
 def embedded(name: str, figure: Rendered) -> dict[str, object]:
     with Image.open(io.BytesIO(figure.files[".png"])) as image:
-        width = round(image.width / _PIXELS_PER_CSS_PIXEL)
+        width, height = (round(side / _PIXELS_PER_CSS_PIXEL) for side in image.size)
     return {
         "name": name,
         "data": base64.b64encode(figure.files[".png"]).decode(),
         "width": width,
+        "height": height,
         "caption": figure.caption,
         "motion": figure.motion and json.dumps(figure.motion),
     }
-
-
-def table_of(title: str, frame: pd.DataFrame, rows: int = 0) -> Table:
-    """Write a frame's first rows as text, each `x` with its `x_low` and `x_high` in one entry."""
-    names = [name for name in frame if not name.endswith(("_low", "_high"))]
-    shown = [[_entry(k, row) for k in names] for row in frame.head(MAX_ROWS).to_dict("records")]
-    columns = [name.replace("_", " ") for name in names]
-    return Table(title, columns, shown, max(rows, len(frame)) - len(shown))
 
 
 def _parts(scenario: Scenario) -> list[str]:
@@ -120,26 +133,3 @@ def _parts(scenario: Scenario) -> list[str]:
 def _typeset(text: str) -> Markup:
     """Give negative numbers a true minus sign, at which no line breaks."""
     return escape(re.sub(r"(?<![^\s(])-(?=\d)", "\N{MINUS SIGN}", text))
-
-
-def _frames(found: xr.Dataset, axes: list[str]) -> list[pd.DataFrame]:
-    """Tabulate estimates by row of the sweep, by cell, and by cell and bound or hypothesis."""
-    frames = []
-    fewer = [[other for other in axes if other != axis] for axis in axes]
-    for dims in (*fewer, axes, [*axes, "bound"], [*axes, "hypothesis"]):
-        if names := [name for name, each in found.data_vars.items() if set(each.dims) == set(dims)]:
-            part = found[names].reset_coords(drop=True).expand_dims("only")
-            frame = part.to_dataframe(dim_order=["only", *dims]).dropna(how="all").reset_index()
-            frames.append(
-                frame.drop(columns="only").assign(**{k: frame[k].map(label_text) for k in dims})
-            )
-    return frames
-
-
-def _entry(name: str, row: dict) -> str:
-    value = row[name]
-    if not isinstance(value, float):
-        return str(value)
-    if name in ("holds", "settled", "applies"):
-        return "unknown" if math.isnan(value) else "yes" if value else "no"
-    return str(Estimate(value, *(row.get(f"{name}_{end}", math.nan) for end in ("low", "high"))))

@@ -18,7 +18,8 @@ def _is_news(page: Page) -> bool:
 
 @Shown(after_analyses=True, once=True, when=_is_news)
 def noise(page: Page) -> Figure | None:
-    """Sample paths of the noise, and its measured autocorrelation against theory."""
+    """Sample paths of the noise are on the left. On the right, the points are its measured
+    autocorrelation, and the curves are the exact one."""
     found = findings_of(page.results).get("noise")
     if found is None or "path" not in found:
         return None

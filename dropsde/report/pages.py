@@ -13,12 +13,15 @@ from matplotlib.ticker import NullLocator
 
 from dropsde.errors import InputError
 from dropsde.report.style import as_text, colours
+from dropsde.results.statistics import healthy
+from dropsde.results.tails import tail_in_words, tail_mean, tail_start
 from dropsde.results.thinning import spread_over
 from dropsde.results.tree import (
     PREDICTED,
     baselines_of,
     findings_of,
     headline_of,
+    mean_of,
     measurement_of,
     scenario_of,
 )
@@ -59,7 +62,7 @@ class Side:
 
     @property
     def numeric(self) -> bool:
-        return not isinstance(self.values[0], str)
+        return not isinstance(self.values[0], str | bool)
 
     @property
     def symbol(self) -> str:
@@ -133,6 +136,22 @@ class Page:
     def prediction(self) -> xr.Dataset | None:
         """The baseline that predicts each cell, if there is one. It is drawn through the points."""
         return self.baselines.get(PREDICTED)
+
+    @cached_property
+    def tail_start(self) -> float:
+        return tail_start(self.results)
+
+    @property
+    def over_the_tail(self) -> str:
+        return f"means over {tail_in_words(self.tail_start)}"
+
+    def tail_mean(self, group: xr.Dataset, name: str) -> xr.DataArray:
+        """Return each path's headline value, in this page's runs or one of its baselines."""
+        return tail_mean(group, name, self.tail_start)
+
+    def mean(self, name: str, values: xr.DataArray | None = None) -> xr.Dataset:
+        """Return a variable's mean over the replicas at each snapshot, or that of its `values`."""
+        return mean_of(self.results, name, healthy(self.runs, name) if values is None else values)
 
     def is_logarithmic(self, name: str) -> bool:
         return measurement_of(self.results, name).log_scale

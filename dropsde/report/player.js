@@ -3,7 +3,7 @@ for (const player of document.querySelectorAll(".player")) {
   const { label, unit, scenes } = JSON.parse(player.dataset.motion);
   const [button, slider, clock, grid] = ["button", "input", "output", ".scenes"].map(
     (part) => player.querySelector(part));
-  const times = scenes.reduce((a, b) => (b.times.length > a.length ? b.times : a), []);
+  const frames = Math.max(...scenes.map((scene) => scene.times.length));
   const side = 300;
   const toPixels = (x, y) => [(1 + x) * side / 2, (1 - y) * side / 2];
   let timer = null;
@@ -17,7 +17,9 @@ for (const player of document.querySelectorAll(".player")) {
     panel.style.gridArea = `${scene.row + 1} / ${scene.column + 1}`;
     const canvas = panel.appendChild(document.createElement("canvas"));
     canvas.width = canvas.height = side;
-    panel.append(scene.titles);
+    panel.appendChild(document.createElement("div")).textContent = scene.titles;
+    scene.clock = panel.appendChild(document.createElement("div"));
+    scene.clock.className = "clock";
     scene.pen = canvas.getContext("2d");
   }
 
@@ -35,6 +37,8 @@ for (const player of document.querySelectorAll(".player")) {
     const { pen, at, count } = scene;
     const frame = Math.round(share * (scene.times.length - 1));
     const points = scene.times.length ? [...Array(count).keys()] : [];
+    scene.clock.textContent = points.length
+      ? `${label} ${Number(scene.times[frame].toPrecision(4))}` : "";
     const [origin, ...tips] = scene.rays.map((point) => toPixels(...point));
     pen.fillStyle = scene.is_baseline ? "#f4f5f7" : "white";
     pen.fillRect(0, 0, side, side);
@@ -51,8 +55,10 @@ for (const player of document.querySelectorAll(".player")) {
 
   function show(frame) {
     slider.value = frame;
-    clock.value = times.length ? `${label} ${Number(times[frame].toPrecision(4))}` : "";
     scenes.forEach((scene) => draw(scene, frame / Math.max(1, slider.max)));
+    // Runs of different lengths share no time, and then only the panels show theirs.
+    const times = new Set(scenes.map((scene) => scene.clock.textContent));
+    clock.value = times.size === 1 ? [...times][0] : `frame ${frame + 1} of ${frames}`;
   }
 
   function pause() {
@@ -66,7 +72,7 @@ for (const player of document.querySelectorAll(".player")) {
     timer = setInterval(() => (slider.value === slider.max ? pause() : show(+slider.value + 1)), 80);
   }
 
-  slider.max = Math.max(0, times.length - 1);
+  slider.max = Math.max(0, frames - 1);
   button.onclick = () => (timer ? pause() : play());
   slider.oninput = () => { pause(); show(+slider.value); };
   show(+slider.max);

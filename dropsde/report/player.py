@@ -1,11 +1,10 @@
 """Points in motion, packed for the player in the report."""
 
 import base64
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from dropsde.results.glossary import in_words
 
 # Coordinates are stored as whole numbers, so that a frame's half-side is this many.
 _UNIT = 4000
@@ -32,7 +31,7 @@ class Motion(NamedTuple):
         scenes = [
             each._asdict()
             | {
-                "titles": ", ".join(in_words(title) for title in each.titles if title),
+                "titles": ", ".join(_without_tex(title) for title in each.titles if title),
                 "times": each.times.tolist(),
                 "count": each.points.shape[1],
                 "points": _as_text(each.points),
@@ -41,6 +40,11 @@ class Motion(NamedTuple):
             for each in self.scenes
         ]
         return {"label": self.time_label, "unit": _UNIT, "scenes": scenes}
+
+
+def _without_tex(title: str) -> str:
+    """Turn a figure's title into plain text. A dollar sign that a user typed is escaped there."""
+    return re.sub(r"(?<!\\)\$\\?(\w+)\$", r"\1", title).replace(r"\$", "$")
 
 
 def _as_text(points: np.ndarray) -> str:

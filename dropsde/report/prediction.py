@@ -12,7 +12,7 @@ from matplotlib.ticker import NullLocator
 from dropsde.report.curves import MAX_LINES, against_time, legend_of
 from dropsde.report.finals import across_sweep, error_bars
 from dropsde.report.pages import Page, Shown, estimate
-from dropsde.report.style import MUTED, fitting, key, legend_below, panels
+from dropsde.report.style import FAINT, MUTED, OUTSIDE, fitting, key, legend_below, panels
 
 _SPECTRUM = "#d5d9e0"
 _CROSSOVER = "measured_low", "measured_high", "measured"
@@ -20,8 +20,9 @@ _DIAMOND: dict[str, Any] = {"marker": "D", "markersize": 3.2, "mfc": "white", "m
 
 
 def prediction(page: Page) -> Figure | None:
-    """Theory, with no fitted number, as curves through the simulation: across the sweep above, and
-    against time below. Bars are 95% intervals, and open marks lie outside the theory's range."""
+    """The curves are theory, with no fitted number, and the points are the simulation with its 95%
+    intervals: across the sweep above, and against time below. Open points and faint curves lie
+    outside the theory's range."""
     if (theory := page.prediction) is None or not page.columns.axis:
         return None
     names = [name for name in page.headline if name in theory][: fitting(3, 1.35, beside=0.7)]
@@ -30,7 +31,7 @@ def prediction(page: Page) -> Figure | None:
     middle = page.thinned(len(page.rows), MAX_LINES).middle_row()
     for name, above, below in zip(names, *grid, strict=True):
         across_sweep(above, lines, name)
-        above.set_title("mean over the last half")
+        above.set_title(page.over_the_tail.removesuffix(" of the run"))
         against_time([below], middle, name)
         below.set(xlabel=page.time_label, title=middle.rows.labels[0])
     for axes, side in ((grid[0, -1], lines.rows), (grid[1, -1], middle.columns)):
@@ -46,8 +47,9 @@ def prediction(page: Page) -> Figure | None:
 
 @Shown(after_analyses=True)
 def crossover(page: Page) -> Figure | None:
-    """How much the noise raises the loss during the run, as a share of the vR that it adds at fixed
-    weights. Below zero, the weights follow the noise. Grey shows the rates at which they can."""
+    """The points show how much the noise raises the loss during the run, as a share of the vR that
+    it adds at fixed weights. Below zero, the weights follow the noise. Grey shows the rates at
+    which they can."""
     page = page.thinned(5, 20)
     found, axis = page.finding("crossover"), page.columns.axis
     if found is None or not axis or axis.key != "noise.gamma" or found["felt"].isnull().all():
@@ -56,6 +58,7 @@ def crossover(page: Page) -> Figure | None:
     shown = gammas > 0
     figure, ((axes,),) = panels(1, 1, (4.9, 3))
     handles: list[Artist] = []
+    outside = found.get("flagged", xr.DataArray(0)) == 1
     for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
         own = found.isel(page_row=row)
         if own["felt"].isnull().all():
@@ -63,7 +66,9 @@ def crossover(page: Page) -> Figure | None:
         beside = 1.07 ** (row - (len(page.rows) - 1) / 2)
         points = estimate(own, "felt").isel(page_column=shown)
         error_bars(axes, beside * gammas[shown], points, colour, joined=False)
-        axes.plot(found["curve_gamma"], own["felt_curve"], color=colour, linewidth=1.1)
+        opacity = FAINT if outside.isel(page_row=row, missing_dims="ignore").any() else 1
+        curve = found["curve_gamma"], own["felt_curve"]
+        axes.plot(*curve, color=colour, linewidth=1.1, alpha=opacity)
         low, high, middle = (float(own[name].values.flat[0]) for name in _CROSSOVER)
         if low > 0 and high < np.inf:
             height = 0.05 * ((len(page.rows) - 1) / 2 - row)
@@ -86,7 +91,10 @@ def crossover(page: Page) -> Figure | None:
         place = {"transform": axes.get_xaxis_transform(), "zorder": 0, "linewidth": 0}
         heights = 0.16 * shares / shares.max()
         axes.fill_between(shares["spectrum_rate"], heights, step="mid", color=_SPECTRUM, **place)
-        handles.append(key("theory, no fit", color="black", linewidth=1.1))
+        if not outside.all():
+            handles.append(key("theory, no fit", color="black", linewidth=1.1))
+        if outside.any():
+            handles.append(key(OUTSIDE, color="black", linewidth=1.1, alpha=FAINT))
         handles.append(Patch(color=_SPECTRUM, label="rate \N{MULTIPLICATION SIGN} curvature"))
     legend_below(figure, handles, page.title)
     return figure

@@ -4,13 +4,18 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import click
+
 from dropsde.errors import InputError
+from dropsde.report.fonts import missing_letters
 from dropsde.report.gallery import animations_of, files_of, plot
+from dropsde.report.html import on_letters
 from dropsde.report.press import Press
 from dropsde.results import ownership
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
 from dropsde.results.overview import Overview
+from dropsde.results.tree import Verdict
 
 
 def redraw(
@@ -26,10 +31,24 @@ def redraw(
         raise InputError(f"{folder.path} has no student weights to animate. Leave out --animate.")
     if not only and width is None:
         folder.refuse_foreign(folder.report, ownership.is_report)
-        return [*folder.figures.write(files), *Press().publish(Overview(results), folder)]
+        overview = Overview(results)
+        earlier = overview.doubts
+        written = [*folder.figures.write(files), *Press().publish(overview, folder)]
+        _report([verdict for verdict in overview.doubts if verdict not in earlier])
+        return written
     # Named apart, so that the report's own figures stay as they are.
     ending = f"_against_{against}" * (against != "time") + (f"_{width:g}in" if width else "")
-    for name, figure in plot(results, only or None, width, against).items():
+    figures = plot(results, only or None, width, against)
+    _report(on_letters(map(missing_letters, figures.values())))
+    for name, figure in figures.items():
         stem = re.sub(r"[^\w.-]", "_", name + ending)
         files |= {stem + suffix: content for suffix, content in files_of(figure).items()}
     return folder.figures.write(files)
+
+
+def _report(verdicts: list[Verdict]) -> None:
+    """Print the warnings, and end the command with status 1 if a figure could not be drawn."""
+    for verdict in verdicts:
+        click.echo(str(verdict), err=True)
+    if any(verdict.mark == "problem" for verdict in verdicts):
+        raise click.ClickException("Only the report and the other figures were written.")

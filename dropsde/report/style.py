@@ -3,7 +3,7 @@
 import math
 import re
 import threading
-import warnings
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter, NullLocator
+
+from dropsde.report.fonts import add_fonts, without_glyph_warnings
 
 RC: dict[Any, Any] = {
     "font.family": ["STIXGeneral", "DejaVu Sans"],
@@ -47,6 +49,8 @@ RC: dict[Any, Any] = {
 _IN_A_COLUMN = dict.fromkeys(["font.size", "axes.titlesize", "figure.titlesize"], 8.0)
 _IN_A_COLUMN |= dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 7.0)
 INK, ACCENT, MUTED = "#14213d", "#d1342f", "#6b7280"
+# Outside its range, a theory is drawn with this opacity and this key.
+FAINT, OUTSIDE = 0.25, "outside the theory's range"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _CATEGORICAL = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 _MARGIN = 0.45
@@ -57,11 +61,14 @@ _drawing = threading.RLock()
 
 @contextmanager
 def styled(width: float | None = None) -> Iterator[None]:
-    """Within this, figures have the project's look, and are `width` inches wide if it is given."""
+    """Within this, figures have the project's look, and are `width` inches wide if it is given.
+
+    The look starts from matplotlib's own defaults, so that a user's matplotlibrc has no say.
+    """
     settings: Any = RC | _IN_A_COLUMN if width else RC
-    with _drawing, matplotlib.rc_context(settings), warnings.catch_warnings():
-        # A label in a script that the fonts lack shows as boxes, which says as much.
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+    with _drawing, matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(settings)
         token = _width.set(width)
         try:
             yield
@@ -171,8 +178,10 @@ def legend_below(figure: Figure, handles: list[Any], title: str = "") -> None:
         figure.legend(handles=handles, loc="outside lower center", ncols=columns, columnspacing=1)
     if title:
         figure.suptitle(title)
+    add_fonts(figure)
     if _width.get():
-        _fit_labels(figure)
+        with without_glyph_warnings():
+            _fit_labels(figure)
 
 
 def _fit_labels(figure: Figure) -> None:
@@ -203,4 +212,5 @@ def log_y_if_wide(axes: Axes, values: Any) -> None:
 def as_text(value: object) -> str:
     """Users' words as they typed them: a dollar sign must not start mathematics."""
     text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    text = "".join(" " if unicodedata.category(letter) == "Cc" else letter for letter in text)
     return (text if len(text) <= 40 else f"{text[:39]}…").replace("$", r"\$")

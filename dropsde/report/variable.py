@@ -10,14 +10,24 @@ from matplotlib.axes import Axes
 from dropsde.errors import InputError, suggest
 from dropsde.registry import DASHES
 from dropsde.report.curves import band, log_time
-from dropsde.report.finals import OVER_THE_TAIL, error_bars
+from dropsde.report.finals import error_bars
+from dropsde.report.fonts import add_fonts
 from dropsde.report.pages import Side, pages_of
-from dropsde.report.style import as_text, colours, key, log_y_if_wide, panels, styled
+from dropsde.report.style import (
+    FAINT,
+    OUTSIDE,
+    as_text,
+    colours,
+    key,
+    log_y_if_wide,
+    panels,
+    styled,
+)
 from dropsde.results.netcdf import as_results
-from dropsde.results.statistics import healthy, interval
-from dropsde.results.tails import tail_mean
+from dropsde.results.statistics import healthy
+from dropsde.results.tails import tail_in_words, tail_mean, tail_start
 from dropsde.results.thinning import spread_over
-from dropsde.results.tree import baselines_of, measurement_of, scenario_of
+from dropsde.results.tree import baselines_of, flagged, mean_of, measurement_of, scenario_of
 
 MAX_LINES = 15
 
@@ -32,7 +42,7 @@ def plot_variable(
 ) -> Axes:
     """Draw a variable's mean over the replicas, with 95% intervals, and return the Axes.
 
-    `against` is "time", or a swept key, along which means over the last half of the run are drawn.
+    `against` is "time", or a swept key, along which the tail means of the summary are drawn.
     Every other cell, and every entry of a variable that is not a single number, gets a line of its
     own. Pick fewer with `results.sel(...)`. A given `ax` keeps its owner's style.
     """
@@ -40,17 +50,28 @@ def plot_variable(
         with styled():
             ax = panels(1, 1, (4.6, 2.6))[1][0, 0]
             return plot_variable(results, name, against, ax=ax, baselines=baselines)
-    handles = draw_variable(ax, as_results(results), name, against, baselines)
+    tree = as_results(results)
+    handles = draw_variable(ax, tree, name, against, tail_start(tree), baselines)
     if len(handles) > 1:
         place: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
         ax.legend(handles=handles, frameon=False, **place if len(handles) > 5 else {})
+    add_fonts(ax)
     return ax
 
 
 def draw_variable(
-    axes: Axes, results: xr.DataTree, name: str, against: str, baselines: bool, **style: Any
+    axes: Axes,
+    results: xr.DataTree,
+    name: str,
+    against: str,
+    start: float,
+    baselines: bool,
+    **style: Any,
 ) -> list[Any]:
-    """Draw it with some `style` for its lines, and return the keys of a legend."""
+    """Draw it with some `style` for its lines, and return the keys of a legend.
+
+    Along a swept key, the values are means over the run from the share `start` on.
+    """
     runs, page = results.to_dataset(), pages_of(results)[0]
     if name not in runs:
         raise InputError(f"The results have no variable '{name}'. {suggest(name, map(str, runs))}")
@@ -60,11 +81,15 @@ def draw_variable(
         raise InputError(f"{name} has one value for each path. Draw it against a swept key.")
     along = across.axis.name if across and across.axis else "snapshot"
 
+    def in_order(values: xr.DataArray) -> xr.DataArray:
+        if across and along in values.dims:
+            return values.sel({along: across.values})
+        return values.expand_dims(along)
+
     def values_of(group: xr.Dataset) -> xr.DataArray:
         if across is None:
             return healthy(group, name)
-        tail = tail_mean(group, name)
-        return tail.sel({along: across.values}) if along in tail.dims else tail.expand_dims(along)
+        return in_order(tail_mean(group, name, start))
 
     values, logarithmic = values_of(runs), measurement_of(results, name).log_scale
     sizes = {str(dim): size for dim, size in values.sizes.items() if dim not in (along, "replica")}
@@ -74,7 +99,7 @@ def draw_variable(
     skip = int(across is None and page.has_log_time)
     x = across.as_x_axis(axes) if across else None
     for line, colour in zip(lines, palette, strict=True):
-        estimates = interval(values.isel(line), logarithmic)
+        estimates = mean_of(results, name, values.isel(line))
         if across and x is not None:
             error_bars(axes, x, estimates, colour, across.numeric, **style)
         else:
@@ -85,10 +110,19 @@ def draw_variable(
             means = [values_of(baseline).isel(line).mean("replica") for line in lines]
             shared = all(each.variable.equals(means[0].variable) for each in means)
             look = {"linestyle": DASHES[role], "linewidth": 0.7}
-            for mean, colour in zip(means, ["black"] if shared else palette, strict=False):
+            outside = in_order(flagged(baseline))
+            for line, mean, colour in zip(
+                lines, means, ["black"] if shared else palette, strict=False
+            ):
                 places = mean["time"].values if x is None else x
-                axes.plot(places[skip:], mean.values[skip:], color=colour, **look)
+                is_faint = outside.isel(line, missing_dims="ignore").values
+                firm = np.where(is_faint, np.nan, mean.values)
+                axes.plot(places[skip:], firm[skip:], color=colour, **look)
+                if is_faint.any():
+                    axes.plot(places[skip:], mean.values[skip:], color=colour, alpha=FAINT, **look)
             handles.append(key(role, color="black", **look))
+            if outside.any():
+                handles.append(key(f"{role}, {OUTSIDE}", color="black", alpha=FAINT, **look))
     if len(every) > len(lines):
         handles.append(key(f"{len(lines)} of {len(every)} lines", linestyle=""))
 
@@ -96,7 +130,7 @@ def draw_variable(
     if across is None:
         axes.set_xlabel(page.time_label)
     elif "snapshot" in runs[name].dims:
-        axes.set_title(OVER_THE_TAIL)
+        axes.set_title(f"means over {tail_in_words(start)}")
     if skip:
         log_time(axes, runs["time"])
     if logarithmic:

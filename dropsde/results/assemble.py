@@ -51,6 +51,7 @@ def assemble(
         return np.full((*paths, *(extents[dim] for dim in dims[name])), np.nan, dtype)
 
     arrays = {name: blank(name) for name in ("loss", "noisy_loss", "regularizer")}
+    recorded: set[str] = set()
     arrays["diverged"] = np.zeros(paths, bool)
     notes: dict[str, dict[str, Counter[str]]] = {name: {} for name in NOTES}
     found: dict[str, Counter[str]] = {key: Counter() for key in stored.flat}
@@ -62,13 +63,15 @@ def assemble(
             for name in piece.keys() & notes.keys():
                 counts[name].update(piece[name][wanted].tolist())
                 notes[name][key] = counts[name]
+            recorded |= piece.keys()
             for name in piece.keys() & measurements.keys():
                 if name not in arrays:
                     arrays[name] = blank(name)
                 place: Any = (piece["replica"][wanted], *map(slice, piece[name].shape[1:]))
                 arrays[name][at][place] = piece[name][wanted]
 
-    if "flagged" in arrays:  # A prediction has only the variables that it predicts.
+    # A theory has only the variables that it predicts.
+    if "flagged" in recorded and "noisy_loss" not in recorded:
         del arrays["noisy_loss"]
 
     variables = {}

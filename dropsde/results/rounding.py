@@ -55,6 +55,8 @@ class Estimate(NamedTuple):
         """Keep the error's first digit, and its second too if the first is below 3."""
         if not math.isfinite(number):
             return "-" if math.isnan(number) else f"{number}".replace("inf", "infinity")
+        if abs(number) < 1e-9 * self._error < math.inf:  # Nothing but rounding is left of it.
+            return "0"
         if not 1e-6 * abs(number) < self._error < math.inf or not number:
             return f"{number:.3g}"
         magnitude = math.floor(math.log10(abs(number)))
@@ -73,6 +75,16 @@ class Estimate(NamedTuple):
 def label_text(value: object) -> str:
     """Write a swept value as its user would have typed it."""
     return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 cell" and "2 cells"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def capitalised(text: str) -> str:
+    """Begin with a capital, and unlike `str.capitalize` leave the other letters as they are."""
+    return text[:1].upper() + text[1:]
 
 
 def listed(words: list[str], most: int = 3) -> str:

@@ -9,6 +9,8 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from dropsde.measurements import UNBOUNDED, Limits
+
 CONFIDENCE = 0.95
 _RESAMPLES = 2000
 # Resampled means stay within the range of the values, which for fewer is itself too narrow. For
@@ -22,8 +24,21 @@ Ends = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def healthy(runs: xr.Dataset, name: str) -> xr.DataArray:
-    """Return a variable with diverged replicas blanked from their start."""
-    return runs[name].where(~runs["diverged"]) if runs["diverged"].values.any() else runs[name]
+    """Return a variable with diverged replicas blanked from their start.
+
+    Where most replicas of a cell diverged, all are blanked. The rest are the lucky ones, and their
+    mean would flatter the cell.
+    """
+    diverged = runs["diverged"]
+    if not diverged.values.any():
+        return runs[name]
+    return runs[name].where(~(diverged | mostly_diverged(runs)))
+
+
+def mostly_diverged(runs: xr.Dataset) -> xr.DataArray:
+    """Tell in which cells more than half of the replicas diverged."""
+    diverged = runs["diverged"]
+    return diverged.mean("replica") > 0.5 if "replica" in diverged.dims else diverged
 
 
 def final(values: Labelled) -> Labelled:
@@ -31,13 +46,23 @@ def final(values: Labelled) -> Labelled:
     return values.isel(snapshot=values["time"].count("snapshot") - 1)
 
 
-def interval(values: xr.DataArray, skewed: bool = False) -> xr.Dataset:
+def interval(values: xr.DataArray, skewed: bool = False, limits: Limits = UNBOUNDED) -> xr.Dataset:
     """Return `mean`, `low` and `high` over the replicas that are not NaN.
 
     A `skewed` quantity is positive and may span decades, as a loss does. Its interval stays above
-    zero, so that it can be drawn on a logarithmic axis.
+    zero, so that it can be drawn on a logarithmic axis. An interval is cut off at the `limits` of
+    the quantity, unless a value itself lies beyond them, as a user's own loss may.
     """
-    return _over_replicas(values, _skewed if skewed else _resampled)
+
+    def ends(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        low, high = _skewed(samples) if skewed else _resampled(samples)
+        least, greatest = limits
+        return (
+            np.where(samples.min(-1) < least, low, np.maximum(low, least)),
+            np.where(samples.max(-1) > greatest, high, np.minimum(high, greatest)),
+        )
+
+    return _over_replicas(values, ends)
 
 
 def student_interval(values: xr.DataArray, comparisons: int = 1) -> xr.Dataset:
@@ -47,6 +72,15 @@ def student_interval(values: xr.DataArray, comparisons: int = 1) -> xr.Dataset:
     by Bonferroni's inequality.
     """
     return _over_replicas(values, partial(_student, comparisons=comparisons))
+
+
+def student_ends(sample: np.ndarray, comparisons: int = 1) -> tuple[float, float, float]:
+    """Return the same mean and interval for one plain sample, which is far quicker."""
+    sample = sample[np.isfinite(sample)].astype(float)
+    if len(sample) < 2:
+        return float(sample[0]) if len(sample) else math.nan, math.nan, math.nan
+    low, high = _student(sample, comparisons)
+    return float(sample.mean()), float(low), float(high)
 
 
 def named(**estimates: xr.Dataset) -> xr.Dataset:

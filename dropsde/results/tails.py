@@ -6,27 +6,62 @@ import numpy as np
 import xarray as xr
 
 from dropsde.results.statistics import healthy, interval, quantile
+from dropsde.results.tree import cells_of, scenario_of
 
+# The share of a run after which its tail begins, unless a noise switches later than that.
+HALF = 0.5
 _STRETCHES = 5
 
 
-def time_average(values: xr.DataArray, start: float = 0.5, stop: float = 1.0) -> xr.DataArray:
+def time_average(values: xr.DataArray, start: float = HALF, stop: float = 1.0) -> xr.DataArray:
     """Return each replica's mean between two fractions of its run.
 
     A snapshot stands for the time since the one before it, so that log spacing does not favour
     early times.
     """
-    progress = _progress(values).clip(start, stop)
-    spans = (progress - progress.shift(snapshot=1)).fillna(0)
+    shares = progress(values).clip(start, stop)
+    spans = (shares - shares.shift(snapshot=1)).fillna(0)
     weighted = values.variable.where(spans > 0, 0) * (spans / spans.sum("snapshot"))
     labels = {name: each for name, each in values.coords.items() if name != "time"}
     return xr.DataArray(weighted.sum("snapshot", skipna=False), labels)
 
 
-def tail_mean(runs: xr.Dataset, name: str) -> xr.DataArray:
-    """Return the headline value of a variable: each healthy path's mean over its last half."""
+def tail_start(results: xr.DataTree) -> float:
+    """Return the share of each run after which the headline values are averaged.
+
+    That is a half, unless a noise is switched on or off later in some cell. A mean across the
+    switch would describe neither side of it, so all cells then use the last half of what follows
+    the latest switch.
+    """
+    scenario, latest = scenario_of(results), HALF
+    if all(n.acts_throughout for cell in scenario.cells.values() for n in cell.noises.values()):
+        return HALF
+    first, last = (each.values for each in run_ends(results.to_dataset()))
+    for at, cell in cells_of(results).items():
+        switches = [
+            time for noise in cell.noises.values() if noise.variance for time in noise.window
+        ]
+        shares = [(time - first[at]) / (last[at] - first[at]) for time in switches]
+        latest = max([latest, *(float(share) for share in shares if share < 1)])
+    return (1 + latest) / 2 if latest > HALF else HALF
+
+
+def tail_in_words(start: float) -> str:
+    """Name the part of the run that begins at the share `start`."""
+    return f"the last {'half' if start == HALF else f'{100 * (1 - start):.3g}%'} of the run"
+
+
+def run_ends(runs: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
+    """Return the first and the last time of each cell."""
+    cells = {dim: size for dim, size in runs["diverged"].sizes.items() if dim != "replica"}
+    time = runs["time"].variable
+    return time.min("snapshot").set_dims(cells), time.max("snapshot").set_dims(cells)
+
+
+def tail_mean(runs: xr.Dataset, name: str, start: float = HALF) -> xr.DataArray:
+    """Return the headline value of a variable: each healthy path's mean from `start` on."""
     values = healthy(runs, name)
-    return time_average(values) if "snapshot" in values.dims else values
+    return time_average(values, start) if "snapshot" in values.dims else values
 
 
 def tail_interval(values: xr.DataArray, skewed: bool = False) -> xr.Dataset:
@@ -38,7 +73,7 @@ def tail_interval(values: xr.DataArray, skewed: bool = False) -> xr.Dataset:
     estimates = interval(time_average(values), skewed)
     if values.sizes["replica"] > 1:
         return estimates
-    edges = np.linspace(0.5, 1, _STRETCHES + 1)
+    edges = np.linspace(HALF, 1, _STRETCHES + 1)
     means = [
         time_average(values, *edges[k : k + 2]).isel(replica=0, drop=True)
         for k in range(_STRETCHES)
@@ -49,8 +84,8 @@ def tail_interval(values: xr.DataArray, skewed: bool = False) -> xr.Dataset:
     return estimates.assign(low=estimates["mean"] - half_width, high=estimates["mean"] + half_width)
 
 
-def snapshots_in_tail(values: xr.DataArray | xr.Dataset) -> xr.Variable:
-    return (_progress(values) > 0.5).sum("snapshot")
+def snapshots_in_tail(values: xr.DataArray | xr.Dataset, start: float = HALF) -> xr.Variable:
+    return (progress(values) > start).sum("snapshot")
 
 
 def elapsed(values: xr.DataArray | xr.Dataset) -> xr.DataArray:
@@ -58,7 +93,8 @@ def elapsed(values: xr.DataArray | xr.Dataset) -> xr.DataArray:
     return values["time"] - values["time"].min("snapshot")
 
 
-def _progress(values: xr.DataArray | xr.Dataset) -> xr.Variable:
+def progress(values: xr.DataArray | xr.Dataset) -> xr.Variable:
+    """Return the share of its run that has passed at each snapshot."""
     time = values["time"].variable
     since_start = time - time.min("snapshot")
     return since_start / since_start.max("snapshot")

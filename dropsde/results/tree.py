@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
 
+import numpy as np
 import xarray as xr
 
 from dropsde.measurements import Measurement
-from dropsde.scenario import Scenario
-from dropsde.scenario.grid import Axis
+from dropsde.results.statistics import interval
+from dropsde.scenario import Cell, Scenario
+from dropsde.scenario.grid import Axis, Index
 from dropsde.scenario.loading import parse
 
 ANALYSIS = "analysis"
@@ -48,6 +50,26 @@ def scenario_of(results: xr.DataTree) -> Scenario:
     return _parsed(results.attrs["scenario"])
 
 
+def swept_dimensions(results: xr.DataTree) -> dict[str, str]:
+    """Return the name of each swept key's dimension, for those that a selection has left."""
+    return {axis.key: axis.name for axis in scenario_of(results).axes if axis.name in results.dims}
+
+
+def cells_of(results: xr.DataTree) -> dict[Index, Cell]:
+    """Return the cells by their position in `results`, which may be a selection from the sweep."""
+    scenario, diverged = scenario_of(results), results.dataset["diverged"]
+    dims = [dim for dim in diverged.dims if dim != "replica"]
+    positions = {
+        axis.name: [axis.labels.index(label) for label in np.ravel(diverged[axis.name]).tolist()]
+        for axis in scenario.axes
+    }
+    cells = {}
+    for at in np.ndindex(*(diverged.sizes[dim] for dim in dims)):
+        along = dict(zip(dims, at, strict=True))
+        cells[at] = scenario.cells[tuple(v[along.get(k, 0)] for k, v in positions.items())]
+    return cells
+
+
 def baselines_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
     """Those that have any values. One that was declined has none."""
     groups = {
@@ -62,7 +84,12 @@ def prediction_of(results: xr.DataTree) -> xr.Dataset | None:
 
 
 def flagged(prediction: xr.Dataset) -> xr.DataArray:
-    """Tell which cells lie outside a prediction's range, by at least half of their paths."""
+    """Tell which cells lie outside a theory's range, by at least half of their paths.
+
+    A baseline that is simulated has no range, and so has no such cell.
+    """
+    if "flagged" not in prediction:
+        return xr.zeros_like(prediction["diverged"].any("replica"))
     return prediction["flagged"].mean("replica") >= 0.5
 
 
@@ -104,6 +131,12 @@ def measurement_of(results: xr.DataTree, name: str) -> Measurement:
     models = (cell.model for cell in scenario_of(results).cells.values())
     known = (model.measurements[name] for model in models if name in model.measurements)
     return next(known, Measurement(name))
+
+
+def mean_of(results: xr.DataTree, name: str, values: xr.DataArray) -> xr.Dataset:
+    """Return the mean of a variable's `values` over the replicas, with a fitting interval."""
+    measurement = measurement_of(results, name)
+    return interval(values, measurement.log_scale, measurement.limits)
 
 
 def headline_of(results: xr.DataTree) -> list[str]:

@@ -11,11 +11,15 @@ from dropsde.objectives.sites import words_for
 from dropsde.registry import ANALYSES
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
+from dropsde.results.plain_text import wrapped
+from dropsde.results.rounding import counted
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.runner.task import Task
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.schedule import MAX_DECAY_PER_STEP
+
+_MARGIN = " " * 13
 
 
 def describe_plan(plan: Plan) -> str:
@@ -23,18 +27,19 @@ def describe_plan(plan: Plan) -> str:
     cells, replicas = len(scenario.cells), scenario.replicas
     grid = " x ".join(f"{len(axis.labels)} {axis.name}" for axis in scenario.axes)
     lines = {
-        "cells": f"{cells:,}{f' ({grid})' if grid else ''}; a cell is one combination of settings",
-        "paths": f"{cells * replicas:,}; a path is one training run, and each cell has "
-        f"{replicas:,} (its replicas)",
+        "cells": f"{cells:,} ({grid or 'no sweep'}), each with {counted(replicas, 'replica')}: "
+        f"{counted(cells * replicas, 'training run')}",
         "baselines": ", ".join(scenario.baselines) or "none",
         "model": "; ".join(sorted({each.remark for each in plan.footprints.values()} - {""})),
         "data": plan.data_read,
         "steps": _steps(plan),
         "engine": "; ".join(map(str, plan.choices)),
         "memory": f"about {decimal(plan.peak_bytes)} in all, with {decimal(plan.recorded_bytes)} "
-        f"of recordings and {decimal(plan.working_bytes)} to advance one path",
+        f"of recordings and {decimal(plan.working_bytes)} to advance one run",
         "time scales": _time_scales(plan),
     }
+    for heading, remark in getattr(plan, "remarks", {}).items():
+        lines[heading] = "; ".join(filter(None, [lines.get(heading), remark]))
     return aligned({name: text for name, text in lines.items() if text})
 
 
@@ -65,7 +70,7 @@ def describe_places(plan: Plan) -> str:
         for key in cell.noises:
             if names := [site.place.name for site in objective.sites if site.key == key]:
                 lines.append(f"-> {key} is at {', '.join(names)}")
-    return aligned({"places": f"\n{'':<13}".join(lines)})
+    return _listing("places", lines)
 
 
 def describe_declines(plan: Plan) -> str:
@@ -82,7 +87,7 @@ def describe_declines(plan: Plan) -> str:
         for name, each in objections.items()
         for reason, count in Counter(filter(None, each)).items()
     ]
-    return aligned({"declined": f"\n{'':<13}".join(lines)}) if lines else ""
+    return _listing("declined", lines)
 
 
 def describe_stability(plan: Plan) -> str:
@@ -108,12 +113,20 @@ def describe_stability(plan: Plan) -> str:
 
 
 def aligned(lines: dict[str, str]) -> str:
-    return "\n".join(f"{name:<13}{text}" for name, text in lines.items())
+    """Set each text beside its heading, and wrap it to the terminal's width."""
+    return "\n".join(
+        wrapped(text, f"{heading} ".ljust(len(_MARGIN)), _MARGIN) for heading, text in lines.items()
+    )
+
+
+def _listing(heading: str, entries: list[str]) -> str:
+    """Give each entry one line, however long, so that it can be searched for and copied."""
+    return heading.ljust(len(_MARGIN)) + f"\n{_MARGIN}".join(entries) if entries else ""
 
 
 def _steps(plan: Plan) -> str:
     schedules = {job: plan.footprints[job].schedule for job in plan.jobs[NOISY].values()}
-    text = f"{span((each.steps for each in schedules.values()), ',')} per path"
+    text = f"{span((each.steps for each in schedules.values()), ',')} per run"
     flows = [(job.cell.dynamics, each) for job, each in schedules.items()]
     shrunk = [
         each.dt * each.substeps

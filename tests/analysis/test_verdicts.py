@@ -117,6 +117,8 @@ def test_a_run_that_is_too_short_has_not_settled():
     assert short.attrs["status"] == "warn"
     assert "dynamics.steps" in short.attrs["verdict"]
     assert_close(short["slow_times"], 0.2)
+    # The factors wander among equivalent rotations, and it takes replicas to tell that from drift.
+    settings |= {"replicas": 32}
     assert status("settled", **settings, dynamics=DESCENT | {"lr": 0.02, "steps": 3000}) == "pass"
 
 
@@ -135,6 +137,28 @@ def test_a_slow_steady_drift_is_not_called_settled():
     noise, dynamics = OU | {"gamma": 0.3, "sigma": 0.07}, {"kind": "flow", "slow_duration": 0.3}
     settings = {"model": SENSING, "record": LINEAR, "replicas": 64, "noise": noise}
     assert status("settled", **settings, dynamics=dynamics | {"dt": 0.05}) == "warn"
+
+
+@pytest.mark.parametrize(
+    ("loss", "start", "expected"),
+    [
+        # Along u^2 v = 1, L and R stand still while label noise moves u steadily.
+        (lambda w, eta: 0.5 * (w[0] ** 2 * w[1] - 1 - eta[0]) ** 2, [1.5, 1 / 1.5**2], "finding"),
+        (lambda w, eta: 4 * (w[0] + w[1] - 2 - 0.2 * eta[0]) ** 2, [1, 1], "pass"),
+    ],
+    ids=["drift", "jitter"],
+)
+def test_a_drift_of_the_weights_is_told_from_their_jitter(loss, start, expected):
+    settled = found(
+        "settled",
+        model={"kind": "custom", "width": 1, "init": start, "loss": loss},
+        noise={"kind": "gaussian", "sigma": 0.5},
+        dynamics=DESCENT | {"lr": 0.04, "steps": 400},
+        record={"points": 101, "spacing": "linear"},
+        replicas=512,
+    )
+    assert settled.attrs.get("mark", settled.attrs["status"]) == expected
+    assert (settled["weights_drift_low"] > 0.005) == (expected == "finding")
 
 
 def test_updates_that_float32_rounds_away_are_noticed():

@@ -1,9 +1,11 @@
+import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
 import dropsde
-from tests.helpers import FLOW, OU, assert_close, command, run
+from tests.helpers import FLOW, OU, assert_close, command, run, student
+from tests.results.made_up import made_up
 
 SWEEP = {"noise.gamma": [0.1, 1]}
 
@@ -31,13 +33,38 @@ def test_differences_are_paired_in_the_cells_and_replicas_that_both_runs_have():
 
 def test_a_run_does_not_differ_from_its_own_cell_in_a_sweep():
     compared = dropsde.compare(linear_run(sweep=SWEEP), linear_run())
-    assert "The regularizer R is the same in both." in repr(compared)
+    assert "The regularizer R is the same in both runs." in repr(compared)
     assert not compared.differences["difference"].any()
 
 
 def test_sweeps_with_no_value_in_common_are_refused():
     with pytest.raises(dropsde.InputError, match="no cells match"):
         dropsde.compare(run(sweep=SWEEP), run(sweep={"noise.gamma": [2, 3]}))
+
+
+def test_axes_are_matched_by_their_keys_and_not_by_their_short_names():
+    values = np.random.default_rng(0).normal(size=(2, 4))
+    keys = {"model": student(samples=8)}
+    keys["extra_noise"] = {"labels": {"kind": "gaussian", "sigma": 1, "at": "labels"}}
+    main, extra = {"noise.sigma": [2, 3]}, {"extra_noise.labels.sigma": [2, 3]}
+    first = made_up(values, **keys, sweep=main)
+    same = made_up(values[:, None], **keys, sweep=main | {"extra_noise.labels.sigma": [1]})
+    compared = dropsde.compare(first, same)
+    assert compared.settings.empty
+    assert not compared.differences["difference"].any()
+    assert "both_across_the_sweep" in compared.plot()
+    crossed = dropsde.compare(first, made_up(values, **keys, sweep=extra)).differences
+    assert len(crossed.groupby(["noise_sigma", "extra_noise_labels_sigma"])) == 4
+
+
+def test_the_doubts_of_each_run_are_carried_over(tmp_path):
+    values = np.random.default_rng(0).normal(size=(2, 4))
+    doubtful = made_up(values, sweep=SWEEP)
+    doubtful.attrs["problems"] = "A cell failed."
+    compared = dropsde.compare(made_up(values, sweep=SWEEP), doubtful)
+    assert "A cell failed." in repr(compared).partition("Of the second run")[2]
+    page = compared.save(tmp_path).read_text(encoding="utf-8")
+    assert "A cell failed." in page.partition("<h3>the second run</h3>")[2]
 
 
 def test_the_command_writes_a_page_and_leaves_both_folders_alone(here):
@@ -47,7 +74,7 @@ def test_the_command_writes_a_page_and_leaves_both_folders_alone(here):
     for _ in range(2):
         done = command("compare", "a", "b")
         assert "dynamics.rate" in done.stdout
-        assert "The loss L is lower in the second run" in done.stdout
+        assert "The loss L is lower in b." in done.stdout
     assert "<img" in (here / "b-vs-a/comparison.html").read_text(encoding="utf-8")
     assert len(pd.read_csv(here / "b-vs-a/comparison.csv")) == 3
     assert before == {path: path.stat().st_mtime_ns for path in here.glob("[ab]/**/*")}

@@ -73,8 +73,6 @@ def test_final_map(students):
         ("crossover", "crossover/felt"),
         ("regularization_rate", "rate/measured"),
         ("regularization_rate", "rate/predicted"),
-        ("noisy_loss", "regularizer/noisy_loss"),
-        ("noisy_loss", "long_run/tail_objective"),
     ],
 )
 def test_findings_along_gamma(students, figure, name):
@@ -116,13 +114,6 @@ def test_figures_of_sensing():
     for name in ("optimum", "tail_objective"):
         expected = results[f"analysis/long_run/{name}"].sel(sigma=SIGMAS)
         assert shows(axes_of(results, "optimum")[0], expected)
-
-
-def test_principal_components_keep_the_lengths_of_a_planar_path():
-    results = run(model=SENSING, record={"points": 3})
-    path = results["position"].isel(replica=0).values
-    drawn = axes_of(results, "principal_components")[0].lines[0].get_xydata()
-    assert_close(np.linalg.norm(drawn, axis=1), np.linalg.norm(path - path[0], axis=1))
 
 
 def test_figures_of_completion():

@@ -14,6 +14,7 @@ import dropsde
 from dropsde.report import gallery, press
 from dropsde.report.gallery import files_of
 from dropsde.report.helper import drawing_helper
+from dropsde.report.style import FAINT
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.overview import Overview
 from tests.helpers import (
@@ -27,6 +28,7 @@ from tests.helpers import (
     scenario,
     student,
 )
+from tests.results.made_up import made_up
 
 BASELINES = ["noiseless", "averaged"]
 
@@ -105,10 +107,54 @@ def test_what_a_helper_does_not_draw_is_drawn_here(tmp_path, monkeypatch, fate):
 def test_a_figure_that_crashes_costs_neither_the_others_nor_the_report(tmp_path, monkeypatch):
     run(tmp_path)
     monkeypatch.setattr("dropsde.report.curves.curves", None)
-    command("plot", tmp_path)
+    done = command("plot", tmp_path)
+    assert (done.exit_code, "time_course could not be drawn" in done.stderr) == (1, True)
     assert "time_course could not be drawn" in (tmp_path / "report.html").read_text("utf-8")
     assert "TypeError" in (tmp_path / "dropsde-errors.log").read_text()
     assert (tmp_path / "figures/trajectories.png").exists()
+
+
+def test_a_figure_that_crashes_is_a_problem_of_the_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("dropsde.course.has_spare_core", lambda: False)
+    monkeypatch.setattr("dropsde.report.curves.curves", None)
+    assert "time_course could not" in dropsde.run(scenario(), tmp_path).attrs["problems"]
+    assert "[problem]: The figure time_course could not be drawn" in capsys.readouterr().out
+
+
+def test_a_users_matplotlib_settings_change_nothing():
+    results = run()
+
+    def draw():
+        return files_of(dropsde.plot(results, "loss")["loss"])
+
+    with matplotlib.rc_context({"text.usetex": True, "axes.grid": True, "savefig.bbox": "tight"}):
+        drawn = draw()
+    assert drawn == draw()
+
+
+def test_names_are_drawn_as_typed_and_letters_without_a_font_are_reported():
+    # Of matplotlib's own fonts, only the monospaced one has U+2337. None has U+13000.
+    names = ["_a $x$", "\u2337", "\U00013000"]
+    results = run(cases={name: {"noise.sigma": k} for k, name in enumerate(names)})
+    figure = dropsde.plot(results, "loss")["loss"]
+    labels = figure.legends[0].get_texts()
+    assert [label.get_text() for label in labels] == [r"_a \$x\$", *names[1:]]
+    assert len(labels[1].get_fontfamily()) == len(labels[0].get_fontfamily()) + 1
+    has_font = len(labels[2].get_fontfamily()) > len(labels[0].get_fontfamily())
+    assert gallery.rendered(figure, "").missing == ("" if has_font else names[2])
+
+
+def test_a_theory_is_faint_outside_its_range():
+    values = np.ones((2, 4)) + np.arange(4)
+    theory = {"values": values * [[3], [2]], "flagged": np.array([[True], [False]])}
+    results = made_up(values, baselines={"limit": theory}, sweep={"noise.gamma": [1, 2]})
+    for name, against in (("time_course", "time"), ("final_values", "time"), ("loss", "gamma")):
+        lines = dropsde.plot(results, name, against=against)[name].axes[0].lines
+        of_theory = [line for line in lines if np.nanmax(line.get_ydata()) >= 5]
+        firm = [line.get_ydata() for line in of_theory if line.get_alpha() in (None, 1)]
+        faint = [line.get_ydata() for line in of_theory if line.get_alpha() == FAINT]
+        assert len(firm) == len(faint) == 1
+        assert name == "time_course" or np.isnan(firm[0]).tolist() == [True, False]
 
 
 def test_a_run_that_diverges_at_once_has_its_figures_and_advice(tmp_path):

@@ -40,6 +40,14 @@ def test_missing_replicas_are_skipped_and_one_value_has_no_interval():
     assert found["low"][1:].isnull().all()
 
 
+def test_an_interval_stays_within_the_limits_unless_a_value_does_not():
+    values = rows([[0.1, 0.9, 1.0], [-0.1, 0.9, 1.0]])
+    free, within = interval(values), interval(values, limits=(0, 1))
+    assert within["high"].values.tolist() == [1, 1]
+    assert within["low"].values.tolist() == [0, free["low"][1]]
+    assert (free["low"] < 0).all()
+
+
 def test_intervals_for_many_comparisons_hold_all_at_once():
     values = xr.DataArray(RANDOM(1).normal(size=(2000, 15, 8)), dims=("run", "cell", "replica"))
     found = student_interval(values, comparisons=15)

@@ -6,9 +6,10 @@ from matplotlib.figure import Figure
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.registry import DASHES
 from dropsde.report.curves import band, cell_panels, curves
+from dropsde.report.fonts import add_fonts
 from dropsde.report.pages import Page, Shown, at
 from dropsde.report.style import MUTED, Sheet, colours, fitting, key, legend_below
-from dropsde.results.statistics import healthy, interval
+from dropsde.results.statistics import healthy
 from dropsde.theory import optimal_spectrum
 
 MAX_MODES = 6
@@ -24,7 +25,8 @@ _PUBLISHED = {
 
 
 def spectrum(page: Page) -> Figure | None:
-    """The singular values of U V' against time, and those of the optimum of L + vR."""
+    """The singular values of U V' are drawn against time, beside those of the target and of the
+    optimum of L + vR."""
     if (
         not all(isinstance(cell.model, MatrixSensing) for cell in page.cells)
         or "singular_values" not in page.runs
@@ -32,7 +34,7 @@ def spectrum(page: Page) -> Figure | None:
         return None
     page, figure, grid, logarithmic = cell_panels(page, "singular values")
     runs = page.runs.isel(mode=slice(MAX_MODES))
-    estimates = interval(healthy(runs, "singular_values"))
+    estimates = page.mean("singular_values", healthy(runs, "singular_values"))
     palette = colours(runs.sizes["mode"], ordered=False)
     for (row, column), axes in np.ndenumerate(grid):
         cell = page.cell(row, column)
@@ -61,7 +63,8 @@ def spectrum(page: Page) -> Figure | None:
 
 
 def induced_regularizer(page: Page) -> Figure | None:
-    """R beside the least R of the same product, the squared weighted trace norm over the width."""
+    """R is drawn beside the least R that the same product can have, which is the squared weighted
+    trace norm over the width."""
     if "induced_regularizer" not in page.runs:
         return None
     page, figure, grid, logarithmic = cell_panels(page, "regularizer")
@@ -73,7 +76,7 @@ def induced_regularizer(page: Page) -> Figure | None:
         lines["induced_regularizer"] = r"(trace norm)$^2$ / width"
     handles = []
     for (name, label), colour in zip(lines.items(), colours(len(lines), False), strict=True):
-        estimates = interval(healthy(page.runs, name))
+        estimates = page.mean(name)
         for place, axes in np.ndenumerate(grid):
             band(axes, at(estimates, *place), colour, logarithmic)
         handles.append(key(label, color=colour))
@@ -90,13 +93,14 @@ def induced_regularizer(page: Page) -> Figure | None:
 
 
 def learning_curves(page: Page) -> Figure | None:
-    """Training error, test error and the gap between them."""
+    """The training error, the test error and the gap between them are drawn against time."""
     return curves(page, ["rmse", "test_rmse", "rmse_gap"]) if "test_rmse" in page.runs else None
 
 
 @Shown(after_analyses=True)
 def rmse_table(page: Page) -> Figure | None:
-    """Final test RMSE, with plain SGD's last and best iterate. The best of each row is bold."""
+    """The final test RMSE stands beside that of plain SGD's last and best iterate. The best of each
+    row is bold."""
     page = page.thinned(12, 7)
     found = page.finding("early_stopping")
     if found is None or not page.columns.axis or not page.columns.axis.key.startswith("noise."):
@@ -140,6 +144,7 @@ def rmse_table(page: Page) -> Figure | None:
             )
     axes.hlines([-0.5, 0.5, len(lines) - 0.5], -1.4, len(columns), "black", linewidth=[1, 0.5, 1])
     axes.set_title(",  ".join(filter(None, ["Test RMSE, with half its 95% interval", page.title])))
+    add_fonts(figure)
     return figure
 
 

@@ -11,11 +11,12 @@ from dropsde.report.curves import band, cell_panels
 from dropsde.report.finals import final_values
 from dropsde.report.pages import Page, at
 from dropsde.report.style import key, legend_below, log_y_if_wide
-from dropsde.results.statistics import healthy, interval
+from dropsde.results.statistics import healthy
 
 
 def capacity(page: Page) -> Figure | None:
-    """Losses, their gap and Lemma 1's expression against the width. The lemma is known to fail."""
+    """The losses, their gap and the expression in Lemma 1 of Arora et al. are drawn against the
+    width. The lemma is known to fail."""
     if page.rows.axis and page.rows.axis.key == "model.width":
         page = page.transposed()
     over_width = page.columns.axis and page.columns.axis.key == "model.width"
@@ -25,7 +26,8 @@ def capacity(page: Page) -> Figure | None:
 
 
 def path_norm(page: Page) -> Figure | None:
-    """R beside half the squared path norm, which is its mean under symmetric, isotropic inputs."""
+    """R is drawn beside half the squared path norm, which is its mean under symmetric, isotropic
+    inputs."""
     models = [cell.model for cell in page.cells]
     two_layers = all(
         isinstance(each, MLP)
@@ -39,7 +41,7 @@ def path_norm(page: Page) -> Figure | None:
     if not (two_layers and plain) or "path_norm" not in page.runs:
         return None
     page, figure, grid, logarithmic = cell_panels(page, "regularizer")
-    estimates = interval(healthy(page.runs, "regularizer"))
+    estimates = page.mean("regularizer")
     predicted = (healthy(page.runs, "path_norm") ** 2 / 2).mean("replica")
     dashed: dict[str, Any] = {"color": "black", "linestyle": DASHES["averaged"], "linewidth": 1}
     for place, axes in np.ndenumerate(grid):

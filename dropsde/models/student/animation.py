@@ -44,12 +44,13 @@ def animation(page: Page) -> bytes | None:
     figure, drawn = draw_grid(page)
     figure.set_dpi(_DPI)
     canvas = FigureCanvasAgg(figure)
-    clock = figure.text(0.01, 0.02, "", animated=True)
     for each in drawn:
         each.trails.set_animated(True)
         each.dots.set_animated(True)
-    for axes in figure.axes:
-        axes.texts[0].set_visible(False)  # The final spread is not yet true.
+    # The final spread is not yet true, so its place serves as each panel's own clock.
+    clocks = [axes.texts[0] for axes in figure.axes]
+    for clock in clocks:
+        clock.set_animated(True)
     for label in figure.legends[0].texts:
         label.set_text(label.get_text().removeprefix("final "))
     canvas.draw()
@@ -59,15 +60,15 @@ def animation(page: Page) -> bytes | None:
     frames = []
     for share in np.linspace(0, 1, min(MAX_FRAMES, max(len(longest), 2))):
         canvas.restore_region(background)
-        for each in drawn:
+        for each, clock in zip(drawn, clocks, strict=True):
             if len(paths := each.panel.paths):
                 so_far = paths[: round(share * (len(paths) - 1)) + 1]
+                if len(paths) > 1:  # A path that diverged keeps its note.
+                    clock.set_text(f"{page.time_label} {each.panel.times[len(so_far) - 1]:.5g}")
                 each.trails.set_segments(list(so_far.swapaxes(0, 1)))
                 each.dots.set_offsets(so_far[-1])
                 figure.draw_artist(each.trails)
                 figure.draw_artist(each.dots)
-        if len(longest):
-            clock.set_text(f"{page.time_label} {longest[round(share * (len(longest) - 1))]:.5g}")
             figure.draw_artist(clock)
         frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
 

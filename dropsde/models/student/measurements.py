@@ -5,14 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from dropsde.measurements import COMMON, Measurement, Measurements, dead_fraction
+from dropsde.measurements import (
+    COMMON,
+    NON_NEGATIVE,
+    SHARE,
+    Measurement,
+    Measurements,
+    dead_fraction,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from dropsde.objectives.snapshot import Snapshot
 
-MEASUREMENTS = Measurements(COMMON, dead_fraction=Measurement("dead fraction", dead_fraction))
+MEASUREMENTS = Measurements(
+    COMMON, dead_fraction=Measurement("dead fraction", dead_fraction, limits=SHARE)
+)
 add = MEASUREMENTS.add
 # The final weights are among `weights` already, so only `record.weights: every` adds this.
 MEASUREMENTS["parameters"] = replace(
@@ -49,27 +58,29 @@ def teacher_weights(at: Snapshot) -> Tensor:
     "spread of norms (std / mean)",
     meaning="the standard deviation of the units' norms over their mean, so 0 means that all "
     "units are equally long",
+    when_low=("the units' weights", "equal"),
+    limits=NON_NEGATIVE,
 )
 def norm_spread(at: Snapshot) -> Tensor:
     norms = at.shared(_against_teacher)[0]
     return norms.std(-1, correction=0) / norms.mean(-1)
 
 
-@add("angle to the teacher (degrees)")
+@add("angle to the teacher (degrees)", limits=(0, 180))
 def teacher_angle(at: Snapshot) -> Tensor:
     """It is weighted by norm, because the direction of a vanishing unit does not matter."""
     norms, cosines, _ = at.shared(_against_teacher)
     return (norms * cosines.clamp(-1, 1).acos().rad2deg()).sum(-1) / norms.sum(-1)
 
 
-@add("units per teacher", "teacher")
+@add("units per teacher", "teacher", limits=NON_NEGATIVE)
 def units_per_teacher(at: Snapshot) -> Tensor:
     norms, _, nearest = at.shared(_against_teacher)
     counts = norms.new_zeros((*norms.shape[:-1], len(at.model.teacher)))
     return counts.scatter_add_(-1, nearest, (norms > 0).double())
 
 
-@add("relative displacement", log_scale=True)
+@add("relative displacement", log_scale=True, limits=NON_NEGATIVE)
 def displacement(at: Snapshot) -> Tensor:
     return (at.weights - at.model.start).norm(dim=-1) / at.model.start.norm(dim=-1)
 

@@ -32,7 +32,7 @@ class Drawn:
 
 
 def trajectories(page: Page) -> Figure | None:
-    """The student's units in one replica, scaled by beta: each dot is where a unit ends. The
+    """Each dot is where one of the student's units ends, in one replica and scaled by beta. The
     baselines, on grey, start from the same weights. The spread is that of these units' norms."""
     return draw_grid(page)[0] if has_trajectories(page) else None
 
