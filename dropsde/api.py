@@ -25,11 +25,13 @@ from dropsde.scenario import Scenario, load
 from dropsde.terminal import plan_text
 from dropsde.terminal.closing import closing_text
 from dropsde.terminal.screen import show
+from dropsde.theory.torch_settings import usual_settings
 from dropsde.trained import keep_code, refuse_code_from_files
 
 ScenarioLike = Scenario | Mapping[str, Any] | str | os.PathLike[str]
 
 
+@usual_settings()
 def run(
     scenario: ScenarioLike,
     out: str | os.PathLike[str] | None = None,
@@ -61,6 +63,7 @@ def run(
     return overview.results
 
 
+@usual_settings()
 def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
     """Validate a scenario and print its plan, without running it."""
     scenario = _as_scenario(scenario, allow_code)
@@ -74,6 +77,7 @@ def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
             show(declines)
 
 
+@usual_settings()
 def sde(scenario: ScenarioLike, *, allow_code: bool = False) -> DropoutSDE:
     """Return the SDE of a one-cell scenario with OU noise and a flow, for `torchsde.sdeint`."""
     scenario = _as_scenario(scenario, allow_code)

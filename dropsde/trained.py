@@ -24,11 +24,13 @@ from dropsde.results.tree import scenario_of
 from dropsde.runner.job import Job, normalised
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.objects import Keepsake, given_objects, is_object
+from dropsde.theory.torch_settings import usual_settings
 
 # The code behind the networks in each results folder that this process has written.
 _code_by_folder: dict[Path, Keepsake] = {}
 
 
+@usual_settings()
 def trained_module(
     results: xr.DataTree,
     *,

@@ -6,7 +6,7 @@ from typing import Any, cast
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import probing_engine
 from dropsde.measurements import COMMON
-from dropsde.noise.halving import Bridged, HeldTwice
+from dropsde.noise.halving import Bridged, HeldOver
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import SITES
 from dropsde.results.cells import Arrays
@@ -54,7 +54,7 @@ class CutSteps(Method):
 def _halved(coarse: Batch, number: int) -> Any:
     process = coarse.processes[number]
     if not process.correlated:
-        return HeldTwice(process)
+        return HeldOver(process, 2)
     # The last site numbers are free, so these normals are independent of every noise.
     address = process.width, process.masks, SITES - 1 - number
     normals = NoiseProcess([_STANDARD], 1, coarse.replicas, *address)

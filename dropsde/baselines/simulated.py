@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from dropsde.engines.choice import GENERAL, placed
 from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.places import UNITS, of_weights
 from dropsde.registry import ENGINES
 from dropsde.runner.job import Job, Simulation
 from dropsde.scenario import Cell
@@ -25,15 +26,19 @@ def noiseless(cell: Cell) -> Job:
 def averaged(cell: Cell) -> Job:
     """Descend on the mean of the loss over the noise.
 
-    That is L + vR for noise on the units under the squared loss. Elsewhere L + vR is only its
-    second order, which can even get the sign of the noise's effect wrong, so masks are sampled.
+    That is L + vR under the squared loss, if the outputs are linear in eta. Elsewhere L + vR is
+    only its second order, which can even get the sign of the effect wrong, so masks are sampled.
     """
     objective = build_objective(cell, [0])
     felt = [key for key in cell.noises if _moves_the_mean(key, objective)]
     if not felt:
         return noiseless(cell)
+    if felt == ["noise"] and _averages_like_the_units(objective):
+        objective = build_objective(cell := _on_the_units(cell), [0])
     if felt == ["noise"] and objective.averages_exactly:
         quiet = cell.but(noise=cell.noise.silenced("from", "until"), extra_noise=None)
+        # The kernels know only the units' R.
+        quiet = quiet if objective.scales_units else quiet.but(engine=GENERAL)
         return Job(_without_sde(quiet), cell.noise.variance)
 
     def fresh(key: str, noise: Noise) -> Noise | None:
@@ -41,6 +46,18 @@ def averaged(cell: Cell) -> Job:
 
     sampled = cell.but(noise=fresh("noise", cell.noise) or cell.noise.silenced())
     return Job(_without_sde(sampled.with_extra_noise(fresh)), method=AveragedOverMasks())
+
+
+def _averages_like_the_units(objective: Objective) -> bool:
+    """Tell whether the noise scales the readout's weights alone, whose R is that of the units."""
+    places = [site.place.name for site in objective.own_sites if not site.adds]
+    has_units = any(place.name == UNITS for place in objective.places)
+    is_alone = len(objective.own_sites) == 1 and objective.cell.criterion.is_quadratic
+    return is_alone and has_units and places == [of_weights("readout.weight")]
+
+
+def _on_the_units(cell: Cell) -> Cell:
+    return cell.but(noise=cell.noise.model_copy(update={"at": None, "acts": None}))
 
 
 def _moves_the_mean(key: str, objective: Objective) -> bool:

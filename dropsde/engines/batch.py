@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dropsde.engines.devices import noise_kernel
+from dropsde.noise.halving import HeldOver
 from dropsde.noise.minibatches import Minibatches
 from dropsde.noise.process import NoiseProcess
 from dropsde.objectives.base import build_objective
@@ -173,7 +175,9 @@ class Batch:
         masks = self.draws * masks_of(site, self.objective.examples, schedule)
         process = site.process(noises, schedule.dt, self.replicas, masks)
         process.device_kernel = noise_kernel(str(self.replicas.device))
-        return process
+        # Redrawn at each sub-step, a fresh noise would weaken as another noise's gamma grows.
+        is_held = schedule.substeps > 1 and self.cell.mixes_memories and not process.correlated
+        return cast(NoiseProcess, HeldOver(process, schedule.substeps)) if is_held else process
 
 
 def masks_of(site: Site, examples: int | None, schedule: Schedule) -> int:

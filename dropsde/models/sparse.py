@@ -80,6 +80,9 @@ class Squares(Model):
     def initial_weights(self) -> Tensor:
         return self.replicas.tensor(self.settings.init).expand(len(self.replicas), self.width)
 
+    def constrained(self, weights: Tensor) -> list[Tensor]:
+        return [weights[..., None]]
+
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
         return self.read_out(tensors, visit(UNITS, inputs * tensors["v"].square()[:, :, None]))
 

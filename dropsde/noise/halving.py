@@ -1,4 +1,4 @@
-"""A run's own noise at half its step, to tell solver error from chance."""
+"""A noise on finer steps than its own: for sub-steps, and to tell solver error from chance."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from dropsde.noise.process import NoiseProcess
 from dropsde.scenario.noise import Noise
 
 
-class _Halved:
+class _StandIn:
     """Stands in for a process, to which it passes on whatever an engine reads or sets."""
 
     _sources: tuple[NoiseProcess, ...]
@@ -26,15 +26,24 @@ class _Halved:
             setattr(source, name, value)
 
 
-class HeldTwice(_Halved):
-    """Fresh noise, with each value held over both halves of its step."""
+class HeldOver(_StandIn):
+    """Fresh noise, with each value held over all the `pieces` that its step is cut into."""
+
+    def __init__(self, process: NoiseProcess, pieces: int) -> None:
+        super().__init__(process)
+        vars(self)["_pieces"] = pieces
+
+    def draw(self, step: int = 0, masks: int | None = None) -> Tensor:
+        return self._sources[0].draw(step // self._pieces, masks)
 
     def block(self, eta: None, step: int, count: int, masks: int | None = None) -> Tensor:
-        path = self._sources[0].block(eta, step // 2, (step % 2 + count + 1) // 2, masks)
-        return path.repeat_interleave(2, dim=2)[:, :, step % 2 :][:, :, :count].contiguous()
+        first, last = step // self._pieces, (step + count - 1) // self._pieces
+        path = self._sources[0].block(eta, first, last - first + 1, masks)
+        whole_steps = torch.arange(step, step + count, device=path.device) // self._pieces
+        return path.index_select(2, whole_steps - first)
 
 
-class Bridged(_Halved):
+class Bridged(_StandIn):
     """Correlated noise, with a value drawn between each two of its own from their exact law.
 
     `normals` gives independent standard normals. `eta` stays that of the last whole step.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import one_hot
 
-from dropsde.noise.stream import Purpose
+from dropsde.noise.stream import Purpose, Stream
 from dropsde.objectives.base import Objective
 from dropsde.objectives.model import Model, Tensors
 from dropsde.objectives.own_code import OwnCriterion
@@ -21,6 +21,9 @@ from dropsde.objectives.sample import Examples, Sample
 from dropsde.objectives.sites import Eta, Pass, of_paths
 from dropsde.scenario import Cell
 from dropsde.scenario.criterion import IGNORED
+
+# Each output costs a backward pass, where R has no closed form.
+_MOST_EXACT_OUTPUTS = 32
 
 
 class ExampleObjective(Objective):
@@ -69,6 +72,11 @@ class ExampleObjective(Objective):
         held = max(measured, min(per_step, model.examples_at_once(True) or per_step))
         own = 0 if shape.shared else (shape.train + shape.test) * inputs
         return 6 * model.size + own + 4 * held * (inputs + model.values_per_example)
+
+    @property
+    def averages_exactly(self) -> bool:
+        is_quadratic = self.cell.criterion.is_quadratic
+        return is_quadratic and (self.scales_units or self._is_linear_in_noise)
 
     @property
     def has_minimum(self) -> bool:
@@ -247,10 +255,62 @@ class ExampleObjective(Objective):
         visit = Pass(self.sites, piece.eta, piece.paths)
         outputs, targets = self._forward(piece, visit)
         loss = self._mean_loss(piece, outputs, targets)
-        if variance is None or visit.units is None:
+        if variance is None:
             return loss
-        regularizer = self._of_units(piece, visit.units, outputs)["unit_regularizer"]
+        if self.scales_units and visit.units is not None:
+            regularizer = self._of_units(piece, visit.units, outputs)["unit_regularizer"]
+        else:
+            regularizer = self._squared_sensitivity(piece)
         return loss + of_paths(variance, piece.paths[:1]) * regularizer
+
+    def _squared_sensitivity(self, piece: Piece) -> Tensor:
+        """Return R where the outputs are linear in eta: the squares of their derivatives in it.
+
+        Each example gets its own eta, so one backward pass gives an output's derivatives for all.
+        """
+        like = piece.tensors[next(iter(self.model.layout))]
+        paths = tuple(position + 1 for position in piece.paths) or like.shape[:2]
+        examples = piece.inputs.shape[not piece.paths]
+        eta = [
+            like.new_zeros((*paths, examples, site.place.width), requires_grad=True)
+            for site in self.own_sites
+        ]
+        outputs = self._forward(piece, Pass(self.sites, eta, piece.paths))[0]
+        slopes = (
+            slope
+            for output in outputs.unbind(-1)
+            for slope in torch.autograd.grad(output.sum(), eta, create_graph=True)
+        )
+        return of_paths(sum(slope.square().sum(-1).mean(-1) for slope in slopes), piece.paths)
+
+    @cached_property
+    @torch.no_grad()
+    def _is_linear_in_noise(self) -> bool:
+        """Tell by a trial, at random weights and with large eta, whether the outputs are."""
+        sites, model, tensor = self.own_sites, self.model, self.replicas.tensor
+        on_activations = all(site.place.role not in ("weights", "labels") for site in sites)
+        if not (sites and on_activations and self.sample.shape.outputs <= _MOST_EXACT_OUTPUTS):
+            return False
+        if model.mixes_examples or model.impurity or any(site.place.varies for site in sites):
+            return False
+        if not all(site.place.has_examples for site in sites):
+            return False
+        stream = Stream(self.cell.seed, Purpose.PROBE)
+        weights = model.initial_weights()[None] + 0.1 * tensor(stream.normal(model.size))
+        rows = torch.arange(min(4, self.sample.shape.train), device=weights.device)
+        draws = [
+            tensor(stream.normal(site.place.width, step=1 + k)) for k, site in enumerate(sites)
+        ]
+
+        def outputs_at(size: float) -> Tensor:
+            eta = [(size * draw).expand(*weights.shape[:2], 1, -1) for draw in draws]
+            pieces = self._pieces(weights, eta, rows.expand(weights.shape[1], -1), training=True)
+            piece = next(iter(pieces))
+            return self._forward(piece, Pass(self.sites, piece.eta, piece.paths))[0]
+
+        at_rest, near = outputs_at(0), outputs_at(1)
+        gaps = (outputs_at(size) - at_rest - size * (near - at_rest) for size in (-30, 30))
+        return all(gap.norm() < 1e-3 * (near - at_rest).norm() for gap in gaps)
 
     def _precise_loss(self, piece: Piece) -> Tensor:
         if piece.targets.is_floating_point():

@@ -118,6 +118,10 @@ class Model(ABC):
         """Return the tensors that never change, for the replica at that position."""
         return {}
 
+    def constants(self) -> Tensors:
+        """Return the tensors that the first replica's module holds as plain attributes."""
+        return {}
+
     def unpack(self, weights: Tensor) -> Tensors:
         """Return views of flat weights by name."""
         parts = weights.split(self._sizes, dim=-1) if len(self._sizes) > 1 else [weights]
@@ -142,8 +146,11 @@ class Model(ABC):
         return buffers
 
     def constrained(self, weights: Tensor) -> list[Tensor]:
-        """Return views of `weights` whose vectors along the last axis `max_norm` limits."""
-        return [weights]
+        """Return views of `weights` whose vectors along the last axis `max_norm` limits.
+
+        Each vector is the incoming weights of one unit. A model without such units returns none.
+        """
+        return []
 
     def module(self, tensors: Tensors) -> nn.Module:
         """Return the first replica's model as a torch module, with these weights and buffers."""

@@ -27,6 +27,8 @@ class Place:
     p: float = 0.0
     # Whether the number of entries depends on the batch's values, as for packed sequences.
     varies: bool = False
+    # Whether the tensor has a part for each example, which a dropout on weights does not.
+    has_examples: bool = True
     # Whether `shape` has been made that of the entries, in place of that of the units.
     by_entry: bool = False
 

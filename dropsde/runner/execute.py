@@ -19,6 +19,7 @@ from dropsde.runner.loop import simulate
 from dropsde.runner.plan import Plan
 from dropsde.runner.recording import Recording
 from dropsde.runner.task import Task
+from dropsde.theory.torch_settings import usual_settings
 
 Report = Callable[[float], None]
 T = TypeVar("T")
@@ -49,6 +50,7 @@ class Executor:
         return failures
 
 
+@usual_settings()
 def run_task(
     task: Task,
     store: CellStore,

@@ -17,6 +17,7 @@ from dropsde.runner.recording import Recording
 from dropsde.runner.start import Origin, end_of
 from dropsde.scenario import Cell
 from dropsde.scenario.noise import Noise
+from dropsde.scenario.schedule import Schedule
 
 if TYPE_CHECKING:
     from dropsde.runner.task import Task
@@ -74,6 +75,8 @@ class Job:
     variance: float = 0.0
     method: Method = field(default_factory=Simulation)
     origin: Origin | None = None
+    # A baseline takes the sub-steps of its run, so that both have the same solver error.
+    substeps: int = 1
 
     @classmethod
     def noisy(cls, cell: Cell) -> "Job":
@@ -109,6 +112,11 @@ class Job:
         """Leave defaults out, so that a new setting changes no key."""
         cell = self.cell
         settings: dict[str, Any] = cell.model_dump(mode="json", exclude_defaults=True)
+        if cell.precision == "float32":
+            del settings["precision"]
+        if self.substeps > 1 or cell.mixes_memories:
+            substeps = Schedule.of(cell, None, self.substeps).substeps
+            settings |= {"substeps": substeps} if substeps > 1 else {}
         if cell.data:
             data = load_data(cell.data)
             own = {

@@ -16,7 +16,7 @@ from dropsde.registry import BASELINES
 from dropsde.results import NOISY
 from dropsde.results.cells import COMPUTED_BY, EXAMINED_REPLICAS, CellStore
 from dropsde.runner.checkpoint import divided
-from dropsde.runner.job import Job, normalised
+from dropsde.runner.job import Job, Simulation, normalised
 from dropsde.runner.memory import (
     bytes_in_use,
     memory_limit,
@@ -26,7 +26,9 @@ from dropsde.runner.memory import (
 from dropsde.runner.start import origins_of
 from dropsde.runner.task import Footprint, Task, chunks
 from dropsde.scenario import Cell, Scenario
+from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.grid import Index
+from dropsde.scenario.schedule import Schedule
 
 # Larger batches are no faster on a CPU, and an interruption would catch more of them unfinished.
 CPU_BATCH_BYTES = 2**27
@@ -45,14 +47,16 @@ class Plan:
         origins = origins_of(scenario, list(makers))
         self.jobs: dict[str, dict[Index, Job]] = {
             role: {
-                at: replace(make(cell), origin=origins.get((role, at)))
+                at: _beside(cell, replace(make(cell), origin=origins.get((role, at))))
                 for at, cell in cells.items()
             }
             for role, make in makers.items()
         }
         distinct = dict.fromkeys(job for jobs in self.jobs.values() for job in jobs.values())
         self.footprints = {job: Footprint.of(job) for job in distinct}
-        self._examined = {(job.cell, job.origin): each for job, each in self.footprints.items()}
+        self._examined = {
+            (job.cell, job.origin, job.substeps): each for job, each in self.footprints.items()
+        }
         self.keys = [job.key for job in distinct]
         self._placements = self._allowed_placements(cells)
         # The names that a folder's cells have for the scenario's Python objects, where they differ.
@@ -76,6 +80,18 @@ class Plan:
         return dict(
             sorted(pair for each in self.footprints.values() for pair in each.extents.items())
         )
+
+    @property
+    def remarks(self) -> dict[str, str]:
+        """What the user should know about how the cells are run, by heading."""
+        if self.scenario.precision != "auto":
+            return {}
+        cells = self.scenario.cells.values()
+        doubled = (cell for cell in cells if cell.precision == "float64")
+        if not (losses := list(filter(None, (cell.lost_to_float32 for cell in doubled)))):
+            return {"precision": " and ".join(sorted({cell.precision for cell in cells}))}
+        where = f" in {len(losses)} of {len(cells)} cells" if len(losses) < len(cells) else ""
+        return {"precision": f"float64{where}, because float32 would round away {losses[0]}"}
 
     def former_keys(self) -> list[str]:
         """List what a folder may hold in place of `keys`, with nothing lost by running into it."""
@@ -110,7 +126,7 @@ class Plan:
 
     def footprint(self, job: Job) -> Footprint:
         """Return a job's footprint. An experiment has that of the run which it examines."""
-        return self.footprints.get(job) or self._examined[job.cell, job.origin]
+        return self.footprints.get(job) or self._examined[job.cell, job.origin, job.substeps]
 
     def replicas_of(self, job: Job) -> tuple[int, ...]:
         return tuple(range(self.scenario.replicas)[: job.method.most_replicas])
@@ -233,3 +249,12 @@ class Plan:
                     problem = f"gives `{name}` different dimensions in different cells."
                     raise ScenarioError(f"{problem} Record the same in all of them.", "record")
         return found
+
+
+def _beside(cell: Cell, job: Job) -> Job:
+    """Give a simulated baseline the sub-steps that the noise makes its cell take."""
+    if not (isinstance(job.method, Simulation) and isinstance(cell.dynamics, Flow)):
+        return job
+    substeps = Schedule.of(cell, None).substeps
+    is_coarser = substeps > 1 and Schedule.of(job.cell, None).substeps < substeps
+    return replace(job, substeps=substeps) if is_coarser else job

@@ -48,8 +48,14 @@ class Recording:
 
     @torch.no_grad()
     def finish(self, state: State) -> Arrays:
+        """Add the measurements that are taken once, at the end. A diverged path has none."""
+        diverged = self.arrays["diverged"]
         at = Snapshot(self._batch.objective, state.weights, (), state.buffers)
-        return self.arrays | self._measure(at, evolving=False)
+        final = {
+            name: np.where(diverged.T, np.nan, values.T).T
+            for name, values in self._measure(at, evolving=False).items()
+        }
+        return self.arrays | final
 
     def _snapshot_of(self, state: State) -> tuple[Snapshot, np.ndarray]:
         weights, finite = state.weights, state.weights.sum(-1).isfinite()

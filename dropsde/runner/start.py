@@ -7,19 +7,23 @@ which stored cell belongs to which labels.
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from dropsde.engines.batch import Batch, State, stored_name
 from dropsde.errors import InputError, ScenarioError
+from dropsde.objectives.base import Objective
 from dropsde.objectives.model import Model
 from dropsde.results import NOISY
-from dropsde.results.cells import Arrays, FolderStore, is_recording
+from dropsde.results.cells import Arrays, FolderStore, is_model_state, is_recording
 from dropsde.results.netcdf import RESULTS_FILE, opened
-from dropsde.scenario import Scenario
+from dropsde.runner.seen_data import Seen, refuse_to_mix_up, seen_by
+from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.contents import digest_of_arrays
 from dropsde.scenario.grid import Axis, Index, value_at
 from dropsde.scenario.loading import parse
@@ -42,6 +46,11 @@ class Origin:
     listed_key: str = field(compare=False)
     shapes: str = field(compare=False)
     frozen: str = field(compare=False)
+    # Of what the run trained on, and of its module's random attributes, if it has any.
+    seen: Seen = field(compare=False)
+    constants: str | None = field(compare=False)
+    # For a run that stored no note of its data: its cell, and the last loss of its replica 0.
+    unnoted: tuple[Cell, float] | None = field(compare=False)
 
 
 def end_of(batch: Batch, state: State) -> Arrays:
@@ -58,7 +67,8 @@ def end_of(batch: Batch, state: State) -> Arrays:
         for cell in batch.cells
     ]
     # Only the first replica's note is read for the frozen tensors, and it is first in its batch.
-    frozen = {"frozen": _frozen(batch.model), "hidden": batch.model.hidden_state()}
+    frozen: dict[str, Any] = {"frozen": _frozen(batch.model), "hidden": batch.model.hidden_state()}
+    frozen |= {"seen": seen_by(batch.cell), "constants": _constants(batch.model)}
     texts = np.array([json.dumps(each | frozen).encode() for each in notes])
     return arrays | {"_end": np.broadcast_to(texts[:, None], batch.shape)}
 
@@ -93,7 +103,12 @@ def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
     state.weights[position, torch.as_tensor(ends["diverged"])] = torch.nan
 
 
-def check_fit(origin: Origin, model: Model) -> None:
+def check_fit(origin: Origin, objective: Objective) -> None:
+    """Raise an error unless the objective, of replica 0, can rightly go on from the origin."""
+    model = objective.model
+    if origin.constants not in (None, _constants(model)):
+        remedy = "Keep the seed and the builder as they were."
+        raise ScenarioError(f"that run's module had other tensors as attributes. {remedy}", "start")
     if origin.frozen != _frozen(model):
         raise ScenarioError(
             "that run had other frozen tensors, or other values in them. Keep them as they were, "
@@ -103,6 +118,34 @@ def check_fit(origin: Origin, model: Model) -> None:
     if origin.shapes != (shapes := _shapes(model)):
         problem = f"that run's tensors have the shapes {origin.shapes}, and this one's {shapes}."
         raise ScenarioError(f"{problem} Give the model the same sizes.", "start")
+    refuse_to_mix_up(origin.seen, objective.cell)
+    if origin.unnoted:
+        _refuse_changed_file(origin, objective, *origin.unnoted)
+
+
+@torch.no_grad()
+def _refuse_changed_file(origin: Origin, objective: Objective, earlier: Cell, loss: float) -> None:
+    """Without a note of the data, only the loss can show that a file is no longer the same."""
+    cell = objective.cell
+    ends = FolderStore(origin.cells).gathered(origin.listed_key, [0], is_model_state)
+    if (cell.data, cell.criterion, cell.model, cell.seed) != (
+        earlier.data,
+        earlier.criterion,
+        earlier.model,
+        earlier.seed,
+    ):
+        return
+    buffers = {
+        name: torch.as_tensor(ends[stored_name("buffer", name)]).to(tensor).view_as(tensor)
+        for name, tensor in objective.initial_buffers(1).items()
+    }
+    weights = objective.replicas.tensor(ends["_weights"])[None]
+    if (
+        abs(float(objective.evaluate(weights, (), None, buffers)["loss"]) - loss)
+        > 1e-3 * loss + 1e-7
+    ):
+        problem = "the weights of that run no longer give its loss, so the data has changed."
+        raise ScenarioError(f"{problem} Give it as it was.", "start")
 
 
 def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Index], Origin]:
@@ -129,7 +172,9 @@ def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Inde
                 candidates = [keys[name][there] for name in (role, NOISY) if name in keys]
                 for key in candidates:
                     if key not in found:
-                        found[key] = _origin(folder / "cells", key, scenario.replicas)
+                        found[key] = _origin(
+                            folder / "cells", key, scenario.replicas, earlier.cells[there]
+                        )
                 if not (origin := next(filter(None, map(found.get, candidates)), None)):
                     problem = f"{folder} does not hold the last state of its paths, in cells/."
                     raise ScenarioError(f"{problem} {_RERUN}", "start")
@@ -171,7 +216,7 @@ def _position(axis: Axis, scenario: Scenario, at: Index, folder: Path) -> int:
     raise ScenarioError(f"{problem} Use one of {', '.join(map(str, axis.labels))}.", "start")
 
 
-def _origin(cells: Path, key: str, replicas: int) -> Origin | None:
+def _origin(cells: Path, key: str, replicas: int, cell: Cell) -> Origin | None:
     store, is_end = FolderStore(cells), "_end".__eq__
     ends = store.gathered(key, range(replicas), is_end)
     if "_end" not in ends:
@@ -184,7 +229,17 @@ def _origin(cells: Path, key: str, replicas: int) -> Origin | None:
         )
     note = json.loads(ends["_end"][0])
     saved = next(own for own, piece in store.sourced_pieces(key, is_end) if 0 in piece["replica"])
-    return Origin(saved, note["step"], note["time"], cells, key, note["shapes"], note["frozen"])
+    seen, unnoted = note.get("seen", {}), None
+    if "seen" not in note and cell.data:
+        unnoted = cell, float(store.gathered(key, [0], "loss".__eq__)["loss"][0, -1])
+        with suppress(InputError):  # Its data is gone, so this run has other data.
+            seen = seen_by(cell)
+    ending = note["shapes"], note["frozen"], seen, note.get("constants"), unnoted
+    return Origin(saved, note["step"], note["time"], cells, key, *ending)
+
+
+def _constants(model: Model) -> str:
+    return digest_of_arrays({name: each.float() for name, each in model.constants().items()})
 
 
 def _frozen(model: Model) -> str:

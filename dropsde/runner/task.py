@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import torch
+
 from dropsde.engines.batch import Batch, State, masks_of
 from dropsde.errors import ScenarioError
 from dropsde.measurements import Measurement
@@ -41,11 +43,16 @@ class Footprint:
         """Work it out, and so refuse before any simulation what could not be run."""
         objective = build_objective(job.cell, [0])
         model, itemsize = objective.model, objective.replicas.dtype.itemsize
-        schedule = Schedule.of(job.cell, objective.examples)
+        schedule = Schedule.of(job.cell, objective.examples, job.substeps)
         if job.origin:
             schedule = replace(schedule, first_step=job.origin.step, first_time=job.origin.time)
-            check_fit(job.origin, model)
+            check_fit(job.origin, objective)
         _refuse_lone_examples(objective)
+        if job.cell.max_norm and not model.constrained(
+            torch.empty(1, 1, model.size, device="meta")
+        ):
+            problem = "this model has no units with incoming weights to limit. Remove it."
+            raise ScenarioError(problem, "dynamics.max_norm")
         objective.refuse_what_cannot_be_run()
         masks = sum(
             masks_of(site, objective.examples, schedule) * padded(site.place.width)

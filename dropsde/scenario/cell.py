@@ -18,14 +18,14 @@ from dropsde.errors import ScenarioError
 from dropsde.registry import BASELINES
 from dropsde.scenario.criterion import SQUARED, Criterion
 from dropsde.scenario.data import Data, FilePath, RowData
-from dropsde.scenario.dynamics import Descent, Dynamics, Flow
+from dropsde.scenario.dynamics import MAX_STEPS, Descent, Dynamics, Flow
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.noise import DROPOUT, NO_NOISE, AnyNoise, ExtraNoise, Noise
 from dropsde.scenario.objects import file_of
+from dropsde.scenario.precision import lost_to_float32
 from dropsde.scenario.record import Record
 from dropsde.scenario.settings import Settings, Whole
 
-MAX_STEPS = 10**12
 RESERVED_NAMES = {"case", "replica", "snapshot", "time"}
 _STORED_BESIDE = "analysis", "declined", "fault", "flag", "target_mean"
 
@@ -49,8 +49,8 @@ class Cell(Settings):
     """A results folder, from whose last state each path goes on."""
     record: Record = Record()
     """What is measured, and how often."""
-    precision: Literal["float32", "float64"] = "float32"
-    """The precision of the weights and the noise."""
+    precision: Literal["auto", "float32", "float64"] = "auto"
+    """The precision of the weights and the noise. auto is float32, unless that loses a drift."""
     tf32: bool = False
     """Whether a GPU may round matrix products to TensorFloat-32."""
     engine: Literal["auto", "fused", "torch", "torchsde"] = "auto"
@@ -95,6 +95,18 @@ class Cell(Settings):
         """Whether a fresh value serves both stages of a Heun step, which no theory here covers."""
         noises = self.noises.values()
         return self.uses_heun and any(each.variance and not each.correlated for each in noises)
+
+    @property
+    def mixes_memories(self) -> bool:
+        """Whether a fresh noise acts beside a correlated one, whose sub-steps it must outlast."""
+        noises = self.noises.values()
+        is_fresh = any(noise.variance and not noise.correlated for noise in noises)
+        return is_fresh and any(noise.correlated for noise in noises)
+
+    @property
+    def lost_to_float32(self) -> str:
+        """The change that each step makes and that float32 would round away, if there is one."""
+        return lost_to_float32(self.model, self.noises.values(), self.dynamics)
 
     @property
     def is_ou_flow(self) -> bool:
@@ -241,6 +253,12 @@ class Cell(Settings):
                     problem = f"this needs over {MAX_STEPS:.0e} steps. Shorten dynamics.duration."
                     raise ScenarioError(problem, key)
         return self
+
+    @model_validator(mode="after")
+    def _decide_precision(self) -> Self:
+        if type(self) is not Cell or self.precision != "auto":
+            return self
+        return self.but(precision="float64" if self.lost_to_float32 else "float32")
 
 
 def completed(noise: Noise, model: ModelSettings) -> Noise:

@@ -17,6 +17,10 @@ from dropsde.scenario.settings import (
     word_from,
 )
 
+# Past this gamma * dt the weights see each noise value held too long, and the run measures dt.
+MAX_DECAY_PER_STEP = 0.5
+MAX_STEPS = 10**12
+
 
 class Dynamics(Family):
     kinds = DYNAMICS

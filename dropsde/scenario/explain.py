@@ -40,6 +40,8 @@ def _explain(finding: ErrorDetails) -> ScenarioError:
         problem = "is missing. Add it."
     elif finding["type"] == "too_short":
         problem = "has too few values. Add some."
+    elif finding["type"] == "too_long":
+        problem = f"has too many values. Give at most {finding['ctx']['max_length']:,}."
     elif needed := _NEEDS.get(finding["type"].partition("_")[0]):
         problem = f"needs {needed}, not {given}."
         if isinstance(finding["input"], list) and "number" in needed:

@@ -30,6 +30,11 @@ class ModelSettings(Family):
         return True
 
     @property
+    def drift_scale(self) -> float:
+        """The order of magnitude of R's gradient, relative to the weights."""
+        return 1.0
+
+    @property
     def takes_criterion(self) -> bool:
         """Whether the model can be trained with any criterion, and not just its own loss."""
         return False

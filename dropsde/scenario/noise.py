@@ -19,6 +19,7 @@ from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Posi
 Law = Literal["zero", "gaussian", "two_point"]
 # The word for a module's own dropouts. With a colon and a path, it names some of them.
 DROPOUT = "dropout"
+MAX_EXTRA_NOISES = 32
 
 if TYPE_CHECKING:
 
@@ -189,3 +190,12 @@ class ExtraNoise(Named):
     block = Noise
 
     __pydantic_extra__: dict[str, AnyNoise]
+
+    @classmethod
+    def refuse_unknown_keys(cls, block: dict[str, Any]) -> None:
+        if len(block) > MAX_EXTRA_NOISES:
+            remedy = "One noise can act at a list of places."
+            raise ScenarioError(
+                f"has {len(block):,} noises; the limit is {MAX_EXTRA_NOISES}. {remedy}"
+            )
+        super().refuse_unknown_keys(block)

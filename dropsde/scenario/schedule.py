@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.dynamics import Descent, Flow
+from dropsde.scenario.dynamics import MAX_DECAY_PER_STEP, MAX_STEPS, Descent, Flow
 from dropsde.scenario.record import Record
-
-# Past this gamma * dt the weights see each noise value held too long, and the run measures dt.
-MAX_DECAY_PER_STEP = 0.5
 
 
 @dataclass(frozen=True)
@@ -55,13 +53,14 @@ class Schedule:
         return self.first_step + math.ceil(steps - 1e-6) if math.isfinite(steps) else math.inf
 
     @classmethod
-    def of(cls, cell: Cell, examples: int | None) -> Self:
+    def of(cls, cell: Cell, examples: int | None, least_substeps: int = 1) -> Self:
         cell = cell.in_real_time()
         if isinstance(flow := cell.dynamics, Flow):
             assert flow.duration
             steps = _pieces(flow.duration, flow.dt)
             rates = [noise.decay_rate for noise in cell.noises.values() if noise.correlated]
             substeps = _pieces(max(rates, default=0) * flow.duration / steps, MAX_DECAY_PER_STEP)
+            substeps = max(substeps, least_substeps)
             snapshots = tuple(step * substeps for step in _snapshots(steps, cell.record))
             return cls(steps * substeps, flow.duration, snapshots, substeps, examples)
 
@@ -72,6 +71,9 @@ class Schedule:
             per_step = min(descent.batch_size, examples)
             steps_per_unit = math.ceil(examples / per_step) if descent.epochs else 1
         steps = (descent.epochs or descent.steps or 0) * steps_per_unit
+        if steps > MAX_STEPS:
+            problem = f"these are {steps:.1e} steps, and the limit is {MAX_STEPS:.0e}. Use fewer."
+            raise ScenarioError(problem, f"dynamics.{descent.length_key}")
         return cls(
             steps,
             duration=float(steps),

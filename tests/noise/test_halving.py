@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from dropsde.noise.halving import Bridged, HeldTwice
+from dropsde.noise.halving import Bridged, HeldOver
 from tests.helpers import BERNOULLI, NOISES
 from tests.noise.test_process import process
 
@@ -13,7 +13,7 @@ from tests.noise.test_process import process
 def test_fresh_noise_is_held_over_both_halves():
     fresh = process(BERNOULLI, width=8)
     whole = fresh.block(None, 0, 4).clone()
-    assert torch.equal(HeldTwice(fresh).block(None, 1, 5), whole[:, :, [0, 1, 1, 2, 2]])
+    assert torch.equal(HeldOver(fresh, 2).block(None, 1, 5), whole[:, :, [0, 1, 1, 2, 2]])
 
 
 @pytest.mark.parametrize("noise", NOISES[3:], ids=lambda noise: noise["kind"])

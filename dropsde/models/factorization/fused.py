@@ -50,6 +50,7 @@ class FusedCompletion(CpuKernel):
             (np.arange(self._units) < model.width).astype(dtype),
             padded(model.size + LANES, WIDE),
             batch.cell.max_norm or 0.0,
+            batch.schedule.first_step,
             batch.processes[0].mask_source(),
             self.makes_masks,
         )

@@ -37,6 +37,7 @@ class Problem(NamedTuple):
     live: np.ndarray  # (padded unit): 1 for a unit, 0 for padding
     slots: int  # where they start
     max_norm: float  # 0 for none
+    first_step: int  # of the run, which may go on from weights that are too long
     masks: MaskSource
     draws_masks: bool
 
@@ -80,8 +81,9 @@ def advance_paths(
             if problem.max_norm:
                 # After the first step, only the rows that have moved can be too long.
                 for cell in range(own[0], own[1]):
-                    for k in range(2 * len(chosen) if steps.first + step else len(work.marks)):
-                        row = work.ratings[k // 2, k % 2] if steps.first + step else k
+                    is_later = steps.first + step > problem.first_step
+                    for k in range(2 * len(chosen) if is_later else len(work.marks)):
+                        row = work.ratings[k // 2, k % 2] if is_later else k
                         _limit_norm(weights[cell, replica], row, problem)
 
 

@@ -10,6 +10,8 @@ from dropsde.scenario.data import Data, Images, Ratings
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
 
+MAX_DEPTH = 1000
+
 
 class Network(ModelSettings):
     measurements = MEASUREMENTS
@@ -66,6 +68,9 @@ class Dense(Network):
     def check_data(self, data: Data | None) -> None:
         if data and (self.teacher or self.samples):
             raise ScenarioError("a teacher and samples replace the data. Keep one of them.", "data")
+        if data and self.test_samples != Dense.model_fields["test_samples"].default:
+            remedy = "Remove it; data.test_fraction sets the size of the test set."
+            raise ScenarioError(f"is only for a teacher. {remedy}", "model.test_samples")
         if data:
             super().check_data(data)
         elif not self.samples:
@@ -94,9 +99,9 @@ class MLP(Dense):
 
     displaces: ClassVar[dict[str, str]] = {"depth": "hidden", "hidden": "depth"}
 
-    depth: Annotated[Whole, Field(ge=1, le=1000)] | None = None
+    depth: Annotated[Whole, Field(ge=1, le=MAX_DEPTH)] | None = None
     """The number of hidden layers, all of the same width."""
-    hidden: tuple[Count, ...] | None = None
+    hidden: Annotated[tuple[Count, ...], Field(max_length=MAX_DEPTH - 1)] | None = None
     """The widths of the hidden layers below the top one, in place of depth."""
     activation: Literal["relu", "tanh", "gelu", "linear"] = "relu"
     """The function that each hidden unit applies."""
@@ -110,6 +115,10 @@ class MLP(Dense):
     @property
     def nonlinearity(self) -> str:
         return self.activation
+
+    @property
+    def drift_scale(self) -> float:
+        return 1 / self.width
 
     @model_validator(mode="after")
     def _has_one_depth(self) -> Self:

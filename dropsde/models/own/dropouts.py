@@ -83,7 +83,8 @@ def place_of(
     shown = tuple(size for k, size in enumerate(entries) if k != axis or size > 1)
     place = Place(name, (entries[many.axis],), "dropout", entries=shown, unit=many.unit, p=many.p)
     of_one = many._replace(entries=tuple(entries), like=torch.empty(0))
-    return replace(place, varies=bool(axes) and not in_step), MaskShape(of_one, axis)
+    place = replace(place, varies=bool(axes) and not in_step, has_examples=in_step)
+    return place, MaskShape(of_one, axis)
 
 
 def with_objection(place: Place, reason: str) -> Place:

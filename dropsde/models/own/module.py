@@ -57,6 +57,9 @@ class UserModel(Model):
     def frozen(self, replica: int) -> Tensors:
         return self.modules.frozen(replica)
 
+    def constants(self) -> Tensors:
+        return self.modules.untrained().constants
+
 
 class WholeModule(UserModel):
     """It is trained in training mode and measured in eval mode. Its dropouts are places."""

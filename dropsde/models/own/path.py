@@ -46,6 +46,12 @@ class PathModule:
             for attribute, value in table.items()
             if self._names.get(id(value)) in self._stored
         ]
+        self.constants = {
+            f"{path}.{name}": as_real(value.detach()).to_dense()
+            for path, layer in self.module.named_modules()
+            for name, value in vars(layer).items()
+            if type(value) is Tensor and not value.requires_grad
+        }
         self._reshaped: list[str] = []
         self._at_first = self.fingerprint()
 

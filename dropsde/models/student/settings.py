@@ -71,6 +71,10 @@ class StudentTeacher(ModelSettings):
         return math.sqrt(self.width) if self.beta == "sqrt_n" else self.beta
 
     @property
+    def drift_scale(self) -> float:
+        return (self.scale / self.width) ** 2
+
+    @property
     def free_units(self) -> int:
         """The number of units with initial weights of their own."""
         return self.width // 2 if self.mirrored else self.width
