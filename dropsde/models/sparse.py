@@ -13,7 +13,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from dropsde.errors import ScenarioError
-from dropsde.measurements import COMMON, Measurements
+from dropsde.measurements import COMMON, NON_NEGATIVE, Measurements
 from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.base import Objective
 from dropsde.objectives.examples import SampledObjective
@@ -40,7 +40,7 @@ def coefficients(at: Snapshot) -> Tensor:
     return at.weights.square()
 
 
-@MEASUREMENTS.add("squared recovery error", log_scale=True)
+@MEASUREMENTS.add("squared recovery error", log_scale=True, limits=NON_NEGATIVE)
 def squared_recovery_error(at: Snapshot) -> Tensor:
     """Return |v * v - the true weights|^2, which under Gaussian inputs is the test loss."""
     return at.held_out["loss"]
@@ -133,7 +133,7 @@ def objective(cell: Cell, replicas: Replicas, data: None) -> SampledObjective:
 
 
 def recovered_weights(page: "Page") -> "Figure":
-    """Each input's final weight in every replica, beside the true weights."""
+    """The dots are each input's final weight in every replica, and the line is the true weight."""
     from dropsde.report import style  # Only a figure should wait for matplotlib.
 
     page = page.thinned(3, 4)

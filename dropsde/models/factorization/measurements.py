@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from dropsde.measurements import COMMON, Measurements, evenness
+from dropsde.measurements import COMMON, NON_NEGATIVE, SHARE, Measurements, evenness
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +35,7 @@ def v(at: Snapshot) -> Tensor | None:
     return at.model.factors(at.weights)[1] if "row" in at.model.extents else None
 
 
-@add("singular values", "mode")
+@add("singular values", "mode", limits=NON_NEGATIVE)
 def singular_values(at: Snapshot) -> Tensor:
     return at.shared(_spectrum)
 
@@ -48,43 +48,47 @@ def target_singular_values(at: Snapshot) -> Tensor | None:
     return at.for_all((at.model.target[0].norm(dim=0).tolist() + [0.0] * modes)[:modes])
 
 
-@add("population regularizer")
+@add("population regularizer", limits=NON_NEGATIVE)
 def population_regularizer(at: Snapshot) -> Tensor:
     return at.shared(_weighted)[1].sum(-1)
 
 
-@add(r"induced regularizer $\Theta$")
+@add(r"induced regularizer $\Theta$", limits=NON_NEGATIVE)
 def induced_regularizer(at: Snapshot) -> Tensor:
     return at.shared(_weighted)[0].square() / at.model.width
 
 
-@add("trace norm")
+@add("trace norm", limits=NON_NEGATIVE)
 def trace_norm(at: Snapshot) -> Tensor:
     return at.shared(_spectrum).sum(-1)
 
 
-@add("weighted trace norm")
+@add("weighted trace norm", limits=NON_NEGATIVE)
 def weighted_trace_norm(at: Snapshot) -> Tensor:
     return at.shared(_weighted)[0]
 
 
-@add("effective rank")
+@add("effective rank", limits=NON_NEGATIVE)
 def effective_rank(at: Snapshot) -> Tensor:
     shares = at.shared(_spectrum) / at.shared(_spectrum).sum(-1, keepdim=True)
     return (-shares.xlogy(shares)).sum(-1).exp()
 
 
-@add("equalization of the columns")
+@add("equalization of the columns", limits=SHARE)
 def equalization(at: Snapshot) -> Tensor:
     return evenness(at.shared(_weighted)[1])
 
 
-@add("training RMSE")
+@add("training RMSE", limits=NON_NEGATIVE)
 def rmse(at: Snapshot) -> Tensor:
     return at.training["loss"].sqrt()
 
 
-@add("test RMSE", meaning="the root mean square error on entries that training never saw")
+@add(
+    "test RMSE",
+    meaning="the root mean square error on entries that training never saw",
+    limits=NON_NEGATIVE,
+)
 def test_rmse(at: Snapshot) -> Tensor | None:
     return at.held_out["loss"].sqrt() if at.held_out else None
 
@@ -94,7 +98,7 @@ def rmse_gap(at: Snapshot) -> Tensor | None:
     return at.held_out["loss"].sqrt() - at.training["loss"].sqrt() if at.held_out else None
 
 
-@add("recovery error", log_scale=True)
+@add("recovery error", log_scale=True, limits=NON_NEGATIVE)
 def recovery_error(at: Snapshot) -> Tensor | None:
     if not at.model.settings.target:
         return None
@@ -102,7 +106,7 @@ def recovery_error(at: Snapshot) -> Tensor | None:
     return error.sqrt() / at.model.target[0].norm()
 
 
-@add("largest row norm")
+@add("largest row norm", limits=NON_NEGATIVE)
 def largest_row_norm(at: Snapshot) -> Tensor:
     return at.model.table(at.weights).norm(dim=-1).amax(-1)
 

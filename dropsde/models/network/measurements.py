@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from dropsde.measurements import ON_DATA, Measurement, Measurements, dead_fraction, evenness
+from dropsde.measurements import (
+    NON_NEGATIVE,
+    ON_DATA,
+    SHARE,
+    Measurement,
+    Measurements,
+    dead_fraction,
+    evenness,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,9 +21,13 @@ if TYPE_CHECKING:
 
 MEASUREMENTS = Measurements(
     ON_DATA,
-    path_norm=Measurement("path norm", lambda at: at.model.path_norm(at.weights)),
-    co_adaptation=Measurement("co-adaptation", lambda at: evenness(at.training["energies"])),
-    dead_fraction=Measurement("dead fraction", dead_fraction),
+    path_norm=Measurement(
+        "path norm", lambda at: at.model.path_norm(at.weights), limits=NON_NEGATIVE
+    ),
+    co_adaptation=Measurement(
+        "co-adaptation", lambda at: evenness(at.training["energies"]), limits=SHARE
+    ),
+    dead_fraction=Measurement("dead fraction", dead_fraction, limits=SHARE),
     norm_product=Measurement(
         "product of the layers' norms", lambda at: at.model.norm_product(at.weights), evolves=False
     ),
@@ -29,7 +41,7 @@ def _input_rank(at: Snapshot) -> Tensor | None:
     return rank() if rank else None
 
 
-@add(r"Lemma 1's $\sqrt{\mathrm{width}\,R\,/\,n}$")
+@add(r"Lemma 1's $\sqrt{\mathrm{width}\,R\,/\,n}$", limits=NON_NEGATIVE)
 def rademacher_as_stated(at: Snapshot) -> Tensor | None:
     if not at.objective.cell.criterion.is_quadratic:
         return None
