@@ -38,24 +38,21 @@ def axis_of(tensor: Tensor) -> int:
 
 def note_axes(name: str, arguments: Sequence[Any], results: Any) -> None:
     """Follow the units through one call of a torch function, where autograd cannot."""
-    is_compiling = torch.compiler.is_compiling()
-    for result in _tensors([results]):
-        if not is_compiling and (_noted or not result.requires_grad):
-            _note(name, _tensors(arguments), result)
-        elif not result.requires_grad:
-            torch.ops.dropsde.note_axis(name, _tensors(arguments), result)
+    note = torch.ops.dropsde.note_axis if torch.compiler.is_compiling() else _note
+    for result in results if isinstance(results, tuple | list) else [results]:
+        if _has_axes(result) and (not result.requires_grad or (note is _note and _noted)):
+            groups = [value if isinstance(value, tuple | list) else [value] for value in arguments]
+            note(name, [value for group in groups for value in group if _has_axes(value)], result)
 
 
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    groups = [value if isinstance(value, tuple | list) else [value] for value in values]
-    tensors = [value for group in groups for value in group if isinstance(value, Tensor)]
-    return [tensor for tensor in tensors if tensor.dim() > 1 and not tensor.is_nested]
+def _has_axes(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 1 and not value.is_nested
 
 
 def _note(name: str, operands: list[Tensor], result: Tensor) -> None:
     if result.requires_grad and not any(operand in _noted for operand in operands):
         return
-    if name == "matmul" and operands[-1].dim() == 2:
+    if name == "matmul" and operands and operands[-1].dim() == 2:
         name = "linear"
     axis = _made(name, result.shape)
     for operand in () if _MIXING.fullmatch(name) else operands:

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +99,8 @@ class NoiseLayer(nn.Module):
 
     def set_patience(self, changes: float) -> None:
         """Set how often the weights may change while the noise stands still."""
-        self._patience, self.noise = changes, self.noise
+        if changes != self._patience:
+            self._patience, self.noise = changes, self.noise
 
     @property
     def noise(self) -> Noise:
@@ -175,6 +176,9 @@ class NoiseLayer(nn.Module):
     def extra_repr(self) -> str:
         settings = self.noise.model_dump(exclude_defaults=True)
         return ", ".join(f"{key}={value!r}" for key, value in settings.items())
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise InputError("TorchScript cannot hold a NoiseLayer. Put an nn.Dropout in its place.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -4,6 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any, TypeVar
 
 import torch
@@ -58,7 +59,7 @@ def replace_dropout(
     noise = read_noise(kind, settings, seed)
     if not isinstance(module, nn.Module):
         raise InputError(f"replace_dropout needs a torch module, not {type(module).__name__}.")
-    if not isinstance(dim, int | None):
+    if not isinstance(dim, Integral | None):
         raise InputError(f"dim needs the number of an axis, not {dim!r}.")
     optimizer = None if optimizer is None else _unwrapped(optimizer)
     layers, callers, refusals = _survey(module)
@@ -243,8 +244,8 @@ class _OptimizerHooks:
         for layer in layers.values():
             layer.driver = self
             layer.set_patience(PATIENCE_ONCE_DRIVEN)
-        optimizer.register_step_pre_hook(self.before_step)
-        optimizer.register_step_post_hook(self.after_step)
+        optimizer.register_step_pre_hook(torch.compiler.disable(self.before_step))
+        optimizer.register_step_post_hook(torch.compiler.disable(self.after_step))
         optimizer.register_state_dict_post_hook(self.save)
         optimizer.register_load_state_dict_pre_hook(self.load)
 
