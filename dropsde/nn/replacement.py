@@ -162,7 +162,8 @@ def _survey(module: nn.Module) -> tuple[Parts, Parts, list[str]]:
     return layers, callers, refusals
 
 
-def _has_own_code(kind: type[nn.Module]) -> bool:
+def _has_own_code(kind: Any) -> bool:
+    """Tell whether a class has methods that are not torch's, and may call a dropout function."""
     methods = scoped_methods(kind).values()
     return any(not (method.__module__ or "").startswith("torch.") for method in methods)
 

@@ -64,10 +64,8 @@ class NoiseState(NamedTuple):
         """Return the state one step later."""
         if self.step < 0:
             return self._replace(step=0, lead_gamma=settings.gamma, lead_strength=settings.strength)
-        if not self.clock and (self.lead_gamma, self.lead_strength) == (
-            settings.gamma,
-            settings.strength,
-        ):
+        is_unchanged = (self.lead_gamma, self.lead_strength) == (settings.gamma, settings.strength)
+        if is_unchanged and not self.clock:
             return self._replace(step=self.step + 1, lead_steps=self.lead_steps + 1)
         return self._replace(step=self.step + 1, clock=self.clock + min(settings.gamma, FORGOTTEN))
 
@@ -108,9 +106,8 @@ def _after_lead_in(
     seed: int, settings: Settings, steps: int, width: int, dtype: torch.dtype
 ) -> Tensor:
     """Run the recursion from a step that is remembered, or from one that no longer matters."""
-    process = NoiseProcess(
-        [settings.noise()], 1, Replicas(seed, [0], dtype, torch.device("cpu")), width
-    )
+    replica = Replicas(seed, [0], dtype, torch.device("cpu"))
+    process = NoiseProcess([settings.noise()], 1, replica, width)
     remembered = _lead_in(seed, settings, width, dtype)
     steps = max(steps, 0) if settings.gamma else 0
     step = int(max(0, steps - FORGOTTEN / settings.gamma)) if settings.gamma else 0

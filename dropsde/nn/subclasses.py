@@ -86,9 +86,12 @@ class Scope(Interception):
     def __init__(self, module: Any, method: str, is_outermost: bool) -> None:
         super().__init__()
         self.module, self.context, self.is_outermost = module, module.dropout_context, is_outermost
-        self.is_forward, self.noise = method == "forward", self.context.noise
+        # A module in eval mode keeps torch's functions, also where one around it is training.
+        self.noise = self.context.noise if module.training else None
+        self.is_forward = method == "forward"
         self.path = self.context.path if self.is_forward else f"{self.context.path}.{method}"
-        self.zero_p_acts = module.training and self.noise is not None and self.noise.has_strength
+        self.zero_p_acts = self.noise is not None and self.noise.has_strength
+        # The calls of dropout functions so far, and the states of the layers that were called.
         self.functions, self.step = 0, -1
         self.states: list[Tensor] = []
         self.is_checked = not is_outermost
@@ -137,10 +140,9 @@ class Scope(Interception):
         """Call the function as it is, but with the noise's p if that has one."""
         position, name = ARGUMENT_P[function]
         holder, key = (arguments, position) if len(arguments) > position else (options, name)
-        if self.noise and self.noise.has_strength and (holder is arguments or name in options):
-            is_attention = function is nn.functional.scaled_dot_product_attention
-            if holder[key] < 1 and (holder[key] or self.zero_p_acts or not is_attention):
-                holder[key] = self.noise.p
+        has_p = holder is arguments or name in options
+        if self.noise and self.noise.has_strength and has_p and holder[key] < 1:
+            holder[key] = self.noise.p
         return unintercepted(function, *arguments, **options)
 
     def _is_first_report(self, subject: str) -> bool:
@@ -154,9 +156,9 @@ class Scope(Interception):
             return
         self.is_checked = True
         # Tensors that stand in for parameters, as in `functional_call`, may differ within a step.
-        weights = [w for w in self.module.parameters() if type(w) is nn.Parameter]
-        weights = [w for w in weights if w.requires_grad] or weights
-        sample = [w.detach() for w in weights[:: -1 - len(weights) // 4]]
+        weights = [weight for weight in self.module.parameters() if type(weight) is nn.Parameter]
+        weights = [weight for weight in weights if weight.requires_grad] or weights
+        sample = [weight.detach() for weight in weights[::-1][:: 1 + len(weights) // 4]]
         trains = torch.is_grad_enabled()
         operators.refuse_standstill(self.context.last_pass, sample, state, settings, trains)
 
@@ -207,14 +209,15 @@ class Replaced:
         children = self.original.named_children(self)  # type: ignore[arg-type]
         return (pair for pair in children if not isinstance(pair[1], FunctionNoise))
 
-    def _apply(self, function: Any, recurse: bool = True) -> Any:
+    def _apply(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        """Move the `FunctionNoise` along, although it is not among the children."""
         for noise in function_noises(self).values():
             noise._apply(function)
-        return super()._apply(function, *() if recurse else (False,))  # type: ignore[misc]
+        return super()._apply(function, *arguments, **options)  # type: ignore[misc]
 
 
 def function_noises(host: Any) -> dict[str, FunctionNoise]:
-    """Return those that a module holds itself, by name."""
+    """Return each `FunctionNoise` that a module holds itself, by its name."""
     return {name: part for name, part in host._modules.items() if isinstance(part, FunctionNoise)}
 
 
