@@ -253,7 +253,7 @@ def _names_dropout(function: Any, depth: int = 0) -> bool:
 
 
 @cache
-def _subclass_of(original: type[nn.Module]) -> Any:
+def _subclass_of(original: Any) -> Any:
     # It has the same names, since libraries look models and dropouts up by them.
     members = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
     members["original"] = original
