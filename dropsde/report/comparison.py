@@ -96,7 +96,7 @@ class Comparison:
         FigureFiles(Path(folder) / "figures").write(
             {name + end: data for name, each in figures.items() for end, data in each.files.items()}
         )
-        first, second = self.names
+        first, second = self._spoken
         settings, text = self._settings_as_text(), self._as_text()
         note = (
             f"The columns first and second are {first} and {second}. The difference is the second "
@@ -104,7 +104,7 @@ class Comparison:
         )
         labels = list(text.columns[:-3])
         html = template("comparison.html.jinja").render(
-            name=f"{second} against {first}",
+            name=" against ".join(reversed(self.names)),
             lead=[self._what_differs(), *(sentences[0] for sentences in self._accounts())],
             paragraphs=[
                 *(" ".join(sentences) for sentences in self._accounts()),
@@ -146,13 +146,18 @@ class Comparison:
         parts += [fitted(settings, least=3)] if len(settings) else []
         return "\n\n".join([*parts, values, "\n".join([wrapped(self._method()), *trust])])
 
+    @property
+    def _spoken(self) -> list[str]:
+        """The runs' names as a sentence uses them."""
+        return [name if name in _NAMELESS else f"run {name}" for name in self.names]
+
     @cached_property
     def _start(self) -> float:
         return max(tail_start(self.first), tail_start(self.second))
 
     @cached_property
     def _overviews(self) -> dict[str, Overview]:
-        return dict(zip(self.names, map(Overview, (self.first, self.second)), strict=True))
+        return dict(zip(self._spoken, map(Overview, (self.first, self.second)), strict=True))
 
     @cached_property
     def _tails(self) -> dict[str, tuple[xr.DataArray, ...]]:
@@ -173,7 +178,7 @@ class Comparison:
         return tails
 
     def _what_differs(self) -> str:
-        first, second = self.names
+        first, second = self._spoken
         if self.settings.empty:
             return f"The settings of {second} are those of {first}."
         keys = listed(list(self.settings.index), _SHOWN_KEYS)
@@ -185,7 +190,7 @@ class Comparison:
         for effect in self.effects:
             term = Term(Quantity(self.first, effect.quantity, self._start).words)
             accounts.append(
-                [answer.of_runs(effect, term, self.names[1]), *answer.examples(effect, term)]
+                [answer.of_runs(effect, term, self._spoken[1]), *answer.examples(effect, term)]
             )
         return accounts
 

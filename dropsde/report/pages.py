@@ -106,6 +106,9 @@ class Side:
             axes.xaxis.set_minor_locator(NullLocator())
             if x.max() < 300 * x.min():
                 ticks = np.array(self.thinned(6).values)
+                # A label that would run into the next one is left out.
+                room = np.diff(np.log(ticks), append=np.inf) / np.log(x.max() / x.min())
+                ticks = ticks[room > 0.12]
                 axes.set_xticks(ticks, [as_text(tick) for tick in ticks.tolist()])
         return x
 

@@ -129,7 +129,8 @@ def _sentence(effect: Effect, cause: str, term: Term, lines: str, middle: str = 
         clauses |= {shape: f"{cause} {_does(shape, term, middle)}" for shape in _VERBS}
         clauses[Shape.SAME] = f"{cause} changes nothing"
     rest = [f"{_preposition(lines)} {effect.counts[shape]:,}, {clauses[shape]}" for shape in others]
-    return capitalised("; ".join([text, *rest]) + ".")
+    gaps = " Some cells have no mean, and are left out." if effect.incomplete else ""
+    return capitalised("; ".join([text, *rest]) + f".{gaps}")
 
 
 def _does(shape: Shape, term: Term, middle: str) -> str:

@@ -67,6 +67,7 @@ class Effect:
 
     `cause` is a swept key, or the name of a baseline. `across` names the axes along which the
     lines lie. `pair` has the two values that are compared, where the values have no order.
+    `incomplete` counts the lines that were judged without some cells, which have no mean.
     """
 
     cause: str
@@ -75,6 +76,7 @@ class Effect:
     counts: dict[Shape, int]
     examples: dict[Shape, Example]
     pair: tuple[str, str] | None = None
+    incomplete: int = 0
 
     @property
     def lines(self) -> int:
@@ -126,6 +128,7 @@ def effect_along(
     lines = _distinct_lines(values)
     changing = [line for line in lines if not _is_trivial(line)]
     comparisons, pair = len(changing), None
+    incomplete = sum(1 < len(line.positions) < len(labels) for line in lines)
     if not ordered:
         comparisons = sum(math.comb(len(line.positions), 2) for line in changing)
         if pair := _widest_pair(changing, comparisons):
@@ -157,6 +160,7 @@ def effect_along(
         {shape: len(members) for shape, members in by_shape.items()},
         examples,
         (labels[pair[0]], labels[pair[1]]) if pair else None,
+        incomplete,
     )
 
 

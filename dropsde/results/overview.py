@@ -130,7 +130,11 @@ class Overview:
         counts = [counted(marks["ok"], "passed check")] if marks["ok"] else []
         counts += [counted(marks[mark], noun) for mark, noun in _DOUBTS.items() if marks[mark]]
         basis = f"{replicas:,} replicas" if replicas > 1 else "only 1 replica"
-        return f"{self._settling()} The run has {listed([basis, *counts], most=len(_DOUBTS) + 2)}."
+        text = f"{self._settling()} The run has {listed([basis, *counts], most=len(_DOUBTS) + 2)}."
+        diverged = self.results.dataset["diverged"]
+        if count := int(diverged.sum()):
+            return f"{count:,} of {diverged.size:,} paths diverged. {text}"
+        return text
 
     @property
     def tail(self) -> str:

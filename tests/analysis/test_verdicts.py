@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from dropsde.analysis.settled import drift_of_weights
 from dropsde.models.factorization.completion import OnSamples
 from dropsde.models.factorization.sensing import SensingPopulation
 from dropsde.results.tails import tail_interval
+from dropsde.results.tree import scenario_of
 from dropsde.scenario import Cell
 from dropsde.theory import Bound
 from tests.analysis.test_slow_flow import SENSING, THEORY
@@ -159,6 +161,18 @@ def test_a_drift_of_the_weights_is_told_from_their_jitter(loss, start, expected)
     )
     assert settled.attrs.get("mark", settled.attrs["status"]) == expected
     assert (settled["weights_drift_low"] > 0.005) == (expected == "finding")
+
+
+def test_a_random_walk_of_the_weights_is_no_drift_and_a_drift_within_it_is_measured():
+    results = run(model=SENSING, record=LINEAR, replicas=400, dynamics=FLOW | {"rate": 1e-9})
+    start, random = results["position"].values.copy(), np.random.default_rng(0)
+    walk = 0.002 * random.normal(size=start.shape).cumsum(1)
+    for drift in (0, 0.05):
+        # It grows by `drift` in each quarter of the run, as a share of where it ends.
+        growth = 1 + 4 * drift * np.linspace(-1, 0, 41)[:, None]
+        results["position"].values[:] = start * growth + walk
+        measured = drift_of_weights(results, scenario_of(results)).mean()
+        assert float(measured) == pytest.approx(drift, abs=0.002)
 
 
 def test_updates_that_float32_rounds_away_are_noticed():

@@ -64,7 +64,7 @@ def test_the_doubts_of_each_run_are_carried_over(tmp_path):
     compared = dropsde.compare(made_up(values, sweep=SWEEP), doubtful)
     assert "A cell failed." in repr(compared).partition("Of the second run")[2]
     page = compared.save(tmp_path).read_text(encoding="utf-8")
-    assert "A cell failed." in page.partition("<h3>the second run</h3>")[2]
+    assert "A cell failed." in page.partition("<h3>Of the second run</h3>")[2]
 
 
 def test_the_command_writes_a_page_and_leaves_both_folders_alone(here):
@@ -74,7 +74,7 @@ def test_the_command_writes_a_page_and_leaves_both_folders_alone(here):
     for _ in range(2):
         done = command("compare", "a", "b")
         assert "dynamics.rate" in done.stdout
-        assert "The loss L is lower in b." in done.stdout
+        assert "The loss L is lower in run b." in done.stdout
     assert "<img" in (here / "b-vs-a/comparison.html").read_text(encoding="utf-8")
     assert len(pd.read_csv(here / "b-vs-a/comparison.csv")) == 3
     assert before == {path: path.stat().st_mtime_ns for path in here.glob("[ab]/**/*")}
