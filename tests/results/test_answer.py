@@ -108,7 +108,7 @@ def test_a_cell_that_mostly_diverged_has_no_mean_and_other_losses_are_counted():
     text = said(results)
     assert re.search(r"1 2\S+ \(.*?\) \[5 of 8\].* 2 [23]\S+ \(.*?\) \[4 of 8\].* 3 diverged", text)
     assert "9 of 24 paths diverged" in text
-    assert "less equal. Some cells have no mean, and are left out." in text
+    assert "Some cells have no mean, and are left out." in text
     assert "There is no mean in 1 of 3 cells" in text
     assert "not always a number in 1 of 3 cells, which leaves 5 of 8 replicas" in text
     assert dropsde.summary(results)["tail_loss_mean"].isna().tolist() == [False, False, True]
