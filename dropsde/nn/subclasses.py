@@ -195,8 +195,14 @@ class Replaced:
     dropout_context: Context | None = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # A class may have a `__getstate__` of its own, which knows nothing of the context.
-        return _blank, (self.original, self.dropout_context), self.__getstate__()
+        # A class may have a `__getstate__` of its own, which knows nothing of what was added.
+        added = self.dropout_context, function_noises(self)
+        return _blank, (self.original, *added), self.__getstate__()
+
+    def __setstate__(self: Any, state: Any) -> None:
+        noises = vars(self).pop("function_noises", {})
+        super().__setstate__(state)  # type: ignore[misc]
+        self._modules.update(noises)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise InputError(
@@ -272,7 +278,7 @@ def _scoped(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     return scoped
 
 
-def _blank(original: Any, context: Context | None) -> nn.Module:
+def _blank(original: Any, context: Context | None, noises: dict[str, FunctionNoise]) -> nn.Module:
     module = object.__new__(_subclass_of(original))
-    vars(module)["dropout_context"] = context
+    vars(module).update(function_noises=noises, **{"dropout_context": context} if context else {})
     return module

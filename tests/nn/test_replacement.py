@@ -389,9 +389,10 @@ class Forgetful(Calling):
 
 
 def test_a_part_that_pickles_only_its_settings_keeps_its_noise():
-    twin = copy.deepcopy(replaced(Forgetful(lambda _, x: functional.dropout(x))))
-    assert twin(X).eq(0).any()
-    assert torch.equal(twin(X), twin(X))
+    model = replaced(Forgetful(lambda _, x: functional.dropout(x)))
+    twin = copy.deepcopy(model)
+    twin.load_state_dict(model.state_dict(), strict=False)
+    assert torch.equal(twin(X), model(X))
 
 
 def small():
