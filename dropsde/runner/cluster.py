@@ -1,15 +1,17 @@
 """Running a plan's batches on Dask workers."""
 
+import logging
 import os
 import secrets
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from dropsde.errors import Failure, InputError
@@ -21,10 +23,12 @@ from dropsde.runner.task import Task
 from dropsde.scenario import Scenario
 
 try:
-    from distributed import Client, LocalCluster
+    import cryptography  # noqa: F401 (Dask makes the run's certificate with it.)
+    import dask.config
+    from distributed import Client, LocalCluster, Security
 except ImportError:
     raise InputError(
-        'Workers need Dask. From the checkout, run: pip install ".[cluster]"'
+        'Workers need Dask and cryptography. From the checkout, run: pip install ".[cluster]"'
     ) from None
 
 from dropsde.runner.crew import Crew, WorkerLostError
@@ -33,6 +37,8 @@ from dropsde.runner.worker import Needs
 
 T = TypeVar("T")
 _START_SECONDS = 120
+_MANUAL = "as the manual's page on clusters shows"
+_log = logging.getLogger("dropsde")
 
 
 class OnCluster(Executor):
@@ -92,25 +98,34 @@ def connected(scenario: Scenario, workers: int | None, scheduler: Any) -> Iterat
         else:
             try:
                 client = stack.enter_context(Client(scheduler, timeout=10, set_as_default=False))
-            except (OSError, ValueError):
+            # Dask raises the last two where an address and the settings for TLS do not agree.
+            except (OSError, ValueError, TypeError, RuntimeError):
                 raise InputError(
-                    f"No scheduler answers at {scheduler}. Start one with `dask scheduler`."
+                    f"No scheduler at {scheduler} admits this run. Start one, and give the run its "
+                    f"certificate, {_MANUAL}."
                 ) from None
+        if client.scheduler and client.scheduler.address.startswith(("tcp://", "ws://")):
+            _log.warning(
+                "Whoever can reach %s can run code as you. Give the cluster a certificate, %s.",
+                client.scheduler.address,
+                _MANUAL,
+            )
         try:
             # A queue may take hours to grant a worker, so a caller's own client has no time limit.
             if client is not scheduler:
                 client.wait_for_workers(workers or 1, _START_SECONDS)
         except TimeoutError:
-            raise InputError(
-                "Too few workers have joined. Start them with "
-                "`dask worker ADDRESS --memory-limit 0`."
-            ) from None
+            raise InputError(f"Too few workers have joined. Start them {_MANUAL}.") from None
         yield stack.enter_context(closing(OnCluster(client)))
 
 
 @contextmanager
 def _local_cluster(workers: int) -> Iterator[Client]:
-    """Workers are programs of their own: each gets its GPU, and none reruns the caller's script."""
+    """Start a cluster on loopback that admits only holders of a certificate made for this run.
+
+    Workers are programs of their own: each gets its GPU, and none reruns the caller's script.
+    """
+    security = Security.temporary()
     visible = os.environ.get(
         "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))
     )
@@ -118,17 +133,32 @@ def _local_cluster(workers: int) -> Iterator[Client]:
     settings = {
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // workers)),
         "DASK_LOGGING__DISTRIBUTED": "error",
+        # Other accounts can read a process's arguments, but not its environment.
+        "DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION": "True",
+        "DASK_DISTRIBUTED__COMM__TLS__CA_FILE": security.tls_ca_file,
+        "DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]",
     }
+    for role in ("WORKER", "CLIENT"):
+        settings[f"DASK_DISTRIBUTED__COMM__TLS__{role}__CERT"] = security.tls_worker_cert
+        settings[f"DASK_DISTRIBUTED__COMM__TLS__{role}__KEY"] = security.tls_worker_key
     with ExitStack() as stack:
-        cluster = stack.enter_context(
-            LocalCluster(
-                n_workers=0,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": False},
-                silence_logs="critical",
+        # Workers import from their scratch folder, and all accounts share Dask's default one.
+        scratch = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
+        settings["DASK_TEMPORARY_DIRECTORY"] = scratch
+        # Dask's web pages ask for no certificate, and show the logs and the running code.
+        with dask.config.set(
+            {"distributed.scheduler.http.routes": [], "temporary-directory": scratch}
+        ):
+            cluster = stack.enter_context(
+                LocalCluster(
+                    n_workers=0,
+                    host="127.0.0.1",
+                    security=security,
+                    dashboard_address="127.0.0.1:0",
+                    scheduler_kwargs={"dashboard": False},
+                    silence_logs="critical",
+                )
             )
-        )
         # Even without a dashboard, a worker serves HTTP, and by default on every interface.
         options = (
             "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0 "
@@ -151,11 +181,15 @@ def _local_cluster(workers: int) -> Iterator[Client]:
                 start_new_session=True,
             )
             stack.callback(_stop, process)
-        yield stack.enter_context(Client(cluster, set_as_default=False))
+        yield stack.enter_context(Client(cluster, security=security, set_as_default=False))
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """With the process that does its work. What that was writing is under a temporary name."""
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    """Kill a local worker and its children. This is safe: files are renamed only when complete."""
+    if process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            worker = psutil.Process(process.pid)
+            for member in (worker, *worker.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
     process.wait()

@@ -1,6 +1,8 @@
 """What runs on a Dask worker."""
 
+import ctypes
 import os
+import platform
 import socket
 import time
 from collections.abc import Callable
@@ -30,6 +32,8 @@ WORTH_SHARING_SECONDS = 10.0
 _REPORT_SECONDS = 1.0
 # Dask pauses a worker at this share of its memory limit, and kills it a little above.
 _DASK_PAUSES_AT = 0.8
+_NANNYS_THRESHOLD = "65536"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _asked_to_pause: set[str] = set()
 
 
@@ -67,6 +71,8 @@ class Profile:
 
 
 def examine(needs: Needs | None) -> Profile:
+    """Prepare this worker, and say what it has to offer or why it cannot take part."""
+    _keep_freed_memory()
     cores = psutil.Process().cpu_affinity() if psutil.LINUX else range(os.cpu_count() or 1)
     usable = loky.cpu_count(only_physical_cores=True)
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK", usable))
@@ -160,6 +166,21 @@ class _Watch:
         # Without a checkpoint, two workers that start again are faster only before half-time.
         if self.key in _asked_to_pause and is_long and (self._has_checkpoints or share < 0.5):
             raise Paused
+
+
+def _keep_freed_memory() -> None:
+    """Undo the nanny's default, under which glibc hands all freed memory back to the system.
+
+    Each step of the torch engine would fault its tensors in again. Once glibc has been given a
+    threshold it no longer adapts any, so these are the values at which its own would end.
+    """
+    if (
+        os.environ.get("MALLOC_TRIM_THRESHOLD_") == _NANNYS_THRESHOLD
+        and platform.libc_ver()[0] == "glibc"
+    ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**26)
 
 
 def _given_threads() -> int | None:

@@ -288,13 +288,41 @@ def test_a_worker_that_lacks_the_data_the_memory_or_the_gpu_objects(tmp_path):
 
 
 WITH_LOCAL_WORKERS = """
-import dropsde, psutil
+import asyncio, http.client, ssl, distributed, dropsde, psutil
 from dropsde.runner.cluster import OnCluster
+
+def admits(address, context):
+    async def ask():
+        arguments = {"ssl_context": context} if context else {}
+        async with distributed.rpc(address, timeout=0.5, connection_args=arguments) as server:
+            return await server.identity()
+
+    try:
+        return bool(asyncio.run(ask()))
+    except OSError:
+        return False
+
+def who_is_admitted(address, security):
+    contexts = {
+        "own": security.get_connection_args("client")["ssl_context"],
+        "other": distributed.Security.temporary().get_connection_args("client")["ssl_context"],
+        "none": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+    }
+    for context in contexts.values():  # Each trusts the cluster, so any refusal is the cluster's.
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    admitted = [name for name, context in contexts.items() if admits(address, context)]
+    return admitted + ["plain"] * admits(address.replace("tls:", "tcp:"), None)
 
 def print_hosts(self):
     processes = psutil.Process(), *psutil.Process().children(recursive=True)
     sockets = (each for process in processes for each in process.net_connections())
     print("hosts:", *{each.laddr.ip for each in sockets if each.status == "LISTEN"})
+    own = self._crew.client
+    for address in (own.scheduler.address, min(own.nthreads())):
+        print("admitted:", *who_is_admitted(address, own.security))
+    page = http.client.HTTPConnection("127.0.0.1", own.cluster.scheduler.http_server.port)
+    page.request("GET", "/info/main/logs.html")
+    print("logs:", page.getresponse().status)
     close(self)
 
 close, OnCluster.close = OnCluster.close, print_hosts
@@ -302,13 +330,14 @@ dropsde.run("small.yaml", "out", workers=2, figures=False)
 """
 
 
-def test_local_workers_stay_on_loopback_and_serve_a_script_without_a_main_guard(here):
+def test_local_workers_admit_only_their_run_and_serve_a_script_without_a_main_guard(here):
     (here / "script.py").write_text(WITH_LOCAL_WORKERS)
     done = subprocess.run(
         [sys.executable, "script.py"], capture_output=True, text=True, timeout=200
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert "hosts: 127.0.0.1" in done.stdout.splitlines()
+    seen = re.findall("^(?:hosts|admitted|logs): (.*)", done.stdout, re.MULTILINE)
+    assert seen == ["127.0.0.1", "own", "own", "404"]
     assert dropsde.open_results("out")["weights"].equals(
         dropsde.run("small.yaml", quiet=True)["weights"]
     )

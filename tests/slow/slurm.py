@@ -9,8 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
-import dask
-
 CONFIGURATION = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -33,11 +31,6 @@ KillWait=5
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=9000
 PartitionName=all Nodes=ALL Default=YES
 """
-# Dask's own defaults listen on every interface.
-ON_LOOPBACK = {
-    "jobqueue.slurm.scheduler-options": {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"},
-    "jobqueue.slurm.worker-extra-args": ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0"],
-}
 
 
 def output_of(*program):
@@ -53,7 +46,7 @@ def jobs():
 @contextmanager
 def one_node_slurm():
     host = socket.gethostname().partition(".")[0]
-    # The daemons listen on the address of the machine's name.
+    # The daemons and the recipe's scheduler listen on the address of the machine's name.
     assert socket.gethostbyname(host) == "127.0.0.1", f"Map {host} to 127.0.0.1 in /etc/hosts."
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
@@ -61,7 +54,6 @@ def one_node_slurm():
         settings = CONFIGURATION.format(host=host, folder=folder, ports=_free_ports())
         (folder / "slurm.conf").write_text(settings)
         stack.enter_context(mock.patch.dict(os.environ, SLURM_CONF=str(folder / "slurm.conf")))
-        stack.enter_context(dask.config.set(ON_LOOPBACK))
 
         def start(*program):
             daemon = stack.enter_context(subprocess.Popen(program))

@@ -19,6 +19,7 @@ pytestmark = [
 STEPS, LATE_SECONDS = 1000, 25
 SMALLER = {
     '"job_cpu": 8': '"job_cpu": 1',
+    '"~"': '"."',
     "32GB": "4GB",
     "4:00:00": "1:00",
     '"--gpus=1"': "",
