@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from dropsde.errors import InputError
+from dropsde.errors import InputError, printable
 from dropsde.version import VERSION
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class _Commands(click.Group):
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    click.echo(message, err=True)
+    click.echo(printable(message), err=True)
     sys.exit(status)
 
 
@@ -142,9 +142,10 @@ def check(file: Path, allow_code: bool, **options: Any) -> None:
 def plot(folder: Path, only: tuple[str, ...], **options: Any) -> None:
     """Redraw the figures and the report from stored results, or draw some of the figures."""
     from dropsde.report.redraw import redraw
+    from dropsde.terminal.screen import show
 
     for path in redraw(folder, only, **options):
-        click.echo(path)
+        show(str(path))
 
 
 @main.command()
@@ -153,12 +154,13 @@ def plot(folder: Path, only: tuple[str, ...], **options: Any) -> None:
 def compare(folders: tuple[Path, Path], out: str | None) -> None:
     """Compare two runs: the settings that differ, paired differences, and overlaid figures."""
     from dropsde.report import comparison
+    from dropsde.terminal.screen import show
 
     compared = comparison.compare(*folders)
-    click.echo(compared)
+    show(str(compared))
     first, second = ((each.parent if each.is_file() else each).resolve() for each in folders)
     page = compared.save(out or second.with_name(f"{second.name}-vs-{first.name}"))
-    click.echo(f"\nThe figures are in {page}")
+    show(f"\nThe figures are in {page}")
 
 
 @main.command()

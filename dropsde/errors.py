@@ -1,13 +1,27 @@
 """The errors that a user can mend. Each is shown as one short message, without a traceback."""
 
+import os
+import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+# Control characters but for tabs and line ends, what reverses the direction of text, and the
+# stand-ins for the bytes of a file name that is not UTF-8.
+_UNPRINTABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Return text with escapes such as \\x1b for whatever a terminal would obey, and not show."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 class InputError(ValueError):
     """A scenario, data file or results folder that cannot be used. The message has the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 class ScenarioError(InputError):
@@ -30,9 +44,14 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         first_line = str(error).strip().partition("\n")[0]
-        return cls(
-            f"{type(error).__name__}: {first_line}", "".join(traceback.format_exception(error))
-        )
+        texts = f"{type(error).__name__}: {first_line}", "".join(traceback.format_exception(error))
+        return cls(*(printable(_without_home(text)) for text in texts))
+
+
+def _without_home(text: str) -> str:
+    """Write the home folder as ~, since a failure is stored with results that are passed on."""
+    home = os.path.expanduser("~").rstrip(os.sep)  # noqa: PTH111
+    return re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", text) if home else text
 
 
 def suggest(word: object, options: Iterable[str]) -> str:

@@ -1,14 +1,19 @@
-"""Writing files so that a reader or a crash never meets half of one."""
+"""Writing files so that a reader or a crash never meets half of one, and noticing later damage."""
 
+import hashlib
+import lzma
 import secrets
 import signal
 import threading
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 _UNFINISHED = ".writing-"
+CHECKSUM_LENGTH = 32
 
 
 @contextmanager
@@ -47,3 +52,29 @@ def remove_leftovers(folder: Path) -> None:
     """Remove what a killed process was writing."""
     for path in folder.glob(f"{_UNFINISHED}*"):
         path.unlink(missing_ok=True)
+
+
+def checksum_of(pieces: Iterable[bytes]) -> str:
+    """Return a checksum of bytes, in `CHECKSUM_LENGTH` hexadecimal digits."""
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()[:CHECKSUM_LENGTH]
+
+
+def is_whole_zip(file: IO[bytes]) -> bool:
+    """Tell whether a zip, such as an npz file, has all its members and each has its checksum.
+
+    NumPy notices damage only in an array that it reads to the end, and a damaged header can make it
+    stop short. Damage to the zip's directory can hide a member altogether.
+    """
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # The record at the end counts the members, up to 65,535.
+            file.seek(-12 - len(archive.comment), 2)
+            count = int.from_bytes(file.read(2), "little")
+            return count in (len(archive.infolist()), 0xFFFF) and archive.testzip() is None
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.error, zlib.error, lzma.LZMAError):
+        return False
+    finally:
+        file.seek(0)

@@ -66,3 +66,12 @@ def test_help_and_a_mistyped_scenario_load_no_heavy_library(here, arguments):
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "click" in imported
     assert not imported & {"torch", "numba", "matplotlib", "numpy"}
+
+
+def test_control_characters_in_names_are_shown_and_not_sent(here):
+    (here / "t.csv").write_text("\x1b[2Ja,b\x9b,y\n1.5,2,3\n2.5,1,7\n")
+    table = ["--set", "model={kind: linear}", "--set", "data={kind: table, path: t.csv}"]
+    for more in ([], ["--set", "data.target=zzz"]):
+        output = command("check", "small.yaml", *table, *more).output
+        assert r"\x1b[2Ja, b\x9b" in output
+        assert not {"\x1b", "\x9b"} & set(output)

@@ -4,15 +4,17 @@ import gc
 import io
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 import loky
+import psutil
 
-# So that it does not outlive a run that was killed.
-_IDLE_SECONDS = 60
+_WATCH_SECONDS = 0.5
 _open: ContextVar[Executor | None] = ContextVar("helper", default=None)
 
 
@@ -29,7 +31,9 @@ def drawing_helper(wanted: bool) -> Iterator[Executor | None]:
     if not wanted or _open.get():
         yield _open.get() if wanted else None
         return
-    helper = loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, env={"OMP_NUM_THREADS": "1"})
+    helper = loky.ProcessPoolExecutor(
+        1, initializer=_end_with, initargs=(os.getpid(),), env={"OMP_NUM_THREADS": "1"}
+    )
     token = _open.set(helper)
     try:
         helper.submit(_prepare)
@@ -37,6 +41,19 @@ def drawing_helper(wanted: bool) -> Iterator[Executor | None]:
     finally:
         _open.reset(token)
         helper.shutdown(kill_workers=True)
+
+
+def _end_with(run: int) -> None:
+    """End this process once the run's has gone. A killed run cannot ask for that."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(run)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_WATCH_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _prepare() -> None:

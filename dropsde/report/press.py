@@ -45,7 +45,9 @@ class Press:
         folder.log(crashes.values(), keep=True)
         written = folder.figures.write(files)
         folder.figures.remove_outdated()
-        return [*written, write_report(overview, folder, drawn, crashes)]
+        written.append(write_report(overview, folder, drawn, crashes))
+        folder.note_written(written)
+        return written
 
     def _finish(self, results: xr.DataTree, after_analyses: bool) -> Figures:
         future = self._started.get(after_analyses)

@@ -1,16 +1,18 @@
 """Finished recordings by job and replica: on disk for resuming, or in memory."""
 
+import logging
 import re
 import shutil
-import zipfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from dropsde.files import replacing
+from dropsde.errors import printable
+from dropsde.files import is_whole_zip, replacing
 
 Arrays = dict[str, np.ndarray]
 Wanted = Callable[[str], bool]
@@ -19,6 +21,7 @@ EXAMINED_REPLICAS = 4
 # The engines and devices that took a path's steps. Cells of earlier releases lack it.
 COMPUTED_BY = "_computed_by"
 _STAND_INS = "stand-ins.txt"
+_log = logging.getLogger("dropsde")
 
 
 def is_recording(name: str) -> bool:
@@ -59,7 +62,8 @@ class CellStore(ABC):
         return iter(())
 
     def finished(self, key: str) -> set[int]:
-        return {replica for piece in self.pieces(key) for replica in piece["replica"].tolist()}
+        pieces = self.pieces(key, lambda name: False)
+        return {replica for piece in pieces for replica in piece["replica"].tolist()}
 
     def gathered(self, key: str, replicas: Iterable[int], wanted: Wanted = is_recording) -> Arrays:
         """Return the arrays that all these replicas have, with the replicas on the first axis."""
@@ -181,7 +185,19 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
 def read_arrays(path: Path, wanted: Wanted = bool) -> Arrays | None:
     """Return None for a missing or damaged file, whose contents are then simply computed again."""
     try:
+        status = path.stat()
+        if not _is_whole(path, (status.st_ino, status.st_size, status.st_mtime_ns)):
+            return None
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return {name: archive[name] for name in archive.files if wanted(name)}
-    except (FileNotFoundError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile):
+    except FileNotFoundError:
         return None
+
+
+@lru_cache(maxsize=2**16)
+def _is_whole(path: Path, version: tuple[int, ...]) -> bool:
+    """Check all of a file, once for each version, so that all readers of its parts agree."""
+    with path.open("rb") as file:
+        if not (is_whole := is_whole_zip(file)):
+            _log.warning("%s is damaged, and is not used.", printable(str(path)))
+    return is_whole

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from dropsde.errors import printable
 from dropsde.results.thinning import spread_over
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.overrides import leaves
+from dropsde.scenario.paths import names_file, short_names
 from dropsde.scenario.settings import Block
 
 # A change in these alone loses no cell: it is the data's contents that count, for one.
@@ -13,10 +15,11 @@ _EXAMINED_CELLS = 50
 
 
 def settings_of(scenario: Scenario) -> Block:
-    """Return the values by dotted key. A swept key has its list of values."""
-    settings = leaves(
-        scenario.model_dump(mode="json", exclude_none=True, exclude={"sweep"}, warnings=False)
-    )
+    """Return the values by dotted key. A swept key has its list of values, and a file its name."""
+    settings = _dumped(scenario, exclude={"sweep"})
+    files = {key: value for key, value in settings.items() if names_file(key, value)}
+    names = short_names(files.values())
+    settings |= {key: printable(names[path]) for key, path in files.items()}
     swept: dict[str, Any] = {axis.key: list(axis.labels) for axis in scenario.axes}
     return settings | swept
 
@@ -29,9 +32,9 @@ def keys_that_lose(old: Scenario, new: Scenario) -> list[str]:
     """Name the keys by which `new` drops cells, replicas or baselines that `old` has."""
     kept = set(new.cells.values())
     lost = [cell for cell in old.cells.values() if cell not in kept]
-    candidates = [_of_cell(cell) for cell in kept] if lost else []
+    candidates = [_dumped(cell) for cell in kept] if lost else []
     keys: list[str] = []
-    for cell in map(_of_cell, spread_over(lost, _EXAMINED_CELLS)):
+    for cell in map(_dumped, spread_over(lost, _EXAMINED_CELLS)):
         keys += min((differing(cell, other) for other in candidates), key=lambda k: (len(k), k))
     # Another kind has other keys, which are no causes of their own.
     kinds = [key.removesuffix("kind") for key in keys if key.endswith(".kind")]
@@ -41,5 +44,5 @@ def keys_that_lose(old: Scenario, new: Scenario) -> list[str]:
     return list(dict.fromkeys([key for key in keys if key not in _RARELY_THE_CAUSE] or keys))
 
 
-def _of_cell(cell: Cell) -> Block:
-    return leaves(cell.model_dump(mode="json", exclude_none=True, warnings=False))
+def _dumped(cell: Cell, exclude: set[str] | None = None) -> Block:
+    return leaves(cell.model_dump(mode="json", exclude_none=True, exclude=exclude, warnings=False))

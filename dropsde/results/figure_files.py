@@ -15,11 +15,6 @@ class FigureFiles:
         self._present, self._outdated = path / ".drawn", path / ".outdated"
 
     @property
-    def are_complete(self) -> bool:
-        names = _read(self._present)
-        return bool(names) and all((self.path / name).exists() for name in names)
-
-    @property
     def has_outdated(self) -> bool:
         return bool(_read(self._outdated))
 
@@ -28,8 +23,9 @@ class FigureFiles:
         for name in files.keys() - present - outdated:
             if (self.path / name).exists():
                 raise InputError(
-                    f"{self.path / name} was not written by dropsde, so it is not replaced. The "
-                    "results are saved. Move that file, and draw them with `dropsde plot`."
+                    f"{self.path / name} was not written by dropsde, as far as the list "
+                    f"{self._present.name} there tells, so it is not replaced. The results are "
+                    "saved. Move that file, and draw them with `dropsde plot`."
                 )
         # Listed first, so that a file is known as dropsde's however the run ends.
         _write(self._outdated, outdated | files.keys() - present)
@@ -40,6 +36,12 @@ class FigureFiles:
         _write(self._present, kept | files.keys())
         _write(self._outdated, outdated - files.keys())
         return [self.path / name for name in files]
+
+    def adopt(self, names: set[str]) -> None:
+        """Note that these files were drawn here, in case damage has taken them off the lists."""
+        present = _read(self._present)
+        if unlisted := names - present - _read(self._outdated):
+            _write(self._present, present | unlisted)
 
     def outdate(self) -> None:
         """Note that the figures no longer show the results. They stay until others are drawn."""
@@ -54,7 +56,10 @@ class FigureFiles:
 
 def _read(listing: Path) -> set[str]:
     lines = listing.read_text("utf-8", "replace").splitlines() if listing.exists() else []
-    return {Path(line).name for line in lines} - {"", ".."}
+    return {Path(line).name for line in lines if line.isprintable() and len(line) < 256} - {
+        "",
+        "..",
+    }
 
 
 def _write(listing: Path, names: Iterable[str]) -> None:

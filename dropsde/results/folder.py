@@ -1,6 +1,6 @@
 """The results folder."""
 
-import json
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -9,23 +9,30 @@ from functools import partial
 from pathlib import Path
 
 import xarray as xr
-from filelock import FileLock, Timeout
 
-from dropsde.errors import Failure, InputError, ScenarioError
-from dropsde.files import remove_leftovers, replacing
+from dropsde.errors import Failure, InputError, ScenarioError, printable
+from dropsde.files import checksum_of, remove_leftovers, replacing
 from dropsde.results import ownership
 from dropsde.results.cells import FolderStore
 from dropsde.results.changes import keys_that_lose
 from dropsde.results.figure_files import FigureFiles
-from dropsde.results.netcdf import RESULTS_FILE, stored_attributes, write_netcdf
+from dropsde.results.lock import locked
+from dropsde.results.netcdf import (
+    RESULTS_FILE,
+    DamagedResultsError,
+    stored_attributes,
+    write_netcdf,
+)
+from dropsde.results.records import Record, read_record, write_record
 from dropsde.results.summary import as_csv, summary
 from dropsde.scenario import Scenario
 from dropsde.scenario.loading import parse
+from dropsde.scenario.paths import relative_to
 from dropsde.version import source_digest
 
 LOG_FILE = "dropsde-errors.log"
 _REMEDY = "Choose another folder with --out, or replace them with --overwrite."
-Claim = dict[str, str]
+_log = logging.getLogger("dropsde")
 
 
 class ResultsFolder:
@@ -35,10 +42,17 @@ class ResultsFolder:
         self.figures = FigureFiles(self.path / "figures")
         self.report = self.path / "report.html"
         self._claim = self.cells.unfinished / "claim.json"
+        # The finished run's scenario and keys, and the checksum of each file made from results.nc.
+        self._finished = self.cells.folder / "finished.json"
         self._results, self._summary = self.path / RESULTS_FILE, self.path / "summary.csv"
         self._scenario = self.path / "scenario.yaml"
-        self._stored: Claim = {}
-        self._reads_scenario = False
+        self._stored: Record = {}
+        self._reads_scenario = self._has_saved = False
+
+    @property
+    def name(self) -> str:
+        """The folder's name, as text that a page can hold."""
+        return printable(self.path.resolve().name)
 
     @contextmanager
     def claimed(
@@ -53,63 +67,86 @@ class ResultsFolder:
             )
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Give a folder for the results.")
-        claim = {"scenario": scenario.to_yaml(), "cell_keys": " ".join(keys)}
+        claim = {"scenario": self._as_stored(scenario.to_yaml()), "cell_keys": " ".join(keys)}
         self._reads_scenario = scenario.was_read_from(self._scenario)
-        self._read_stored(tolerant=True)
+        version = self._version_of_results()
+        damage = self._read_stored()
         self._refuse_strangers(ownership.inputs_of(scenario))
         self.cells.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.cells.folder / "lock", blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            remedy = "Wait for it, or choose another folder with --out."
-            raise InputError(f"{self.path}: another run is writing here. {remedy}") from None
-        try:
-            for folder in (self.path, self.figures.path, *self.cells.folder.glob("*/")):
+        with locked(self.path, self.cells.folder):
+            for folder in (self.path, self.figures.path, *self.cells.folder.glob("**/")):
                 remove_leftovers(folder)
-            # Again, since another run may have ended before this one got the lock.
-            self._read_stored(tolerant=overwrite)
+            # Another run may have ended before this one got the lock.
+            if version != self._version_of_results():
+                damage = self._read_stored()
             if not overwrite:
+                if damage and not self._stored:
+                    raise damage
                 self._refuse_to_lose(scenario, {*claim["cell_keys"].split(), *replaced})
-            with replacing(self._claim) as temporary:
-                temporary.write_text(json.dumps(claim), encoding="utf-8")
+            if damage and self._stored:
+                _log.warning("%s is damaged, and is built again.", printable(str(self._results)))
+            write_record(self._claim, claim)
             yield
-        finally:
-            lock.release()
+            if self._has_saved and self.report.exists():
+                self.note_written([self.report])
 
     def holds(self, scenario: Scenario, keys: Iterable[str], figures: bool) -> bool:
-        """Tell whether this very code has already finished this scenario here, with no crash."""
-        wanted = {"scenario": scenario.to_yaml(), "cell_keys": " ".join(keys)}
-        wanted |= {"source": source_digest()}
-        if not wanted.items() <= self._stored.items() or (self.path / LOG_FILE).exists():
+        """Tell whether this very code has finished this scenario here, and every file is whole."""
+        wanted = {"scenario": self._as_stored(scenario.to_yaml()), "cell_keys": " ".join(keys)}
+        if (self.path / LOG_FILE).exists() or self._stored.get("source") != source_digest():
             return False
-        if not all(path.exists() for path in (self._summary, self._scenario, self.report)):
+        record = read_record(self._finished)
+        stored = {"scenario": self._stored["as_written"], "cell_keys": self._stored["cell_keys"]}
+        if stored != wanted or not wanted.items() <= record.items():
             return False
-        return not figures or (
-            self.figures.are_complete and b"<figure>" in self.report.read_bytes()
+        files = [self._summary, self.report]
+        if not self._reads_scenario:
+            files.append(self._scenario)
+        if figures:
+            if not (drawn := self._recorded_figures()):
+                return False
+            files += [self.figures.path / name for name in drawn]
+        return all(
+            path.is_file() and self._entry_for(path).items() <= record.items() for path in files
         )
 
     def save(self, results: xr.DataTree, reused_all: bool) -> None:
         """Write the results. The report goes, and figures of other results become outdated."""
-        texts = self._stored.get("scenario"), results.attrs["scenario"]
-        old, new = (text and parse(text, "", {}).override({"analyses": []}) for text in texts)
+        text = self._as_stored(results.attrs["scenario"])
+        old, new = (
+            stored and self._parsed(stored).override({"analyses": []})
+            for stored in (self._stored.get("scenario"), text)
+        )
+        # The record ends here, and with it a second witness of which figures are dropsde's.
+        self.figures.adopt(self._recorded_figures())
         if not (reused_all and old == new):
             self.figures.outdate()
         self.report.unlink(missing_ok=True)
+        self._finished.unlink(missing_ok=True)
         with replacing(self._results) as temporary:
             write_netcdf(results, temporary)
+        write_record(self._finished, {"scenario": text, "cell_keys": results.attrs["cell_keys"]})
         files = {self._summary: as_csv(summary(results))}
         if not self._reads_scenario:
-            files[self._scenario] = results.attrs["scenario"]
-        for path, text in files.items():
+            files[self._scenario] = text
+        for path, content in files.items():
             with replacing(path) as temporary:
-                temporary.write_text(text, encoding="utf-8")
+                temporary.write_text(content, encoding="utf-8")
+        self.note_written(files)
+        self._has_saved = True
+
+    def note_written(self, files: Iterable[Path]) -> None:
+        """Keep the checksums of files that were just written, by which `holds` notices damage."""
+        if record := read_record(self._finished):
+            for path in files:
+                record |= self._entry_for(path)
+            write_record(self._finished, record)
 
     def log(self, failures: Iterable[Failure], keep: bool = False) -> None:
         """Store the tracebacks of crashes, in place of the earlier ones unless told to `keep`."""
         path, texts = self.path / LOG_FILE, [failure.traceback for failure in failures]
         if keep and path.exists():
-            texts.insert(0, path.read_text(encoding="utf-8"))
+            texts.insert(0, path.read_text("utf-8", "replace"))
         path.unlink(missing_ok=True)
         if texts:
             with replacing(path) as temporary:
@@ -125,28 +162,56 @@ class ResultsFolder:
         """Raise an error if a file is in the way that dropsde did not write."""
         if path.exists() and not (path.is_file() and is_own(path)):
             raise InputError(
-                f"{self.path} holds other files: dropsde did not write this {path.name}, and does "
-                "not replace it. Move it, or choose another folder."
+                f"{self.path} holds other files: dropsde did not write this {path.name}, or it "
+                "has changed since, and so it is not replaced. Move it, or choose another folder."
             )
 
-    def _read_stored(self, tolerant: bool) -> None:
-        self._stored = {}
-        if self._results.exists():
-            with suppress(*[InputError] * tolerant):
-                self._stored = stored_attributes(self._results, _REMEDY)
+    def _as_stored(self, scenario: str) -> str:
+        return relative_to(self.path, scenario)
 
-    def _unfinished(self) -> Claim:
+    def _parsed(self, scenario: str) -> Scenario:
+        return parse(scenario, "the stored scenario", {}, self.path)
+
+    def _entry_for(self, path: Path) -> Record:
+        return {path.relative_to(self.path).as_posix(): checksum_of([path.read_bytes()])}
+
+    def _recorded_figures(self) -> set[str]:
+        paths = map(Path, read_record(self._finished))
+        return {path.name for path in paths if path.parent.name == self.figures.path.name}
+
+    def _version_of_results(self) -> tuple[int, int] | None:
+        if not self._results.exists():
+            return None
+        return (status := self._results.stat()).st_ino, status.st_mtime_ns
+
+    def _read_stored(self) -> InputError | None:
+        """Learn which run results.nc holds, and return the error if the file cannot be read.
+
+        Of a damaged file, the record in cells/ may still tell. Then it can be built again.
+        """
+        self._stored = {}
+        try:
+            if self._results.is_file():
+                self._stored = stored_attributes(self._results, _REMEDY)
+        except DamagedResultsError as error:
+            self._stored = read_record(self._finished)
+            return error
+        except InputError as error:
+            return error
+        return None
+
+    def _unfinished(self) -> Record:
         """Return the claim of a run that did not finish. A damaged one claims nothing."""
-        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            claim = json.loads(self._claim.read_bytes())
-            claim = {name: str(claim[name]) for name in ("scenario", "cell_keys")}
-            parse(claim["scenario"], "", {})
+        with suppress(InputError, KeyError):
+            claim = read_record(self._claim)
+            self._parsed(claim["scenario"])
             return claim
         return {}
 
     def _refuse_strangers(self, inputs: set[Path]) -> None:
         """Even --overwrite replaces only what a run wrote, and nothing that this run reads."""
-        stored = [each.get("scenario", "") for each in (self._stored, self._unfinished()) if each]
+        records = self._stored, self._unfinished()
+        stored = [record.get("as_written", record["scenario"]) for record in records if record]
         is_own: dict[Path, Callable[[Path], bool]] = {
             self._results: ownership.is_results,
             self._summary: ownership.is_summary,
@@ -159,8 +224,12 @@ class ResultsFolder:
                 raise InputError(
                     f"{path} is an input of this run, which would replace it. {remedy}"
                 )
-            if not (path == self._scenario and self._reads_scenario):
+            if not (path == self._scenario and self._reads_scenario) and not self._is_lost(path):
                 self.refuse_foreign(path, recognises)
+
+    def _is_lost(self, path: Path) -> bool:
+        """Tell whether a crash has left nothing but zeros of a file that a run wrote."""
+        return bool(self._stored) and path.is_file() and ownership.is_blank(path)
 
     def _refuse_to_lose(self, scenario: Scenario, wanted: set[str]) -> None:
         held = {"the results": self._stored} if self._stored else {}
@@ -169,11 +238,14 @@ class ResultsFolder:
             if any(folder.exists() for folder in folders) or self.cells.has_checkpoint():
                 held["an unfinished run"] = unfinished
         for what, other in held.items():
-            old = parse(other["scenario"], "the stored scenario", {})
+            old = self._parsed(other["scenario"])
             if (
                 not wanted.issuperset(other["cell_keys"].split())
                 or old.replicas > scenario.replicas
             ):
                 keys = keys_that_lose(old, parse(scenario.to_yaml(), "", {}))
                 cause = ", ".join(keys[:5]) or "the contents of the data or the code"
-                raise InputError(f"{self.path} holds {what} of other settings ({cause}). {_REMEDY}")
+                problem = f"{self.path} holds {what} of other settings ({cause})"
+                if self._reads_scenario:
+                    problem += f" than its {self._scenario.name} has now"
+                raise InputError(f"{problem}. {_REMEDY}")

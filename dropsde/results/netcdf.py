@@ -4,20 +4,32 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import h5netcdf
+import h5py
 import numpy as np
 import xarray as xr
 
 from dropsde.errors import InputError
-from dropsde.files import uninterrupted
+from dropsde.files import CHECKSUM_LENGTH, checksum_of, uninterrupted
+from dropsde.migrate import from_format_1, has_whole_heaps
 from dropsde.results import FORMAT_VERSION
 from dropsde.results.notebook import Results
+from dropsde.scenario.paths import anchored_at, relative_to
 
 RESULTS_FILE = "results.nc"
-_LARGE_BYTES = 2**25
+_LARGE_BYTES, _CHUNK_BYTES = 2**25, 2**20
+# The first attribute is this mark and a checksum of all other bytes of the file. HDF5 checks no
+# values itself, and can hang on a damaged structure, so the file is checked before HDF5 reads it.
+_CHECKSUM, _MARK = "checksum", "dropsde-sha256:"
+
+
+class DamagedResultsError(InputError):
+    """A results.nc that is not as it was written."""
 
 
 def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
@@ -25,7 +37,7 @@ def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
     path = Path(folder) if Path(folder).is_file() else Path(folder) / RESULTS_FILE
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder that `dropsde run` has finished.")
-    with opened(path, "Run the scenario again with --overwrite.") as results:
+    with opened(path, "Run the scenario again, which rebuilds it.") as results:
         return Results.from_dict(results.load().to_dict())
 
 
@@ -38,33 +50,114 @@ def as_results(given: xr.DataTree | str | os.PathLike[str]) -> xr.DataTree:
 
 
 def stored_attributes(path: Path, remedy: str) -> dict[str, str]:
-    """Return what the file says of its run, without reading any values."""
+    """Return what the file says of its run. `as_written` is the scenario's text as stored."""
     with opened(path, remedy) as results:
         names = ("scenario", "cell_keys", *{"source"} & results.attrs.keys())
-        return {name: results.attrs[name] for name in names}
+        as_written = results.encoding["scenario"]
+        return {name: results.attrs[name] for name in names} | {"as_written": as_written}
 
 
 @contextmanager
 def opened(path: Path, remedy: str) -> Iterator[xr.DataTree]:
+    """Check a file, and open it lazily: in today's format, and with absolute paths.
+
+    HDF5 gets a file object, on which it takes no lock. Some file systems have none to give.
+    """
+    with path.open("rb") as file, uninterrupted():
+        checksum = _checksum_in(file)
+        if checksum and not checksum.matches:
+            _refuse(path, remedy)
+        try:
+            # The attribute's name lies apart from its value, and may have outlasted it.
+            if not checksum and (_CHECKSUM in attribute_names(file) or not has_whole_heaps(file)):
+                _refuse(path, remedy)
+            file.seek(0)
+            with xr.open_datatree(file, engine="h5netcdf") as results:
+                results.attrs.pop(_CHECKSUM, None)
+                yield _up_to_date(results, path)
+        except InputError:
+            raise
+        # In a file without a checksum, damage can make the libraries raise anything.
+        except Exception as error:
+            if checksum or isinstance(error, MemoryError):
+                raise
+            _refuse(path, remedy)
+
+
+def _up_to_date(results: xr.DataTree, path: Path) -> xr.DataTree:
+    version, as_written = results.attrs["format_version"], results.attrs["scenario"]
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this dropsde reads up to "
+            f"{FORMAT_VERSION}. Upgrade dropsde."
+        )
     try:
-        with xr.open_datatree(path, engine="h5netcdf") as results:
-            if (found := results.attrs["format_version"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {found}, and this dropsde reads up to "
-                    f"{FORMAT_VERSION}. Upgrade dropsde."
-                )
-            yield results
-    except InputError:
-        raise
-    except (OSError, KeyError, ValueError, RuntimeError):
-        raise InputError(f"{path} is damaged, or is not dropsde's. {remedy}") from None
+        if version == 1:
+            results = from_format_1(results)
+        else:
+            results.attrs["scenario"] = anchored_at(path.resolve().parent, as_written)
+    except InputError as error:
+        raise DamagedResultsError(f"{path} is damaged. In {error}") from None
+    results.attrs["format_version"] = FORMAT_VERSION
+    results.encoding["scenario"] = as_written
+    return results
+
+
+def _refuse(path: Path, remedy: str) -> NoReturn:
+    if _is_being_written(path):
+        raise InputError(f"{path} is open for writing in another program. Close it there.")
+    problem = "is damaged, or was written or changed by another program."
+    raise DamagedResultsError(f"{path} {problem} {remedy}") from None
+
+
+def _is_being_written(path: Path) -> bool:
+    """Tell whether another program holds HDF5's lock, which is the first thing that HDF5 tries."""
+    try:
+        h5py.File(path, "r").close()
+    except Exception as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def attribute_names(file: BinaryIO) -> list[str]:
+    """Return the names of an HDF5 file's attributes, without reading their values."""
+    with uninterrupted(), h5py.File(file, "r") as root:
+        return list(root.attrs)
+
+
+def has_checksum(path: Path) -> bool:
+    """Tell whether a file has dropsde's checksum in it, be that right or wrong."""
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(_CHUNK_BYTES)
+
+
+class _Checksum(NamedTuple):
+    position: int
+    computed: bytes
+    matches: bool
+
+
+def _checksum_in(file: BinaryIO) -> _Checksum | None:
+    """Find where a file holds its checksum, and compute what should stand there."""
+    head = file.read(_CHUNK_BYTES)
+    if (start := head.find(_MARK.encode())) < 0:
+        return None
+    start, end = start + len(_MARK), start + len(_MARK) + CHECKSUM_LENGTH
+    rest = iter(partial(file.read, _CHUNK_BYTES), b"")
+    computed = checksum_of(chain([head[:start], head[end:]], rest)).encode()
+    return _Checksum(start, computed, computed == head[start:end])
 
 
 @uninterrupted()
 def write_netcdf(results: xr.DataTree, path: Path) -> None:
+    """Write results with their checksum, and with paths that are relative to the file's folder."""
     # Each group carries its coordinates, so that it also opens alone.
     for node in results.subtree:
         group = node.to_dataset()
+        if node.is_root:
+            scenario = relative_to(path.parent, group.attrs["scenario"])
+            blank = {_CHECKSUM: _MARK + "0" * CHECKSUM_LENGTH}
+            group.attrs = blank | group.attrs | {"scenario": scenario}
         # xarray would copy a baseline's repeats out in full, so large ones go slab by slab.
         large = [key for key, each in group.data_vars.items() if each.nbytes > _LARGE_BYTES]
         with _LateFailingFile(path, "w+" if node.is_root else "r+") as file:
@@ -73,6 +166,11 @@ def write_netcdf(results: xr.DataTree, path: Path) -> None:
         for key in large:
             with _LateFailingFile(path, "r+") as file, h5netcdf.File(file, "a") as root:
                 _write_in_slabs(root if node.is_root else root[node.path], group[key])
+    with path.open("r+b") as written:
+        checksum = _checksum_in(written)
+        assert checksum
+        written.seek(checksum.position)
+        written.write(checksum.computed)
 
 
 def _write_in_slabs(group: h5netcdf.Group, variable: xr.DataArray) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import h5netcdf
-
 from dropsde.errors import InputError
+from dropsde.results.netcdf import attribute_names, has_checksum
 from dropsde.scenario import Scenario
 from dropsde.scenario.loading import MAX_BYTES, parse
+from dropsde.scenario.paths import relative_to
 
 
 def inputs_of(scenario: Scenario) -> set[Path]:
@@ -25,12 +25,20 @@ def is_among(path: Path, others: Iterable[Path]) -> bool:
 
 
 def is_results(path: Path) -> bool:
-    """A file too damaged to open counts only if the run's cells lie beside it."""
+    """Tell whether a run wrote a results.nc. One too damaged to open counts beside cells/ only."""
+    if has_checksum(path):
+        return True
     try:
-        with h5netcdf.File(path, "r") as file:
-            return "format_version" in file.attrs
-    except (OSError, KeyError, ValueError, RuntimeError):
+        with path.open("rb") as file:
+            return "format_version" in attribute_names(file)
+    except Exception:
         return path.with_name("cells").is_dir()
+
+
+def is_blank(path: Path) -> bool:
+    """Tell whether a file is empty or all zeros, as a crash can leave it."""
+    with path.open("rb") as file:
+        return not any(chunk.strip(b"\0") for chunk in iter(lambda: file.read(2**20), b""))
 
 
 def is_scenario(path: Path, stored: Iterable[str]) -> bool:
@@ -39,7 +47,8 @@ def is_scenario(path: Path, stored: Iterable[str]) -> bool:
     if text in stored:
         return True
     with suppress(InputError):
-        return parse(text, "", {}).to_yaml() == text
+        in_full = parse(text, "", {}, path.parent).to_yaml()
+        return text in (in_full, relative_to(path.parent, in_full))
     return False
 
 

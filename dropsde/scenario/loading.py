@@ -2,21 +2,20 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario.assignment import overridden
-from dropsde.scenario.objects import is_object
 from dropsde.scenario.origin import Origin
-from dropsde.scenario.plain import CODE_KEY, plain
+from dropsde.scenario.paths import absolute, map_paths
+from dropsde.scenario.plain import plain
 from dropsde.scenario.scenario import Scenario
 from dropsde.scenario.yaml_text import Document
 
 MAX_BYTES = 2**20
-_NAMES_FILE = re.compile(rf"\.({CODE_KEY}|data\.(test_)?path|start)$")
 
 
 def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Scenario:
@@ -45,23 +44,14 @@ def parse(
     origin = Origin(source, document.lines, tuple(key.lower() for key in overrides))
     with origin.locating_errors():
         # A path typed in a shell is usually meant from there, if there is such a file.
-        changes = _anchored(plain(overrides), lambda path: path if path.exists() else folder / path)
-        scenario = Scenario(
-            **overridden(_anchored(plain(document.value), folder.joinpath), changes)
+        changes = map_paths(
+            plain(overrides),
+            lambda path: absolute(path, Path() if os.path.lexists(path) else folder),
         )
+        anchored = map_paths(plain(document.value), lambda path: absolute(path, folder))
+        scenario = Scenario(**overridden(anchored, changes))
     scenario._origin = origin
     return scenario
-
-
-def _anchored(value: Any, place: Callable[[Path], Path], key: str = "") -> Any:
-    """Make every path in `value` absolute, so that the resolved scenario runs anywhere."""
-    if isinstance(value, dict):
-        return {name: _anchored(item, place, f"{key}.{name}") for name, item in value.items()}
-    if isinstance(value, list):
-        return [_anchored(item, place, key) for item in value]
-    if _NAMES_FILE.search(key) and isinstance(value, str) and value and not is_object(value):
-        return str(place(Path(os.path.expanduser(value))).absolute())  # noqa: PTH111
-    return value
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
 
-from dropsde.errors import ScenarioError, suggest
+from dropsde.errors import ScenarioError, printable, suggest
 from dropsde.registry import ANALYSES, BASELINES, Registry
 from dropsde.scenario import yaml_text
 from dropsde.scenario.assignment import overridden
@@ -17,6 +18,7 @@ from dropsde.scenario.grid import Axis, Grid, Index
 from dropsde.scenario.objects import Held, objects_in
 from dropsde.scenario.origin import Origin
 from dropsde.scenario.overrides import accepts, leaves, merged
+from dropsde.scenario.paths import absolute, map_paths, names_file, short_names
 from dropsde.scenario.plain import plain
 from dropsde.scenario.settings import Block, Whole, read_word
 
@@ -54,7 +56,7 @@ class Scenario(Cell):
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
     def __init__(self, /, **document: Any) -> None:
-        document = plain(document)
+        document = map_paths(plain(document), absolute)
         with explained():
             self.refuse_unknown_keys(document)
             grid = Grid.of(document)
@@ -70,7 +72,8 @@ class Scenario(Cell):
                 first = next(iter(cells.values()))
                 base |= {key: getattr(first, key) for key in _BLOCKS}
             super().__init__(**base | dict(grid))
-        self._axes, self._cells, self._incomplete = axes, cells, incomplete
+        self._axes = tuple(map(_labelled_by_name, axes))
+        self._cells, self._incomplete = cells, incomplete
         self._expanded_from = self._document()
 
     @property
@@ -150,6 +153,13 @@ def _map_objects(value: Any, change: Callable[[Held], str]) -> Any:
     if isinstance(value, list):
         return [_map_objects(item, change) for item in value]
     return change(value) if isinstance(value, Held) else value
+
+
+def _labelled_by_name(axis: Axis) -> Axis:
+    """Label a sweep over files by their names, since labels go into figures and tables."""
+    names = short_names(str(label) for label in axis.labels if names_file(axis.key, label))
+    labels = tuple(printable(names[label]) if label in names else label for label in axis.labels)
+    return replace(axis, labels=labels)
 
 
 def _cell_keys(document: Block) -> Block:

@@ -6,14 +6,19 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
 
 from dropsde.errors import ScenarioError
 
 MAX_DEPTH = 20
 MAX_VALUES = 200_000
 _CORE = "tag:yaml.org,2002:"
+_BACKSLASH = (
+    "between double quotation marks, a backslash begins an escape. Write a path without them, or "
+    "with forward slashes."
+)
 
 
 class Document:
@@ -25,14 +30,20 @@ class Document:
         self._values_read = 0
         self._yaml = YAML(typ="safe", pure=True)
         self._yaml.max_depth = MAX_DEPTH
+        # YAML allows an anchor's name to be used again.
+        self._yaml.composer.warn_double_anchors = False
         try:
             root = self._yaml.compose(text)
         except MaxDepthExceededError as error:
             raise self._too_deep(error.problem_mark) from None
         except MarkedYAMLError as error:
             raise self._syntax_error(error) from None
-        except YAMLError:
-            raise ScenarioError("is not UTF-8 text. Save it as UTF-8.", place=source) from None
+        except ReaderError as error:
+            raise self._unreadable(error) from None
+        # The library also fails with built-in errors, as on an unknown version or a huge escape.
+        except Exception as error:
+            problem = f"not valid YAML ({str(error)[:100]}). Check its escapes and any % line."
+            raise ScenarioError(problem, place=source) from None
         self.value: Any = None if root is None else self._read(root, ())
 
     def _read(self, node: Node, path: tuple[str, ...]) -> Any:
@@ -48,13 +59,17 @@ class Document:
         if tag == "seq" and isinstance(node, SequenceNode):
             self._refuse_decimal_commas(node, path)
             return [self._read(item, (*path, str(k))) for k, item in enumerate(node.value)]
-        if tag in ("str", "timestamp") and isinstance(node.value, str):
+        if tag in ("str", "timestamp") and isinstance(node, ScalarNode):
+            # "data\new.csv" is valid YAML, with a line break in it.
+            is_path = bool(path) and path[-1].lower().endswith("path")
+            if is_path and node.style == '"' and min(node.value, default=" ") < " ":
+                raise self._error(node.start_mark, _BACKSLASH, path)
             return node.value
         if tag not in ("int", "float", "bool", "null"):
             raise self._error(node.start_mark, f"the tag {tag} is not allowed. Remove it.", path)
         try:
             return self._yaml.constructor.construct_object(node)
-        except (ValueError, LookupError, YAMLError):
+        except Exception:
             raise self._error(node.start_mark, f"is not a valid {tag}. Retype it.", path) from None
 
     def _read_block(self, node: MappingNode, path: tuple[str, ...]) -> dict[str, Any]:
@@ -89,8 +104,16 @@ class Document:
                 )
                 raise self._error(left.start_mark, problem, path)
 
+    def _unreadable(self, error: ReaderError) -> ScenarioError:
+        if error.encoding != "unicode" or error.character == 0:
+            return ScenarioError("is not UTF-8 text. Save it as UTF-8.", place=self._source)
+        problem = f"holds the control character {chr(error.character)!a}. Remove it."
+        return ScenarioError(problem, place=self._source)
+
     def _syntax_error(self, error: MarkedYAMLError) -> ScenarioError:
         problem = str(error.problem)
+        if "double-quoted" in str(error.context) and "escape" in problem:
+            return self._error(error.problem_mark, _BACKSLASH)
         if "\\t" in problem:
             return self._error(error.problem_mark, "YAML does not allow a tab here. Use spaces.")
         if error.context and error.context_mark:

@@ -18,7 +18,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
-from dropsde.files import replacing
+from dropsde.files import CHECKSUM_LENGTH, checksum_of, replacing
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^(?:from|import) dropsde\b([\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE)
@@ -47,8 +47,13 @@ class _Files:
         self._stem = f"{self._name}-{self._sources}-{_digest(versions)}"
 
     def load(self, key: str) -> Any:
-        with suppress(OSError, EOFError, pickle.UnpicklingError):
-            return pickle.loads((self._folder / f"{self._stem}-{key}.nbc").read_bytes())
+        """Return the stored code, or None. Damaged machine code must never run."""
+        with suppress(OSError):
+            content = (self._folder / f"{self._stem}-{key}.nbc").read_bytes()
+            checksum, pickled = content[:CHECKSUM_LENGTH], content[CHECKSUM_LENGTH:]
+            if checksum == checksum_of([pickled]).encode():
+                return pickle.loads(pickled)
+        return None
 
     def save(self, key: str, code: Any) -> None:
         # A full disk costs only a compilation next time.
@@ -57,7 +62,8 @@ class _Files:
                 if self._sources not in other.name:
                     other.unlink(missing_ok=True)
             with replacing(self._folder / f"{self._stem}-{key}.nbc") as path:
-                path.write_bytes(dumps(code))
+                pickled = dumps(code)
+                path.write_bytes(checksum_of([pickled]).encode() + pickled)
 
 
 def _with_imports(files: set[Path]) -> set[Path]:

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +7,10 @@ import pytest
 import xarray as xr
 
 import dropsde
+from dropsde.results.changes import settings_of
 from dropsde.results.tree import scenario_of
+from dropsde.scenario.paths import anchored_at, relative_to, without_folders
+from dropsde.scenario.yaml_text import Document
 from tests.helpers import BERNOULLI, DESCENT, FLOW, assert_close, command, last, run, scenario
 
 GRID = {"noise.gamma": [0.1, 1], "noise.sigma": [0.25, 0.5, 1]}
@@ -29,7 +33,7 @@ def test_results_open_with_plain_xarray(tmp_path, monkeypatch, large_bytes):
             )
             assert stored["loss"].sel(gamma=1, sigma=0.5)["time"].dims == ("snapshot",)
             assert stored["diverged"].dtype == bool
-    assert (results.attrs["format_version"], results.attrs["engine"]) == (1, "fused")
+    assert (results.attrs["format_version"], results.attrs["engine"]) == (2, "fused")
 
 
 def test_the_resolved_scenario_reproduces_the_run(tmp_path):
@@ -131,3 +135,69 @@ def test_a_folder_of_format_1_opens_whole_and_is_drawn():
     )
     assert dropsde.load(folder / "scenario.yaml").cells == scenario_of(results).cells
     assert {"trajectories", "noise"} <= dropsde.plot(results).keys()
+
+
+def write_project(folder):
+    (folder / "data").mkdir(parents=True)
+    for seed, name in enumerate(["a.csv", "b.csv"]):
+        rows = np.random.default_rng(seed).normal(size=(12, 3))
+        np.savetxt(folder / "data" / name, rows, delimiter=",")
+    return {
+        "model": {"kind": "linear"},
+        "data": {"kind": "table", "path": "data/a.csv"},
+        "dynamics": DESCENT | {"steps": 2},
+        "sweep": {"data.path": ["data/a.csv", "data/b.csv"]},
+        "engine": "torch",
+    }
+
+
+@pytest.mark.parametrize("account", ["secret", os.fsdecode(b"secret\xe9")])
+def test_a_project_moves_with_its_results_which_do_not_name_its_folder(
+    tmp_path, monkeypatch, account
+):
+    settings = write_project(tmp_path / account)
+    monkeypatch.chdir(tmp_path / account)
+    results = run("runs/first", **settings)
+    assert results["path"].values.tolist() == ["a.csv", "b.csv"]
+    assert "secret" not in without_folders(results.attrs["scenario"])
+    assert "secret" not in str(dropsde.compare(results, results.sel(path=["a.csv"])))
+    for path in Path("runs/first").rglob("*.*"):
+        assert b"secret" not in path.read_bytes() or path.name == "report.html"
+    monkeypatch.chdir(tmp_path)
+    moved = Path(account).rename("moved") / "runs/first"
+    monkeypatch.setattr("dropsde.course.collect", None)
+    again = dropsde.run(moved / "scenario.yaml", moved, figures=False, quiet=True)
+    assert again["loss"].equals(results["loss"])
+    assert scenario_of(again).cells[0,].data.path == str(tmp_path / "moved/data/a.csv")
+
+
+@pytest.mark.parametrize(
+    ("folder", "path", "stored"),
+    [
+        ("/home/ada/project/runs/a", "/home/ada/project/t.csv", "../../t.csv"),
+        ("/scratch/runs/a", "/home/ada/project/t.csv", "~/project/t.csv"),
+        ("/home/shared/a", "/home/ada/t.csv", "~/t.csv"),
+        ("/home/ada/runs/a", "/datasets/images", "/datasets/images"),
+        ("/scratch/a", "/scratch/a/~t.csv", "./~t.csv"),
+    ],
+)
+def test_a_stored_path_leads_back_to_its_file(monkeypatch, folder, path, stored):
+    monkeypatch.setenv("HOME", "/home/ada")
+    text = f"data: {{path: {path}}}\n"
+    assert Document(relative_to(Path(folder), text), "").value == {"data": {"path": stored}}
+    assert anchored_at(Path(folder), relative_to(Path(folder), text)) == text
+
+
+def test_a_sweep_over_files_of_format_1_is_labelled_as_its_scenario_is(here):
+    results = run(**write_project(here), baselines=["noiseless"])
+    labels = [str(here / "data" / name) for name in ("a.csv", "b.csv")]
+    older = {path: group.assign_coords(path=labels) for path, group in results.to_dict().items()}
+    older["/"].attrs["format_version"] = 1
+    xr.DataTree.from_dict(older).to_netcdf("results.nc", engine="h5netcdf")
+    xr.testing.assert_identical(dropsde.open_results("."), results)
+
+
+def test_the_first_releases_table_run_says_that_it_was_not_centred():
+    first = dropsde.open_results(Path(__file__).parents[1] / "released/table_2cfe619")
+    assert settings_of(scenario_of(first))["data.center"] is False
+    assert not scenario_of(first).cells[()].centers_targets

@@ -1,14 +1,23 @@
 """A run loses nothing, fakes nothing, and replaces only what it wrote."""
 
+import errno
+import os
 import shutil
 import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import xarray as xr
 
 import dropsde
 from dropsde import course
 from dropsde.results import netcdf
+from dropsde.results.cells import FolderStore, read_arrays, write_arrays
+from dropsde.results.lock import locked
 from dropsde.runner.execute import Executor
 from dropsde.scenario.overrides import leaves
 from tests.helpers import DESCENT, command, run, scenario, student
@@ -114,3 +123,64 @@ def test_every_key_can_be_swept_at_once_and_saved(tmp_path):
             each.attrs["status"] for each in results["analysis"].children.values()
         ]
         xr.testing.assert_identical(dropsde.open_results(tmp_path), results)
+
+
+def test_no_flipped_bit_in_a_cell_is_believed(tmp_path):
+    arrays = {"a_longer_name_": np.arange(6.0).reshape(2, 3), "replica": np.arange(2)}
+    write_arrays(tmp_path / "whole.npz", arrays)
+    content, random = (tmp_path / "whole.npz").read_bytes(), np.random.default_rng(0)
+    for at in range(len(content)):
+        flipped = bytearray(content)
+        flipped[at] ^= 1 << random.integers(8)
+        (tmp_path / f"{at}.npz").write_bytes(flipped)
+        if (read := read_arrays(tmp_path / f"{at}.npz")) is not None:
+            np.testing.assert_equal(read, arrays)
+
+
+def test_damaged_results_are_built_again_but_only_as_they_were(tmp_path):
+    expected, file = run(tmp_path), tmp_path / "results.nc"
+    losses = expected["loss"].values.tobytes()
+    file.write_bytes(file.read_bytes().replace(losses, bytes(len(losses))))
+    with pytest.raises(dropsde.InputError, match=r"results\.nc is damaged"):
+        dropsde.open_results(tmp_path)
+    with pytest.raises(dropsde.InputError, match=r"other settings \(seed\)"):
+        run(tmp_path, seed=1)
+    run(tmp_path)
+    xr.testing.assert_identical(dropsde.open_results(tmp_path), expected)
+
+
+def test_a_discarded_job_loses_its_cells_its_stand_ins_and_its_checkpoints(tmp_path):
+    store, (job, stand_in, other) = FolderStore(tmp_path), (letter * 16 for letter in "abc")
+    for replica, key in enumerate((job, stand_in, other)):
+        store.save(key, [replica], {})
+        write_arrays(
+            store.checkpoint_path(key), {"_keys": np.array([key]), "_replicas": np.ones(1)}
+        )
+    store.accept({job: [stand_in]})
+    store.discard(job)
+    assert [store.finished(key) for key in (job, stand_in, other)] == [set(), set(), {2}]
+    assert [keys for keys, _ in store.checkpointed()] == [[other]]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_flock_still_keeps_a_second_run_out(tmp_path, monkeypatch, code):
+    def flock(*given):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with locked(tmp_path, tmp_path), pytest.raises(dropsde.InputError, match="another run"):
+        locked(tmp_path, tmp_path).__enter__()
+    with subprocess.Popen([sys.executable, "-S", "-c", ""]) as killed:
+        pass
+    (tmp_path / "lock.pid").write_text(f"{killed.pid}\n{socket.gethostname()}\n")
+    with locked(tmp_path, tmp_path):
+        assert (tmp_path / "lock.pid").read_text().startswith(f"{os.getpid()}\n")
+
+
+def test_zeros_among_the_texts_of_a_file_of_format_1_are_noticed(tmp_path):
+    """HDF5 itself would hang on them."""
+    content = (Path(__file__).with_name("format_1") / "results.nc").read_bytes()
+    at = content.index(b"GCOL") + 16
+    (tmp_path / "results.nc").write_bytes(content[:at] + bytes(512) + content[at + 512 :])
+    with pytest.raises(dropsde.InputError, match="damaged"):
+        dropsde.open_results(tmp_path)

@@ -101,3 +101,24 @@ def test_a_file_over_the_size_limit_is_refused_unread(tmp_path):
     (tmp_path / "big.yaml").write_text(CLEAN + "#" * 2**20)
     with pytest.raises(dropsde.InputError, match="over 1 MiB"):
         dropsde.load(tmp_path / "big.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("%YAML 1.3\n---\nseed: 0", "not valid YAML"),
+        (r'seed: "\UFFFFFFFF"', "not valid YAML"),
+        (r'data: {path: "C:\Users\a.csv"}', "line 1: .*backslash"),
+        (r'data: {path: "data\new.csv"}', "line 1: data.path: .*backslash"),
+        (r'data: {path: "C:\data"}', "line 1: .*backslash"),
+        ("seed: \x07", "control character"),
+        ("seed: !!float ''", "not a valid float"),
+        ("seed: " + "9" * 5000, "not a valid int"),
+        ("a: &x 1\nb: &x 2", "unknown key"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_whatever_the_yaml_library_raises_is_a_short_error(tmp_path, text, message):
+    (tmp_path / "s.yaml").write_text(text)
+    with pytest.raises(dropsde.InputError, match=message):
+        dropsde.load(tmp_path / "s.yaml")

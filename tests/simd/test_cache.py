@@ -62,10 +62,13 @@ def test_a_process_that_still_runs_the_old_code_leaves_none_for_the_new(install)
     assert result_and_hits(install()) == (31, 0)
 
 
-def test_a_cut_off_file_is_compiled_anew(install, tmp_path):
+@pytest.mark.parametrize("lost", [slice(100, None), slice(1500, 1508)])
+def test_a_damaged_file_is_compiled_anew(install, tmp_path, lost):
     install(**SOURCES)(10)
     (file,) = tmp_path.rglob("*.nbc")
-    file.write_bytes(file.read_bytes()[:100])
+    content = bytearray(file.read_bytes())
+    content[lost] = b"damaged!"
+    file.write_bytes(content)
     assert result_and_hits(install()) == (21, 0)
 
 
