@@ -1,11 +1,13 @@
 """CIFAR-10: the binary or the Python batches, in a folder or in their archive."""
 
 import io
+import lzma
 import pickletools
 import re
 import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +68,14 @@ def _unpacked(path: Path) -> dict[str, bytes]:
                     and (file := archive.extractfile(member))
                 ):
                     contents[f"{path}/{name}"] = file.read()
-    except (tarfile.TarError, EOFError, OSError, zlib.error):
+            # tarfile takes a damaged header for the end, and stops before gzip's checksum.
+            stream: Any = archive.fileobj
+            stream.seek(archive.offset)
+            while rest := stream.read(2**20):
+                refuse_if_huge(path, size := size + len(rest))
+                if rest.strip(b"\0"):
+                    raise tarfile.HeaderError
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError):
         raise InputError(f"{path} is not a whole CIFAR-10 archive. Get the file again.") from None
     return contents
 

@@ -16,6 +16,10 @@ from dropsde.errors import InputError, suggest
 from dropsde.scenario.data import DelimitedData
 
 _SAMPLE_LINES, _SAMPLE_BYTES, _CHUNK_FIELDS = 200, 2**17, 2**20
+# Before 3.1, pandas counts a small decimal's leading zeros among the 17 digits that it reads,
+# unless it is given this option. From 3.1 on, the option is deprecated.
+_IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+_ALL_DIGITS = {} if _IS_EXACT else {"float_precision": "round_trip"}
 
 
 class Delimited:
@@ -74,6 +78,10 @@ class Delimited:
         name = self.header[position] if self.header else ""
         return name if name and self.header.count(name) == 1 else position + 1
 
+    def column(self, position: int) -> list[str]:
+        """Return a column's fields in the first rows."""
+        return [row[position] for row in self.sample]
+
     def read(
         self, numbers: list[int], texts: list[int], absent: tuple[str, ...], hint: str = ""
     ) -> tuple[pd.DataFrame, int]:
@@ -106,7 +114,8 @@ class Delimited:
         values = frame[numbers].to_numpy()
         if len(values) > (3 if len(numbers) > 1 else 9) and values[-1].any():
             with np.errstate(over="ignore", invalid="ignore"):
-                if np.isclose(values[-1], values[:-1].sum(0)).all():
+                rounding = 1e-12 * abs(values[:-1]).max(0)
+                if np.isclose(values[-1], values[:-1].sum(0), atol=rounding).all():
                     self.refuse(frame.index[-1], "this row is the total of those above. Remove it.")
         return frame, int(dropped.sum())
 
@@ -150,6 +159,7 @@ class Delimited:
                 index_col=False,
                 dtype=dict.fromkeys(texts, object) or None,
                 decimal=mark,
+                **_ALL_DIGITS,
                 na_values=[""] if texts else MISSING,
                 keep_default_na=False,
                 skip_blank_lines=False,
@@ -213,6 +223,7 @@ def _as_numbers(column: pd.Series, mark: str) -> np.ndarray:
     texts = texts.where(grouped | ~texts.str.contains(other, regex=False), "")
     texts = texts.str.replace(other, "").str.replace(mark, ".").str.lower()
     texts = texts.where(texts != "true", "1").where(texts != "false", "0")
-    values = np.array(pd.to_numeric(texts, errors="coerce"), float)
-    values[np.isnan(values) & ~gaps] = np.inf
+    is_number = texts.str.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?")
+    values = np.array([*map(float, texts.where(is_number, "inf"))])
+    values[gaps] = np.nan
     return np.append(values, np.nan)[codes]

@@ -43,14 +43,19 @@ class RatingTable(DataSet):
     names: tuple[str, ...] = field(default=tuple(_HEADINGS), compare=False)
     # The number of rows that were left out for a missing value.
     dropped: int = field(default=0, compare=False)
+    # The number of rows that repeated an earlier row's user and item.
+    merged: int = field(default=0, compare=False)
 
     def describe(self) -> str:
         user, item, rating = self.names
         dropped = f", and left out {self.dropped:,} with missing values" if self.dropped else ""
+        merged = ""
+        if self.merged:
+            merged = f" Pairs that repeat, in {self.merged:,} more rows, have their mean rating."
         return (
             f"Read {len(self.values):,} ratings ({rating}) from {self.values.min():g} to "
             f"{self.values.max():g}, by {self.shape[0]:,} users ({user}) of {self.shape[1]:,} "
-            f"items ({item}){dropped}."
+            f"items ({item}){dropped}.{merged}"
         )
 
 
@@ -85,7 +90,20 @@ def _read(files: tuple[Path], settings: Ratings) -> RatingTable:
     if settings.header is None and values[0] == len(values) - 1 > values[1:].max(initial=5):
         problem = "this may count the ratings below. Pass it with data.skip, or set data.header."
         table.refuse(frame.index[0], problem)
-    return RatingTable(pairs, values, (users, items), names, dropped)
+    pairs, values = _one_for_each_pair(pairs, values, items)
+    return RatingTable(pairs, values, (users, items), names, dropped, len(frame) - len(values))
+
+
+def _one_for_each_pair(
+    pairs: np.ndarray, values: np.ndarray, items: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Merge the ratings of one user for one item, so that no entry is trained on and tested."""
+    entries = pairs[:, 0].astype(np.int64) * items + pairs[:, 1]
+    if np.diff(np.sort(entries)).all():
+        return pairs, values
+    numbers = pd.factorize(entries)[0]
+    first_rows = np.unique(numbers, return_index=True)[1]
+    return pairs[first_rows], np.bincount(numbers, values) / np.bincount(numbers)
 
 
 def _headings(columns: RatingColumns, role: str) -> set[str]:

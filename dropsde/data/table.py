@@ -7,17 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 
+from dropsde.data import leaks
 from dropsde.data.delimited import Delimited, simplified
 from dropsde.data.layout import MISSING, kinds
-from dropsde.data.leaks import refuse_tested_copies
 from dropsde.data.source import DataSet, existing, refuse_if_huge, until_changed
 from dropsde.data.text import DAMAGE, read_text
 from dropsde.errors import InputError, ScenarioError
-from dropsde.scenario.data import Arrays, Column, Table
+from dropsde.files import is_whole_zip
+from dropsde.scenario.data import Arrays, Column, RowData, Table
 from dropsde.scenario.objects import held_as
 
 Columns = tuple[Column, ...] | None
@@ -47,6 +49,11 @@ class Rows(DataSet):
     columns: dict[str, Columns] = field(default_factory=dict, compare=False)
     # The number of rows that were left out for a missing value.
     dropped: int = field(default=0, compare=False)
+    # The columns that were left out because they number the rows, and the rows that were repeats.
+    id_names: tuple[str, ...] = field(default=(), compare=False)
+    repeated: int = field(default=0, compare=False)
+    # An input that may be row numbers, which only the user can tell.
+    suspect: str = field(default="", compare=False)
     # The relative rounding error of the inputs, in the precision that they were given in.
     rounding: float = field(default=2.0**-52, compare=False)
     # How many rows at the end were given as a test set.
@@ -63,6 +70,11 @@ class Rows(DataSet):
             repr((of_values, self.given_test, self.keywords)).encode()
         ).hexdigest()
 
+    @cached_property
+    def copies(self) -> int:
+        """The number of rows that repeat an earlier one, if that cannot be chance."""
+        return leaks.count_copies(self.inputs, self.targets)
+
     def describe(self) -> str:
         size = " x ".join(f"{length:,}" for length in self.inputs.shape[1:])
         names = self.input_names or tuple(name for name, _, _ in self.keywords)
@@ -73,12 +85,15 @@ class Rows(DataSet):
         if self.class_names:
             values = f"of {len(self.class_names):,} classes{_listed(self.class_names)}"
         dropped = f", and left out {self.dropped:,} with missing values" if self.dropped else ""
+        left_out = f" Left out {self.repeated:,} repeated rows." if self.repeated else ""
+        if self.id_names:
+            left_out += f" Row numbers or ids{_listed(self.id_names)} are not inputs."
         rows = f"{len(self.inputs):,} rows"
         if self.given_test:
             rows = (
                 f"{len(self.inputs) - self.given_test:,} training and {self.given_test:,} test rows"
             )
-        return f"Read {rows} with {inputs} and {targets} {values}{dropped}."
+        return f"Read {rows} with {inputs} and {targets} {values}{dropped}.{left_out}"
 
 
 def _listed(names: tuple[str, ...]) -> str:
@@ -94,7 +109,9 @@ def load_table(settings: Table) -> Rows:
             raise InputError(f"{path} is a folder. Point {key} at a CSV or npz file.")
     # Cells that only split the rows differently share one reading.
     shared = {"test_fraction": 0, "train_limit": None, "standardize": False, "center": None}
-    return _read_files(tuple(files.values()), settings.model_copy(update=shared))
+    rows = _read_files(tuple(files.values()), settings.model_copy(update=shared))
+    _refuse_leaks(rows, settings, settings.path)
+    return rows
 
 
 def load_arrays(settings: Arrays) -> Rows:
@@ -103,14 +120,38 @@ def load_arrays(settings: Arrays) -> Rows:
     if settings.standardize and isinstance(x.value, Mapping):
         problem = "a dict of inputs is passed on as it is. Scale its arrays yourself."
         raise ScenarioError(problem, "data.standardize")
-    key = " ".join(others)
+    key = (*map(str, others), settings.repeats == "drop")
     if key not in x.derived:
-        x.derived[key] = _from_arrays(x.value, *(held.value for held in others))
+        x.derived[key] = _from_arrays(settings, x.value, *(held.value for held in others))
+    _refuse_leaks(x.derived[key], settings, "data.x and data.y")
     return x.derived[key]
 
 
-def _from_arrays(x: Any, y: Any, x_test: Any = None, y_test: Any = None) -> Rows:
-    rows = _checked(x, y, "data.x and data.y")
+def _refuse_leaks(rows: Rows, settings: RowData, source: str) -> None:
+    """Refuse what may give the test rows away, unless the scenario says what to do with it."""
+    if rows.suspect and (settings.test_fraction or rows.given_test):
+        raise InputError(
+            f"{source}: {rows.suspect} may only number the rows, and would then give away the "
+            "target of a sorted table. Set data.row_numbers to drop, or to keep if it is measured."
+        )
+    if settings.test_fraction and not (rows.given_test or settings.repeats) and rows.copies:
+        raise InputError(
+            f"{source}: {rows.copies:,} of the {len(rows.inputs):,} rows repeat an earlier one, so "
+            "the test set would hold training rows. Set data.repeats to drop, or to keep if they "
+            "are independent examples."
+        )
+
+
+def _without_repeats(rows: Rows, settings: RowData) -> Rows:
+    if settings.repeats != "drop":
+        return rows
+    kept = leaks.first_occurrences(rows.inputs, rows.targets)
+    repeated = len(rows.inputs) - len(kept)
+    return replace(rows, inputs=rows.inputs[kept], targets=rows.targets[kept], repeated=repeated)
+
+
+def _from_arrays(settings: Arrays, x: Any, y: Any, x_test: Any = None, y_test: Any = None) -> Rows:
+    rows = _without_repeats(_checked(x, y, "data.x and data.y"), settings)
     if x_test is None:
         return rows
     if isinstance(x, Mapping) and isinstance(x_test, Mapping) and x.keys() == x_test.keys():
@@ -122,7 +163,7 @@ def _from_arrays(x: Any, y: Any, x_test: Any = None, y_test: Any = None) -> Rows
 @until_changed
 def _read_files(files: tuple[Path, ...], settings: Table) -> Rows:
     """Read a table, and the table of its test set if there is a second file."""
-    rows = _read_file(files[0], settings)
+    rows = _without_repeats(_read_file(files[0], settings), settings)
     if len(files) == 1:
         return rows
     if _is_npz(files[0]) != _is_npz(files[1]):
@@ -156,9 +197,12 @@ def _read_text(path: Path, settings: Table) -> Rows:
     outputs = [table.position(each, "data.target") for each in target] or usable[-1:]
     features = [table.position(each, "data.inputs") for each in inputs]
     features = features or [k for k in usable if k not in outputs]
+    seeks_ids = not inputs and settings.row_numbers != "keep"
+    ids = [k for k in features if seeks_ids and _holds_text_ids(table, k)]
+    features = [k for k in features if k not in ids]
     if not features or len({*features, *outputs}) < len(features) + len(outputs):
         raise InputError(f"{path}: inputs and target need columns of their own. Check data.inputs.")
-    letters = kinds([row[outputs[0]] for row in table.sample])
+    letters = kinds(table.column(outputs[0]))
     worded = outputs if len(outputs) == 1 and "t" in letters and "n" not in letters else []
     numeric = [k for k in features + outputs if k not in worded]
     hint = " To leave a column out, list the others in data.inputs."
@@ -179,8 +223,20 @@ def _read_text(path: Path, settings: Table) -> Rows:
         if (code := kinds(list(classes)).find("n")) >= 0:
             problem = ", a number among names of classes. Use only names, or only numbers."
             table.refuse(frame.index[(targets == code).argmax()], problem, worded[0])
+    if (
+        not target
+        and leaks.is_id_name(table.name(outputs[0]))
+        and leaks.identifies_rows(targets[:, 0])
+    ):
+        problem = f"the last column, {table.name(outputs[0])}, only numbers the rows."
+        raise InputError(f"{path}: {problem} Name the column to predict in data.target.")
+    columns = dict(zip(features, values.T, strict=False))
+    numbered, suspects = _row_numbers(table, columns, settings) if seeks_ids else ([], [])
+    kept = [place for place, k in enumerate(features) if k not in numbered]
+    if not (features := [features[place] for place in kept]):
+        raise InputError(f"{path}: its only inputs number the rows. Set data.row_numbers to keep.")
     return Rows(
-        np.array(values[:, : len(features)], order="C"),
+        np.ascontiguousarray(values.take(kept, axis=1)),
         np.array(targets, order="C"),
         integer_targets=len(outputs) == 1 and not (targets % 1).any(),
         target_shape=(len(outputs),) if len(outputs) > 1 else (),
@@ -193,7 +249,34 @@ def _read_text(path: Path, settings: Table) -> Rows:
             "target": tuple(map(table.reference, outputs)),
         },
         dropped=dropped,
+        id_names=tuple(map(table.name, sorted(ids + numbered))),
+        suspect=table.name(suspects[0]) if suspects else "",
     )
+
+
+def _holds_text_ids(table: Delimited, position: int) -> bool:
+    if not leaks.is_id_name(table.name(position)):
+        return False
+    fields = table.column(position)
+    return "t" in kinds(fields) and len(set(fields)) == len(fields)
+
+
+def _row_numbers(
+    table: Delimited, columns: dict[int, np.ndarray], settings: Table
+) -> tuple[list[int], list[int]]:
+    """Return the columns that number the rows, and those that may just as well be measured.
+
+    Only a name tells the two apart: a year or a dose can count up as an id does.
+    """
+    named = [
+        k
+        for k, column in columns.items()
+        if leaks.is_id_name(table.name(k)) and leaks.identifies_rows(column)
+    ]
+    others = [k for k in columns if k not in named]
+    # A table's only input is what the target is to be predicted from.
+    suspects = [k for k in others if len(others) > 1 and leaks.looks_like_row_numbers(columns[k])]
+    return (named + suspects, []) if settings.row_numbers == "drop" else (named, suspects)
 
 
 def _classes(values: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -211,6 +294,8 @@ def _read_npz(path: Path, inputs: Columns, target: Columns) -> Rows:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             members = archive.zip.infolist() if archive.zip else []
             refuse_if_huge(path, sum(member.file_size for member in members))
+            if not is_whole_zip(file):
+                raise BadZipFile
             stored = {name.lower(): name for name in archive.files}
             stored |= {name: name for name in archive.files}
             sides = []
@@ -313,5 +398,5 @@ def _with_test_set(train: Rows, test: Rows, source: str) -> Rows:
         rounding=max(train.rounding, test.rounding),
         given_test=len(test.inputs),
     )
-    refuse_tested_copies(rows.inputs, rows.targets, rows.given_test, source)
+    leaks.refuse_tested_copies(rows.inputs, rows.targets, rows.given_test, source)
     return rows

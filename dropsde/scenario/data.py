@@ -1,7 +1,6 @@
 """Where examples come from."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
@@ -9,11 +8,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_va
 from dropsde.errors import ScenarioError
 from dropsde.registry import DATA
 from dropsde.scenario.objects import Array
+from dropsde.scenario.paths import absolute
 from dropsde.scenario.settings import Count, Family, Fraction, Settings, Whole
 
-FilePath = Annotated[
-    str, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))
-]
+
+def _as_path(path: str) -> str:
+    if not path or "\0" in path:
+        raise ScenarioError("needs the path of a file or a folder.")
+    return absolute(path)
+
+
+FilePath = Annotated[str, AfterValidator(_as_path)]
 # A name from the header, or a position counted from 1.
 Column = StrictInt | str
 Columns = Annotated[
@@ -105,6 +110,8 @@ class RowData(SplitData):
     """Whether to scale the inputs by the training rows' mean and deviation."""
     center: bool | None = None
     """Whether to subtract the training targets' mean; left out, it follows `standardize`."""
+    repeats: Literal["keep", "drop"] | None = None
+    """What becomes of rows that repeat an earlier one. Left out, copies are refused."""
 
     @property
     def has_test_set(self) -> bool:
@@ -116,7 +123,7 @@ class RowData(SplitData):
         # Cells that were stored before this key existed are those of `center: false`.
         uncentered = () if self.center else ("center",)
         unused = ("test_path", "test_fraction") if self.has_test_set else ()
-        return (*super().layout_keys, *uncentered, *unused)
+        return (*super().layout_keys, *uncentered, *unused, "repeats", "row_numbers")
 
     @model_validator(mode="after")
     def _has_one_test_set(self) -> Self:
@@ -144,6 +151,8 @@ class Table(DelimitedData, RowData):
     """The columns to predict, by name or by number from 1. Left out, it is the last one."""
     inputs: Columns | None = None
     """The columns to predict from. Left out, they are all the others."""
+    row_numbers: Literal["keep", "drop"] | None = None
+    """Whether a column that numbers the rows is an input. Left out, its name decides."""
     standardize: bool = True
     """Whether to scale the inputs by the training rows' mean and deviation."""
 

@@ -147,3 +147,21 @@ def test_a_pickle_with_a_stray_backslash_is_refused_by_name(tmp_path):
         (tmp_path / name).write_bytes(b"\x80\x02cmodule\nen\\code\n")
     with pytest.raises(dropsde.InputError, match="is not a CIFAR-10 batch"):
         load("cifar10", tmp_path)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_damage_within_a_cifar_archive_is_noticed(tmp_path, packed):
+    """tarfile alone would pass a changed pixel, and a batch behind a broken header."""
+    with tarfile.open(tmp_path / "whole.tar", "w") as archive:
+        for name in ("test_batch.bin", "data_batch_1.bin", "data_batch_2.bin"):
+            (tmp_path / name).write_bytes(b"\x01" + b"pix" * 1024)
+            archive.add(tmp_path / name, name)
+    content = (tmp_path / "whole.tar").read_bytes()
+    assert len(load("cifar10", tmp_path / "whole.tar").train_labels) == 2
+    if packed:
+        content = gzip.compress(content + bytes(2**18), 0).replace(b"pixpix", b"pixpiy", 1)
+    else:
+        content = content.replace(b"data_batch_2", b"data_batch_3")
+    (tmp_path / "damaged.tar").write_bytes(content)
+    with pytest.raises(dropsde.InputError, match="not a whole CIFAR-10 archive"):
+        load("cifar10", tmp_path / "damaged.tar")

@@ -198,3 +198,9 @@ def test_rows_with_missing_values_are_dropped_and_counted(tmp_path):
         "Read 4 ratings (rating) from 0.5 to 5, by 3 users (userId) of 3 items (movieId), "
         "and left out 2 with missing values."
     )
+
+
+def test_the_ratings_of_one_pair_become_one_with_their_mean(tmp_path):
+    table = read(tmp_path, "user,item,rating\na,x,1\nb,x,5\na,x,4\na,y,2\nb,x,5\n")
+    assert (table.pairs.tolist(), table.values.tolist()) == ([[0, 0], [1, 0], [0, 1]], [2.5, 5, 2])
+    assert "in 2 more rows, have their mean rating" in table.describe()

@@ -154,3 +154,90 @@ def test_a_dict_of_inputs_lies_side_by_side():
     ]:
         with pytest.raises(dropsde.InputError, match=message):
             arrays(y=[0, 1], **faulty)
+
+
+def test_small_decimals_keep_their_digits_and_are_no_total(tmp_path):
+    values = np.random.default_rng(0).normal(size=(20, 3)) * 1e-12
+    text = "".join(",".join(f"{value:.30f}" for value in row) + "\n" for row in values)
+    for typed in (text, text.replace("-", "\u2212"), text.replace(",", ";").replace(".", ",")):
+        assert read(tmp_path, typed).inputs.tolist() == values[:, :2].tolist()
+    with pytest.raises(dropsde.InputError, match="the total"):
+        read(tmp_path, text + ",".join(f"{value:.6e}" for value in values.sum(0)))
+
+
+def sorted_table(name, numbers):
+    values = np.random.default_rng(0).normal(size=(len(numbers), 2))
+    rows = (
+        f"{k},{a},{b},{2 * row // len(numbers)}"
+        for row, (k, (a, b)) in enumerate(zip(numbers, values, strict=True))
+    )
+    return "\n".join([f"{name},a,b,label", *rows])
+
+
+SHUFFLED = np.random.default_rng(0).permutation(40)
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        *((name, range(40)) for name in ("id", "Index", "Unnamed: 0", "S.No", "row_number", "No.")),
+        ("PassengerId", range(900, 1020, 3)),
+        ("sample ID", SHUFFLED),
+        ("level_0", [*range(20), *range(20)]),
+        ("patient_id", [f"P{k}" for k in range(40)]),
+    ],
+)
+def test_a_column_that_is_named_as_an_id_is_no_input(tmp_path, name, numbers):
+    rows = read(tmp_path, sorted_table(name, numbers))
+    assert (rows.input_names, rows.inputs.shape) == (("a", "b"), (40, 2))
+    assert f"ids ({name}) are not inputs" in rows.describe()
+
+
+@pytest.mark.parametrize("numbers", [range(1, 41), range(2020, 1940, -2), SHUFFLED])
+def test_a_column_that_counts_under_another_name_needs_a_decision(tmp_path, numbers):
+    text = sorted_table("X", numbers)
+    with pytest.raises(dropsde.InputError, match="X may only number the rows"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, row_numbers="drop").input_names == ("a", "b")
+    for settings in ({"row_numbers": "keep"}, {"inputs": [1, 2, 3]}, {"test_fraction": 0}):
+        assert read(tmp_path, text, **settings).input_names == ("X", "a", "b")
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("heat index", SHUFFLED**3),
+        ("store_id", SHUFFLED % 5),
+        ("acid", SHUFFLED**3),
+        ("id", SHUFFLED / 7),
+    ],
+)
+def test_other_columns_stay(tmp_path, name, numbers):
+    assert read(tmp_path, sorted_table(name, numbers)).input_names == (name, "a", "b")
+
+
+def test_an_id_is_no_target_by_default(tmp_path):
+    with pytest.raises(dropsde.InputError, match=r"id, only numbers the rows.*data\.target"):
+        read(tmp_path, "a,b,id\n0.5,3,1\n0.1,2,2\n")
+
+
+def test_copied_rows_are_refused_and_chance_repeats_are_not():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(100, 4))
+    twice = {"x": np.concatenate([x, x[:30]]), "y": np.concatenate([x, x[:30]])[:, 0] > 0}
+    with pytest.raises(dropsde.InputError, match="30 of the 130 rows repeat"):
+        arrays(**twice)
+    assert arrays(**twice, repeats="drop").checksum == arrays(x=x, y=x[:, 0] > 0).checksum
+    assert len(arrays(**twice, repeats="keep").inputs) == 130
+    one_hot = np.eye(30)[generator.integers(30, size=500)]
+    assert len(arrays(x=one_hot, y=one_hot[:, 0]).inputs) == 500
+    levels = generator.integers(12, size=(500, 3))
+    assert len(arrays(x=levels, y=levels.sum(1)).inputs) == 500
+
+
+def test_a_damaged_header_in_an_npz_file_is_noticed(tmp_path):
+    np.savez(tmp_path / "t.npz", x=np.ones((5000, 3)), y=np.arange(5000))
+    content = (tmp_path / "t.npz").read_bytes()
+    (tmp_path / "t.npz").write_bytes(content.replace(b"(5000, 3)", b"(5000, 2)"))
+    with pytest.raises(dropsde.InputError, match="damaged"):
+        load_data(Data.read({"kind": "table", "path": str(tmp_path / "t.npz")}))
