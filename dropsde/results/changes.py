@@ -10,7 +10,15 @@ from dropsde.scenario.paths import names_file, short_names
 from dropsde.scenario.settings import Block
 
 # A change in these alone loses no cell: it is the data's contents that count, for one.
-_RARELY_THE_CAUSE = {"data.path", "data.test_path", "engine", "device", "start"}
+_RARELY_THE_CAUSE = {
+    "data.path",
+    "data.test_path",
+    "data.repeats",
+    "data.row_numbers",
+    "engine",
+    "device",
+    "start",
+}
 _EXAMINED_CELLS = 50
 
 

@@ -49,11 +49,6 @@ class ResultsFolder:
         self._stored: Record = {}
         self._reads_scenario = self._has_saved = False
 
-    @property
-    def name(self) -> str:
-        """The folder's name, as text that a page can hold."""
-        return printable(self.path.resolve().name)
-
     @contextmanager
     def claimed(
         self, scenario: Scenario, keys: Iterable[str], overwrite: bool, replaced: Iterable[str] = ()

@@ -15,12 +15,14 @@ from dropsde.scenario import yaml_text
 from dropsde.scenario.objects import is_object
 from dropsde.scenario.plain import CODE_KEY
 
-_FILE_KEY = re.compile(rf"(^|\.)({CODE_KEY}|data\.(test_)?path|(?<!\.arguments\.)start)$")
+_FILE_KEY = re.compile(rf"(^|\.)({CODE_KEY}|data\.(test_)?path|start)$")
 
 
 def names_file(key: str, value: Any) -> bool:
     """Tell whether the value at a dotted key is the path of a file or a folder."""
-    return isinstance(value, str) and bool(value and not is_object(value) and _FILE_KEY.search(key))
+    if not isinstance(value, str) or "model.arguments." in key:
+        return False
+    return bool(value and not is_object(value) and _FILE_KEY.search(key))
 
 
 def absolute(path: str, folder: Path = Path()) -> str:

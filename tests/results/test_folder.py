@@ -129,7 +129,8 @@ def test_a_folder_of_format_1_opens_whole_and_is_drawn():
     results = dropsde.open_results(folder)
     assert results["weights"].dims == ("gamma", "case", "replica", "snapshot", "unit", "dim")
     assert set(results.children) == {"noiseless", "averaged", "analysis"}
-    stored = pd.read_csv(folder / "summary.csv")
+    # Intervals end at the limits of their quantity, which that release's did not.
+    stored = pd.read_csv(folder / "summary.csv").filter(regex="(?<!_low)(?<!_high)$")
     pd.testing.assert_frame_equal(
         dropsde.summary(results)[stored.columns], stored, check_dtype=False, rtol=1e-6
     )
