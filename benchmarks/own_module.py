@@ -1,61 +1,129 @@
-"""A user's own module on the torch engine, beside the loop that they would write for it."""
+"""A user's own module in the runner, beside a torch.func ensemble and beside a plain loop."""
 
 import copy
-from functools import partial
+from collections.abc import Callable
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.func import functional_call, grad, stack_module_state, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import cross_entropy
 
 import dropsde
-from benchmarks.measure import best_seconds, is_quick, print_times
+from benchmarks.measure import best_seconds, options, print_times
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.results.cells import MemoryStore
 from dropsde.runner.plan import Plan
 
-RATES, EXAMPLES, BATCH, LR = [0.1, 0.2, 0.3, 0.5], 2048, 32, 0.01
+PATHS, EXAMPLES, BATCH, CLASSES, LR, P = 32, 1024, 32, 4, 0.01, 0.1
+Builder = Callable[[], nn.Module]
 
 
-def product(module: nn.Module, x: np.ndarray, y: np.ndarray, steps: int):
-    """The steps alone, since the plain loop evaluates nothing."""
+def dense(width: int = 32) -> nn.Module:
+    first, second = ([nn.Linear(size, width), nn.ReLU(), nn.Dropout(P)] for size in (16, width))
+    return nn.Sequential(*first, *second, nn.Linear(width, CLASSES))
+
+
+def transformer(width: int = 16, length: int = 8) -> nn.Module:
+    block = nn.TransformerEncoderLayer(width, 2, 2 * width, P, batch_first=True)
+    return nn.Sequential(block, nn.Flatten(), nn.Linear(length * width, CLASSES))
+
+
+def convolution() -> nn.Module:
+    features = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*features, nn.Dropout(P), nn.Linear(8 * 6 * 6, CLASSES))
+
+
+# Each with the shape of one example.
+SMALL = {
+    "dense": (dense, (16,)),
+    "transformer": (transformer, (8, 16)),
+    "convolution": (convolution, (1, 8, 8)),
+}
+LARGE = {
+    "large_dense": (lambda: dense(1024), (16,)),
+    "large_transformer": (lambda: transformer(256, 32), (32, 256)),
+}
+
+
+def product(build: Builder, x: Tensor, y: Tensor, paths: int, steps: int, optimizer: str):
+    """The steps of a long run, with their masks and batches. The peers evaluate nothing either."""
+    dynamics = {"kind": "descent", "optimizer": optimizer, "lr": LR, "batch_size": BATCH}
     scenario = dropsde.Scenario(
-        replicas=1,
-        model={"kind": "module", "module": module},
+        replicas=paths,
+        model={"kind": "module", "module": build},
         data={"kind": "arrays", "x": x, "y": y, "test_fraction": 0},
-        noise={"kind": "bernoulli", "at": "1"},
-        dynamics={"kind": "descent", "lr": LR, "batch_size": BATCH, "steps": steps},
-        sweep={"noise.p": RATES},
+        criterion="cross_entropy",
+        noise="bernoulli",
+        dynamics=dynamics | {"steps": 10_000},
         baselines=[],
         device="cpu",
     )
     engines = [TorchEngine(task.batch()) for task in Plan(scenario).tasks(MemoryStore())]
-    return lambda: [engine.advance(engine.batch.start(), steps) for engine in engines]
+    runs = [(engine, engine.batch.start()) for engine in engines]
+    return lambda: [engine.advance(state, steps) for engine, state in runs]
 
 
-def plain_loop(module: nn.Sequential, x: np.ndarray, y: np.ndarray, steps: int) -> None:
+def ensemble(build: Builder, x: Tensor, y: Tensor, paths: int, steps: int):
+    """Each member has its own weights, masks and batches, as each replica has."""
+    members = [build() for _ in range(paths)]
+    weights, buffers = stack_module_state(members)
+    weights = {name: tensor.detach() for name, tensor in weights.items()}
+    skeleton = copy.deepcopy(members[0]).to("meta")
+
+    def loss(weights, buffers, inputs, targets):
+        return cross_entropy(functional_call(skeleton, (weights, buffers), inputs), targets)
+
+    gradient, tensors = vmap(grad(loss), randomness="different"), list(weights.values())
+
+    def train() -> None:
+        with sdpa_kernel(SDPBackend.MATH):
+            for rows in torch.randint(EXAMPLES, (steps, paths, BATCH)):
+                gradients = list(gradient(weights, buffers, x[rows], y[rows]).values())
+                torch._foreach_add_(tensors, gradients, alpha=-LR)
+
+    return train
+
+
+def plain_loop(build: Builder, x: Tensor, y: Tensor, steps: int, optimizer: str):
     """With the data already in tensors, and no DataLoader."""
-    inputs, targets = torch.from_numpy(x), torch.from_numpy(y)
-    for p in RATES:
-        network = copy.deepcopy(module).insert(2, nn.Dropout(p))
-        optimizer = torch.optim.SGD(network.parameters(), LR)
-        order = torch.cat([torch.randperm(EXAMPLES) for _ in range(-(-steps * BATCH // EXAMPLES))])
-        for rows in order.split(BATCH)[:steps]:
-            optimizer.zero_grad()
-            nn.functional.mse_loss(network(inputs[rows]), targets[rows]).backward()
-            optimizer.step()
+    network = build()
+    stepper = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer](
+        network.parameters(), LR
+    )
+
+    def train() -> None:
+        for rows in torch.randint(EXAMPLES, (steps, BATCH)):
+            stepper.zero_grad()
+            cross_entropy(network(x[rows]), y[rows]).backward()
+            stepper.step()
+
+    return train
 
 
 def main() -> None:
-    steps = 2 if is_quick(__doc__) else 512
-    x = np.random.default_rng(0).normal(size=(EXAMPLES, 16)).astype(np.float32)
-    y = np.tanh(x[:, :1])
-    for width in (32, 256):
-        hidden = nn.Linear(16, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
-        module = nn.Sequential(*hidden, nn.Linear(width, 1))
-        loop = partial(plain_loop, module, x, y, steps)
-        times = best_seconds({"dropsde": product(module, x, y, steps), "plain loop": loop})
-        times = {name: time / steps / len(RATES) * 1e6 for name, time in times.items()}
-        print_times(f"two hidden layers of {width}: us per step of one member", times)
+    given = options(__doc__, [*SMALL, *LARGE])
+    torch.manual_seed(0)
+    for name in given.parts:
+        build, shape = (SMALL | LARGE)[name]
+        problem = build, torch.randn(EXAMPLES, *shape), torch.randint(CLASSES, (EXAMPLES,))
+        steps, rounds = (1, 1) if given.quick else (64 if name in SMALL else 32, 7)
+        if name in SMALL:
+            peers = {"vmap(grad(...))": ensemble(*problem, PATHS, steps)}
+            races = {f"{PATHS} paths": {"dropsde": product(*problem, PATHS, steps, "sgd")} | peers}
+        else:
+            races = {
+                f"one path under {optimizer}": {
+                    "dropsde": product(*problem, 1, steps, optimizer),
+                    "plain loop": plain_loop(*problem, steps, optimizer),
+                }
+                for optimizer in ("sgd", "adam")
+            }
+        for title, actions in races.items():
+            times = best_seconds(actions, rounds)
+            print_times(
+                f"{name}, {title}: ms a step", {k: t / steps * 1e3 for k, t in times.items()}
+            )
 
 
 if __name__ == "__main__":

@@ -101,7 +101,9 @@ class NoiseProcess:
             (self._fill_on_cpu if path.is_cpu else self._fill_with_tensors)(
                 path, step, correlated, table
             )
-        if self.unit != 1:
+        if self.unit != 1 and not correlated:
+            path /= self.unit
+        elif self.unit != 1:
             # Set anew and not divided, since correlated values have been through here before.
             kept = self._like.new_tensor(table[2] / self.unit).view(-1, 1, 1, 1)
             torch.where(path < 0, path.new_tensor(-1 / self.unit), kept, out=path)

@@ -52,10 +52,6 @@ class Site:
         width = self.place.width
         return NoiseProcess(noises, dt, replicas, width, masks, self.number, self.unit_variance)
 
-    def scaled(self, eta: Tensor) -> Tensor:
-        """Return the eta that acts at the place."""
-        return eta if self.unit_variance == 1 else eta * self.unit_variance**0.5
-
     def apply(self, values: Tensor, eta: Tensor) -> Tensor:
         if self.place.role == "weights":
             eta = eta[..., 0, :]

@@ -170,6 +170,11 @@ def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Inde
             there = tuple(_position(axis, scenario, at, folder) for axis in earlier.axes)
             for role in roles:
                 candidates = [keys[name][there] for name in (role, NOISY) if name in keys]
+                # Only a baseline that is there and has no state, as a theory, may fall back.
+                if not FolderStore(folder / "cells").finished(candidates[0]) >= set(
+                    range(scenario.replicas)
+                ):
+                    candidates = candidates[:1]
                 for key in candidates:
                     if key not in found:
                         found[key] = _origin(

@@ -130,13 +130,17 @@ class Masking(Naming):
         if dropout.acts and dropout.p and name not in self._shapes:
             self._refuse(name, "is called for some inputs only")
         for site, eta in self._noise.get(name, ()):
-            eta = self._shapes[name].spread(site.scaled(eta), site, self._examples)
+            eta = self._shapes[name].spread(eta, site, self._examples)
             # A module may cut off the padding that all examples of a batch share.
             eta = eta[tuple(map(slice, dropout.entries[: eta.dim()]))]
             fits = [own in (1, size) for own, size in zip(eta.shape, dropout.entries, strict=False)]
             if eta.dim() != len(dropout.entries) or not all(fits):
                 self._refuse(name, "is larger for some inputs than for others")
-            total = 1 + eta if total is None else total * (1 + eta)
+            # A relative noise's eta is in units of the root of its dropout's own variance.
+            factor = torch.add(
+                torch.ones((), device=eta.device), eta, alpha=site.unit_variance**0.5
+            )
+            total = factor if total is None else total * factor
         return total
 
     def _name_of_call(self) -> str | None:

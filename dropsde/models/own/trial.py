@@ -85,10 +85,15 @@ class Survey(Naming):
             f"it uses {name} generator" for name in before if before[name] != after[name]
         ]
 
+    @property
+    def zero_p_acts(self) -> bool:  # type: ignore[override]
+        return self.caller()[1].training
+
     def factor(self, dropout: Dropout) -> None:
         self.checkpoints |= is_checkpointed(since=Survey.__init__.__code__)
-        if dropout.unit != "head" and (dim := getattr(self.caller()[1], "dropsde_dim", None)):
-            dropout = dropout._replace(axis=dim % len(dropout.entries))
+        dim = getattr(self.caller()[1], "dropsde_dim", None)
+        if dropout.unit != "head" and dim is not None:
+            dropout = dropout.along(dim)
         self.dropouts[self.next_name()] = dropout._replace(like=torch.empty(0))
         self.values += math.prod(dropout.entries)
 
