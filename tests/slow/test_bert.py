@@ -53,7 +53,7 @@ def test_with_its_mask_and_padded_labels_it_follows_a_plain_loop(checkpoints):
     def build():
         model = bert().eval()  # As from_pretrained leaves it.
         if checkpoints:
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         return model
 
     results, model = in_the_runner(build, noise="none"), bert(0).double()
