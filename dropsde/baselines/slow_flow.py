@@ -191,7 +191,7 @@ def flat_loss(objective: Objective, shapes: list[tuple[int, int]]) -> Callable[.
     def loss(weights: Tensor, eta: Tensor | None = None) -> Tensor:
         parts = () if eta is None else eta.split(list(map(math.prod, shapes)))
         by_site = [part.reshape(1, 1, *shape) for part, shape in zip(parts, shapes, strict=False)]
-        return objective.loss(weights[None, None], by_site)[0, 0]
+        return objective.loss(weights.reshape(1, 1, objective.model.size), by_site)[0, 0]
 
     # Once outside any transform of torch.func, under which the objective could not set itself up.
     loss(objective.model.initial_weights()[0])

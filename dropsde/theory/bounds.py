@@ -5,6 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
+from dropsde.errors import InputError
+
 Standing = Literal["valid", "up to constants", "as stated, known to fail"]
 
 
@@ -38,6 +42,9 @@ def completion_bound(
 
     `least_frequency` is the least p_i q_j, and `target_norm` the target's spectral norm.
     """
+    numbers = regularizer, width, examples, largest_row_norm, least_frequency, target_norm, delta
+    if np.shape(shape) != (2,) or any(np.ndim(number) for number in numbers):  # type: ignore[arg-type]
+        raise InputError("give shape as (rows, columns), and one number for each other argument.")
     longer, scale = max(shape), 1 + largest_row_norm**2
     capacity = 2 * width * regularizer * longer * math.log(longer)
     needed_frequency = math.log(longer) / (examples * math.sqrt(math.prod(shape)))

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dropsde.errors import InputError
+from dropsde.theory.arguments import checked_array, checked_number
 
 
 def equalized_factors(matrix: ArrayLike, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -11,7 +12,8 @@ def equalized_factors(matrix: ArrayLike, width: int) -> tuple[np.ndarray, np.nda
 
     The factors are balanced first and then rotated. A rotation alone cannot equalize them.
     """
-    matrix = np.asarray(matrix, float)
+    matrix = checked_array("matrix", matrix, axes=2)
+    checked_number("width", width)
     left, spectrum, right = np.linalg.svd(matrix, full_matrices=False)
     rank = int(np.linalg.matrix_rank(matrix))
     if width < max(rank, 1):
@@ -41,7 +43,9 @@ def optimal_spectrum(singular_values: ArrayLike, width: int, variance: float) ->
 
     All that survive shrink by the same amount (Mianjy, Arora and Vidal, 2018).
     """
-    spectrum = np.sort(np.asarray(singular_values, float))[::-1]
+    spectrum = np.sort(checked_array("singular_values", singular_values, axes=1))[::-1]
+    checked_number("width", width, least=1)
+    variance = checked_number("variance", variance)
     counts = np.arange(1, len(spectrum) + 1)
     thresholds = variance * spectrum.cumsum() / (width + variance * counts)
     survivors = counts[(spectrum > thresholds) & (counts <= width)].max(initial=0)
@@ -50,5 +54,6 @@ def optimal_spectrum(singular_values: ArrayLike, width: int, variance: float) ->
 
 def shrinkage_optimum(matrix: ArrayLike, width: int, variance: float) -> np.ndarray:
     """The product U V' that minimises |matrix - U V'|^2 + variance * R."""
-    left, spectrum, right = np.linalg.svd(np.asarray(matrix, float), full_matrices=False)
+    matrix = checked_array("matrix", matrix, axes=2)
+    left, spectrum, right = np.linalg.svd(matrix, full_matrices=False)
     return left * optimal_spectrum(spectrum, width, variance) @ right

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from dropsde.errors import InputError
+from dropsde.theory.arguments import shape_of_paths
 from dropsde.theory.manifold import Declined, DescentResponse, Response
 from dropsde.theory.manifold.factorization import Jitter, Problems
 
@@ -51,6 +52,7 @@ def predict_factorization(
     variance: ArrayLike,
     times: ArrayLike,
     response: Response,
+    masks: bool = False,
 ) -> FactorizationPrediction:
     """Predict the runs that start at u (..., row, unit) and v (..., column, unit).
 
@@ -58,7 +60,9 @@ def predict_factorization(
     one after another. `moment` is (..., entry). `gram` has the same leading axes, and is either
     (..., entry, entry) or only its diagonal (..., entry). `times` (..., time) are on the response's
     clock: rate * t for a flow, and lr * steps for descent. The leading axes broadcast, as do
-    `constant`, `variance` and the response's settings, which here hold one value per path.
+    `constant`, `variance` and the response's settings, which here hold one value per path. With
+    `masks`, eta is a Bernoulli or telegraph mask with p = variance / (1 + variance), and otherwise
+    it is Gaussian.
 
     `Jitter` states the equations. Each path takes its own steps, so that it does not depend on the
     others. Descent's mean path is taken as a flow, which is off by order lr while the loss falls.
@@ -71,6 +75,8 @@ def predict_factorization(
     entries = u.shape[-2] * v.shape[-2]
     if entries > MAX_ENTRIES:
         raise Declined(f"{entries:,} matrix entries are too many; the limit is {MAX_ENTRIES}")
+    if np.ndim(masks):
+        raise InputError("masks must be True or False, for all paths at once.")
     if isinstance(response, DescentResponse) and response.momentum:
         raise Declined("the prediction for a factorization has no momentum")
     if moment.shape[-1:] != (entries,) or gram.shape not in (
@@ -94,7 +100,10 @@ def predict_factorization(
     given += [(np.asarray(each, float)[..., None, None], 2) for each in numbers]
     if not all(np.isfinite(each).all() for each, _ in given[:-2]):
         raise InputError("the factors, the loss and the variance must be finite.")
-    shape = np.broadcast_shapes(*(each.shape[:-axes] for each, axes in given))
+    labels = "u", "v", "times", "gram", "moment", "constant", "variance", *names
+    shape = shape_of_paths(
+        **{label: array.shape[:-axes] for label, (array, axes) in zip(labels, given, strict=True)}
+    )
     arrays = [np.broadcast_to(each, (1, *shape, *each.shape[-axes:])) for each, axes in given]
 
     paths, count, groups = int(np.prod(shape)), max(1, _GROUP_SIZE // entries**2), []
@@ -105,7 +114,9 @@ def predict_factorization(
                 each[chosen] for each in arrays
             )
             responses = type(response)(settings[0], settings[1])
-            problems = Problems.of(u.shape[-2], grams, moments, constants, variances, responses)
+            problems = Problems.of(
+                u.shape[-2], grams, moments, constants, variances, responses, masks
+            )
             groups.append(_integrate(problems, np.concatenate([left, right], 1), clocks))
     weights, observed, unstable = (
         np.concatenate(parts).reshape(shape + parts[0].shape[1:])

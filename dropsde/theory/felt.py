@@ -33,13 +33,20 @@ def felt_spectrum(
     probe, and the shares sum to at most 1.
     """
     forces = np.asarray(forces, float)
-    if forces.ndim != 2 or not (np.isfinite(forces).all() and regularizer > 0):
-        raise InputError("give finite forces as (probe, parameter), and a regularizer above 0.")
+    if forces.ndim != 2 or not np.isfinite(forces).all():
+        raise InputError("give finite forces as (probe, parameter).")
+    if np.ndim(regularizer) or not regularizer > 0:
+        raise InputError("give the regularizer as one number above 0.")
     lengths = np.linalg.norm(forces, axis=1)
     basis = [forces / np.where(lengths > 0, lengths, np.inf)[:, None]]
     tridiagonal = np.zeros((len(forces), steps + 1, steps + 1))
     for k in range(steps):
         rest = np.array(product(basis[k]), float)
+        if rest.shape != forces.shape:
+            raise InputError(
+                f"product returns the shape {rest.shape}. It must keep that of forces, "
+                f"{forces.shape}."
+            )
         tridiagonal[:, k, k] = (rest * basis[k]).sum(1)
         for earlier in basis:
             rest -= (rest * earlier).sum(1, keepdims=True) * earlier
@@ -63,6 +70,12 @@ def felt_ratio(curvatures: ArrayLike, shares: ArrayLike, response: Response) -> 
     curvatures, shares = np.asarray(curvatures, float), np.asarray(shares, float)
     if curvatures.ndim != 1 or curvatures.shape != shares.shape or not (curvatures > 0).all():
         raise InputError("give curvatures above 0 as a flat array, and one share for each.")
+    speed, memory = map(np.shape, response.speed_and_memory)
+    if len(memory) > 1 or speed not in ((), memory):
+        raise InputError(
+            "give gamma or persistence as a flat array, and one rate or lr for all of its values "
+            "or for each."
+        )
     following = response.following(curvatures)
     is_stable = curvatures[shares > 0].max(initial=0) < response.curvature_limit
     return np.where(is_stable, 1 + 2 * (shares * curvatures) @ following, np.nan)

@@ -41,9 +41,9 @@ def predict(**changes):
     return predict_factorization(**quadratic(np.eye(6), TARGET) | given | changes)
 
 
-def jitter_at_the_start(gram, target, variance, response):
+def jitter_at_the_start(gram, target, variance, response, masks=False):
     gram, moment, constant = (each[None] for each in quadratic(gram, target).values())
-    problems = Problems.of(3, gram, moment, constant, np.full((1, 1, 1), variance), response)
+    problems = Problems.of(3, gram, moment, constant, np.full((1, 1, 1), variance), response, masks)
     return Jitter(problems, np.vstack([U, V])[None])
 
 
@@ -91,6 +91,51 @@ def test_the_mean_loss_and_regularizer_are_those_that_autograd_gives(gram):
     loss = residual @ gram @ residual + (covariance * newton).sum() / 2
     added = (covariance * jacrev(grad(regularizer))(w)).sum() / 2
     assert_close(jitter.observables()[0], [loss, regularizer(w) + added, added])
+
+
+@each_gram
+def test_a_mask_shakes_the_weights_by_the_gradients_at_its_two_values(gram):
+    """For p near 0, a step drops one unit with the chance v, and the others are as they were."""
+    w, variance, lr = torch.tensor(np.vstack([U, V])).flatten(), 1e-9, 0.05
+
+    def loss(point, eta):
+        residual = units(point) @ (1 + eta) - units(w).sum(1)
+        return residual @ torch.tensor(gram) @ residual
+
+    kicks = torch.stack([grad(loss)(w, -dropped) for dropped in torch.eye(4).double()]).numpy()
+    curvatures, modes = np.linalg.eigh(jacrev(grad(loss))(w, torch.zeros(4).double()).numpy())
+    stiff = curvatures > 1e-9
+    # Each mode is an autoregression, whose loss is half its curvature times its variance.
+    expected = lr * np.square(kicks @ modes).sum(0) / (2 * (2 - lr * curvatures))
+    jitter = jitter_at_the_start(gram, U @ V.T, variance, DescentResponse(lr, 0), masks=True)
+    assert jitter.observables()[0, 0] / variance == pytest.approx(expected[stiff].sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("p", "uncorrected"), [(0.02, 1.98), (0.1, 1.89), (0.2, 1.65)])
+def test_the_jitters_loss_under_masks_is_the_measured_one_and_not_that_of_gaussian_noise(
+    p, uncorrected
+):
+    target = {"shape": [8, 6], "singular_values": [1.5, 1, 0.3]}
+    results = run(
+        model={"kind": "matrix_sensing", "width": 8, "target": target, "init": {"std": 0.3}},
+        noise={"kind": "bernoulli", "p": p},
+        dynamics={"kind": "descent", "lr": 0.02, "slow_duration": 8},
+        record={"points": 201, "spacing": "linear"},
+        replicas=16,
+    )
+    u, v = (results[name].values[:, 100:] for name in "uv")
+    products = u @ v.mT
+    measured = products.var(1, ddof=1).sum((1, 2)).mean()
+
+    def jitters_loss(masks):
+        """Take the last product as the target, so that all of the loss is the jitter's."""
+        targets = products[:, -1].reshape(16, 48)
+        loss = {"gram": np.ones((16, 48)), "moment": targets, "constant": (targets**2).sum(1)}
+        noise = {"variance": p / (1 - p), "response": DescentResponse(0.02, 0), "masks": masks}
+        return predict_factorization(u[:, -1], v[:, -1], **loss, **noise, times=[0]).loss.mean()
+
+    assert jitters_loss(masks=True) / measured == pytest.approx(1, abs=0.15)
+    assert jitters_loss(masks=False) / measured == pytest.approx(uncorrected, abs=0.25)
 
 
 def test_one_unit_that_follows_its_noise_has_the_exact_means_to_first_order():

@@ -300,7 +300,7 @@ def test_strong_slow_noise_and_a_narrow_student_are_flagged():
         ({"gamma": -1}, "of 0 or more"),
         ({"variance": [0.1, -0.1]}, "of 0 or more"),
         ({"rate": 0}, "above 0"),
-        ({"gamma": [1, 2], "variance": [1, 2, 3]}, "Add axes"),
+        ({"gamma": [1, 2], "variance": [1, 2, 3]}, "add axes"),
         ({"times": [2, 1]}, "increasing"),
         ({"times": [-1, 1]}, "0 or later"),
         ({"times": []}, "increasing"),

@@ -58,6 +58,7 @@ class EffectiveFlow(Predicted):
             variance=variances[:, None],
             times=speeds[..., None] * schedule.times,
             response=response,
+            masks=batch.cell.noise.law == "two_point",
         )
         held = variances > _HELD_VARIANCE * np.maximum(1, rates * schedule.duration)
         flags = found.flags | {_HELD: held[:, None]}

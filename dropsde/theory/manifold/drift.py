@@ -9,10 +9,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dropsde.errors import InputError
+from dropsde.theory.arguments import checked_number
 from dropsde.theory.manifold.declined import Declined
 from dropsde.theory.manifold.derivatives import NoisyLoss, as_array, magnitude
 from dropsde.theory.manifold.geometry import NO_MANIFOLD, Manifold
-from dropsde.theory.manifold.response import FlowResponse, Response
+from dropsde.theory.manifold.lengths import check_lengths
+from dropsde.theory.manifold.response import Response
 from dropsde.theory.manifold.spectrum import spanning_rows
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -70,19 +72,19 @@ class SlowLaw:
         w, variances = as_array(w), as_array(variances)
         if variances.ndim != 1 or not (np.isfinite(variances) & (variances >= 0)).all():
             raise InputError("give one finite variance of at least 0 for each component of eta.")
-        if not self.weight_decay >= 0:
-            raise InputError("weight_decay must be at least 0.")
-        if response := self.response:
-            speed, correlation = (
-                (response.rate, response.gamma)
-                if isinstance(response, FlowResponse)
-                else (response.lr, response.persistence)
-            )
-            if np.ndim(speed) or np.shape(correlation) not in ((), (1,), variances.shape):
+        if w.ndim != 1:
+            raise InputError("the weights must be one flat vector.")
+        checked_number("weight_decay", self.weight_decay)
+        if floor is not None:
+            checked_number("floor", floor, least=-np.inf)
+        if self.response:
+            speed, memory = map(np.shape, self.response.speed_and_memory)
+            if speed or memory not in ((), variances.shape):
                 raise InputError(
                     "give one rate or lr, and one gamma or persistence for all of eta or for each "
                     "of its components."
                 )
+        check_lengths(loss, w, len(variances))
         manifold = Manifold.near(NoisyLoss(loss, w.size, np.sqrt(variances)), w, floor)
         self.check_noise(manifold)
         return manifold

@@ -27,6 +27,8 @@ class Problems:
     response: Response
     # The square root of gram, or None if each is a multiple of the identity.
     root: np.ndarray | None
+    # Whether eta is a dropout mask, and not Gaussian.
+    masks: bool
 
     @staticmethod
     def of(
@@ -36,6 +38,7 @@ class Problems:
         constant: np.ndarray,
         variance: np.ndarray,
         response: Response,
+        masks: bool = False,
     ) -> "Problems":
         """Check gram, and take its square root."""
         values, vectors = np.linalg.eigh(gram)
@@ -45,7 +48,7 @@ class Problems:
             raise InputError("gram must be symmetric and have no negative eigenvalue.")
         isotropic = (gram == gram[:, :1, :1] * np.eye(gram.shape[1])).all()
         root = None if isotropic else vectors * np.sqrt(values.clip(0))[:, None] @ vectors.mT
-        return Problems(rows, gram, moment, constant, variance, response, root)
+        return Problems(rows, gram, moment, constant, variance, response, root, masks)
 
     def only(self, paths: np.ndarray) -> "Problems":
         """Keep some of the paths."""
@@ -72,6 +75,11 @@ class Jitter:
     The last term of E[m] is there because each unit moves with its own noise. The loss at eta = 0
     has the mean L(m + v tr(S m'') / 2) + v tr(S G) / 2, and R = sum_j m_j' gram m_j has the mean
     R + v tr(S R'') / 2.
+
+    A mask is not small noise, however rarely it drops a unit: it obeys eta^2 = v + (v - 1) eta. So
+    the loss's term eta_j^2 R_j pushes at first order, and z and S answer the forces
+    b_j + (v - 1) grad R_j. The part of that push which G does not restore is left out. It is small
+    only if the mask is redrawn before the weights can follow it.
 
     In the subscripts, p is the path, a the row, b the column, j the unit and k a mode of G.
     """
@@ -102,11 +110,29 @@ class Jitter:
         self._flat_modes = self._modes.reshape(paths, -1, rows * columns)
 
         forces = self._curvatures[..., None] * (self._patterns.mT @ self._units)
+        if problems.masks:
+            forces = forces + (problems.variance - 1) * self._regularizer_forces(curvatures.sum(1))
         self._following, self._covariance = problems.response.moments(self._curvatures, forces)
         self._spread = (self._flat_modes @ self._covariance).reshape(self._modes.shape)
         # The covariance of u_j with v_j, which is tr(S m_j'') / 2, as (path, unit, row, column).
         self._cross = self._spread[:, :, :rows] @ self._modes[:, :, rows:].mT
         self._mean_product = u @ v.mT + problems.variance * self._cross.sum(1)
+
+    def _regularizer_forces(self, trace: np.ndarray) -> np.ndarray:
+        """Return grad R_j in each mode, as (path, mode, unit). R_j is m_j' gram m_j.
+
+        Unlike b_j it does not vanish with a mode's curvature h, so a soft mode would get a variance
+        of order 1 / h. The penalty holds such a mode too: its mean curvature is v tr(G) over the
+        number of weights. The force is scaled to give the variance that both curvatures allow.
+        """
+        weighted = self._weighted_units.reshape(self._shape)
+        by_u = np.einsum("pabj,pbj->pja", weighted, self._v)
+        by_v = np.einsum("pabj,paj->pjb", weighted, self._u)
+        gradients = 2 * np.concatenate([by_u, by_v], axis=2)
+        forces = (gradients[:, :, None] @ self._modes)[:, :, 0].mT
+        of_penalty = self._problems.variance * trace[:, None, None] / gradients[0].size
+        curvatures = self._curvatures[..., None]
+        return forces * np.sqrt(curvatures / (curvatures + of_penalty))
 
     def drift(self) -> np.ndarray:
         """Return dw/dtau."""

@@ -32,6 +32,11 @@ class FlowResponse:
             raise InputError("gamma must be at least 0, and rate above 0.")
 
     @property
+    def speed_and_memory(self) -> tuple[ArrayLike, ArrayLike]:
+        """The two settings that may be arrays."""
+        return self.rate, self.gamma
+
+    @property
     def curvature_limit(self) -> np.ndarray:
         """A flow is stable at any positive curvature."""
         return np.asarray(np.inf)
@@ -62,10 +67,17 @@ class DescentResponse:
     nesterov: bool = False
 
     def __post_init__(self) -> None:
+        if np.ndim(self.momentum) or np.ndim(self.nesterov):
+            raise InputError("momentum must be one number, and nesterov True or False.")
         if not ((np.asarray(self.lr) > 0).all() and 0 <= self.momentum < 1):
             raise InputError("lr must be above 0, and momentum at least 0 and below 1.")
         if not (abs(np.asarray(self.persistence)) <= 1).all():
             raise InputError("persistence is a correlation, so it must lie between -1 and 1.")
+
+    @property
+    def speed_and_memory(self) -> tuple[ArrayLike, ArrayLike]:
+        """The two settings that may be arrays."""
+        return self.lr, self.persistence
 
     @property
     def curvature_limit(self) -> np.ndarray:

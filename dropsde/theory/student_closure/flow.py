@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dropsde.simd.kernel import inline, kernel
-from dropsde.theory.student_closure import arguments, integration
+from dropsde.theory import arguments
+from dropsde.theory.student_closure import integration
 from dropsde.theory.student_closure.field import Network, update_field
 from dropsde.theory.student_closure.flow_response import Coefficients, respond
 from dropsde.theory.student_closure.gauss_newton import Modes, leading_modes

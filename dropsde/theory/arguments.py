@@ -1,9 +1,32 @@
-"""Checks of the public functions' arguments. Each returns its argument in float64."""
+"""Checks of the public functions' arguments. Each returns its argument in float64.
+
+NumPy would stretch an array of the wrong shape to fit, and the result would look like any other.
+So only the axes that count paths may broadcast, and every other shape is checked.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dropsde.errors import InputError
+
+
+def checked_number(name: str, given: ArrayLike, *, least: float = 0.0) -> float:
+    """Check that a setting is one finite number, and not an array."""
+    number = _finite(name, given)
+    if number.ndim:
+        raise InputError(f"{name} has the shape {number.shape}. Give one number.")
+    if number < least:
+        raise InputError(f"{name} is {number:g}. Give at least {least:g}.")
+    return float(number)
+
+
+def checked_array(name: str, given: ArrayLike, *, axes: int) -> np.ndarray:
+    """Check that an argument is a flat list (one axis) or a matrix (two), and is not empty."""
+    values = _finite(name, given)
+    if values.ndim != axes or not values.size:
+        wanted = "a flat list of numbers" if axes == 1 else "one matrix"
+        raise InputError(f"{name} has the shape {values.shape}. Give {wanted}.")
+    return values
 
 
 def checked_weights(name: str, given: ArrayLike) -> np.ndarray:
@@ -49,18 +72,24 @@ def checked_setting(name: str, given: ArrayLike, *, may_be_zero: bool) -> np.nda
     return values
 
 
+def shape_of_paths(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape to which the arguments' axes of paths broadcast."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items() if shape)
+        raise InputError(
+            f"The paths of {listed} do not broadcast against each other. Give one value for each "
+            "path, or add axes of length 1, as in values[:, None]."
+        ) from None
+
+
 def broadcast_paths(
     weights: np.ndarray, **settings: np.ndarray
 ) -> tuple[tuple[int, ...], list[np.ndarray]]:
     """Return the paths' common shape, then the weights and each setting along one path axis."""
-    try:
-        shape = np.broadcast_shapes(weights.shape[:-2], *(each.shape for each in settings.values()))
-    except ValueError:
-        shapes = ", ".join(f"{name} {each.shape}" for name, each in settings.items())
-        raise InputError(
-            f"The shapes of {shapes} do not broadcast against the initial weights' leading axes "
-            f"{weights.shape[:-2]}. Add axes of length 1, as in values[:, None]."
-        ) from None
+    shapes = {name: values.shape for name, values in settings.items()}
+    shape = shape_of_paths(initial_weights=weights.shape[:-2], **shapes)
     rows = weights.shape[-2:]
     flat = [np.broadcast_to(each, shape).ravel() for each in settings.values()]
     return shape, [np.broadcast_to(weights, shape + rows).reshape(-1, *rows), *flat]
