@@ -71,7 +71,9 @@ add_data("mnist", ":Idx", ".idx:load_idx", _IMAGES)
 add_data("cifar10", ":Cifar", ".cifar:load_cifar", _IMAGES)
 add_data("text", ":Text", ".corpus:load_corpus", "models.language.windows:sample")
 
-registry.CRITERIA.add("scenario.criterion", squared=":Squared", cross_entropy=":CrossEntropy")
+registry.CRITERIA.add(
+    "scenario.criterion", squared=":Squared", cross_entropy=":CrossEntropy", custom=":Custom"
+)
 registry.NOISES.add(
     "scenario.noise",
     none=":NoNoise",

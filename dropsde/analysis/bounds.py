@@ -5,7 +5,7 @@ import xarray as xr
 
 from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell, where_least
 from dropsde.objectives.base import build_objective
-from dropsde.results.rounding import Estimate, counted, listed
+from dropsde.results.rounding import Estimate, listed
 from dropsde.results.statistics import final, healthy, interval, named, student_interval
 from dropsde.results.tree import FINDING
 from dropsde.runner.plan import Plan
@@ -73,9 +73,8 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         f"{name} ({bound.standing})" for name, bound in kinds.items() if below.sel(bound=name).any()
     ]
     verdict = (
-        f"The test loss exceeds the training loss by up to {widest}. Of "
-        f"{counted(len(kinds), 'bound')} on that gap, after Arora et al., it clearly exceeds "
-        f"{listed(failing) or 'none'}."
+        f"The test loss exceeds the training loss by up to {widest}. Of the bounds on that gap "
+        f"after Arora et al., it clearly exceeds {listed(failing) or 'none'}."
     )
     # Only a valid bound is held to its word.
     broken = (below & (estimates["standing"] == "valid")).any()

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dropsde.errors import InputError
+from dropsde.errors import InputError, printable
 from dropsde.files import replacing
 from dropsde.report.html import FirstUses, embedded, name_of, on_letters, template
 from dropsde.report.tables import table_of
@@ -144,7 +144,8 @@ class Comparison:
             trust += [wrapped(str(doubt), "  ", "    ") for doubt in overview.doubts]
         parts = ["\n".join([wrapped(told[0]), *told[1:]])]
         parts += [fitted(settings, least=3)] if len(settings) else []
-        return "\n\n".join([*parts, values, "\n".join([wrapped(self._method()), *trust])])
+        parts += [values, "\n".join([wrapped(self._method()), *trust])]
+        return printable("\n\n".join(parts))
 
     @property
     def _spoken(self) -> list[str]:
@@ -180,7 +181,9 @@ class Comparison:
     def _what_differs(self) -> str:
         first, second = self._spoken
         if self.settings.empty:
-            return f"The settings of {second} are those of {first}."
+            text = f"The settings of {second} are those of {first}"
+            is_same = self.first.attrs.get("data") == self.second.attrs.get("data")
+            return f"{text}." if is_same else f"{text}, but the two read different data."
         keys = listed(list(self.settings.index), _SHOWN_KEYS)
         return f"The settings of {second} differ from those of {first} in {keys}."
 
@@ -273,11 +276,8 @@ def _settings(results: xr.DataTree) -> dict[str, Any]:
 
 
 def _setting_text(value: object) -> str:
-    """Write a setting. Of a file it gives the name alone, since a path may name its user."""
     if isinstance(value, list):
         return ", ".join(map(_setting_text, value)) or "none"
-    if isinstance(value, str) and Path(value).is_absolute():
-        return f".../{Path(value).name}"
     return "-" if value is None else label_text(value)
 
 

@@ -21,6 +21,7 @@ from dropsde.results.glossary import terms_in
 from dropsde.results.overview import Overview
 from dropsde.results.tree import Verdict, scenario_of
 from dropsde.scenario import Scenario
+from dropsde.scenario.paths import without_folders
 
 _PIXELS_PER_CSS_PIXEL = 1.7
 # The figure beside the lead is the first of these that was drawn.
@@ -64,14 +65,14 @@ def write_report(
         for name, failure in (crashes or {}).items()
     )
     overview.on_figures.extend(on_letters(figure.missing for figure in figures.values()))
-    scenario = scenario_of(overview.results)
+    scenario, attrs = scenario_of(overview.results), overview.results.attrs
     pictures = {name: embedded(name, figure) for name, figure in figures.items()}
     leading = next((pictures.pop(name) for name in _LEADING if name in pictures), None)
     page = template("report.html.jinja").render(
         name=name_of(folder.path),
         scenario=scenario,
         parts=_parts(scenario),
-        attrs=overview.results.attrs,
+        attrs=attrs | {"scenario": without_folders(attrs["scenario"])},
         overview=overview,
         first_uses=FirstUses(overview.glossary),
         leading=leading,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from dropsde.errors import InputError
+from dropsde.errors import InputError, printable
 from dropsde.report.fonts import missing_letters
 from dropsde.report.gallery import animations_of, files_of, plot
 from dropsde.report.html import on_letters
@@ -49,6 +49,6 @@ def redraw(
 def _report(verdicts: list[Verdict]) -> None:
     """Print the warnings, and end the command with status 1 if a figure could not be drawn."""
     for verdict in verdicts:
-        click.echo(str(verdict), err=True)
+        click.echo(printable(str(verdict)), err=True)
     if any(verdict.mark == "problem" for verdict in verdicts):
         raise click.ClickException("Only the report and the other figures were written.")

@@ -34,8 +34,8 @@ class Term(NamedTuple):
 def of_key(effect: Effect, name: str, term: Term) -> str:
     """Say what a swept key does, whose axis is called `name`."""
     if effect.pair:
-        high, low = effect.pair
-        cause = f"going from {name}={high} to {name}={low}"
+        high, low = (_setting(name, label) for label in effect.pair)
+        cause = f"going from {high} to {low}"
     elif effect.cause in RAISED:
         cause = f"{RAISED[effect.cause]} (higher {name})"
     else:
@@ -46,12 +46,16 @@ def of_key(effect: Effect, name: str, term: Term) -> str:
         lines = f"values of {effect.across[0]}"
     else:
         lines = f"settings of {listed(list(effect.across))}"
-    return _sentence(effect, cause, term, lines, middle=f"a middle {name}")
+    text = _sentence(effect, cause, term, lines, middle=f"a middle {name}")
+    if effect.pair and effect.values > 2:
+        text += f" Of the {effect.values:,}, those two lie furthest apart."
+    return text
 
 
 def of_noise(effect: Effect, term: Term) -> str:
     """Say what the noise does, beside training from the same start without it."""
-    return _sentence(effect, "against training without it, the noise", term, "cells")
+    opening = "against training without it, " if effect.shapes[0].is_clear else ""
+    return _sentence(effect, f"{opening}the noise", term, "cells")
 
 
 def of_runs(effect: Effect, term: Term, second: str) -> str:
@@ -112,9 +116,9 @@ def _sentence(effect: Effect, cause: str, term: Term, lines: str, middle: str = 
     elif first == Shape.SAME:
         text = f"{cause} leaves {term.words} exactly as it is{share}"
     elif first == Shape.CANNOT_TELL:
-        text = f"this run cannot tell what {cause.rpartition(', ')[2]} does to {term.words}{share}"
+        text = f"this run cannot tell what {cause} does to {term.words}{share}"
     else:
-        text = f"too few cells have {term.words} to tell what {cause.rpartition(', ')[2]} does"
+        text = f"too few cells have {term.words} to tell what {cause} does"
         text += share
     clauses = {
         Shape.SAME: "it changes nothing",
@@ -146,7 +150,8 @@ def _does(shape: Shape, term: Term, middle: str) -> str:
 def _share(effect: Effect, shape: Shape, lines: str) -> str:
     if effect.lines == 1:
         return ""
-    return f" {_preposition(lines)} {effect.counts[shape]:,} of {effect.lines:,} {lines}"
+    noun = f"distinct {lines}" if effect.repeats else lines
+    return f" {_preposition(lines)} {effect.counts[shape]:,} of {effect.lines:,} {noun}"
 
 
 def _preposition(lines: str) -> str:
@@ -158,7 +163,10 @@ def _example(shape: Shape, example: Example, term: Term, name: str) -> str:
     where = f"at {example.where}, " if example.where else ""
     if name:
         points = zip(levels, example.labels, strict=True)
-        labelled = [f"{level} at {name}={label}" for level, label in points]
+        labelled = [
+            f"{level} {'in' if name == 'case' else 'at'} {_setting(name, label)}"
+            for level, label in points
+        ]
         text = f"{where}{term.words} is {listed(labelled)}"
     else:
         text = f"{where}{term.words} goes from {levels[0]} to {levels[1]}"
@@ -170,6 +178,10 @@ def _example(shape: Shape, example: Example, term: Term, name: str) -> str:
     return capitalised(
         f"{text}: a change of {example.change}{beside}, over {example.replicas:,} replicas."
     )
+
+
+def _setting(name: str, label: str) -> str:
+    return f'the case "{label}"' if name == "case" else f"{name}={label}"
 
 
 def _at(where: str) -> str:

@@ -63,20 +63,22 @@ class Example:
 
 @dataclass(frozen=True)
 class Effect:
-    """What one thing does to one quantity. Lines that repeat the same runs count once.
+    """What one thing does to one quantity. Lines that are only `repeats` of others do not count.
 
     `cause` is a swept key, or the name of a baseline. `across` names the axes along which the
-    lines lie. `pair` has the two values that are compared, where the values have no order.
+    lines lie. `pair` has the two of the key's `values` that are compared, if these have no order.
     `incomplete` counts the lines that were judged without some cells, which have no mean.
     """
 
     cause: str
     quantity: str
+    values: int
     across: tuple[str, ...]
     counts: dict[Shape, int]
     examples: dict[Shape, Example]
     pair: tuple[str, str] | None = None
     incomplete: int = 0
+    repeats: int = 0
 
     @property
     def lines(self) -> int:
@@ -156,11 +158,13 @@ def effect_along(
     return Effect(
         cause,
         str(values.name),
+        len(labels),
         tuple(str(other) for other in values.dims[:-2] if values.sizes[other] > 1),
         {shape: len(members) for shape, members in by_shape.items()},
         examples,
         (labels[pair[0]], labels[pair[1]]) if pair else None,
         incomplete,
+        math.prod(values.shape[:-2]) - len(lines),
     )
 
 

@@ -254,7 +254,7 @@ class Overview:
         if unknown:
             where = f" in {unknown:,} of {cells:,} cells" if cells > 1 else ""
             return f"It is not known whether training has settled{where}."
-        return f"Training has settled{f' in all {cells:,} cells' if cells > 1 else ''}."
+        return f"Training has settled{f' in {cells:,} of {cells:,} cells' if cells > 1 else ''}."
 
     def _losses(self) -> list[Verdict]:
         """Say which means are missing, and which rest on fewer replicas than were run."""

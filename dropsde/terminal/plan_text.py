@@ -38,7 +38,7 @@ def describe_plan(plan: Plan) -> str:
         f"of recordings and {decimal(plan.working_bytes)} to advance one run",
         "time scales": _time_scales(plan),
     }
-    for heading, remark in getattr(plan, "remarks", {}).items():
+    for heading, remark in plan.remarks.items():
         lines[heading] = "; ".join(filter(None, [lines.get(heading), remark]))
     return aligned({name: text for name, text in lines.items() if text})
 

@@ -97,7 +97,9 @@ def test_a_case_is_not_named_by_a_key_that_it_lacks():
     cases = {"ou": {}, "fresh": {"noise": {"kind": "gaussian", "sigma": 1}}}
     baselines = {"noiseless": {"values": np.ones_like(values)}}
     text = said(made_up(values, baselines=baselines, cases=cases, sweep={"noise.gamma": [1, 2]}))
-    assert "less equal in 1 of 3 cells; in 2, the run cannot tell. At case=fresh, the" in text
+    assert (
+        "less equal in 1 of 3 distinct cells; in 2, the run cannot tell. At case=fresh, the" in text
+    )
 
 
 def test_a_cell_that_mostly_diverged_has_no_mean_and_other_losses_are_counted():

@@ -163,7 +163,7 @@ def test_a_project_moves_with_its_results_which_do_not_name_its_folder(
     assert "secret" not in without_folders(results.attrs["scenario"])
     assert "secret" not in str(dropsde.compare(results, results.sel(path=["a.csv"])))
     for path in Path("runs/first").rglob("*.*"):
-        assert b"secret" not in path.read_bytes() or path.name == "report.html"
+        assert b"secret" not in path.read_bytes()
     monkeypatch.chdir(tmp_path)
     moved = Path(account).rename("moved") / "runs/first"
     monkeypatch.setattr("dropsde.course.collect", None)
