@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ import h5netcdf
 import h5py
 import numpy as np
 import xarray as xr
+from xarray.backends import H5NetCDFStore
 
 from dropsde.errors import InputError
 from dropsde.files import CHECKSUM_LENGTH, checksum_of, uninterrupted
@@ -161,8 +163,10 @@ def write_netcdf(results: xr.DataTree, path: Path) -> None:
         # xarray would copy a baseline's repeats out in full, so large ones go slab by slab.
         large = [key for key, each in group.data_vars.items() if each.nbytes > _LARGE_BYTES]
         with _LateFailingFile(path, "w+" if node.is_root else "r+") as file:
-            mode: Any = "w" if node.is_root else "a"
-            group.drop_vars(large).to_netcdf(file, mode, group=node.path, engine="h5netcdf")
+            # Beside a Dask client, xarray's own lock would send the open file to the scheduler.
+            mode = "w" if node.is_root else "a"
+            with H5NetCDFStore.open(file, mode, group=node.path, lock=threading.Lock()) as store:
+                group.drop_vars(large).dump_to_store(store)
         for key in large:
             with _LateFailingFile(path, "r+") as file, h5netcdf.File(file, "a") as root:
                 _write_in_slabs(root if node.is_root else root[node.path], group[key])

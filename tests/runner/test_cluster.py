@@ -124,6 +124,12 @@ def growing(monkeypatch):
         yield local, client
 
 
+def test_results_are_saved_beside_the_default_client_that_the_slurm_recipe_makes(growing, tmp_path):
+    with distributed.Client(growing[0]) as client:
+        results = dropsde.run(scenario(), tmp_path, scheduler=client, quiet=True, figures=False)
+        xr.testing.assert_identical(dropsde.open_results(tmp_path), results)
+
+
 @pytest.fixture
 def slowly(monkeypatch):
     """Steps come one by one, slowly until `hurry` is set. `batches` notes who took which."""
