@@ -62,7 +62,7 @@ class Side:
 
     @property
     def numeric(self) -> bool:
-        return not isinstance(self.values[0], str | bool)
+        return not isinstance(self.values[0], str)
 
     @property
     def symbol(self) -> str:
