@@ -69,8 +69,8 @@ def trained_module(
         raise InputError(f"Replica {replica} diverged, so it has no network. Choose another.")
     if path.get("needs_hidden_state") == 1:
         raise InputError(
-            "This module keeps state outside its parameters and buffers, and its outputs depend on "
-            "that. Keep it in a buffer, and run again."
+            "This module keeps state outside its trained parameters and buffers of fixed shape, "
+            "and its outputs depend on that. Keep it in such a buffer, under kind: module."
         )
     settings = _with_given_code(settings, replica, last)
     shape = _stored_shape(results, list(scenario.cells).index(at))

@@ -332,7 +332,9 @@ class ExampleObjective(Objective):
     def _has_accuracy(self) -> bool:
         """Whether there are classes, and an output for each. A user's loss need not have that."""
         shape, outputs = self.sample.shape, self.output_shape
-        has_logits = shape.classes is None or (outputs[:-1] == shape.classes and outputs[-1] > 1)
+        has_logits = shape.classes is None or (
+            outputs[:-1] == shape.classes and outputs[-1:] > (1,)
+        )
         return shape.has_accuracy and has_logits
 
     def _scores(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensors:

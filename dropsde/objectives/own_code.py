@@ -5,12 +5,13 @@ import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from dropsde.data.source import existing
 from dropsde.errors import InputError, ScenarioError
@@ -71,6 +72,37 @@ def checksum_of(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
 
 
+class Matching(TorchFunctionMode):
+    """Brings every tensor that a loss makes or closes over to the run's precision and device.
+
+    Each tensor is converted once, and the copy then stands for it. Otherwise a write in place
+    would go into a copy that the next operation no longer sees.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+        # With the originals, so that their ids are not used again.
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        options = {name: self._matched(each) for name, each in (options or {}).items()}
+        return self._matched(function(*self._matched(arguments), **options))
+
+    def _matched(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._matched, value))
+        if not isinstance(value, Tensor):
+            return value
+        dtype = self._dtype if value.is_floating_point() else value.dtype
+        if (value.dtype, value.device) == (dtype, self._device):
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, value.to(self._device, dtype)
+        return self._copies[id(value)][1]
+
+
 class OwnCriterion:
     """A user's `loss(outputs, targets)`, which sees one path's batch as a plain loop would."""
 
@@ -101,7 +133,7 @@ class OwnCriterion:
             hint = "The targets are read as classes. If they are none, set classes: false."
         elif shape.targets is not None:
             targets = targets.reshape(len(targets), *shape.targets)
-        with blamed_on(self.key, hint):
+        with blamed_on(self.key, hint), Matching(outputs.dtype, outputs.device):
             losses = self._function(outputs, targets.clone())
         given = tuple(losses.shape) if torch.is_tensor(losses) else type(losses).__name__
         if given not in (targets.shape[:1], targets.shape):
@@ -116,37 +148,51 @@ class OwnCriterion:
 
 @dataclass
 class _Execution:
-    """What running a file defined, and the user's files that this took, with their checksums."""
+    """A scenario's file that has been run, with the user's files that it has imported since."""
 
+    file: Path
     names: dict[str, Any]
-    imported: dict[str, Path]
-    checksums: dict[Path, str]
+    imported_before: set[str]
+    imported: dict[str, Path] = field(default_factory=dict)
+    checksums: dict[Path, str] = field(default_factory=dict)
+
+    def note_imports(self, late: bool = True) -> None:
+        """A builder may import a neighbour of the file only when it is called."""
+        for name, path in imported_files().items():
+            if name not in self.imported_before and (not late or self.file.parent in path.parents):
+                self.imported.setdefault(name, path)
+        for path in {self.file, *self.imported.values()} - self.checksums.keys():
+            self.checksums[path] = checksum_of(path)
+
+    @property
+    def is_current(self) -> bool:
+        return all(checksum_of(path) == checksum for path, checksum in self.checksums.items())
 
 
 _executions: dict[Path, _Execution] = {}
+_added_to_path: list[str] = []
 
 
 def _executed(file: Path) -> dict[str, Any]:
     """Run a file as Python would run a script, unless it and what it imports are as they were."""
-    known = _executions.get(file)
-    if known and all(checksum_of(path) == old for path, old in known.checksums.items()):
-        return known.names
+    if file in _executions and _executions[file].is_current:
+        return _executions[file].names
     # Python would keep what was imported before, though it has changed or lies in another folder.
     for earlier in _executions.values():
         for name in earlier.imported:
             sys.modules.pop(name, None)
-    before = imported_files()
-    sys.path.insert(0, str(file.parent))
-    try:
-        names = runpy.run_path(str(file))
-    finally:
-        sys.path.remove(str(file.parent))
-    imported = {name: path for name, path in imported_files().items() if name not in before}
-    checksums = {path: checksum_of(path) for path in (file, *imported.values())}
-    _executions[file] = _Execution(names, imported, checksums)
-    return names
+    sys.path[:] = [folder for folder in sys.path if folder not in _added_to_path]
+    _added_to_path[:] = {str(file.parent)} - {*sys.path}
+    sys.path[:0] = _added_to_path
+    before = set(imported_files())
+    _executions[file] = execution = _Execution(file, runpy.run_path(str(file)), before)
+    execution.note_imports(late=False)
+    return execution.names
 
 
 def files_imported_by(file: Path) -> dict[str, Path]:
-    """Return the user's modules that were imported when a scenario's file was last run."""
-    return _executions[file].imported if file in _executions else {}
+    """Return the user's modules that a scenario's file has imported, and watch them from now on."""
+    if file not in _executions:
+        return {}
+    _executions[file].note_imports()
+    return _executions[file].imported

@@ -85,6 +85,7 @@ def first_steps(plan: Plan) -> dict[str, list[float]]:
             with torch.no_grad():
                 gradient = next_gradient(batch, state)(state.weights)
             gradients[job.key] = batch.model.position(gradient).flatten().tolist()
+    _sources(plan)  # What the builders have imported is watched from now on.
     return gradients
 
 
@@ -92,7 +93,7 @@ def review(plan: Plan, store: FolderStore, overwrite: bool) -> Review:
     """Hold today's code against a folder, and refuse the folder if that code has changed."""
     jobs = [job for job in plan.footprints if job.cell.code]
     today = Evidence(first_steps=first_steps(plan))
-    today.sources = _sources(jobs)
+    today.sources = _sources(plan)
     if overwrite:
         return Review(today, [])
     stored = _read(store) or Evidence(stored_names=_stored_names(plan, store))
@@ -112,14 +113,13 @@ def review(plan: Plan, store: FolderStore, overwrite: bool) -> Review:
             raise _changed(store, "the first step comes out otherwise")
         if not isinstance(job.method, Simulation):
             continue
-        if job.key in today.first_steps and not (before or cell):
+        # What a module does once it has built up hidden state cannot be replayed.
+        if hidden_state_in(cell) or (job.key in today.first_steps and not (before or cell)):
             doubted.append(job)
         elif job.key in today.first_steps and not before and not _repeats_its_start(task, cell):
             raise _changed(store, "the first steps come out otherwise")
         elif name := _unrepeated_measurement(task, cell):
-            if not hidden_state_in(cell):
-                raise _changed(store, f"the stored weights now give another {name}")
-            doubted.append(job)
+            raise _changed(store, f"the stored weights now give another {name}")
     return Review(today, doubted)
 
 
@@ -130,9 +130,9 @@ def _changed(store: FolderStore, cause: str) -> InputError:
     )
 
 
-def _sources(jobs: list[Job]) -> dict[str, str]:
+def _sources(plan: Plan) -> dict[str, str]:
     """Leave out the scripts that started this run, which may change to ask for more cells."""
-    if not jobs:
+    if not (jobs := [job for job in plan.footprints if job.cell.code]):
         return {}
     callers = {Path(frame.filename) for frame in inspect.stack(0)}
     files = {name: file for name, file in imported_files().items() if file not in callers}

@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import re
 import secrets
+import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -77,6 +78,13 @@ def is_users_file(file: str) -> bool:
     )
 
 
+def is_users_class(kind: type) -> bool:
+    """Tell whether a class comes from one of the user's files, or was typed into a notebook."""
+    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<typed>")
+
+
 @cache
 def _installed_in(folder: Path) -> set[str]:
     """Return the packages that pip has put into a folder, as `pip install --target` does."""
@@ -141,11 +149,19 @@ def _parts_of(value: Any, deep: bool) -> Parts:
 
 
 def attributes_of(layer: Any) -> dict[str, Any]:
-    """Return a torch module's attributes, without the serial numbers that torch gives to hooks."""
-    return {
-        name: list(value.values()) if "_hooks" in name and isinstance(value, dict) else value
-        for name, value in vars(layer).items()
-    }
+    """Return all that a torch module holds, without the serial numbers of its hooks."""
+    tables = {name: getattr(layer, name) for name in ("_parameters", "_buffers", "_modules")}
+    if "_c" in vars(layer) or "_actual_script_module" in vars(layer):
+        attributes = {"training": layer.training, "code": getattr(layer, "code", "")}  # TorchScript
+    elif "_orig_mod" in tables["_modules"]:
+        attributes = {}  # The wrapper of torch.compile has only the compiler's own records.
+    else:
+        attributes = {
+            name: list(value.values()) if "_hooks" in name and isinstance(value, dict) else value
+            for name, value in vars(layer).items()
+            if name not in (*tables, "_compiled_call_impl")
+        }
+    return attributes | {name: value for table in tables.values() for name, value in table.items()}
 
 
 def hooks_of(tensor: Any) -> tuple[list[Any], list[Any]]:
@@ -161,13 +177,15 @@ def _listed(part: Any) -> Any:
 def _parts_of_tensor(tensor: Any) -> Parts:
     if hasattr(tensor, "materialize") or tensor.is_meta:
         return "tensor without values", []
-    values = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    values = tensor.dequantize() if tensor.is_quantized else tensor
+    if "sparse" in str(tensor.layout):
+        entries = tensor.to_sparse().coalesce()
+        values = {str(tensor.shape): entries.indices(), "values": entries.values()}
     return f"{tensor.dtype} {digest_of_arrays(values)}", list(hooks_of(tensor))
 
 
 def _parts_of_class(kind: type) -> Parts:
-    file = getattr(inspect.getmodule(kind), "__file__", None) or "<typed>"
-    if kind.__module__ == "builtins" or not is_users_file(file):
+    if not is_users_class(kind):
         return f"{kind.__module__}.{kind.__qualname__}", []
     members = {name: item for name, item in vars(kind).items() if not _CLASS_RECORDS.match(name)}
     return kind.__qualname__, [members, *kind.__bases__]

@@ -33,7 +33,7 @@ class Held(str):
         """Copy an object that was given under `key`. Data is named by its values alone."""
         try:
             held = cls(_PREFIX + (digest_of_arrays if is_data else digest_of)(value))
-            held.value = copy_of(dict(value) if isinstance(value, Mapping) else value)
+            held.value = copy_of(dict(value) if is_data and isinstance(value, Mapping) else value)
         except (TypeError, ValueError, RuntimeError, RecursionError) as error:
             remedy = "Give an array, a function, or a function that builds the object."
             raise ScenarioError(f"cannot be copied ({error}). {remedy}", key) from None
@@ -113,7 +113,7 @@ def file_of(code: str) -> Path | None:
 
 def copy_of(value: Any) -> Any:
     """Return a deep copy of an array, a dict of arrays or a torch module. Code stays shared."""
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {name: copy_of(item) for name, item in value.items()}
     if hasattr(type(value), "named_modules"):
         return _copy_of_module(value)
@@ -122,6 +122,8 @@ def copy_of(value: Any) -> Any:
 
 def _copy_of_module(module: Any) -> Any:
     """Also copy what torch will not: computed tensors, lazy buffers and hooks on gradients."""
+    if tied := tied_by_memory(module):
+        raise ValueError(tied)
     copies: dict[int, Any] = {}
     for layer in module.modules():
         for tensor in (*vars(layer).values(), *layer.buffers(recurse=False)):
@@ -139,6 +141,17 @@ def _copy_of_module(module: Any) -> Any:
     if reaches(duplicate, set(map(id, (module, *module.parameters(), *module.buffers())))):
         raise ValueError("a lambda or an inner function of the copy would still use the original")
     return duplicate
+
+
+def tied_by_memory(module: Any) -> str:
+    """Say which two parameters of a module lie in the same memory, if any do."""
+    owners: dict[int, str] = {}
+    for name, parameter in module.named_parameters():
+        is_plain = not (hasattr(parameter, "materialize") or parameter.is_sparse)
+        address = parameter.data_ptr() if is_plain else 0
+        if address and owners.setdefault(address, name) != name:
+            return f"{owners[address]} and {name} are tied by their memory, not as one parameter"
+    return ""
 
 
 def _read_array(name: object) -> object:

@@ -29,6 +29,8 @@ def plain(value: Any, path: str = "") -> Any:
     if _HOLDS_CODE.search(path) and not (is_axis or isinstance(value, Mapping)):
         return Held.of(value, path.removesuffix("."))
     is_argument = "model.arguments." in path and not path.endswith("model.arguments.")
+    if is_argument and not is_axis and _would_change(value, path.startswith("sweep.")):
+        return Held.of(value, path.removesuffix("."))
     if hasattr(type(value), "tolist"):
         # A builder gets an array as an array, unless that lists the values of a sweep.
         stays = is_argument and value.ndim and not path.startswith("sweep.")
@@ -43,6 +45,13 @@ def plain(value: Any, path: str = "") -> Any:
         return _plain_block(value, path)
     is_object = is_argument and not isinstance(value, int | float)
     return Held.of(value, path.removesuffix(".")) if is_object else value
+
+
+def _would_change(argument: Any, is_swept: bool) -> bool:
+    """Tell whether a builder's argument would come out as another thing, if made plain."""
+    if isinstance(argument, Mapping):
+        return not all(isinstance(key, str) for key in argument)
+    return isinstance(argument, tuple | range | os.PathLike) and not is_swept
 
 
 def _is_list(value: Any) -> bool:

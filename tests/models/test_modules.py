@@ -2,6 +2,7 @@
 
 import random
 import types
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -154,6 +155,48 @@ class RandomFeatures(Net):
         return hidden @ self.mix
 
 
+class HookedInside(Net):
+    def between(self, hidden):
+        if hidden.requires_grad:
+            hidden.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        return hidden
+
+
+class Growing(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("sizes", torch.ones(1))
+
+    def between(self, hidden):
+        if self.training:
+            self.sizes.resize_(len(self.sizes) + 1)[-1] = hidden.detach().std()
+        return hidden / self.sizes.mean()
+
+
+class Helped(Net):
+    """It keeps state in a helper object, in a cache for eval mode, and in its own generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.helper, self.cache = types.SimpleNamespace(calls=torch.zeros(())), OrderedDict()
+        self.generator = np.random.default_rng(0)
+
+    def between(self, hidden):
+        if not self.training:
+            return hidden * self.cache.setdefault("size", self.first.weight.detach().norm())
+        self.helper.calls += 1
+        return hidden * self.generator.uniform(1, 2) / self.helper.calls
+
+
+class OnGraph(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("neighbours", torch.eye(4).roll(1, 0).to_sparse())
+
+    def forward(self, x):
+        return super().forward(torch.sparse.mm(self.neighbours, x.T).T)
+
+
 class Checkpointed(Net):
     def forward(self, x):
         hidden = checkpoint(lambda x: self.drop(self.first(x)).relu(), x, use_reentrant=False)
@@ -174,6 +217,9 @@ ALONE = {
     Caching: "it keeps state in",
     Experts: "torch.vmap cannot run it",
     RandomFeatures: "mix differs between replicas",
+    HookedInside: "has a hook",
+    Growing: "it keeps state in sizes",
+    Helped: "it keeps state in",
     Checkpointed: "activation checkpointing",
 }
 
@@ -220,7 +266,7 @@ def never_stacked(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "stacks"),
     [(module, stacks) for module in [*STACKED, Spectral, Complex] for stacks in (True, False)]
-    + [(module, True) for module in ALONE],
+    + [(module, True) for module in [*ALONE, OnGraph]],
 )
 def test_with_the_noise_off_a_module_follows_a_plain_loop(module, stacks, never_stacked):
     if not stacks:
@@ -233,7 +279,7 @@ def test_with_the_noise_off_a_module_follows_a_plain_loop(module, stacks, never_
     for replica in (0, 1):
         expected = plain_loop(as_built(settings, replica), replica)
         assert_close(last(results["loss"])[replica], functional.mse_loss(expected(X), Y), 1e-9)
-    if module is not Counting:
+    if module not in (Counting, Growing, Helped, OnGraph):
         rebuilt = dropsde.trained_module(results, replica=1).state_dict()
         for name, tensor in expected.state_dict().items():
             assert_close(rebuilt[name], tensor, 1e-9)
@@ -371,11 +417,11 @@ def test_a_builders_arguments_can_be_swept_and_keep_their_case_and_their_types(t
         seen.append((act, sizes, norm, flag))
         return nn.Sequential(nn.Linear(4, Width), act(), nn.Linear(Width, 1))
 
-    arguments = {"act": nn.GELU, "sizes": [1, 2], "norm": None, "flag": True}
+    arguments = {"act": nn.GELU, "sizes": {0: (1, 2)}, "norm": None, "flag": True}
     settings = settings_for(lambda **given: build(**given), sweep={"model.arguments.Width": [2, 3]})
     settings["model"]["arguments"] = arguments
     run(tmp_path, **settings)
-    assert seen[-1] == (nn.GELU, [1, 2], None, True)
+    assert seen[-1] == (nn.GELU, {0: (1, 2)}, None, True)
     network = dropsde.trained_module(dropsde.open_results(tmp_path), Width=3)
     assert (network[0].out_features, type(network[1])) == (3, nn.GELU)
 
@@ -469,6 +515,61 @@ def test_a_custom_criterion_on_classes_equals_the_built_in_one_with_its_accuracy
     )
 
 
+def test_logits_of_one_class_may_be_squeezed_and_in_a_dict_and_a_loss_may_hold_tensors():
+    class Binary(Net):
+        def forward(self, x):
+            return {"logits": super().forward(x).squeeze()}
+
+    weighted, y = (
+        nn.BCEWithLogitsLoss(reduction="none", pos_weight=torch.tensor(2.0)),
+        Y[:11, 0] > 0,
+    )
+    criterion = {
+        "kind": "custom",
+        "loss": lambda outputs, targets: weighted(outputs, 1.0 * targets),
+    }
+    data = DATA | {"x": X[:11], "y": y.long()}
+    results = run(**settings_for(Binary, criterion=criterion, data=data))
+    outputs = dropsde.trained_module(results)(X[:11])["logits"].detach()
+    assert_close(last(results["loss"])[0], weighted(outputs, y.double()).mean())
+    assert "accuracy" not in results
+
+
+def test_a_last_layer_of_zeros_does_not_hide_that_examples_mix(monkeypatch):
+    def build():
+        nn.init.zeros_((last := nn.Linear(4, 1)).weight)
+        return nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), last)
+
+    monkeypatch.setattr("dropsde.models.own.modules._VALUES_ALONE", 50)
+    results = run(**settings_for(build))
+    outputs = dropsde.trained_module(results)(X).detach()
+    assert_close(last(results["loss"])[0], functional.mse_loss(outputs, Y))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", ["script", "trace", "compile"])
+def test_a_scripted_or_compiled_module_trains_as_the_plain_one(how):
+    def build():
+        return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1))
+
+    change = {
+        "script": torch.jit.script,
+        "trace": lambda module: torch.jit.trace(module, torch.ones(2, 4)),
+        "compile": torch.compile,
+    }[how]
+    noise = NOISES[3] | {"at": "inputs"}
+    changed, plain = (
+        run(**settings_for(each, noise=noise)) for each in (lambda: change(build()), build)
+    )
+    assert_close(changed["position"], plain["position"])
+
+
+def tied_through_memory():
+    module = Net()
+    module.last.weight.data = module.first.weight.data[:1]
+    return module
+
+
 class Rebinding(Net):
     def between(self, hidden):
         self.last.bias = nn.Parameter(self.last.bias.detach() / 2)
@@ -494,6 +595,7 @@ def custom(loss):
     ("settings", "message"),
     [
         (settings_for(Rebinding), "replaces its parameter last.bias"),
+        (settings_for(tied_through_memory), "first.weight and last.weight are tied"),
         (settings_for(Unseeded), "different outputs for the same inputs and seeds"),
         (settings_for(with_unseeded_weights), "starts differently each time"),
         (settings_for(SpareHead()), "model.module: cannot be copied .* lambda"),

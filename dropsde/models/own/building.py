@@ -2,10 +2,11 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.own_code import FINDINGS, blamed_on
 from dropsde.objectives.sample import Sample
 from dropsde.scenario import Cell
-from dropsde.scenario.objects import copy_of
+from dropsde.scenario.objects import copy_of, tied_by_memory
 from dropsde.theory.torch_settings import borrowed_generator
 
 TRIAL_EXAMPLES = 4
@@ -96,14 +97,23 @@ class Builder:
         keywords, types = self.sample.shape.keywords, {"int": torch.int64, "bool": torch.bool}
         if not keywords:
             is_ready = inputs.is_floating_point() or self.takes_integers
-            outputs = module(inputs.clone() if is_ready else inputs.to(self.replicas.dtype))
+            call = partial(module, inputs.clone() if is_ready else inputs.to(self.replicas.dtype))
         else:
             columns = inputs.split([math.prod(shape) for _, shape, _ in keywords], dim=-1)
             named = {
                 name: values.reshape(-1, *shape).to(types.get(kind, self.replicas.dtype), copy=True)
                 for (name, shape, kind), values in zip(keywords, columns, strict=True)
             }
-            outputs = module(**named)
+            call = partial(module, **named)
+        # Compiled code would hide its dropouts. Without the compiler loaded, there is none.
+        with (
+            torch.compiler.set_stance("force_eager")
+            if "torch._dynamo" in sys.modules
+            else nullcontext()
+        ):
+            outputs = call()
+        if isinstance(outputs, Mapping):
+            return outputs.get("logits", outputs)
         return getattr(outputs, "logits", outputs)
 
     def _needs_integers(self) -> bool:
@@ -139,6 +149,8 @@ class Builder:
         if not isinstance(module := self.given(), nn.Module):
             problem = f"gives {type(module).__name__}. Give a torch module, or return one."
             raise ScenarioError(problem, self.key)
+        if tied := tied_by_memory(module):
+            raise ScenarioError(f"{tied}. Use one in both places.", self.key)
         if "reuses tensors" not in self.findings:
             self.findings["reuses tensors"] = self._reuses_tensors()
         return copy_of(module) if self.findings["reuses tensors"] else module

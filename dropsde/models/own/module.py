@@ -126,7 +126,10 @@ class WholeModule(UserModel):
 
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
         outputs = self.modules.outputs(tensors, inputs, visit)
-        return outputs.reshape(*outputs.shape[: 1 if visit.paths else 3], *self.output_shape)
+        # A module that squeezes its outputs loses the axis of a lone example.
+        paths = () if visit.paths else outputs.shape[:2]
+        examples = inputs.shape[-1 - len(self._shape.inputs)]
+        return outputs.reshape(*paths, examples, *self.output_shape)
 
     def constrained(self, weights: Tensor) -> list[Tensor]:
         return [each.flatten(3) for each in self.unpack(weights).values() if each.dim() > 3]

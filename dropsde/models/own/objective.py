@@ -82,6 +82,8 @@ class UserObjective(ExampleObjective):
         sentences = [f"its paths run {way}"]
         if count := sum(place.role == "dropout" for place in trial.places):
             sentences.append(f"the noise replaces its {count} dropout{'s' if count > 1 else ''}")
+        if self.cell.criterion.classifies and trial.output_shape[-1] in trial.output_shape[:-1]:
+            sentences.append("the last axis of its outputs is read as the classes")
         if trial.hidden_state:
             sentences.append(
                 "no checkpoint can hold its state, so an interrupted path starts again"
@@ -122,22 +124,18 @@ class UserObjective(ExampleObjective):
         buffers: Tensors | None = None,
         training: bool = False,
     ) -> Pieces:
-        within = self._as_function if training else self._in_eval_mode
+        within = self._in_training_mode if training else self._undone
         return replace(super()._pieces(weights, eta, rows, buffers, training), within=within)
 
-    def _as_function(self, piece: Piece) -> AbstractContextManager[Piece]:
-        """Let the piece's tensors stand in for the module's, so that autograd can reach them."""
-        return self._undone(piece) if self.model.impurity else nullcontext(piece)
+    def _in_training_mode(self, piece: Piece) -> AbstractContextManager[Piece]:
+        """The piece's tensors stand in for a pure module's, so that autograd can reach them."""
+        return self._undone(piece, training=True) if self.model.impurity else nullcontext(piece)
 
     @contextmanager
-    def _undone(self, piece: Piece) -> Iterator[Piece]:
-        with self.modules.entered(piece.paths, None):
-            yield piece._replace(tensors={k: tensor.clone() for k, tensor in piece.tensors.items()})
-
-    @contextmanager
-    def _in_eval_mode(self, piece: Piece) -> Iterator[Piece]:
+    def _undone(self, piece: Piece, training: bool = False) -> Iterator[Piece]:
+        """Give the piece to its path's module, or to all at once, and leave no trace in them."""
         bound = piece.tensors if piece.paths else None
-        with self.modules.entered(piece.paths, bound, training=False) as path:
+        with self.modules.entered(piece.paths, bound, training) as path:
             copies = path.tensors() if bound else {k: t.clone() for k, t in piece.tensors.items()}
             yield piece._replace(tensors=piece.tensors | copies)
 
@@ -268,7 +266,7 @@ class UserObjective(ExampleObjective):
         )
         outputs = []
         for each in (piece, alone):
-            with self._in_eval_mode(each) as measured:
+            with self._undone(each) as measured:
                 visit = Pass(self.sites, each.eta, each.paths, training=False)
                 outputs.append(self._forward(measured, visit)[0])
         expected = self._filled(alone, self._plain_gradients(alone, variance, lasts=False))

@@ -1,7 +1,5 @@
 """One path's own torch module, whose parameters and buffers are views of the run's state."""
 
-import copy
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from dropsde.errors import ScenarioError
 from dropsde.models.own.building import Builder, switch_off_other_dropouts
+from dropsde.models.own.undoing import undone_afterwards
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.own_code import blamed_on
 from dropsde.scenario.contents import PLAIN_VALUES, attributes_of, digest_of
@@ -30,7 +29,12 @@ class PathModule:
         self.prefix = prefix = "" if builder.is_whole else FEATURES
         self.switched_off = switch_off_other_dropouts(self.module) if builder.is_whole else {}
         parameters = {prefix + name: value for name, value in self.module.named_parameters()}
-        buffers = {prefix + name: value for name, value in self.module.named_buffers()}
+        # A sparse buffer cannot be stored, and so counts as any other attribute.
+        buffers = {
+            prefix + name: value
+            for name, value in self.module.named_buffers()
+            if value.layout == torch.strided
+        }
         self.trained = {name: value for name, value in parameters.items() if value.requires_grad}
         self.buffers = buffers if builder.is_whole else {}
         self._stored: Tensors = self.trained | self.buffers
@@ -47,10 +51,10 @@ class PathModule:
             if self._names.get(id(value)) in self._stored
         ]
         self.constants = {
-            f"{path}.{name}": as_real(value.detach()).to_dense()
+            f"{path}.{name}": as_real(value.detach())
             for path, layer in self.module.named_modules()
             for name, value in vars(layer).items()
-            if type(value) is Tensor and not value.requires_grad
+            if type(value) is Tensor and not value.requires_grad and value.layout == torch.strided
         }
         self._reshaped: list[str] = []
         self._at_first = self.fingerprint()
@@ -89,34 +93,23 @@ class PathModule:
 
         So measuring a path never changes it, whatever its eval mode does.
         """
-        layers = list(self.module.modules())
-        values = [(tensor, tensor.data) for tensor in (self._stored | self.frozen).values()]
-        containers = [vars(layer) for layer in layers] + [
-            value
-            for layer in layers
-            for value in vars(layer).values()
-            if type(value) in (list, dict, set, deque)
-        ]
-        contents = list(map(copy.copy, containers))
-        try:
-            given = tensors or {}
+        with undone_afterwards(self.module):
             self._bind(
-                {k: given.get(k, as_real(own)).detach().clone() for k, own in self._stored.items()}
+                {
+                    name: each.clone()
+                    for name, each in (tensors or {}).items()
+                    if name in self._stored
+                }
             )
-            for tensor in self.frozen.values():
-                tensor.data = tensor.data.clone()
-            if not training:
+            if training:
+                yield
+                return
+            try:
                 with blamed_on(self._key):
                     self.module.eval()
-            yield
-        finally:
-            if not training:
+                yield
+            finally:
                 self.module.train()
-            for container, content in zip(containers, contents, strict=True):
-                container.clear()
-                (container.update if hasattr(container, "update") else container.extend)(content)
-            for tensor, data in values:
-                tensor.data = data
 
     def fingerprint(self, with_frozen: bool = True) -> dict[str, str]:
         """Return a digest of each thing that the module keeps and that no checkpoint holds."""
@@ -126,8 +119,6 @@ class PathModule:
         kept: dict[str, Any] = {type(layer).__name__: type(layer) for layer in layers.values()}
         for path, layer in layers.items():
             attributes = attributes_of(layer)
-            for table in ("_parameters", "_buffers", "_modules"):
-                attributes |= dict(attributes.pop(table).items())
             kept |= {f"{path}.{name}".lstrip("."): value for name, value in attributes.items()}
         digests = {
             name: repr(value) if type(value) in PLAIN_VALUES else digest_of(value, names, False)
@@ -147,11 +138,15 @@ class PathModule:
         return self._reshaped + [name for name in now | before if now.get(name) != before.get(name)]
 
     def _bind(self, tensors: Tensors) -> None:
-        for name, tensor in self._stored.items():
+        """A buffer gets a copy, since a view that is resized would grow into the next path."""
+        for name in self._stored.keys() & tensors.keys():
+            tensor, values = self._stored[name], tensors[name].detach()
             if tensor.is_complex():
-                tensor.data = as_complex(tensors[name].detach())
-            elif tensor.data_ptr() != tensors[name].data_ptr():
-                tensor.data = tensors[name].detach()
+                tensor.data = as_complex(values)
+            elif name in self.buffers:
+                tensor.data = values.clone()
+            elif tensor.data_ptr() != values.data_ptr():
+                tensor.data = values
         # A cache that is keyed by a parameter's version must see the optimizer's steps.
         torch.autograd.graph.increment_version(self.trained.values())
 
@@ -160,10 +155,10 @@ class PathModule:
         """Take over what the module has assigned to its tensors, in place of writing into them."""
         assigned = {}
         for table, attribute, name in list(self._slots):
-            value, stored = table.get(attribute), self._stored.get(name)
-            if value is stored and value.data_ptr() == tensors[name].data_ptr():
-                continue
+            value, stored = dict(table.items()).get(attribute), self._stored.get(name)
             fits = value is not None and as_real(value).shape == tensors[name].shape
+            if fits and value is stored and value.data_ptr() == tensors[name].data_ptr():
+                continue
             if name in self.trained and not (fits and value is stored):
                 problem = f"the module replaces its parameter {name}, so no optimizer could follow"
                 raise ScenarioError(f"{problem} it. Write into it, or assign to .data.", self._key)

@@ -1,17 +1,13 @@
 """A user's plain function loss(w, eta)."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.func import grad, jacrev, vmap
-from torch.overrides import TorchFunctionMode
 
 from dropsde.errors import ScenarioError
 from dropsde.models.own.settings import Custom
 from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import Model, Tensors
-from dropsde.objectives.own_code import blamed_on, load_code
+from dropsde.objectives.own_code import Matching, blamed_on, load_code
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
 
@@ -64,36 +60,5 @@ class PlainLoss(FormulaObjective):
     def _function(self, weights: Tensor, eta: Tensor) -> Tensor:
         # Copies, so that a loss which writes into its arguments cannot change the run.
         arguments = weights.clone(), eta.clone()
-        with _Matching(weights.dtype, weights.device):
+        with Matching(weights.dtype, weights.device):
             return self._given(*arguments)
-
-
-class _Matching(TorchFunctionMode):
-    """Brings every tensor that a loss makes or closes over to the run's precision and device.
-
-    Each tensor is converted once, and the copy then stands for it. Otherwise a write in place
-    would go into a copy that the next operation no longer sees.
-    """
-
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
-        # With the originals, so that their ids are not used again.
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def __torch_function__(
-        self, function: Any, types: Any, arguments: Any = (), options: Any = None
-    ) -> Any:
-        options = {name: self._matched(each) for name, each in (options or {}).items()}
-        return self._matched(function(*self._matched(arguments), **options))
-
-    def _matched(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._matched, value))
-        if not isinstance(value, Tensor):
-            return value
-        dtype = self._dtype if value.is_floating_point() else value.dtype
-        if (value.dtype, value.device) == (dtype, self._device):
-            return value
-        if id(value) not in self._copies:
-            self._copies[id(value)] = value, value.to(self._device, dtype)
-        return self._copies[id(value)][1]

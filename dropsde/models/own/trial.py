@@ -73,7 +73,7 @@ class Survey(Naming):
         self.dropouts: dict[str, Dropout] = {}
         self.returns: dict[str, list[Any]] = {}
         self.draws: list[str] = []
-        self.values, self.checkpoints = 0, False
+        self.values, self.checkpoints, self.hooks_at = 0, False, ""
         before = _other_generators()
         with ExitStack() as stack, torch.enable_grad():
             for place, layer in submodules_of(path.module, path.prefix).items():
@@ -100,6 +100,8 @@ class Survey(Naming):
     def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
         if any(isinstance(value, nn.Parameter) for value in (*arguments, *options.values())):
             self.checkpoints |= is_checkpointed(since=Survey.__init__.__code__)
+        if function is Tensor.register_hook:
+            self.hooks_at = self.caller()[0]
         before, result = _generator_state(), super().other(function, arguments, options)
         if _generator_state() != before:
             self.draws.append(f"{self.caller()[0]} calls {function.__name__}")
@@ -119,6 +121,7 @@ class Examination:
         self._builder, self._path = builder, PathModule(builder, 0)
 
     def trial(self) -> Trial:
+        self._nudge_weights()
         if math.prod(self._builder.sample.shape.inputs) > _LARGE_EXAMPLE:
             self._refuse_if_too_large()
         many, few = (self._survey(examples=size) for size in _SIZES)
@@ -139,13 +142,20 @@ class Examination:
         values = max(1, (many.values - few.values) // (_SIZES[0] - _SIZES[1]))
         trial = Trial(tuple(outputs.shape[1:]), values, places, checkpoints=many.checkpoints)
         trial.mixes_examples = _differ(outputs[:2], few.outputs)
-        if trial.mixes_examples:
-            measured, fewer = (self._survey(examples=size, training=False) for size in _SIZES)
-            trial.mixes_in_eval_mode = _differ(measured.outputs[:2], fewer.outputs)
-            trial.takes_lone_examples = self._takes_lone_examples()
-        self._find_dropouts(trial, many, few)
-        self._take_steps(trial)
+        trial.takes_lone_examples = not trial.mixes_examples or self._takes_lone_examples()
+        measured, fewer = (self._survey(examples=size, training=False) for size in _SIZES)
+        trial.mixes_in_eval_mode = _differ(measured.outputs[:2], fewer.outputs)
+        self._find_dropouts(trial, many, few, measured)
+        self._take_steps(trial, many.hooks_at)
         return trial
+
+    @torch.no_grad()
+    def _nudge_weights(self) -> None:
+        """Move them a little, since a last layer of zeros would hide all that comes before it."""
+        with seeded(0, self._builder.replicas.device):
+            for parameter in map(as_real, self._path.trained.values()):
+                size = parameter.abs() if parameter.any() else 1
+                parameter += 0.1 * size * torch.randn_like(parameter)
 
     def _survey(
         self,
@@ -162,8 +172,7 @@ class Examination:
         with seeded(number, inputs.device), undone, blame, within:
             return Survey(self._path, partial(builder.call, inputs=inputs))
 
-    def _find_dropouts(self, trial: Trial, many: Survey, few: Survey) -> None:
-        measured = self._survey(training=False)
+    def _find_dropouts(self, trial: Trial, many: Survey, few: Survey, measured: Survey) -> None:
         pairs, draws = [(many, few)], list(many.draws)
         # Chance or the inputs may have passed a layer over, as in stochastic depth.
         for number in range(1, _FURTHER_PASSES):
@@ -194,9 +203,10 @@ class Examination:
         for path, reason in self._path.switched_off.items():
             trial.places.append(with_objection(Place(of_dropout(path), (), "dropout"), reason))
 
-    def _take_steps(self, trial: Trial) -> None:
+    def _take_steps(self, trial: Trial, hooks_at: str) -> None:
         """Train two modules of the same seed for a few steps, and see what they keep."""
-        path, twin = self._path, PathModule(self._builder, 0)
+        path = self._path = PathModule(self._builder, 0)
+        twin = PathModule(self._builder, 0)
         first, second = (list(each.tensors().values()) for each in (path, twin))
         if len(first) != len(second) or any(map(_differ, first, second)):
             self._refuse(
@@ -215,12 +225,21 @@ class Examination:
         trial.scratch = set(filter(self._is_scratch, changes))
         trial.hidden_state = next((name for name in changes if name not in trial.scratch), "")
         hooked = [name for name, tensor in path.trained.items() if any(hooks_of(tensor))]
+        layers = list(path.module.named_modules())
+        hooked += [
+            name or "it"
+            for name, layer in layers
+            if layer._backward_hooks or layer._backward_pre_hooks
+        ]
+        hooked += [hooks_at] if hooks_at else []
+        is_scripted = any(isinstance(layer, torch.jit.ScriptModule) for _, layer in layers)
         reasons = [
             trial.randomness and f"it draws random numbers ({trial.randomness})",
             trial.hidden_state and f"it keeps state in {trial.hidden_state}",
             hooked and f"{hooked[0]} has a hook on its gradient",
             moved and f"it changes {moved[0]} itself",
             trial.checkpoints and "it uses activation checkpointing",
+            is_scripted and "it is compiled by TorchScript",
         ]
         trial.impurity = str(next(filter(None, reasons), ""))
         written = changes and f"it writes to {changes[0]}"
