@@ -429,7 +429,7 @@ def test_a_builders_arguments_can_be_swept_and_keep_their_case_and_their_types(t
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.drop, self.out = nn.Embedding(5, 4), nn.Dropout(), nn.Linear(4, 3)
+        self.embed, self.drop, self.out = nn.Embedding(5, 4, 2), nn.Dropout(), nn.Linear(4, 3)
 
     def forward(self, ids, Mask, scale):  # noqa: N803
         assert (ids.dtype, Mask.dtype) == (torch.int64, torch.bool)
@@ -466,6 +466,7 @@ def test_keyword_inputs_ignored_classes_and_a_given_test_set(stacks, never_stack
     criterion = {"kind": "cross_entropy", "smoothing": 0.1}
     settings = settings_for(Tagger, recipe=ADAMW, data=data, criterion=criterion)
     results = run(**settings)
+    assert ("run stacked" in remark_on(settings)) == stacks
 
     def loss(outputs, targets):
         return functional.cross_entropy(outputs.mT, targets, label_smoothing=0.1)

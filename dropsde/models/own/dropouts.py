@@ -22,8 +22,18 @@ KEY = "model.module"
 class Silence(Interception):
     """Switches all dropouts off."""
 
+    is_stacked = False
+
     def factor(self, dropout: Dropout) -> Tensor | None:
         return None
+
+    def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        padding = options.get("padding_idx") if function is nn.functional.embedding else None
+        if padding is None or not self.is_stacked:
+            return function(*arguments, **options)
+        # Under vmap, torch spares the padding's row from the gradient in the first path only.
+        (indices, table), rows = arguments, function(*arguments, **options | {"padding_idx": None})
+        return torch.where((indices == padding % len(table))[..., None], rows.detach(), rows)
 
 
 class Naming(Silence):

@@ -137,6 +137,7 @@ class Modules:
         at_dropouts = not visit.noise.keys().isdisjoint(trial.masks)
         if at_dropouts or trial.checkpoints:
             dropouts = Masking(path.module, trial.masks, visit, len(inputs), trial.checkpoints)
+        dropouts.is_stacked = not visit.paths
         elsewhere = visit.noise.keys() - trial.masks.keys()
         submodules = submodules_of(path.module, path.prefix) if elsewhere else {}
 

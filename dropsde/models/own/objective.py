@@ -114,7 +114,8 @@ class UserObjective(ExampleObjective):
         trained, kept = pieces.mean(measure)["outputs"], self.modules.of_paths
         self.modules.of_paths = {}
         rebuilt, self.modules.of_paths = pieces.mean(measure)["outputs"], kept
-        return ~torch.isclose(trained, rebuilt, 1e-4, 1e-6, True).flatten(2).all(-1)
+        differs = ~torch.isclose(trained, rebuilt, 1e-4, 1e-6, True).flatten(2).all(-1)
+        return differs | any(path.reshaped for path in kept.values())
 
     def _pieces(
         self,

@@ -56,7 +56,8 @@ class PathModule:
             for name, value in vars(layer).items()
             if type(value) is Tensor and not value.requires_grad and value.layout == torch.strided
         }
-        self._reshaped: list[str] = []
+        # The buffers that have changed their shape, and so are no longer stored.
+        self.reshaped: list[str] = []
         self._at_first = self.fingerprint()
 
     def tensors(self) -> Tensors:
@@ -135,7 +136,7 @@ class PathModule:
     def changes(self) -> list[str]:
         """Name what has changed since the module was built, beside its weights and buffers."""
         now, before = self.fingerprint(), self._at_first
-        return self._reshaped + [name for name in now | before if now.get(name) != before.get(name)]
+        return self.reshaped + [name for name in now | before if now.get(name) != before.get(name)]
 
     def _bind(self, tensors: Tensors) -> None:
         """A buffer gets a copy, since a view that is resized would grow into the next path."""
@@ -167,7 +168,7 @@ class PathModule:
             else:
                 self._slots = [slot for slot in self._slots if slot[2] != name]
                 self._stored.pop(name, None)
-                self._reshaped.append(name)
+                self.reshaped.append(name)
         for name, value in assigned.items():
             tensors[name].copy_(value)
         for name, tensor in self.frozen.items():
