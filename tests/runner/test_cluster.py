@@ -259,12 +259,10 @@ def test_failed_cells_are_all_named_and_the_users_objects_travel(dask):
         return ((w * (1 + eta)).sum() - 1) ** 2
 
     def fragile(w, eta):
-        calls.append(None)
-        if len(calls) > 3:
+        if "run_batch" in str(distributed.get_worker().get_current_task()):
             raise RuntimeError("no luck")
         return loss(w, eta)
 
-    calls = []
     model = {"kind": "custom", "width": 2, "loss": loss, "init": [1, 2]}
     settings = scenario(
         model=model,

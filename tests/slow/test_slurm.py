@@ -1,5 +1,6 @@
 """The manual's Slurm recipe on a real Slurm. It takes about three minutes, mostly asleep."""
 
+import gc
 import os
 from collections import Counter
 from datetime import datetime
@@ -58,6 +59,7 @@ def test_the_recipe_uses_a_late_job_and_outlasts_a_walltime(here):
         output_of("sbatch", "--mem=1", f"--wrap=sleep {LATE_SECONDS}")
         exec(recipe, {})
         listed = jobs()
+    gc.collect()  # dask-jobqueue leaves the certificate's files open, which gives a warning.
 
     print("Jobs:", *listed, sep="\n")
     _, first, late, *_ = listed
