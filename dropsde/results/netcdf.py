@@ -40,7 +40,8 @@ def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder that `dropsde run` has finished.")
     with opened(path, "Run the scenario again, which rebuilds it.") as results:
-        return Results.from_dict(results.load().to_dict())
+        # DataTree.load would skip a variable that is named like a group, as `predicted` is.
+        return Results.from_dict({name: group.load() for name, group in results.to_dict().items()})
 
 
 def as_results(given: xr.DataTree | str | os.PathLike[str]) -> xr.DataTree:

@@ -8,6 +8,7 @@ import xarray as xr
 
 import dropsde
 from dropsde.results.changes import settings_of
+from dropsde.results.netcdf import write_netcdf
 from dropsde.results.tree import scenario_of
 from dropsde.scenario.paths import anchored_at, relative_to, without_folders
 from dropsde.scenario.yaml_text import Document
@@ -202,3 +203,10 @@ def test_the_first_releases_table_run_says_that_it_was_not_centred():
     first = dropsde.open_results(Path(__file__).parents[1] / "released/table_2cfe619")
     assert settings_of(scenario_of(first))["data.center"] is False
     assert not scenario_of(first).cells[()].centers_targets
+
+
+def test_a_variable_that_is_named_like_a_group_is_read_before_the_file_closes(tmp_path):
+    results = run(baselines=["noiseless"])
+    results["analysis/made_up"] = xr.Dataset({"noiseless": ("row", [1.0, 2.0])})
+    write_netcdf(results, tmp_path / "results.nc")
+    assert dropsde.open_results(tmp_path)["analysis/made_up/noiseless"].values.tolist() == [1, 2]
