@@ -107,6 +107,14 @@ def student(random: Random) -> dict:
     return {"model": student_model(random), "noise": noise, "dynamics": dynamics}
 
 
+def equalization(random: Random) -> dict:
+    model = student_model(random) | {"width": pick(random, 12, 24, 48)}
+    gamma, variance = log_uniform(random, 0.03, 5), log_uniform(random, 0.01, 0.5)
+    noise = noise_of(pick(random, "ou", *CORRELATED, *MEMORYLESS), variance, gamma)
+    dynamics = {"kind": "flow", "dt": 0.1, "duration": 3000}
+    return {"model": model, "noise": noise, "dynamics": dynamics}
+
+
 def drift(random: Random) -> dict:
     """Draw a smooth model whose replicas share one start, on the manifold of minima or off it."""
     if random.random() < 0.7:
@@ -160,7 +168,7 @@ def _tanh_network(random: Random) -> tuple[dict, float]:
 def crossover(random: Random) -> dict:
     """Draw a model of any family, with a sweep of gamma around its curvature."""
     family = pick(random, "factorization", "student", "linear", "mlp", "mlp", "mlp")
-    noise = noise_of(pick(random, *CORRELATED), log_uniform(random, 0.005, 1), 1)
+    noise = noise_of(pick(random, *["ou"] * 5, "telegraph"), log_uniform(random, 0.005, 0.5), 1)
     if family == "factorization":
         model, curvature = factorization_model(random, largest_side=5)
     elif family == "student":
@@ -173,12 +181,15 @@ def crossover(random: Random) -> dict:
             model["width"] = pick(random, 8, 16, 32, 64)
             model["activation"] = pick(random, "relu", "relu", "tanh")
             model["depth"] = pick(random, 1, 1, 2) if model["width"] < 32 else 1
+            noise["at"] = pick(random, "units", "units", "units", "hidden", "inputs")
         curvature = _initial_curvature(model)
     step = log_uniform(random, 0.05, 0.4)
     steps = round(min(log_uniform(random, 150, 1500) / step, _MOST_STEPS / 2))
     dynamics = {"kind": "descent", "lr": step / curvature, "steps": steps}
     if random.random() < 0.25:
         dynamics |= {"momentum": 0.5, "lr": dynamics["lr"] / 2}
+    if family == "mlp" and random.random() < 0.25:
+        dynamics["batch_size"] = model["samples"] // 2
     gammas = (step * np.geomspace(0.008, 2, 7)).tolist()
     return {"model": model, "noise": noise, "dynamics": dynamics, "sweep": {"noise.gamma": gammas}}
 

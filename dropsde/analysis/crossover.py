@@ -14,8 +14,9 @@ from dropsde.analysis.crossing import fastest_possible, rise, slowest_possible
 from dropsde.analysis.felt_spectrum import FeltSpectrum
 from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding, per_cell
 from dropsde.analysis.weights import last_state
+from dropsde.baselines.ranges import MAX_VARIANCE, SLOW_MASK, STRONG_NOISE, first_doubt
 from dropsde.baselines.slow_flow import response_of
-from dropsde.objectives.base import build_objective
+from dropsde.objectives.base import Objective, build_objective
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
 from dropsde.results.rounding import label_text
@@ -34,12 +35,13 @@ MAX_CELLS = 32
 _PROBES, _COSTLY_PROBES, _COSTLY_WORK = 64, 4, 300_000
 _CURVE = np.geomspace(1e-6, 1e4, 201)
 _BINS = np.geomspace(1e-6, 1e4, 81)
-_SHOWN = 3
+# Within its range, the predicted crossover is held to this factor.
+TOLERANCE = 1.5
+# Few values of noise leave less room: each allows this much variance, up to MAX_VARIANCE.
+_VARIANCE_PER_VALUE = 1 / 160
+_FEWEST_CORRELATION_TIMES = 20
+_SHORT_RUN = f"the run lasts under {_FEWEST_CORRELATION_TIMES} correlation times at that gamma"
 _MEASURED = "measured", "measured_low", "measured_high"
-_MEANING = (
-    "Below a crossover gamma, the weights have the time to follow the noise, and so escape most of "
-    "its effect."
-)
 _NOT_ALONE = "it needs `noise` to be the only noise, and to act throughout the run"
 _IMPLEMENTS = (
     support.ANY_PROBLEM,
@@ -63,6 +65,30 @@ def objection(cell: Cell) -> str | None:
         return reason
     per_example = any(site.per_example for site in build_objective(cell, [0]).sites)
     return "the theory is for noise that all examples share" if per_example else None
+
+
+def doubt(cell: Cell) -> str | None:
+    """Say why the predicted crossover of a cell will be flagged, as far as its settings tell."""
+    if not applies_to(cell):
+        return None
+    objective, variance = build_objective(cell, [0]), cell.noise.variance
+    sites = objective.own_sites
+    strongest = variance * max((site.unit_variance for site in sites), default=1)
+    values = sum(site.place.width for site in sites)
+    return first_doubt(
+        {
+            STRONG_NOISE: strongest > MAX_VARIANCE,
+            "the noise is too strong for so few units": strongest > _VARIANCE_PER_VALUE * values,
+            SLOW_MASK: cell.noise.law == "two_point",
+            "added noise has no scale by which it is weak": any(site.adds for site in sites),
+            "batch norm absorbs a part of the noise": objective.model.mixes_examples,
+            "a plain loss has no outputs to linearize": _has_no_outputs(objective),
+        }
+    )
+
+
+def _has_no_outputs(objective: Objective) -> bool:
+    return type(objective).fitted_by is Objective.fitted_by
 
 
 def felt(runs: xr.Dataset, plan: Plan) -> xr.Dataset:
@@ -109,6 +135,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         rows.setdefault(tuple(k for n, k in enumerate(at) if n != along), []).append(at)
 
     found: dict[str, dict[Index, object]] = {}
+    doubts: dict[Index, str | None] = {}
     for row, cells in rows.items():
         moving = [at for at in cells if gammas[at] > 0]
         x = np.array([gammas[at] for at in moving])
@@ -118,8 +145,15 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
         values: dict[str, Any] = _measured(
             x, ends, isinstance(jobs[cells[0]].cell.dynamics, Descent)
         )
+        predicted, job = rise(_CURVE, curve), jobs[cells[0]]
+        is_short = predicted * plan.footprints[job].schedule.duration < _FEWEST_CORRELATION_TIMES
+        is_predicted = np.isfinite(curve).all()
+        doubts[row] = (
+            (doubt(job.cell) or first_doubt({_SHORT_RUN: is_short})) if is_predicted else None
+        )
         values |= {
-            "predicted": rise(_CURVE, curve),
+            "predicted": predicted,
+            "flagged": doubts[row] is not None,
             "felt_curve": curve,
             "spectrum": sum((theory[at][1] / len(known) for at in known), np.zeros(len(_BINS) - 1)),
         }
@@ -137,8 +171,9 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     )
     examples = {row: jobs[cells[0]].cell for row, cells in rows.items()}
     is_empty = estimates[[*_MEASURED, "felt_curve"]].isnull().all().to_array().all()
-    mark = NOT_JUDGED if is_empty else FINDING
-    return finding(estimates, "Crossover", mark, _verdict(estimates, examples, scenario, axis))
+    mark = NOT_JUDGED if is_empty else "differs" if _misses(estimates).any() else FINDING
+    verdict = _verdict(estimates, examples, doubts, scenario, axis)
+    return finding(estimates, "Crossover", mark, verdict)
 
 
 def _theory(outcome: Outcome, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
@@ -180,23 +215,43 @@ def _measured(gammas: np.ndarray, ratio: list[np.ndarray], in_steps: bool) -> di
     return dict(zip(_MEASURED, np.log1p(ends) if in_steps else ends, strict=True))
 
 
+def _misses(estimates: xr.Dataset) -> xr.DataArray:
+    """Tell where an unflagged prediction lies beyond the tolerance of the measured interval."""
+    never_follows = (estimates["felt_curve"] > 0).all("curve_gamma")
+    predicted = estimates["predicted"].where(~never_follows, 0)
+    too_low = predicted * TOLERANCE < estimates["measured_low"]
+    too_high = predicted / TOLERANCE > estimates["measured_high"]
+    return (too_low | too_high) & (estimates["flagged"] == 0)
+
+
 def _verdict(
-    found: xr.Dataset, rows: dict[Index, Cell], scenario: Scenario, axis: Axis | None
+    estimates: xr.Dataset,
+    cells: dict[Index, Cell],
+    doubts: dict[Index, str | None],
+    scenario: Scenario,
+    axis: Axis | None,
 ) -> str:
-    others = [each for each in scenario.axes if each != axis]
-    sentences: list[str] = []
-    for row in spread_over(list(rows), _SHOWN):
-        own = found.isel({each.name: k for each, k in zip(others, row, strict=True)})
-        labels = [each.labels[k] for each, k in zip(others, row, strict=True)]
-        where = ", ".join(
-            f"{each.name}={label_text(label)}" for each, label in zip(others, labels, strict=True)
-        )
-        measurement = _of_the_run(*(float(own[name]) for name in _MEASURED))
-        subject = "it" if sentences else "that gamma"
-        lead = f"At {where}, {subject}" if where else subject.capitalize()
-        sentences.append(f"{lead} {measurement}; {_of_theory(own, rows[row])}.")
-    advice = [] if axis else ["Sweep noise.gamma to measure it."]
-    return " ".join([_MEANING, *sentences, *advice])
+    """Quote one row, and count the others. A miss comes first, and then a row within the range."""
+    misses, others = _misses(estimates).values, [each for each in scenario.axes if each != axis]
+    unknown = estimates[["predicted", "measured"]].isnull().to_array().sum("variable").values
+    quoted = min(cells, key=lambda row: (not misses[row], bool(doubts[row]), unknown[row]))
+    places = list(zip(others, quoted, strict=True))
+    row = estimates.isel({other.name: k for other, k in places})
+    where = ", ".join(f"{other.name}={label_text(other.labels[k])}" for other, k in places)
+    subject = f"At {where}, the" if where else "The"
+    measurement = _of_the_run(*(float(row[name]) for name in _MEASURED))
+    verdict = (
+        f"{subject} gamma below which the weights follow the noise {measurement}; "
+        f"{_of_theory(row, cells[quoted], doubts[quoted])}."
+    )
+    counts = []
+    if len(cells) > 1 and misses.any():
+        counts.append(f"misses {misses.sum()}")
+    if len(cells) > 1 and (outside := sum(map(bool, doubts.values()))):
+        counts.append(f"is outside its range in {outside}")
+    if counts:
+        return f"{verdict} Of {len(cells)} settings, theory {' and '.join(counts)}."
+    return verdict if axis else f"{verdict} Sweep noise.gamma to measure it."
 
 
 def _of_the_run(measured: float, low: float, high: float) -> str:
@@ -210,10 +265,14 @@ def _of_the_run(measured: float, low: float, high: float) -> str:
     return "cannot be told from this run"
 
 
-def _of_theory(own: xr.Dataset, cell: Cell) -> str:
-    if math.isfinite(predicted := float(own["predicted"])):
-        return f"theory gives {predicted:.2g}"
-    if own["felt_curve"].min() > 0:
+def _of_theory(row: xr.Dataset, cell: Cell, doubt: str | None) -> str:
+    if doubt:
+        return f"theory is outside its range, because {doubt}"
+    if math.isfinite(predicted := float(row["predicted"])):
+        return f"theory {'misses it, with' if _misses(row) else 'gives'} {predicted:.2g}"
+    if _misses(row):
+        return "theory misses it, and gives none"
+    if row["felt_curve"].min() > 0:
         return "theory gives none, as the weights never follow enough of this noise"
     reason = objection(cell) or "the run diverged, is unstable, or was left out of a large sweep"
     return f"it is not predicted, because {reason}"

@@ -10,7 +10,6 @@ import xarray as xr
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.displacement import displacement, marks, retractions
 from dropsde.analysis.finding import (
-    SMALL_VARIANCE,
     Analysis,
     Outcomes,
     finding,
@@ -18,16 +17,21 @@ from dropsde.analysis.finding import (
     per_cell,
     place,
     strongest,
+    where_least,
 )
+from dropsde.baselines.ranges import MAX_VARIANCE
 from dropsde.registry import PROBES
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
+from dropsde.results.rounding import Estimate
 from dropsde.results.statistics import interval, named
 from dropsde.results.thinning import spread_over
-from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, baselines_of
+from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, baselines_of, flagged
 from dropsde.runner.job import Job, Method
 from dropsde.runner.plan import Plan
+from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.grid import Index
+from dropsde.scenario.schedule import Schedule
 
 MAX_CELLS = 24
 # A rate needs some decay to be measured from.
@@ -41,7 +45,6 @@ class Rates:
     """What a probe found. Rates are relative to that of the averaged flow."""
 
     quantity: str
-    experiment: str  # a sentence that says what was measured
     measured: np.ndarray  # (replica)
     predicted: float
     e_foldings: float
@@ -55,8 +58,20 @@ class Probe(Method):
     most_replicas = 32
 
     @abstractmethod
+    def doubt(self, job: Job) -> str | None:
+        """Say why the predicted rate is flagged, if it is."""
+
+    @abstractmethod
     def rates(self, arrays: Arrays) -> Rates:
         """Read the rates off the experiment's stored arrays."""
+
+
+def doubt(cell: Cell) -> str | None:
+    """Say why the rate that a model family's own probe predicts for a cell will be flagged."""
+    if cell.model.kind not in PROBES:
+        return None
+    probe = PROBES[cell.model.kind](Job(cell), Schedule.of(cell, None))
+    return probe and probe.method.doubt(probe)
 
 
 def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
@@ -64,7 +79,7 @@ def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Inde
         return retractions(results, plan)
     jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.model.kind in PROBES}
     # Stronger noise cannot be judged, so it is probed only where there is no other.
-    jobs = {at: job for at, job in jobs.items() if strongest(job.cell) <= SMALL_VARIANCE} or jobs
+    jobs = {at: job for at, job in jobs.items() if strongest(job.cell) <= MAX_VARIANCE} or jobs
     probes = {
         job: PROBES[job.cell.model.kind](job, plan.footprints[job].schedule)
         for job in spread_over(list(dict.fromkeys(jobs.values())), MAX_CELLS)
@@ -73,45 +88,73 @@ def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Inde
 
 
 def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
-    """`measured` and `predicted` are rates, relative to that of infinitely fast noise."""
+    """`measured` and `predicted` are rates, relative to that of infinitely fast noise.
+
+    Only cells that are not `flagged` are judged.
+    """
     if not outcomes:
         return None
     has_limit = "limit" in baselines_of(results)
     measured, estimates = (
         displacement(results, plan, outcomes) if has_limit else _probed(plan, outcomes)
     )
-    scenario, apart = plan.scenario, estimates.attrs.pop("experiment", "")
-    ratios = measured / estimates["predicted"].where(estimates["predicted"] != 0)
+    scenario, baselines = plan.scenario, baselines_of(results)
     if estimates["predicted"].isnull().all():
         verdict = "Theory predicts no drift along the manifold under this noise."
         return finding(estimates, _TITLE, NOT_JUDGED, verdict)
-    judged = of_cells(scenario, strongest) <= SMALL_VARIANCE
+    if has_limit:
+        outside = flagged(baselines["limit"])
+    else:
+        doubts = {at: bool(cast(Probe, job.method).doubt(job)) for at, (job, _) in outcomes.items()}
+        outside = per_cell(scenario, doubts) == 1
+        outside |= of_cells(scenario, strongest) > MAX_VARIANCE
+    estimates["flagged"] = outside.astype(float)
+    judged = ~outside
     if "e_foldings" in estimates:
         judged &= estimates["e_foldings"] >= _LEAST_E_FOLDINGS
+    ratios = measured / estimates["predicted"].where(estimates["predicted"] != 0)
     decision = Decision.over_replicas(ratios.where(judged) - 1, TOLERANCE, RESOLUTION)
     if not decision.distinct:
-        verdict = (
-            f"The predicted rate holds for v up to {SMALL_VARIANCE}, and shows only in a run that "
-            f"is long enough. To test it, lower the noise or lengthen the run.{apart}"
-        )
+        verdict = "No cell is within the theory's range. Lower the noise, or lengthen the run."
         return finding(estimates, _TITLE, NOT_JUDGED, verdict)
+    if not decision.alarm and (miss := _worst_miss(estimates, baselines, scenario)):
+        return finding(estimates, _TITLE, "differs", miss)
+    quantity = estimates.attrs["quantity"] + ("" if has_limit else " of a separate experiment")
+    return finding(estimates, _TITLE, *_verdict(decision, quantity, scenario))
 
-    vague = int((decision.mean.notnull() & ~decision.resolved).sum())
+
+def _verdict(decision: Decision, quantity: str, scenario: Scenario) -> tuple[str, str]:
     if decision.resolved.any() and not decision.alarm:
         decision = replace(decision, mean=decision.mean.where(decision.resolved))
-    quantity = estimates.attrs["quantity"]
     worst = f"{decision.at_worst.times(1, plus=1)} times the predicted one"
     worst += place(scenario, decision.worst)
     if decision.alarm:
-        return finding(estimates, _TITLE, "differs", f"The {quantity} is {worst}.{apart}")
+        return "differs", f"The {quantity} is {worst}."
     if not decision.agrees:
-        verdict = f"Cannot tell: the {quantity} is {worst}. Raise replicas.{apart}"
-        return finding(estimates, _TITLE, CANNOT_TELL, verdict)
-    verdict = f"Under weak noise, the {quantity} agrees with theory. At worst it is {worst}."
-    verdict += f" Cells with too wide an interval to tell: {vague}." * (vague > 0)
-    if unjudged := int((ratios.notnull().any("replica") & ~judged).sum()):
-        verdict += f" Cells left out, as too short or too noisy for the theory: {unjudged}."
-    return finding(estimates, _TITLE, "pass", verdict + apart)
+        return CANNOT_TELL, f"Cannot tell: the {quantity} is {worst}. Raise replicas."
+    verdict = f"The {quantity} agrees with theory, and is at worst {worst}."
+    if (judged := int(decision.resolved.sum())) < len(scenario.cells):
+        verdict += f" That covers {judged} of {len(scenario.cells)} cells."
+    return "pass", verdict
+
+
+def _worst_miss(
+    estimates: xr.Dataset, baselines: dict[str, xr.Dataset], scenario: Scenario
+) -> str | None:
+    """Report a slow flow that, within its range, ends at another place than the run.
+
+    The rate alone would not show an error at right angles to the drift.
+    """
+    for name in "limit", "katzenberger":
+        if f"miss_of_{name}" not in estimates:
+            continue
+        least = estimates[f"miss_of_{name}_low"].where(~flagged(baselines[name]))
+        if (least > TOLERANCE).any():
+            at = where_least(-least)
+            parts = (estimates[f"miss_of_{name}{end}"].values[at] for end in ("", "_low", "_high"))
+            miss = Estimate(*map(float, parts)).as_percent()
+            return f"`{name}` misses the run's displacement by {miss}{place(scenario, at)}."
+    return None
 
 
 def _probed(plan: Plan, outcomes: Outcomes) -> tuple[xr.DataArray, xr.Dataset]:
@@ -128,7 +171,7 @@ def _probed(plan: Plan, outcomes: Outcomes) -> tuple[xr.DataArray, xr.Dataset]:
             e_foldings=per_cell(scenario, {at: each.e_foldings for at, each in probes.items()}),
             curvatures=per_cell(scenario, curvatures, ("eigenvalue",)),
         )
-        .assign_attrs(quantity=first.quantity, experiment=f" {first.experiment}")
+        .assign_attrs(quantity=first.quantity)
     )
 
 

@@ -5,13 +5,13 @@ import xarray as xr
 
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.finding import (
-    SMALL_VARIANCE,
     Analysis,
     Outcomes,
     finding,
     per_cell,
     place,
 )
+from dropsde.baselines.ranges import MAX_VARIANCE
 from dropsde.results.statistics import healthy, named, student_interval
 from dropsde.results.tails import elapsed
 from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, strength_axis
@@ -69,7 +69,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
             gaps[at] = (own - other).mean(1) / moved
             # The limit leaves out terms of the size vR, so R must move by more than that.
             variance = cell.noise.variance
-            applies[at] = variance <= SMALL_VARIANCE and moved > variance * other[usable].mean()
+            applies[at] = variance <= MAX_VARIANCE and moved > variance * other[usable].mean()
     if not gaps:
         return None
 
@@ -77,9 +77,8 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     estimates = named(gap=student_interval(gap)).assign(applies=per_cell(scenario, applies))
     if not any(applies.values()):
         verdict = (
-            "Under weak noise, runs of any strength follow one curve in slow time. To test that, "
-            f"sweep {axis.key} over two values with v up to {SMALL_VARIANCE}, in a run that is "
-            "long enough for R to fall."
+            f"To test it, sweep {axis.key} over two values with v up to {MAX_VARIANCE}, in a run "
+            "that is long enough for R to fall."
         )
         return finding(estimates, _TITLE, NOT_JUDGED, verdict)
     decision = Decision.over_replicas(gap.where(estimates["applies"] == 1), TOLERANCE, RESOLUTION)

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from dropsde.baselines.ranges import as_flags
 from dropsde.baselines.slow_flow import NO_HEUN, in_float64
 from dropsde.engines.batch import Batch
 from dropsde.registry import PREDICTIONS
@@ -36,6 +37,9 @@ class Predicted(Method):
             return NO_HEUN
         return support.beyond_theory(job.cell, *self.implements)
 
+    def doubt(self, job: Job) -> str | None:
+        return None
+
     def predict(self, batch: Batch) -> Prediction:
         raise NotImplementedError
 
@@ -47,7 +51,8 @@ class Predicted(Method):
         reasons = np.full(shape, "")
         for reason, applies in reversed(flags.items()):
             reasons = np.where(applies, reason, reasons)
-        return variables | {"flagged": (reasons != "").astype(float), "flag": reasons}
+        from_settings = np.array([[self.doubt(job) or ""] for job in task.jobs])
+        return variables | as_flags(np.where(from_settings != "", from_settings, reasons))
 
 
 def predicted(cell: Cell) -> Job:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dropsde.baselines.drift_range import doubt_from_path, doubt_from_settings
+from dropsde.baselines.ranges import SLOW_MASK, Memory, as_flags
 from dropsde.baselines.simulated import noiseless
 from dropsde.engines.batch import Batch, State, masks_of
 from dropsde.engines.choice import GENERAL
@@ -25,21 +27,32 @@ from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.noise import Gaussian, Noise
 from dropsde.scenario.schedule import Schedule
 from dropsde.theory import manifold
+from dropsde.theory.manifold.drift import SlowLaw
 
 MAX_PARAMETERS, MAX_NOISE_VALUES = 20_000, 200_000
 NO_HEUN = "for fresh noise the theory needs plain steps, and not Heun's"
 _DESCENT_STEPS, _STRIDE = 20_000, 250
 
 
+class _Path(NamedTuple):
+    """One path's weights (snapshot, weight), and the reasons to decline it and to flag it."""
+
+    weights: np.ndarray | float
+    declined: str
+    doubt: str
+
+
 @dataclass(frozen=True)
 class SlowFlow(Method):
     """Follow Katzenberger's flow from where noiseless descent ends.
 
-    `declined` says, for each path, why the theory stops early or does not apply.
+    `declined` says, for each path, why the theory stops early or does not apply, and `flag`
+    why it is outside the theory's range. `memories` are those of the run's noises, in their order.
     """
 
-    name = "slow flow of katzenberger"
-    former_names: ClassVar[tuple[str, ...]] = ("katzenberger",)
+    name = "flagged slow flow of katzenberger"
+    former_names: ClassVar[tuple[str, ...]] = ("katzenberger", "slow flow of katzenberger")
+    needs_fast_noise: ClassVar[bool] = True
     implements: ClassVar[tuple[str, ...]] = (
         support.ANY_PROBLEM,
         support.ANY_PLACE,
@@ -47,6 +60,8 @@ class SlowFlow(Method):
         "criterion.* extra_noise.* noise.per dynamics.method=heun dynamics.weight_decay",
         "dynamics.momentum dynamics.nesterov dynamics.batch_size",
     )
+
+    memories: tuple[Memory, ...] = ()
 
     def objection(self, job: Job) -> str | None:
         cell, objective = job.cell, build_objective(job.cell, [0])
@@ -66,6 +81,12 @@ class SlowFlow(Method):
             return "with hard labels the loss has no minimum; set criterion.smoothing"
         return None if values else "there is no noise"
 
+    def doubt(self, job: Job) -> str | None:
+        return doubt_from_settings(job, self.memories_of(job.cell), self.needs_fast_noise)
+
+    def memories_of(self, cell: Cell) -> dict[str, Memory]:
+        return dict(zip(cell.noises, self.memories, strict=True))
+
     def shapes(self, objective: Objective) -> list[tuple[int, int]]:
         """Return each site's masks and width. R is the same if all examples share one mask."""
         return [(1, site.place.width) for site in objective.sites]
@@ -81,7 +102,7 @@ class SlowFlow(Method):
         batch = Batch(quiet, task.replicas, schedule=task.footprint.schedule)
         state = task.start(batch)
         _descend(batch, state)
-        paths, declined = self._paths(task, state.weights)
+        paths, declined, doubts = self._paths(task, state.weights)
         if np.isnan(paths).all():
             return {"declined": declined}
         recording = Recording(batch)
@@ -97,53 +118,73 @@ class SlowFlow(Method):
                     stopped.T, False if name == "diverged" else np.nan, arrays[name].T
                 ).T
         ends = {} if stopped.any() else end_of(batch, state)
-        return arrays | ends | {"declined": declined}
+        return arrays | ends | {"declined": declined} | as_flags(doubts)
 
-    def _paths(self, task: Task, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """Integrate each path alone, and return its weights at the snapshots and its objection."""
+    def _paths(self, task: Task, starts: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Integrate each path alone, and return the parts of `_Path` for all of them."""
         schedule = task.footprint.schedule
         paths = np.full((*starts.shape[:2], len(schedule.snapshots), starts.shape[2]), np.nan)
-        declined, known = np.full(starts.shape[:2], "", object), {}
+        declined, doubts = np.full((2, *starts.shape[:2]), "", object)
+        from_settings, known = [self.doubt(job) for job in task.jobs], {}
         for at in np.ndindex(*starts.shape[:2]):
             # Replicas that have the same start and no examples of their own have the same path.
             same = at if task.footprint.shape else (at[0], starts[at].numpy().tobytes())
             if same not in known:
                 objective = build_objective(task.jobs[at[0]].cell, [task.replicas[at[1]]])
-                known[same] = self._path(objective, starts[at], schedule)
-            paths[at], declined[at] = known[same]
-        return paths, declined.astype(str)
+                known[same] = self._path(objective, starts[at], schedule, from_settings[at[0]])
+            paths[at], declined[at], doubts[at] = known[same]
+        return paths, declined.astype(str), doubts
 
-    def _path(self, objective: Objective, start: Tensor, schedule: Schedule) -> tuple:
+    def _path(
+        self, objective: Objective, start: Tensor, schedule: Schedule, doubt: str | None
+    ) -> _Path:
+        """Integrate one path. Unless its settings give a `doubt`, look for one along it."""
         cell, shapes = objective.cell, self.shapes(objective)
-        noises = [cell.noises[site.key] for site in objective.sites]
-        counts = list(map(math.prod, shapes))
-        decay_rates = np.repeat([noise.decay_rate for noise in noises], counts)
+        dynamics, counts = cell.dynamics, list(map(math.prod, shapes))
+        memories = [self.memories_of(cell)[site.key] for site in objective.sites]
+        decay_rates = np.repeat([memory.decay_rate for memory in memories], counts)
+        variances = np.repeat([cell.noises[site.key].variance for site in objective.sites], counts)
+        loss, floor = flat_loss(objective, shapes), objective.least_loss()
+        law = SlowLaw(self.response(cell, schedule.dt, decay_rates), dynamics.weight_decay or 0.0)
         try:
             path = manifold.slow_flow(
-                flat_loss(objective, shapes),
+                loss,
                 start,
-                np.repeat([noise.variance for noise in noises], counts),
-                cell.dynamics.drift_speed * (np.array(schedule.times) - schedule.first_time),
-                response=self.response(cell, schedule.dt, decay_rates),
-                weight_decay=cell.dynamics.weight_decay or 0.0,
-                floor=objective.least_loss(),
+                variances,
+                dynamics.drift_speed * (np.array(schedule.times) - schedule.first_time),
+                response=law.response,
+                weight_decay=law.weight_decay,
+                floor=floor,
             )
         except InputError as reason:
-            return np.nan, str(reason).removesuffix(".")
-        return path.weights, path.stopped and f"it stops early, because {path.stopped}"
+            return _Path(np.nan, str(reason).removesuffix("."), "")
+        if not doubt and np.isfinite(path.weights).any():
+            # The curvature on the manifold may be far above that at the initial weights.
+            stiffest = path.start.curvatures[-1]
+            if any(memory.is_slow_mask(dynamics, schedule.dt, stiffest) for memory in memories):
+                doubt = SLOW_MASK
+            else:
+                response = response_of(cell, schedule.dt, decay_rates)
+                doubt = doubt_from_path(path.weights, path.start, law, response)
+        stopped = path.stopped and f"it stops early, because {path.stopped}"
+        return _Path(path.weights, stopped, doubt or "")
 
 
 @dataclass(frozen=True)
 class Limit(SlowFlow):
     """Follow the slow flow that allows for the weights following the noise."""
 
-    name = "slow flow at any gamma"
-    former_names = ("limit",)
+    name = "flagged slow flow at any gamma"
+    former_names = ("limit", "slow flow at any gamma")
+    needs_fast_noise = False
 
     def objection(self, job: Job) -> str | None:
         if job.cell.batch_size:
             return "the theory is for the whole training set at each step"
         return NO_HEUN if job.cell.holds_fresh_noise else super().objection(job)
+
+    def memories_of(self, cell: Cell) -> dict[str, Memory]:
+        return {key: Memory.of(noise) for key, noise in cell.noises.items()}
 
     def shapes(self, objective: Objective) -> list[tuple[int, int]]:
         examples = objective.examples
@@ -159,8 +200,9 @@ def katzenberger(cell: Cell) -> Job:
         placement = noise.placement | {"per": "auto"}
         return Gaussian(kind="gaussian", sigma=noise.variance**0.5, **placement)
 
+    method = SlowFlow(tuple(map(Memory.of, cell.noises.values())))
     cell = cell.but(noise=without_memory("noise", cell.noise)).with_extra_noise(without_memory)
-    return Job(in_float64(cell), method=SlowFlow())
+    return Job(in_float64(cell), method=method)
 
 
 def limit(cell: Cell) -> Job:

@@ -1,7 +1,12 @@
 """Figures that hold the runs against theory."""
 
+from typing import Any
+
 import numpy as np
+import xarray as xr
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -9,17 +14,18 @@ from dropsde.registry import DASHES
 from dropsde.report.curves import band
 from dropsde.report.finals import error_bars
 from dropsde.report.pages import Page, Shown, at, constant_along, estimate
-from dropsde.report.style import MUTED, key, legend_below, log_y_if_wide, panels
+from dropsde.report.style import FAINT, MUTED, OUTSIDE, key, legend_below, marks, panels
 from dropsde.results.statistics import healthy, interval
-from dropsde.results.tree import scenario_of, strength_axis
+from dropsde.results.tree import flagged, scenario_of, strength_axis
 
 _SPECTRUM = "#e5e7eb"
 
 
 @Shown(after_analyses=True, when=lambda page: page.prediction is None)
 def regularization_rate(page: Page) -> Figure | None:
-    """The measured rate through its prediction, with the Hessian's spectrum on the gamma axis. For
-    a student it is a separate experiment, which starts on the teacher's rays, and not the run."""
+    """The points are the measured rate and the line is its prediction, with the Hessian's spectrum
+    on the gamma axis. For a student the rate comes from a separate experiment, which starts on the
+    teacher's rays."""
     page = page.thinned(5, 20)
     found = page.finding("rate")
     if found is None or not page.columns.axis or found["measured"].isnull().all():
@@ -28,24 +34,24 @@ def regularization_rate(page: Page) -> Figure | None:
     x = page.columns.as_x_axis(axes)
     handles: list[Artist] = []
     shared = constant_along(found["predicted"].round(6), "page_row")
+    # Results of earlier releases have no flags.
+    outside = (found.get("flagged", 0) == 1) & found["measured"].notnull()
     for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
-        if found["measured"].isel(page_row=row).isnull().all():
+        measured = estimate(found, "measured").isel(page_row=row)
+        if measured["mean"].isnull().all():
             continue
-        error_bars(axes, x, estimate(found, "measured").isel(page_row=row), colour, joined=False)
-        if not handles or not shared:
-            predicted = found["predicted"].isel(page_row=row)
-            style = "-" if page.columns.numeric and predicted.count() > 1 else "_"
-            axes.plot(
-                x,
-                predicted,
-                style,
-                color="black" if shared else colour,
-                linewidth=0.9,
-                markersize=20,
-                zorder=1,
-            )
+        error_bars(axes, x, measured, colour, joined=False)
+        is_outside = outside.isel(page_row=row).values
+        open_marks = marks(colour, is_open=True)
+        axes.plot(x[is_outside], measured["mean"].values[is_outside], **open_marks, zorder=4)
+        predicted = found["predicted"].isel(page_row=row).values
+        _rate_line(axes, x, predicted, is_outside, page, "black" if shared else colour)
         handles.append(key(label or "simulation", color=colour, marker="o", linestyle=""))
-    handles.append(key("theory, no fit", color="black", linewidth=0.9))
+    if (found["measured"].notnull() & ~outside).any():
+        handles.append(key("theory, no fit", color="black", linewidth=0.9))
+    if outside.any():
+        faint = {"linestyle": "solid", "color": to_rgba("black", FAINT), "mec": "black"}
+        handles.append(key(OUTSIDE, **marks("black", is_open=True) | faint))
     if "miss_of_limit" not in found or "miss_of_katzenberger" in found:
         axes.axhline(1, color=MUTED, linestyle=DASHES["katzenberger"], linewidth=0.9)
         handles.append(
@@ -54,11 +60,11 @@ def regularization_rate(page: Page) -> Figure | None:
             )
         )
     if page.columns.axis.key == "noise.gamma" and "curvatures" in found:
-        marks = found["curvatures"].values
-        marks = np.unique(marks[np.isfinite(marks)])
-        axes.axvspan(marks[0], marks[-1], color=_SPECTRUM, linewidth=0, zorder=0)
+        rates = found["curvatures"].values
+        rates = np.unique(rates[np.isfinite(rates)])
+        axes.axvspan(rates[0], rates[-1], color=_SPECTRUM, linewidth=0, zorder=0)
         axes.vlines(
-            marks, 0, 0.04, transform=axes.get_xaxis_transform(), color=MUTED, linewidth=0.8
+            rates, 0, 0.04, transform=axes.get_xaxis_transform(), color=MUTED, linewidth=0.8
         )
         handles.append(
             Patch(color=_SPECTRUM, label="rate \N{MULTIPLICATION SIGN} Hessian spectrum")
@@ -71,24 +77,40 @@ def regularization_rate(page: Page) -> Figure | None:
     return figure
 
 
+def _rate_line(
+    axes: Axes, x: np.ndarray, predicted: np.ndarray, outside: np.ndarray, page: Page, colour: Any
+) -> None:
+    """Draw the predicted rate faintly, and again in full where it is within its range."""
+    style: dict[str, Any] = {"color": colour, "linewidth": 0.9, "markersize": 20, "zorder": 1}
+    for values, opacity in (predicted, FAINT), (np.where(outside, np.nan, predicted), 1):
+        is_curve = page.columns.numeric and np.isfinite(values).sum() > 1
+        axes.plot(x, values, "-" if is_curve else "_", alpha=opacity, **style)
+
+
 @Shown(after_analyses=True)
 def slow_flow(page: Page) -> Figure | None:
-    """How far the weights have moved along the zero-loss manifold, through the slow flow."""
+    """The points show how far the weights have moved along the zero-loss manifold, and the lines
+    what the slow flow predicts."""
     page = page.thinned(3, 7)
     found = page.finding("rate")
     if found is None or "progress" not in found:
         return None
     figure, (grid,) = panels(1, len(page.rows), (4.6, 2.8) if len(page.rows) == 1 else (2.6, 2.4))
     theories = [name for name in ("limit", "katzenberger") if f"progress_of_{name}" in found]
+    outside = {name: flagged(page.baselines[name]) for name in theories}
     for row, axes in enumerate(grid):
         for column, colour in enumerate(page.columns.colours):
             cell = at(found, row, column)
             time = cell["stage_time"].values
             error_bars(axes, time, estimate(cell, "progress"), colour, joined=False)
             for name in theories:
+                # Katzenberger's flow is the same at every gamma, and faint lines would add up.
+                if name == "katzenberger" and _repeats(found, outside[name], row, column):
+                    continue
                 line = np.append(0, time), np.append(0, cell[f"progress_of_{name}"])
                 axes.plot(
                     *line,
+                    alpha=FAINT if at(outside[name], row, column) else 1,
                     color=colour if name == "limit" else "black",
                     linestyle=DASHES[name],
                     linewidth=0.9,
@@ -103,8 +125,20 @@ def slow_flow(page: Page) -> Figure | None:
     handles += [
         key(name, color="black", linestyle=DASHES[name], linewidth=0.9) for name in theories
     ]
+    if any(cells.any() for cells in outside.values()):
+        handles.append(key(OUTSIDE, color="black", linewidth=0.9, alpha=FAINT))
     legend_below(figure, handles, page.title)
     return figure
+
+
+def _repeats(found: xr.Dataset, outside: xr.DataArray, row: int, column: int) -> bool:
+    """Tell whether an earlier column has drawn the same line of Katzenberger's flow."""
+    lines = found["progress_of_katzenberger"]
+    return any(
+        at(outside, row, earlier) == at(outside, row, column)
+        and np.allclose(at(lines, row, earlier), at(lines, row, column))
+        for earlier in range(column)
+    )
 
 
 def _tests_the_limit(page: Page) -> bool:
@@ -114,7 +148,8 @@ def _tests_the_limit(page: Page) -> bool:
 
 @Shown(after_analyses=True, when=_tests_the_limit)
 def collapse(page: Page) -> Figure | None:
-    """R against slow time, a colour for each noise strength."""
+    """R is drawn against slow time, with a colour for each noise strength. Under weak noise the
+    curves coincide."""
     strength = strength_axis(scenario_of(page.results))
     if page.finding("small_noise") is None or strength not in (page.rows.axis, page.columns.axis):
         return None
@@ -146,44 +181,10 @@ def collapse(page: Page) -> Figure | None:
     return figure
 
 
-@Shown(after_analyses=True, when=lambda page: False)
-def noisy_loss(page: Page) -> Figure | None:
-    """Late in the run: the loss, the noisy loss, and the L + vR that fixed weights would feel."""
-    page = page.thinned(4, 20)
-    tails, felt = page.finding("long_run"), page.finding("regularizer")
-    if (
-        tails is None
-        or felt is None
-        or not page.columns.axis
-        or page.columns.axis.key != "noise.gamma"
-    ):
-        return None
-    figure, (grid,) = panels(1, len(page.rows), sharey=True)
-    lines = {
-        "loss $L$": (estimate(tails, "tail_loss"), "#0072b2"),
-        r"noisy loss $L(w, \eta)$": (estimate(felt, "noisy_loss"), "#d55e00"),
-        "$L + vR$": (estimate(tails, "tail_objective"), MUTED),
-    }
-    for row, axes in enumerate(grid):
-        x = page.columns.as_x_axis(axes)
-        for values, colour in lines.values():
-            error_bars(axes, x, values.isel(page_row=row), colour, joined=True)
-        axes.set_title(page.rows.labels[row])
-    log_y_if_wide(
-        grid[0], [values["mean"].transpose("page_row", ...).values for values, _ in lines.values()]
-    )
-    grid[0].set_ylabel("mean over the last half")
-    legend_below(
-        figure,
-        [key(label, color=colour, marker="o") for label, (_, colour) in lines.items()],
-        page.title,
-    )
-    return figure
-
-
 @Shown(after_analyses=True)
 def optimum(page: Page) -> Figure | None:
-    """L + vR over the last half of the run, and its least value, in closed form if there is one."""
+    """The points are L + vR over the last half of the run, and the line is its least value, in
+    closed form if there is one."""
     page = page.thinned(5, 20)
     found = page.finding("long_run")
     if (
@@ -208,7 +209,7 @@ def optimum(page: Page) -> Figure | None:
 
 @Shown(after_analyses=True)
 def bounds(page: Page) -> Figure | None:
-    """The measured gap, and each bound with its standing."""
+    """The measured gap stands beside each bound, whose standing is in brackets."""
     page = page.thinned(5, 20)
     found = page.finding("bounds")
     if found is None or not page.columns.axis:

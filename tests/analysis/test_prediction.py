@@ -7,9 +7,11 @@ from torch import nn
 
 import dropsde
 from dropsde import theory
-from dropsde.analysis import crossing
+from dropsde.analysis import crossing, crossover
+from dropsde.baselines.predicted import predicted as predicted_job
 from dropsde.results.tails import time_average
 from dropsde.theory.student_closure import gauss_newton_modes
+from tests.analysis.test_slow_flow import LABEL_NOISE
 from tests.helpers import (
     BERNOULLI,
     DESCENT,
@@ -62,7 +64,7 @@ def test_cells_outside_the_range_are_flagged_and_marked(tmp_path):
     results = dropsde.open_results(tmp_path)
     predicted = results["predicted"]
     assert predicted["flagged"].mean("replica").values.tolist() == [[0, 1, 1], [0, 0, 0]]
-    assert "(gamma=0.01, case=strong), because the noise is too" in predicted.attrs["flags"]
+    assert "(gamma=0.01, case=strong), because the run has too few" in predicted.attrs["flags"]
 
     lines = dropsde.plot(results)["prediction"].axes[0].lines
     ends, open_marks = last(results["norm_spread"]).mean("replica"), lines[1:6:2]
@@ -193,8 +195,75 @@ def test_a_crossover_that_cannot_be_measured_says_why():
     assert "the only noise" in found(noise=OU | {"until": 1}).attrs["verdict"]
 
 
-def test_a_wide_factorization_under_a_mask_that_hardly_changes_is_flagged():
-    model = SENSING | {"width": 12, "target": {"shape": [3, 3], "rank": 2}, "init": {"std": 0.3}}
-    given = {"model": model, "dynamics": FLOW | {"duration": 20}, "baselines": ["predicted"]}
-    results = run(**given, sweep={"noise.gamma": [0.01, 10]})
-    assert results["predicted/flagged"].values.tolist() == [[1, 1], [0, 0]]
+def test_a_crossover_outside_its_range_is_flagged_and_not_quoted():
+    result = found(**WIDE, sweep={"noise.sigma": [0.25, 1]}, dynamics=FLOW | {"duration": 60})
+    assert result["flagged"].values.tolist() == [0, 1]
+    assert result.attrs["verdict"].endswith("Of 2 settings, theory is outside its range in 1.")
+    assert f"theory gives {float(result['predicted'][0]):.2g}." in result.attrs["verdict"]
+    short = found(**WIDE, noise=OU | {"sigma": 0.25})
+    assert short["flagged"] == 1
+    assert "theory gives" not in short.attrs["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"noise": OU}, "variance is above 0.1"),
+        ({"model": student(width=4), "noise": OU | {"sigma": 0.2}}, "so few units"),
+        ({"noise": NOISES[4] | {"p": 0.01}}, "a mask"),
+        ({"model": {"kind": "mlp", "width": 8, "samples": 4, "batch_norm": True}}, "batch norm"),
+        ({"model": LABEL_NOISE["model"], "noise": OU | {"sigma": 0.01}}, "a plain loss"),
+    ],
+)
+def test_the_settings_say_why_a_crossover_is_in_doubt(settings, reason):
+    assert reason in crossover.doubt(scenario(**{"noise": OU | {"sigma": 0.1}} | settings))
+
+
+def test_a_crossover_that_misses_within_its_range_is_reported(monkeypatch):
+    def ten_times_too_stiff(curvatures, shares, response):
+        return theory.felt_ratio(10 * curvatures, shares, response)
+
+    monkeypatch.setattr(crossover, "felt_ratio", ten_times_too_stiff)
+    settings = {"noise": OU | {"sigma": 0.25}, "dynamics": FLOW | {"duration": 200}}
+    result = found(**WIDE, **settings, replicas=16, sweep={"noise.gamma": [0.1, 0.5, 2]})
+    assert result.attrs["status"] == "differs"
+    assert "theory misses it, with 5." in result.attrs["verdict"]
+
+
+SENSING_OU = {"kind": "matrix_sensing", "width": 8, "init": {"std": 0.3}} | {
+    "target": {"shape": [8, 6], "singular_values": [1.5, 1, 0.3]}
+}
+
+
+@pytest.mark.parametrize(
+    ("noise", "dynamics", "reason"),
+    [
+        (OU | {"gamma": 2}, {}, "variance is above 0.1"),
+        (OU | {"gamma": 0.002, "sigma": 0.2}, {}, "one that the weights can follow"),
+        (NOISES[4] | {"gamma": 0.2, "p": 0.01}, {}, "a mask lasts long"),
+        (BERNOULLI | {"p": 0.5}, {}, "steps of this size"),
+        (BERNOULLI | {"p": 0.6}, {"lr": 0.001}, "variance is above 1"),
+        (BERNOULLI, {"steps": 20}, "too short"),
+    ],
+)
+def test_the_settings_say_why_a_factorizations_prediction_is_in_doubt(noise, dynamics, reason):
+    dynamics = DESCENT | {"lr": 0.02, "steps": 200} | dynamics
+    job = predicted_job(scenario(model=SENSING_OU, noise=noise, dynamics=dynamics))
+    assert reason in job.method.doubt(job)
+
+
+def test_a_factorizations_loss_is_predicted_under_fresh_masks_and_flagged_under_slow_ones():
+    results = run(
+        model=SENSING_OU,
+        dynamics=DESCENT | {"lr": 0.02, "steps": 2000},
+        noise={"kind": "telegraph", "p": 0.05},
+        sweep={"noise.gamma": [0.02, 50]},
+        replicas=12,
+        record={"points": 201, "spacing": "linear"},
+        baselines=["predicted"],
+    )
+    assert results["predicted/flagged"].mean("replica").values.tolist() == [1, 0]
+    measured, predicted = (time_average(results[name]) for name in ("loss", "predicted/loss"))
+    slow, fresh = predicted.mean("replica") / measured.mean("replica")
+    assert fresh == pytest.approx(1, abs=0.1)
+    assert slow < 0.8

@@ -1,6 +1,12 @@
 import numpy as np
 import pytest
 
+import dropsde
+from dropsde.baselines import drift_range
+from dropsde.baselines.slow_flow import Limit, SlowFlow
+from dropsde.models.factorization.prediction import EffectiveFlow
+from dropsde.report.style import FAINT
+from dropsde.theory import equalized_factors
 from dropsde.theory.equalization import cluster_spectrum, flow_slowdown
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, assert_close, last, run, student
 
@@ -83,12 +89,63 @@ def test_a_path_that_stops_early_says_so_and_is_not_taken_for_diverged(monkeypat
     assert not limit["diverged"].any()
 
 
-def test_a_released_folders_slow_flow_is_replaced_and_not_refused(tmp_path, monkeypatch):
+def test_a_released_folders_theories_are_replaced_and_not_refused(tmp_path, monkeypatch):
+    settings = THEORY | {"baselines": ["limit", "katzenberger", "predicted"], "replicas": 1}
     with monkeypatch.context() as patch:
-        patch.setattr("dropsde.baselines.slow_flow.Limit.name", "limit")
-        first = run(tmp_path, **THEORY)
-    again = run(tmp_path, **THEORY)
-    assert first.attrs["cell_keys"] != again.attrs["cell_keys"]
+        patch.setattr(SlowFlow, "key", "slow flow of katzenberger")
+        patch.setattr(Limit, "key", "slow flow at any gamma")
+        patch.setattr(EffectiveFlow, "key", "predicted")
+        first = run(tmp_path, **settings)
+    keys = [set(each.attrs["cell_keys"].split()) for each in (first, run(tmp_path, **settings))]
+    assert len(keys[0] - keys[1]) == 3
+
+
+def test_each_slow_flow_is_flagged_where_it_misses_and_only_the_rest_is_judged():
+    cases = {
+        "fresh": {"noise": {"kind": "gaussian", "sigma": 0.1}},
+        "slow": {"noise.gamma": 0.1},
+        "short": {"noise.gamma": 0.002},
+        "mask": {"noise": {"kind": "telegraph", "p": 0.01, "gamma": 0.05}},
+    }
+    results = run(
+        **THEORY,
+        replicas=256,
+        noise=OU | {"sigma": 0.1},
+        dynamics=DESCENT | {"lr": 0.01, "steps": 1500},
+        cases=cases,
+        analyses=["rate"],
+    )
+    rate = results["analysis/rate"]
+    for name, expected in ("limit", [0, 0, 1, 1]), ("katzenberger", [0, 1, 1, 1]):
+        assert results[f"{name}/flagged"].mean("replica").values.tolist() == expected
+        assert (rate[f"miss_of_{name}"] > 0.1).values.tolist() == expected
+    assert "(case=mask), because a mask lasts long" in results["limit"].attrs["flags"]
+    assert rate["flagged"].values.tolist() == [0, 0, 1, 1]
+    assert rate.attrs["verdict"].endswith("That covers 2 of 4 cells.")
+
+    figures = dropsde.plot(results, only=["slow_flow", "regularization_rate"])
+    opacities = [line.get_alpha() for line in figures["slow_flow"].axes[0].lines]
+    assert opacities.count(FAINT) == 3
+    lines = figures["regularization_rate"].axes[0].lines
+    assert [len(line.get_xdata()) for line in lines if line.get_mfc() == "white"] == [2]
+
+
+def test_a_drift_that_is_short_beside_the_jitter_is_flagged():
+    """Equalized factors have almost no way to go, however long the run."""
+    u, v = equalized_factors(U @ V.T, 3)
+    model = SENSING | {"init": {"u": u, "v": v}}
+    settings = {"noise": OU | {"sigma": 0.1, "gamma": 10}, "dynamics": FLOW | {"duration": 4}}
+    limit = run(model=model, **settings, replicas=1, baselines=["limit"])["limit"]
+    assert "too short beside the weights' jitter" in limit.attrs["flags"]
+
+
+def test_a_miss_of_katzenbergers_flow_within_its_range_is_reported(monkeypatch):
+    monkeypatch.setattr(drift_range, "_MAX_LAG", np.inf)
+    monkeypatch.setattr(drift_range, "_MAX_DIFFERENCE", np.inf)
+    settings = {"noise": OU | {"sigma": 0.05, "gamma": 5}, "dynamics": FLOW | {"duration": 20}}
+    rate = run(**THEORY, **settings, replicas=32, analyses=["rate"])["analysis/rate"]
+    assert rate.attrs["status"] == "differs"
+    assert rate.attrs["verdict"].startswith("`katzenberger` misses the run's displacement by")
 
 
 @pytest.mark.parametrize("noise", [OU | {"gamma": 0.5}, {"kind": "gaussian"}])

@@ -7,25 +7,45 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import matrix_norm
 
 from dropsde.baselines.predicted import Predicted, Prediction
+from dropsde.baselines.ranges import (
+    MAX_VARIANCE,
+    SLOW_MASK,
+    SLOW_NOISE,
+    STRONG_NOISE,
+    Memory,
+    first_doubt,
+)
 from dropsde.engines.batch import Batch
 from dropsde.models.factorization.model import Factors
 from dropsde.models.factorization.settings import Factorization
-from dropsde.objectives.base import Objective
+from dropsde.objectives.base import Objective, build_objective
 from dropsde.runner.job import Job
 from dropsde.scenario import support
 from dropsde.scenario.dynamics import Flow
+from dropsde.scenario.schedule import Schedule
 from dropsde.theory import DescentResponse, FlowResponse
 from dropsde.theory.factorization_flow import MAX_ENTRIES, predict_factorization
 
-# At v = 0.25 and a fifth of a correlation time, R was 30% too high, however wide the factors.
-_HELD_VARIANCE = 0.05
-_HELD = "the run has too few correlation times for noise of this strength"
+# Noise that the weights follow makes the units grow unequally, which no first order describes. So
+# the variance may be that of a frozen noise, plus the second number over the noise's lag.
+_FROZEN_VARIANCE, _VARIANCE_TIMES_LAG = 0.01, 0.2
+# Fresh noise may be stronger, as long as the variance times the step times the curvature is small.
+_MAX_FRESH_VARIANCE, _MAX_FRESH_KICK = 1.0, 0.1
+# The theory takes the jitter as settled, which needs this many of the fastest relaxation times.
+_FEWEST_RELAXATIONS = 15
+
+_VERY_STRONG_NOISE = f"the noise's variance is above {_MAX_FRESH_VARIANCE:g}"
+_STRONG_STEPS = "the noise is too strong for steps of this size"
+_SHORT_RUN = "the run is too short for the weights' jitter to settle"
 
 
 @dataclass(frozen=True)
 class EffectiveFlow(Predicted):
+    name = "effective flow"
+    former_names = ("predicted",)
     implements = (
         support.PLAIN_STEPS,
         support.ON_UNITS,
@@ -40,6 +60,25 @@ class EffectiveFlow(Predicted):
         if (entries := math.prod(target.size)) > MAX_ENTRIES:
             return f"{entries:,} matrix entries are too many; the limit is {MAX_ENTRIES}"
         return super().objection(job)
+
+    def doubt(self, job: Job) -> str | None:
+        dynamics, noise = job.cell.dynamics, job.cell.noise
+        if not (variance := noise.variance):
+            return None
+        objective, memory = build_objective(job.cell, [0]), Memory.of(noise)
+        schedule, curvature = Schedule.of(job.cell, objective.examples), _curvature(objective)
+        step = dynamics.speed * schedule.dt * curvature
+        excess = (variance - _FROZEN_VARIANCE) * memory.lag(dynamics, curvature)
+        return first_doubt(
+            {
+                STRONG_NOISE: noise.correlated and variance > MAX_VARIANCE,
+                _VERY_STRONG_NOISE: variance > _MAX_FRESH_VARIANCE,
+                SLOW_MASK: memory.is_slow_mask(dynamics, schedule.dt, curvature),
+                SLOW_NOISE: excess > _VARIANCE_TIMES_LAG,
+                _STRONG_STEPS: variance * step > _MAX_FRESH_KICK,
+                _SHORT_RUN: step * schedule.steps < _FEWEST_RELAXATIONS,
+            }
+        )
 
     def predict(self, batch: Batch) -> Prediction:
         model, schedule, speeds = cast(Factors, batch.model), batch.schedule, batch.speeds[:, None]
@@ -60,9 +99,20 @@ class EffectiveFlow(Predicted):
             response=response,
             masks=batch.cell.noise.law == "two_point",
         )
-        held = variances > _HELD_VARIANCE * np.maximum(1, rates * schedule.duration)
-        flags = found.flags | {_HELD: held[:, None]}
-        return Prediction({"loss": found.loss, "regularizer": found.regularizer}, flags)
+        return Prediction({"loss": found.loss, "regularizer": found.regularizer}, found.flags)
+
+
+def _curvature(objective: Objective) -> float:
+    """Estimate the largest curvature that a replica meets, at its start or at a balanced fit.
+
+    It is at most 2 |gram| (|U|^2 + |V|^2) in spectral norms, and balanced factors of the target M
+    have |U|^2 = |V|^2 = |M|.
+    """
+    model = cast(Factors, objective.model)
+    gram = _quadratic_form(objective)[0][0]
+    stiffness = gram.max() if gram.ndim == 1 else matrix_norm(gram, 2)
+    at_start = sum(matrix_norm(each[0], 2) ** 2 for each in model.factors(model.initial_weights()))
+    return 2 * float(stiffness) * max(float(at_start), 2 * float(matrix_norm(model.target[0], 2)))
 
 
 def _quadratic_form(objective: Objective) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,21 +6,28 @@ from typing import cast
 import numpy as np
 
 from dropsde.baselines.predicted import Predicted, Prediction
+from dropsde.baselines.ranges import first_doubt
 from dropsde.engines.batch import Batch
 from dropsde.models.student.model import Student
 from dropsde.models.student.probe import IMPLEMENTS
 from dropsde.models.student.settings import StudentTeacher
 from dropsde.runner.job import Job
 from dropsde.scenario.dynamics import Flow
+from dropsde.scenario.schedule import Schedule
 from dropsde.theory import student_closure
 
 # With fewer correlation times in the run than this, the loss under telegraph noise was half off.
 _FEWEST_REDRAWS = 10
 _SLOW_MASK = "a mask is redrawn too rarely to be taken for OU noise"
+# The largest variance for each correlation time in the run, of which at least one is counted.
+_HELD_VARIANCE = 0.07
+_HELD = "the run has too few correlation times for noise of this strength"
 
 
 @dataclass(frozen=True)
 class StudentClosure(Predicted):
+    name = "student closure"
+    former_names = ("predicted",)
     implements = IMPLEMENTS
 
     def objection(self, job: Job) -> str | None:
@@ -33,22 +40,31 @@ class StudentClosure(Predicted):
             return "for correlated noise the theory needs a flow"
         return None
 
+    def doubt(self, job: Job) -> str | None:
+        noise = job.cell.noise
+        redraws = noise.decay_rate * Schedule.of(job.cell, None).duration
+        is_mask = noise.law == "two_point" and noise.variance > 0
+        return first_doubt(
+            {
+                _SLOW_MASK: is_mask and redraws < _FEWEST_REDRAWS,
+                _HELD: noise.variance > _HELD_VARIANCE * max(1, redraws),
+            }
+        )
+
     def predict(self, batch: Batch) -> Prediction:
         model, schedule, noise = cast(Student, batch.model), batch.schedule, batch.cell.noise
         start, teacher = model.units(model.initial_weights()).numpy(), model.teacher.numpy()
         variances, rates = np.array([[c.noise.variance, c.noise.decay_rate] for c in batch.cells]).T
         shared = {"beta": model.settings.scale, "variance": variances[:, None]}
-        speeds, flags = batch.speeds[:, None], {}
+        speeds = batch.speeds[:, None]
         if noise.correlated:
             found = student_closure.predict_student_flow(
                 start, teacher, **shared, gamma=rates[:, None], rate=speeds, times=schedule.times
             )
-            slow = (rates * schedule.duration < _FEWEST_REDRAWS) & (variances > 0)
-            flags[_SLOW_MASK] = slow[:, None] & (noise.law == "two_point")
         else:
             # A flow under fresh noise is descent with the step rate * dt.
             found = student_closure.predict_student_descent(
                 start, teacher, **shared, lr=speeds * schedule.dt, steps=schedule.snapshots
             )
         variables = {name: getattr(found, name) for name in ("norm_spread", "regularizer", "loss")}
-        return Prediction(variables, found.flags | flags)
+        return Prediction(variables, found.flags)

@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from dropsde.analysis.rate import Probe, Rates
+from dropsde.baselines.ranges import MAX_VARIANCE, SLOW_NOISE, STRONG_NOISE, first_doubt
 from dropsde.engines.choice import engine_of, probing_engine
 from dropsde.measurements import COMMON, Measurement
 from dropsde.models.student.model import Student
@@ -29,10 +30,8 @@ IMPLEMENTS = (
 _POINTS = 20
 _MAX_CLUSTER_PARAMETERS = 500
 _FUSED_WORK, _TORCH_STEPS = 4e8, 500
-_WHAT_IT_IS = (
-    "It comes from a separate experiment that starts on the teacher's rays, so it need not be the "
-    "run's own rate."
-)
+# The rate is missed by about twice the variance times the share of the noise that is followed.
+_MAX_FOLLOWED_VARIANCE = 0.035
 _NORMS = Measurement("norms", lambda at: at.model.directions(at.weights)[0])
 
 
@@ -51,6 +50,11 @@ class Equalization(Probe):
     teachers: int = field(compare=False)
     predicted: float = field(compare=False)
     curvatures: np.ndarray = field(compare=False)
+
+    def doubt(self, job: Job) -> str | None:
+        variance = job.cell.noise.variance
+        is_slow = variance * (1 - self.predicted) > _MAX_FOLLOWED_VARIANCE
+        return first_doubt({STRONG_NOISE: variance > MAX_VARIANCE, SLOW_NOISE: is_slow})
 
     def run(self, task: Task, simulate: Simulate) -> Arrays:
         if len(self.steps) < 4:
@@ -72,7 +76,6 @@ class Equalization(Probe):
             e_foldings = self.steps[-1] * self.unit * self.predicted
         return Rates(
             "norm-equalization rate",
-            _WHAT_IT_IS,
             measured,
             self.predicted,
             e_foldings,

@@ -28,11 +28,12 @@ class SlowPath:
     """The `weights` (time, parameter) of a slow flow.
 
     If the path ends early, `stopped` is the reason and the later weights are NaN. Otherwise it is
-    empty.
+    empty. `start` is the manifold as seen from the path's first point.
     """
 
     weights: np.ndarray
     stopped: str
+    start: Manifold
 
 
 def slow_flow(
@@ -73,7 +74,7 @@ def slow_flow(
     lost = np.isnan(weights).any(1)
     if lost[:filled].any():
         weights[lost.argmax() :], stopped = np.nan, CORNER
-    return SlowPath(weights, stopped)
+    return SlowPath(weights, stopped, manifold)
 
 
 class _Field:
