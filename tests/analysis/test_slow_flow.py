@@ -125,7 +125,8 @@ def test_each_slow_flow_is_flagged_where_it_misses_and_only_the_rest_is_judged()
 
     figures = dropsde.plot(results, only=["slow_flow", "regularization_rate"])
     opacities = [line.get_alpha() for line in figures["slow_flow"].axes[0].lines]
-    assert opacities.count(FAINT) == 3
+    # Two are of `limit`, and `katzenberger` has one for each of the two variances.
+    assert opacities.count(FAINT) == 4
     lines = figures["regularization_rate"].axes[0].lines
     assert [len(line.get_xdata()) for line in lines if line.get_mfc() == "white"] == [2]
 
