@@ -71,7 +71,7 @@ def doubt(cell: Cell) -> str | None:
     if cell.model.kind not in PROBES:
         return None
     probe = PROBES[cell.model.kind](Job(cell), Schedule.of(cell, None))
-    return probe and probe.method.doubt(probe)
+    return probe and cast(Probe, probe.method).doubt(probe)
 
 
 def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
