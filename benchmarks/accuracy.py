@@ -1,4 +1,4 @@
-"""How far `predicted` is from many simulated replicas: the table of docs/theory.md."""
+"""How far `predicted` is from many simulated replicas, in the bundled jobs: see docs/theory.md."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def misses(results, baseline: str, name: str, reduce) -> np.ndarray:
 
 def main() -> None:
     quick = is_quick(__doc__)
-    print("median (worst; worst unflagged) per cent: final spread, final R, tail loss")
+    print("median (worst) per cent: final spread, final R, tail loss")
     for title, (name, replicas, changes) in JOBS.items():
         scenario = dropsde.load(FOLDER / f"{name}.yaml").override(
             {"sweep": {}} if "sweep" in changes else {}
@@ -47,17 +47,13 @@ def main() -> None:
         if quick:
             changes |= {"replicas": 1, f"dynamics.{scenario.dynamics.length_key}": 2}
         results = dropsde.run(scenario.override(changes), quiet=True)
-        flagged = (results["predicted/flagged"].mean("replica") >= 0.5).values
-        print(f"{title}: {flagged.sum()} of {flagged.size} cells flagged")
+        print(title)
         for baseline in ("predicted", "averaged"):
             row = [
                 misses(results, baseline, *each)
                 for each in (("norm_spread", final), ("regularizer", final), ("loss", time_average))
             ]
-            cells = (
-                f"{np.median(each):.1f} ({each.max():.0f}; {each[~flagged].max(initial=0):.0f})"
-                for each in row
-            )
+            cells = (f"{np.median(each):.1f} ({each.max():.0f})" for each in row)
             print(f"  {baseline:<10}", *(f"{text:>18}" for text in cells), flush=True)
 
 

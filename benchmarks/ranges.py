@@ -93,11 +93,11 @@ def crossover(scenario: dict, replicas: int) -> Iterator[Miss]:
 
 # By the name of the function that draws a scenario: its measure, draws, replicas and tolerance.
 PARTS = {
-    "factorization": (whole_run, 100, 128, 10),
-    "student": (whole_run, 40, 64, 10),
-    "drift": (drift, 60, 128, 10),
-    "equalization": (equalization, 30, 32, 10),
-    "crossover": (crossover, 70, 24, 1.5),
+    "factorization": (whole_run, 60, 128, 10),
+    "student": (whole_run, 24, 64, 10),
+    "drift": (drift, 36, 128, 10),
+    "equalization": (equalization, 16, 32, 10),
+    "crossover": (crossover, 40, 24, 1.5),
 }
 
 

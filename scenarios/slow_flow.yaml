@@ -2,7 +2,9 @@
 #
 # The factors start at zero loss, unbalanced. Noise moves them along the set of zero-loss points.
 # `katzenberger` is that drift for infinitely fast noise: plain descent on R. `limit` allows for
-# the weights following the noise, and holds at any gamma. Neither has a fitted number.
+# the weights following the noise, and holds at any gamma. Neither has a fitted number. Each is
+# flagged outside its range: `katzenberger` under slow noise, and `limit` in a run with few
+# correlation times.
 
 replicas: 128                       # the same start, so that their mean is the drift
 
