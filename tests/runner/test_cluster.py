@@ -260,9 +260,12 @@ def test_failed_cells_are_all_named_and_the_users_objects_travel(dask):
 
     def fragile(w, eta):
         if "run_batch" in str(distributed.get_worker().get_current_task()):
+            calls.append(None)
+        if len(calls) > 10:
             raise RuntimeError("no luck")
         return loss(w, eta)
 
+    calls = []
     model = {"kind": "custom", "width": 2, "loss": loss, "init": [1, 2]}
     settings = scenario(
         model=model,
