@@ -281,7 +281,9 @@ class ExampleObjective(Objective):
             for output in outputs.unbind(-1)
             for slope in torch.autograd.grad(output.sum(), eta, create_graph=True)
         )
-        return of_paths(sum(slope.square().sum(-1).mean(-1) for slope in slopes), piece.paths)
+        return of_paths(
+            torch.stack([slope.square().sum(-1).mean(-1) for slope in slopes]).sum(0), piece.paths
+        )
 
     @cached_property
     @torch.no_grad()

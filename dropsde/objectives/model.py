@@ -37,8 +37,6 @@ class Model(ABC):
     is_sequence = False
     # Whether a step may give some tensors no gradient, which the optimizer must then leave alone.
     skips_tensors = False
-    # Whether a trial has shown that `hidden_state` will name something.
-    keeps_hidden_state = False
 
     def __init__(self, settings: Any, replicas: Replicas) -> None:
         self.settings = settings

@@ -1,6 +1,5 @@
 """Loading and calling a user's code, and telling its faults from ours."""
 
-import hashlib
 import runpy
 import sys
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from dropsde.data.source import existing
 from dropsde.errors import InputError, ScenarioError
+from dropsde.files import checksum_of
 from dropsde.objectives.sample import Shape
 from dropsde.scenario.contents import is_users_file
 from dropsde.scenario.objects import file_of, object_called
@@ -68,8 +68,8 @@ def imported_files() -> dict[str, Path]:
     return {name: Path(file) for name, file in own.items() if Path(file).is_file()}
 
 
-def checksum_of(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
+def file_checksum(file: Path) -> str:
+    return checksum_of([file.read_bytes()]) if file.is_file() else ""
 
 
 class Matching(TorchFunctionMode):
@@ -162,11 +162,11 @@ class _Execution:
             if name not in self.imported_before and (not late or self.file.parent in path.parents):
                 self.imported.setdefault(name, path)
         for path in {self.file, *self.imported.values()} - self.checksums.keys():
-            self.checksums[path] = checksum_of(path)
+            self.checksums[path] = file_checksum(path)
 
     @property
     def is_current(self) -> bool:
-        return all(checksum_of(path) == checksum for path, checksum in self.checksums.items())
+        return all(file_checksum(path) == checksum for path, checksum in self.checksums.items())
 
 
 _executions: dict[Path, _Execution] = {}

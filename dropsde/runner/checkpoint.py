@@ -54,9 +54,9 @@ class Checkpoint:
         self.computed_by = list(dict.fromkeys([*earlier, *self.computed_by]))
         return True
 
-    def save_if_due(self, state: State, recording: Recording) -> None:
-        if monotonic() >= self._due:
-            self.save(state, recording)
+    @property
+    def is_due(self) -> bool:
+        return monotonic() >= self._due
 
     def save(self, state: State, recording: Recording) -> None:
         started = monotonic()

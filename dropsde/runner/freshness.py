@@ -18,11 +18,11 @@ import torch
 from dropsde.engines.choice import engine_of
 from dropsde.engines.torch_engine import next_gradient
 from dropsde.errors import InputError
-from dropsde.files import replacing
-from dropsde.objectives.own_code import checksum_of, files_imported_by, imported_files
+from dropsde.objectives.own_code import file_checksum, files_imported_by, imported_files
 from dropsde.objectives.snapshot import measurements_of
 from dropsde.results.cells import Arrays, FolderStore
 from dropsde.results.netcdf import RESULTS_FILE, stored_attributes
+from dropsde.results.records import read_record, write_record
 from dropsde.runner.job import Job, Simulation
 from dropsde.runner.loop import simulate
 from dropsde.runner.plan import Plan
@@ -71,8 +71,7 @@ class Review:
                     store.discard(keys[0])
             (store.folder.parent / RESULTS_FILE).unlink(missing_ok=True)
         if with_code or self.evidence.stored_names:
-            with replacing(store.folder / _FILE) as temporary:
-                temporary.write_text(json.dumps(asdict(self.evidence)), encoding="utf-8")
+            write_record(store.folder / _FILE, {"evidence": json.dumps(asdict(self.evidence))})
 
 
 def first_steps(plan: Plan) -> dict[str, list[float]]:
@@ -139,16 +138,13 @@ def _sources(plan: Plan) -> dict[str, str]:
     for file in {file for job in jobs for file in job.cell.code_files.values()}:
         files |= files_imported_by(file)
     files.pop("__main__", None)
-    return {name: checksum_of(file) for name, file in files.items()}
+    return {name: file_checksum(file) for name, file in files.items()}
 
 
 def _read(store: FolderStore) -> Evidence | None:
     """Return the stored evidence, or None if there is none or it is damaged."""
-    with suppress(OSError, ValueError, TypeError, AttributeError):
-        evidence = Evidence(**json.loads((store.folder / _FILE).read_bytes()))
-        steps = {key: list(map(float, step)) for key, step in evidence.first_steps.items()}
-        return Evidence(dict(evidence.sources), steps, dict(evidence.stored_names))
-    return None
+    record = read_record(store.folder / _FILE)
+    return Evidence(**json.loads(record["evidence"])) if record else None
 
 
 def _stored_names(plan: Plan, store: FolderStore) -> dict[str, str]:

@@ -30,9 +30,6 @@ def simulate(
     schedule = engine.batch.schedule
     if not (checkpoint and checkpoint.restore(state, recording)):
         recording.add(0, state)
-    # A module's own state would be missing from a checkpoint, so its paths start again instead.
-    if checkpoint and engine.batch.model.keeps_hidden_state:
-        checkpoint = None
     # Steps that come in shorter calls are not replayed, and so would stay slow enough to keep the
     # calls short.
     stride = unit = GRAPH_STEPS if getattr(engine, "uses_graphs", False) else 1
@@ -47,12 +44,22 @@ def simulate(
         stride = unit * max(1, min(int(affordable), 8 * stride, engine.longest_block) // unit)
         if done + count == schedule.snapshots[snapshot]:
             recording.add(snapshot, state)
-        if checkpoint:
-            checkpoint.save_if_due(state, recording)
+        if checkpoint and checkpoint.is_due:
+            checkpoint = _saved(checkpoint, engine, state, recording)
         try:
             report((done + count) / schedule.steps)
         except Paused:
             if checkpoint:
-                checkpoint.save(state, recording)
+                _saved(checkpoint, engine, state, recording)
             raise
     return recording.finish(state)
+
+
+def _saved(
+    checkpoint: Checkpoint, engine: Engine, state: State, recording: Recording
+) -> Checkpoint | None:
+    """Save the batch and return the checkpoint, unless a module has state that it would lack."""
+    if engine.batch.model.hidden_state():
+        return None
+    checkpoint.save(state, recording)
+    return checkpoint

@@ -19,8 +19,6 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-import numpy as np
-
 PLAIN_VALUES = type(None), bool, int, float, complex, str, bytes
 # An object with more parts than this gets a random digest, and so never meets stored cells.
 _MOST_PARTS = 10**6
@@ -48,6 +46,8 @@ def digest_of(value: Any, names: Mapping[int, str] | None = None, deep: bool = T
 
 def digest_of_arrays(arrays: Any) -> str:
     """Return a digest of the values of an array, or of a dict of arrays. Stored results hold it."""
+    import numpy as np  # Only a scenario that holds arrays should wait for it.
+
     digest = hashlib.sha256()
     for name, array in arrays.items() if isinstance(arrays, Mapping) else [(None, arrays)]:
         header = "" if name is None else repr(name)
@@ -133,7 +133,7 @@ def _parts_of(value: Any, deep: bool) -> Parts:
         return "set", sorted(value, key=repr)
     if isinstance(value, Mapping):
         return "mapping", [part for pair in value.items() for part in pair]
-    if isinstance(value, np.ndarray):
+    if hasattr(type(value), "__array_interface__"):
         return digest_of_arrays(value), []
     if hasattr(type(value), "requires_grad_") and hasattr(type(value), "detach"):
         return _parts_of_tensor(value)

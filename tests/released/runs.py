@@ -47,8 +47,8 @@ def scenarios(folder):
     (folder / "table.csv").write_text("".join(f"{k},{k * k % 7},{k % 3}\n" for k in range(20)))
     (folder / "own.py").write_text(OWN_CODE)
     images, table = {"kind": "mnist", "path": folder}, {"kind": "table", "path": "table.csv"}
-    # That release had no such key, and centred no target.
-    table |= {"center": False} if __name__ != "__main__" else {}
+    # That release had no such keys. It centred no target, and took row numbers as an input.
+    table |= {"center": False, "row_numbers": "keep"} if __name__ != "__main__" else {}
     x = np.arange(40).reshape(20, 2) % 7 - 3
     custom = {"kind": "custom", "width": 2}
     runs = {

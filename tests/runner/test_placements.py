@@ -159,8 +159,11 @@ def test_a_batch_that_runs_out_of_memory_late_keeps_its_progress(batches, tmp_pa
     assert halved["weights"].equals(run(**settings)["weights"])
 
 
-def test_the_same_command_runs_into_a_released_folder_of_a_table(here):
+def test_a_released_folder_of_a_table_is_not_replaced_by_other_numbers(here):
     """Its targets were not centred, so its cells are replaced and not reused."""
     table.write_table()
     folder = shutil.copytree(table.HERE / "table_21506df", here / "out")
-    assert "target_mean" in dropsde.run(table.SETTINGS, folder, figures=False, quiet=True)
+    with pytest.raises(dropsde.InputError, match=r"other settings \(.*data\.center"):
+        dropsde.run(table.SETTINGS, folder, figures=False, quiet=True)
+    results = dropsde.run(table.SETTINGS, folder, figures=False, quiet=True, overwrite=True)
+    assert "target_mean" in results

@@ -173,7 +173,7 @@ class Builder:
 def findings_for(cell: Cell, replicas: Replicas) -> dict[str, Any]:
     """Return what this run has found out about the user's code in a cell."""
     parts = {"seed", "model", "data", "criterion", "precision"}
-    key = cell.model_dump_json(include=parts, warnings=False), str(replicas.device)
+    key = repr(cell.model_dump(include=parts, warnings=False)), str(replicas.device)
     return FINDINGS.setdefault(key, {})
 
 

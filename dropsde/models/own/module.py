@@ -44,10 +44,6 @@ class UserModel(Model):
     def impurity(self) -> str:
         return self.modules.trial.impurity
 
-    @property
-    def keeps_hidden_state(self) -> bool:  # type: ignore[override]
-        return bool(self.modules.trial.hidden_state)
-
     def examples_at_once(self, training: bool) -> int | None:
         return self.modules.examples_at_once(training, self.mixes_examples)
 

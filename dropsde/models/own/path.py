@@ -156,7 +156,8 @@ class PathModule:
         """Take over what the module has assigned to its tensors, in place of writing into them."""
         assigned = {}
         for table, attribute, name in list(self._slots):
-            value, stored = dict(table.items()).get(attribute), self._stored.get(name)
+            value: Any = dict(table.items()).get(attribute)
+            stored = self._stored.get(name)
             fits = value is not None and as_real(value).shape == tensors[name].shape
             if fits and value is stored and value.data_ptr() == tensors[name].data_ptr():
                 continue

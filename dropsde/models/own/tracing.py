@@ -39,9 +39,8 @@ class Traces:
         def flat(*tensors: Tensor) -> Any:
             rest: Any = iter(tensors)
             named = dict(zip(piece.tensors, rest, strict=False))
-            inputs, targets, emphasis, variance, *eta = (
-                None if each is None else next(rest) for each in given
-            )
+            filled: list[Any] = [None if each is None else next(rest) for each in given]
+            inputs, targets, emphasis, variance, *eta = filled
             return self._function(Piece((), named, inputs, targets, eta, 1, emphasis), variance)
 
         # Tracing runs the step, which must not move the real buffers.

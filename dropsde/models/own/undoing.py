@@ -53,7 +53,7 @@ def _remember(part: Any, undo: ExitStack) -> list[Any]:
         return list(part)
     elif isinstance(part, np.ndarray) and part.flags.writeable:
         undo.callback(np.copyto, part, part.copy())
-    elif isinstance(part, torch.Generator | np.random.RandomState):
+    elif isinstance(part, torch.Generator) or isinstance(part, np.random.RandomState):
         undo.callback(part.set_state, part.get_state())
     elif isinstance(part, np.random.Generator):
         undo.callback(setattr, part.bit_generator, "state", copy.deepcopy(part.bit_generator.state))
