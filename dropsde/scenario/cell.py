@@ -15,7 +15,6 @@ from pydantic import (
 )
 
 from dropsde.errors import ScenarioError
-from dropsde.registry import BASELINES
 from dropsde.scenario.criterion import SQUARED, Criterion
 from dropsde.scenario.data import Data, FilePath, RowData
 from dropsde.scenario.dynamics import MAX_STEPS, Descent, Dynamics, Flow
@@ -25,9 +24,6 @@ from dropsde.scenario.objects import file_of
 from dropsde.scenario.precision import lost_to_float32
 from dropsde.scenario.record import Record
 from dropsde.scenario.settings import Settings, Whole
-
-RESERVED_NAMES = {"case", "replica", "snapshot", "time"}
-_STORED_BESIDE = "analysis", "declined", "fault", "flag", "target_mean"
 
 
 class Cell(Settings):
@@ -133,6 +129,21 @@ class Cell(Settings):
         """The files that hold some of that code, by the same keys."""
         return {key: file for key, code in self.code.items() if (file := file_of(code))}
 
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that would change nothing in this cell, each with the reason and a remedy."""
+        blocks = {"model": self.model.idle_keys(self)}
+        for key, noise in self.noises.items():
+            if noise.law == "zero":
+                names = self._unused_without_noise(noise) if key == "noise" else [*noise.placement]
+                blocks[key] = dict.fromkeys(names, f"{key} has the kind none. Remove it.")
+        return {f"{block}.{key}": why for block in blocks for key, why in blocks[block].items()}
+
+    def _unused_without_noise(self, noise: Noise) -> list[str]:
+        """R is still measured at the place of a `noise` of the kind none. A dropout only scales."""
+        places = {word.partition(":")[0] for word in noise.words} or {self.model.default_place}
+        return ["from", "until", "per", *(["acts"] if places == {DROPOUT} else [])]
+
     def per_example(self, noise: Noise) -> bool:
         """Whether a noise on a layer's outputs gives each example of a batch its own values."""
         if noise.law == "zero":
@@ -226,19 +237,7 @@ class Cell(Settings):
         return self
 
     @model_validator(mode="after")
-    def _measurements_have_free_names(self) -> Self:
-        for name in self.record.functions:
-            if name in {*self.model.result_names, *RESERVED_NAMES, *BASELINES, *_STORED_BESIDE}:
-                problem = "the results already use this name. Choose another."
-                raise ScenarioError(problem, f"record.measure.{name}")
-        return self
-
-    @model_validator(mode="after")
     def _run_is_finite(self) -> Self:
-        if self.dynamics.slow_duration and self.noise.relative:
-            problem = "slow time needs one variance, and each dropout has its own. Give noise."
-            remedy = f"{self.noise.strength_key} without `relative`, or the real length."
-            raise ScenarioError(problem + remedy, "dynamics.slow_duration")
         if (slow := self.dynamics.slow_duration) and self.slow_rate * MAX_STEPS < slow:
             problem = "slow time needs noise with a variance well above 0. Give the real length."
             raise ScenarioError(problem, "dynamics.slow_duration")

@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.scenario.cell import RESERVED_NAMES, Cell
+from dropsde.scenario.cell import Cell
 from dropsde.scenario.explain import explained
+from dropsde.scenario.names import dimension_names
 from dropsde.scenario.overrides import (
     accepts,
     is_within,
@@ -25,7 +26,7 @@ from dropsde.scenario.settings import Block, Number, Settings, Whole
 
 MAX_CELLS = 20_000
 
-Label = float | int | str
+Label = bool | float | int | str
 Index = tuple[int, ...]
 
 
@@ -36,6 +37,18 @@ class Axis:
     name: str
     key: str
     labels: tuple[Label, ...]
+
+    def position_of(self, value: object) -> int | None:
+        """Find a value along the axis, also where mixed types have made the labels text."""
+        value = value.tolist() if hasattr(value, "tolist") else value
+        for position, label in enumerate(self.labels):
+            if isinstance(label, str):
+                if label == as_text(value):
+                    return position
+            # To Python, True is 1.
+            elif label == value and isinstance(label, bool) == isinstance(value, bool):
+                return position
+        return None
 
 
 class Range(Settings):
@@ -137,7 +150,7 @@ class Grid(Settings):
                 values[key] = dict(enumerate(self.sweep[key]))
             elif not values[key]:
                 raise self._unknown_key(base, key)
-        names = self._dimension_names(list(cells.values()))
+        names = dimension_names(self.sweep, cells.values())
         axes = [Axis(names[key], key, self._labels(key, values[key])) for key in self.sweep]
         if self.cases:
             axes.append(Axis("case", "cases", tuple(self.cases)))
@@ -185,24 +198,13 @@ class Grid(Settings):
         remedy = f"Did you mean '{close[0]}'?" if close else remedy
         return ScenarioError(f"no cell has this setting to sweep. {remedy}", f"sweep.{key}")
 
-    def _dimension_names(self, cells: list[Cell]) -> dict[str, str]:
-        taken = RESERVED_NAMES | {name for cell in cells for name in cell.record.functions}
-        for model in {type(cell.model): cell.model for cell in cells}.values():
-            taken |= model.result_names
-        last_names = {key: key.rpartition(".")[2] for key in self.sweep}
-        uses = Counter([*last_names.values(), *taken])
-        return {
-            key: name if uses[name] == 1 else key.replace(".", "_")
-            for key, name in last_names.items()
-        }
-
     def _labels(self, key: str, validated: dict[int, Any]) -> tuple[Label, ...]:
         labels: list[Any] = [
             typed if isinstance(validated[position], Settings) else validated[position]
             for position, typed in enumerate(self.sweep[key])
         ]
-        if not all(type(label) in (int, float) for label in labels):
-            labels = [_as_text(label) for label in labels]
+        if not _fit_one_array(labels):
+            labels = [as_text(label) for label in labels]
         repeated, uses = Counter(labels).most_common(1)[0]
         if uses > 1:
             raise ScenarioError(f"lists {repeated} twice. Remove one.", f"sweep.{key}")
@@ -216,7 +218,20 @@ def value_at(settings: Any, key: str) -> Any:
     return settings
 
 
-def _as_text(value: object) -> str:
+def _fit_one_array(labels: list[Any]) -> bool:
+    """Tell whether labels are all booleans, or all numbers that one array holds exactly."""
+    types = set(map(type, labels))
+    if types == {int}:
+        return all(abs(label) < 2**63 for label in labels)
+    if types <= {int, float}:
+        return all(
+            abs(label) <= 2**53 if type(label) is int else not math.isnan(label) for label in labels
+        )
+    return types == {bool}
+
+
+def as_text(value: object) -> str:
+    """Write a value as it would be typed in a scenario, without quotation marks."""
     if isinstance(value, float):
         return f"{value:.12g}"
     if isinstance(value, str):

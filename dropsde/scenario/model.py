@@ -1,12 +1,15 @@
 """What the settings of every model have in common."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from dropsde.errors import ScenarioError
 from dropsde.measurements import COMMON, Measurements
 from dropsde.registry import MODELS
 from dropsde.scenario.data import Data
 from dropsde.scenario.settings import Count, Family
+
+if TYPE_CHECKING:
+    from dropsde.scenario.cell import Cell
 
 
 class ModelSettings(Family):
@@ -53,6 +56,13 @@ class ModelSettings(Family):
     def result_names(self) -> set[str]:
         """The names of the model's variables and of their dimensions."""
         return {name for key, each in self.measurements.items() for name in (key, *each.dims)}
+
+    def idle_keys(self, cell: "Cell") -> dict[str, str]:
+        """Return the model's keys that would change nothing in `cell`, with reason and remedy."""
+        return {}
+
+    def check_limits(self) -> None:
+        """Raise a `ScenarioError` if the model is too large to be run, though it can be read."""
 
     def check_data(self, data: Data | None) -> None:
         """Raise a `ScenarioError` unless the model can be trained with `data`."""

@@ -19,7 +19,6 @@ from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Posi
 Law = Literal["zero", "gaussian", "two_point"]
 # The word for a module's own dropouts. With a colon and a path, it names some of them.
 DROPOUT = "dropout"
-MAX_EXTRA_NOISES = 32
 
 if TYPE_CHECKING:
 
@@ -126,6 +125,8 @@ class NoNoise(Noise):
     """Training has no noise."""
 
     law = "zero"
+    # Switching a noise off by its kind drops the keys that only a noise which acts can use.
+    displaces: ClassVar[dict[str, str]] = {"kind": "from until per"}
 
     @property
     def variance(self) -> float:
@@ -190,12 +191,3 @@ class ExtraNoise(Named):
     block = Noise
 
     __pydantic_extra__: dict[str, AnyNoise]
-
-    @classmethod
-    def refuse_unknown_keys(cls, block: dict[str, Any]) -> None:
-        if len(block) > MAX_EXTRA_NOISES:
-            remedy = "One noise can act at a list of places."
-            raise ScenarioError(
-                f"has {len(block):,} noises; the limit is {MAX_EXTRA_NOISES}. {remedy}"
-            )
-        super().refuse_unknown_keys(block)

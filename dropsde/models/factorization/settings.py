@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.models.factorization.measurements import MEASUREMENTS, OF_COMPLETION
+from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Ratings
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.settings import Count, Matrix, NonNegative, Positive, Settings
@@ -117,6 +118,11 @@ class MatrixCompletion(Factorization):
 
     sampling: Sampling = Sampling()
     """How often each row and each column is drawn."""
+
+    def idle_keys(self, cell: Cell) -> dict[str, str]:
+        if self.sampling.rows and self.sampling.columns:
+            return {"sampling.skew": "both rows and columns have their weights. Remove it."}
+        return {}
 
     def check_data(self, data: Data | None) -> None:
         super().check_data(data)

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from dropsde.errors import ScenarioError
 from dropsde.measurements import ON_DATA
 from dropsde.models.network.settings import Network
+from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Text
 from dropsde.scenario.noise import DROPOUT
 from dropsde.scenario.settings import Count, Fraction, Whole
@@ -29,6 +30,12 @@ class Transformer(Network):
     """The number of attention heads in each block."""
     dropout: Fraction = 0.1
     """The p of its dropouts, for a noise that gives no p or sigma."""
+
+    def idle_keys(self, cell: Cell) -> dict[str, str]:
+        if any(noise.relative for noise in cell.noises.values()):
+            return {}
+        remedy = "Remove it, or use a noise without p or sigma, such as noise: bernoulli."
+        return {"dropout": f"no noise takes its strength from the dropouts. {remedy}"}
 
     def check_data(self, data: Data | None) -> None:
         if not isinstance(data, Text):

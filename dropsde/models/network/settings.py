@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.models.network.measurements import MEASUREMENTS
+from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Images, Ratings
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
@@ -65,12 +66,16 @@ class Dense(Network):
     def nonlinearity(self) -> str:
         return "linear"
 
+    def idle_keys(self, cell: Cell) -> dict[str, str]:
+        if cell.data:
+            return {"test_samples": "the test set comes from the data. Remove it."}
+        if self.teacher and (self.teacher.dim == 1 or (self.width == 1 and not self.hidden_widths)):
+            return {"teacher.correlation": "there is only one input. Remove it."}
+        return {}
+
     def check_data(self, data: Data | None) -> None:
         if data and (self.teacher or self.samples):
             raise ScenarioError("a teacher and samples replace the data. Keep one of them.", "data")
-        if data and self.test_samples != Dense.model_fields["test_samples"].default:
-            remedy = "Remove it; data.test_fraction sets the size of the test set."
-            raise ScenarioError(f"is only for a teacher. {remedy}", "model.test_samples")
         if data:
             super().check_data(data)
         elif not self.samples:
@@ -101,7 +106,7 @@ class MLP(Dense):
 
     depth: Annotated[Whole, Field(ge=1, le=MAX_DEPTH)] | None = None
     """The number of hidden layers, all of the same width."""
-    hidden: Annotated[tuple[Count, ...], Field(max_length=MAX_DEPTH - 1)] | None = None
+    hidden: tuple[Count, ...] | None = None
     """The widths of the hidden layers below the top one, in place of depth."""
     activation: Literal["relu", "tanh", "gelu", "linear"] = "relu"
     """The function that each hidden unit applies."""
@@ -119,6 +124,11 @@ class MLP(Dense):
     @property
     def drift_scale(self) -> float:
         return 1 / self.width
+
+    def check_limits(self) -> None:
+        if len(self.hidden or ()) >= MAX_DEPTH:
+            problem = f"has too many values. Give at most {MAX_DEPTH - 1}."
+            raise ScenarioError(problem, "model.hidden")
 
     @model_validator(mode="after")
     def _has_one_depth(self) -> Self:

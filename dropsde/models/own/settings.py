@@ -8,6 +8,7 @@ from pydantic import Field, model_serializer, model_validator
 from dropsde.errors import ScenarioError
 from dropsde.measurements import COMMON, ON_DATA, Measurement, Measurements
 from dropsde.models.network.settings import Network
+from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data
 from dropsde.scenario.objects import Code
 from dropsde.scenario.settings import Named, Number
@@ -59,13 +60,14 @@ class Custom(Network):
     def recorded(self) -> Measurements:
         return COMMON if self.loss else self.measurements
 
+    def idle_keys(self, cell: Cell) -> dict[str, str]:
+        return {"bias": "a plain loss has no readout. Remove it."} if self.loss else {}
+
     def check_data(self, data: Data | None) -> None:
         if (self.loss is None) != (self.init is None):
             raise ScenarioError(
                 "a loss needs its initial weights here, and features take none.", "model.init"
             )
-        if self.loss and self.bias:
-            raise ScenarioError("a plain loss has no readout. Remove it.", "model.bias")
         if self.features:
             super().check_data(data)
         elif data:
