@@ -27,6 +27,7 @@ from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.contents import digest_of_arrays
 from dropsde.scenario.grid import Axis, Index, value_at
 from dropsde.scenario.loading import parse
+from dropsde.scenario.paths import names_file
 
 _RERUN = "Run that scenario again into a new folder, and start from there."
 
@@ -167,7 +168,7 @@ def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Inde
                 raise ScenarioError(problem, f"sweep.{axis.key}")
         found: dict[str, Origin | None] = {}
         for at in (at for at in starts if starts[at] == folder):
-            there = tuple(_position(axis, scenario, at, folder) for axis in earlier.axes)
+            there = tuple(_position(axis, earlier, scenario, at, folder) for axis in earlier.axes)
             for role in roles:
                 candidates = [keys[name][there] for name in (role, NOISY) if name in keys]
                 # Only a baseline that is there and has no state, as a theory, may fall back.
@@ -206,12 +207,17 @@ def _read(folder: Path) -> tuple[Scenario, dict[str, dict[Index, str]]]:
     return scenario, keys
 
 
-def _position(axis: Axis, scenario: Scenario, at: Index, folder: Path) -> int:
+def _position(axis: Axis, earlier: Scenario, scenario: Scenario, at: Index, folder: Path) -> int:
     """Find a cell's place along an axis of the earlier run."""
-    own = {each.key: each.labels[k] for each, k in zip(scenario.axes, at, strict=True)}
-    label = own.get(axis.key, value_at(scenario.cells[at], axis.key))
-    if label in axis.labels:
-        return axis.labels.index(label)
+    value = value_at(scenario.cells[at], axis.key)
+    # A file's label is only as much of its path as tells it from the others in its own sweep.
+    if names_file(axis.key, value) and value in earlier.sweep[axis.key]:
+        return earlier.sweep[axis.key].index(value)
+    labels = {mine.key: mine.labels[k] for mine, k in zip(scenario.axes, at, strict=True)}
+    label = labels.get(axis.key, value)
+    for spelling in (label, value):
+        if spelling is not None and (position := axis.position_of(spelling)) is not None:
+            return position
     if len(axis.labels) == 1:
         return 0
     if label is None:

@@ -127,3 +127,22 @@ def test_other_frozen_tensors_are_refused(tmp_path):
     for other in (freezing(1), freezing(0) | {"seed": 1}):
         with pytest.raises(dropsde.InputError, match="other frozen tensors"):
             run(start=tmp_path, **other)
+
+
+def test_a_sweep_over_files_goes_on_by_their_paths(here):
+    paths = [here / "a" / "t.csv", here / "b" / "t.csv"]
+    for seed, path in enumerate(paths):
+        path.parent.mkdir()
+        np.savetxt(path, np.random.default_rng(seed).normal(size=(10, 3)), delimiter=",")
+    settings = {"model": {"kind": "linear"}, "engine": "torch"}
+    table = {"kind": "table", "path": paths[1]}
+    first = run("first", **settings, data=table, sweep={"data.path": paths})
+    for sweep in ({}, {"data.path": paths[1:]}):
+        second = run(start="first", **settings, data=table, sweep=sweep)
+        assert_close(second["loss"].isel(snapshot=0).squeeze(), last(first["loss"])[1])
+
+
+def test_a_number_finds_its_path_on_an_axis_of_mixed_values(tmp_path):
+    first = run(tmp_path, sweep={"model.beta": ["sqrt_n", 2]}, engine="torch")
+    second = run(start=tmp_path, model=student(beta=2), engine="torch")
+    assert_close(second["weights"][:, 0], last(first["weights"])[1], 0)
