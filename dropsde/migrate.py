@@ -1,7 +1,8 @@
 """All that knows an older format of the results. They are brought up to date as they are opened.
 
 Format 1 had no checksum, and held absolute paths: in its scenario, and as the labels of a sweep
-over files. Its first release, which stored no attribute `source`, did not centre a table's targets
+over files. It labelled a swept boolean with text, and gave some axes names that are now taken.
+Its first release, which stored no attribute `source`, did not centre a table's targets
 and took a column of row numbers as an input.
 """
 
@@ -15,7 +16,9 @@ import xarray as xr
 from dropsde.scenario import Scenario
 from dropsde.scenario.data import RowData, Table
 from dropsde.scenario.loading import parse
-from dropsde.scenario.paths import names_file
+
+# A sweep over data.path or noise.kind has an axis of the former name, which hid the variable.
+_NOISE_CHECK_NAMES = {"path": "process_path", "noise_kind": "process_kind"}
 
 
 def has_whole_heaps(file: BinaryIO) -> bool:
@@ -40,17 +43,29 @@ def from_format_1(results: xr.DataTree) -> xr.DataTree:
     scenario = parse(results.attrs["scenario"], "the stored scenario", {})
     if "source" not in results.attrs and (changes := _first_defaults(scenario)):
         results.attrs["scenario"] = scenario.override(changes).to_yaml()
-    labels = {
-        axis.name: list(axis.labels)
-        for axis in scenario.axes
-        if names_file(axis.key, axis.labels[0])
+    for group in results["analysis"].children.values() if "analysis" in results.children else ():
+        if "path_step" in group.dims:
+            names = _NOISE_CHECK_NAMES.keys() & group.data_vars.keys()
+            stored = group.to_dataset(inherit=False)
+            group.dataset = stored.rename({name: _NOISE_CHECK_NAMES[name] for name in names})
+    return _with_axes_of(scenario, results)
+
+
+def _with_axes_of(scenario: Scenario, results: xr.DataTree) -> xr.DataTree:
+    """Give the sweep's dimensions, which stand first and in order, today's names and labels."""
+    stored_axes = zip(results.dataset["diverged"].dims, scenario.axes, strict=False)
+    outdated = {
+        dim: axis
+        for dim, axis in stored_axes
+        if (dim, results.dataset[dim].values.tolist()) != (axis.name, list(axis.labels))
     }
-    if not labels:
+    if not outdated:
         return results
-    groups = {
-        path: group.assign_coords({name: labels[name] for name in labels.keys() & group.dims})
-        for path, group in results.to_dict().items()
-    }
+    groups = results.to_dict()
+    for path, group in groups.items():
+        axes = {dim: axis for dim, axis in outdated.items() if dim in group.dims}
+        relabelled = group.assign_coords({dim: list(axis.labels) for dim, axis in axes.items()})
+        groups[path] = relabelled.rename({dim: axis.name for dim, axis in axes.items()})
     return xr.DataTree.from_dict(groups)
 
 

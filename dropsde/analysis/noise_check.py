@@ -125,11 +125,11 @@ def _beside_theory(outcome: Outcome, plan: Plan) -> xr.Dataset:
     errors = np.sqrt(np.where(lags, change_spread, spread).clip(1e-8) / count)
     return xr.Dataset(
         {
-            "noise_kind": noise.kind,
+            "process_kind": noise.kind,
             "decay_rate": noise.decay_rate,
             "noise_variance": noise.variance,
             "path_time": ("path_step", dt * np.arange(_SHOWN_STEPS)),
-            "path": (("path_step", "path_unit"), path),
+            "process_path": (("path_step", "path_unit"), path),
             "lag_time": ("lag", dt * lags),
             "autocorrelation": ("lag", products),
             "predicted": ("lag", rho),

@@ -28,7 +28,7 @@ from dropsde.results.rounding import Estimate, counted, label_text, listed
 from dropsde.results.statistics import student_interval
 from dropsde.results.summary import as_csv
 from dropsde.results.tails import tail_in_words, tail_start
-from dropsde.results.tree import headline_of, scenario_of, swept_dimensions
+from dropsde.results.tree import headline_of, scenario_of, selected, swept_dimensions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -247,8 +247,8 @@ def compare(first: Run, second: Run) -> Comparison:
     columns = {"first": [before.get(k) for k in keys], "second": [after.get(k) for k in keys]}
     replicas = {"replica": np.intersect1d(trees[0].dataset["replica"], trees[1].dataset["replica"])}
     return Comparison(
-        trees[0].sel(replicas | _shared_labels(trees[0], trees[1], after)),
-        trees[1].sel(replicas | _shared_labels(trees[1], trees[0], before)),
+        selected(trees[0], replicas | _shared_labels(trees[0], trees[1], after)),
+        selected(trees[1], replicas | _shared_labels(trees[1], trees[0], before)),
         pd.DataFrame(columns, keys, dtype=object),
         _names(first, second),
     )
@@ -271,8 +271,8 @@ def _settings(results: xr.DataTree) -> dict[str, Any]:
     """Return the values by dotted key. Of a selection, a swept key has only the selected ones."""
     scenario = scenario_of(results)
     present = [axis for axis in scenario.axes if axis.name in results.coords]
-    selected = {axis.key: results.dataset[axis.name].values.squeeze().tolist() for axis in present}
-    return settings_of(scenario) | selected
+    labels = {axis.key: results.dataset[axis.name].values.squeeze().tolist() for axis in present}
+    return settings_of(scenario) | labels
 
 
 def _setting_text(value: object) -> str:

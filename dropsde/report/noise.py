@@ -11,9 +11,9 @@ from dropsde.results.tree import findings_of
 def _is_news(page: Page) -> bool:
     """Tell whether there are several kinds of noise to compare, or the generator is in doubt."""
     found = findings_of(page.results).get("noise")
-    if found is None or "path" not in found:
+    if found is None or "process_path" not in found:
         return False
-    return found.attrs["status"] == "warn" or len(set(found["noise_kind"].values.tolist())) > 1
+    return found.attrs["status"] == "warn" or len(set(found["process_kind"].values.tolist())) > 1
 
 
 @Shown(after_analyses=True, once=True, when=_is_news)
@@ -21,7 +21,7 @@ def noise(page: Page) -> Figure | None:
     """Sample paths of the noise are on the left. On the right, the points are its measured
     autocorrelation, and the curves are the exact one."""
     found = findings_of(page.results).get("noise")
-    if found is None or "path" not in found:
+    if found is None or "process_path" not in found:
         return None
     count = found.sizes["process"]
     figure = Sheet(8.3, max(2.9, 0.62 * count + 1))
@@ -32,19 +32,21 @@ def noise(page: Page) -> Figure | None:
         process = found.isel(process=row)
         time, rate = process["path_time"].values, float(process["decay_rate"])
         axes = figure.add_subplot(grid[row, 0])
-        drawstyle = "default" if process["noise_kind"] == "ou" else "steps-post"
+        drawstyle = "default" if process["process_kind"] == "ou" else "steps-post"
         if np.isfinite(rate):
             axes.plot(
                 time,
-                process["path"][:, 1:],
+                process["process_path"][:, 1:],
                 color=colour,
                 linewidth=0.5,
                 alpha=0.35,
                 drawstyle=drawstyle,
             )
-        axes.plot(time, process["path"][:, 0], color=colour, linewidth=0.7, drawstyle=drawstyle)
+        axes.plot(
+            time, process["process_path"][:, 0], color=colour, linewidth=0.7, drawstyle=drawstyle
+        )
         half_height = max(
-            2.5 * float(process["noise_variance"]) ** 0.5, float(abs(process["path"]).max())
+            2.5 * float(process["noise_variance"]) ** 0.5, float(abs(process["process_path"]).max())
         )
         axes.set(ylabel=r"$\eta$", xlim=(0, time[-1]), ylim=(-1.1 * half_height, 1.1 * half_height))
         last = row == count - 1
@@ -60,7 +62,7 @@ def noise(page: Page) -> Figure | None:
         correlation.errorbar(
             lags, measured, 1.96 * error, fmt="o", color=colour, markersize=2.5, elinewidth=0.6
         )
-        kind = str(process["noise_kind"].item())
+        kind = str(process["process_kind"].item())
         name = {"ou": "OU", "telegraph": "telegraph"}.get(kind, kind.capitalize())
         handles.append(
             key(rf"{name}, $\gamma$ = {rate:.4g}" if np.isfinite(rate) else name, color=colour)

@@ -10,7 +10,7 @@ from dropsde.report.pages import pages_of
 from dropsde.report.style import as_text, key, legend_below, panels, styled
 from dropsde.report.variable import draw_variable
 from dropsde.results.tails import tail_in_words
-from dropsde.results.tree import swept_dimensions
+from dropsde.results.tree import selected, swept_dimensions
 
 _LOOKS: list[dict[str, Any]] = [
     {"linestyle": "solid"},
@@ -34,12 +34,13 @@ def overlays(
     labels = [few.rows.labels[0], *(side.labels[0] for side in few.rest)]
     shared = swept_dimensions(first).keys() & swept_dimensions(second).keys()
     selections = {
-        run: tree.sel(
+        run: selected(
+            tree,
             {
                 dim: chosen[swept]
                 for swept, dim in swept_dimensions(tree).items()
                 if tree is first or swept in shared
-            }
+            },
         )
         for run, tree in runs.items()
     }

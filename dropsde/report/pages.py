@@ -24,6 +24,7 @@ from dropsde.results.tree import (
     mean_of,
     measurement_of,
     scenario_of,
+    selected,
 )
 from dropsde.scenario import Cell
 from dropsde.scenario.dynamics import Descent
@@ -62,7 +63,7 @@ class Side:
 
     @property
     def numeric(self) -> bool:
-        return not isinstance(self.values[0], str)
+        return not isinstance(self.values[0], str | bool)
 
     @property
     def symbol(self) -> str:
@@ -199,7 +200,7 @@ class Page:
             for dim, side in sides.items()
             if side.axis
         }
-        return data.sel(picks).expand_dims([dim for dim, side in sides.items() if not side.axis])
+        return selected(data, picks).expand_dims([dim for dim in sides if not sides[dim].axis])
 
     def transposed(self) -> Self:
         return replace(self, rows=self.columns, columns=self.rows)

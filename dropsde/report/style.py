@@ -17,6 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter, NullLocator
 
 from dropsde.report.fonts import add_fonts, without_glyph_warnings
+from dropsde.results.rounding import label_text
 
 RC: dict[Any, Any] = {
     "font.family": ["STIXGeneral", "DejaVu Sans"],
@@ -211,6 +212,6 @@ def log_y_if_wide(axes: Axes, values: Any) -> None:
 
 def as_text(value: object) -> str:
     """Users' words as they typed them: a dollar sign must not start mathematics."""
-    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    text = f"{value:.4g}" if isinstance(value, float) else label_text(value)
     text = "".join(" " if unicodedata.category(letter) == "Cc" else letter for letter in text)
     return (text if len(text) <= 40 else f"{text[:39]}…").replace("$", r"\$")

@@ -27,7 +27,14 @@ from dropsde.results.netcdf import as_results
 from dropsde.results.statistics import healthy
 from dropsde.results.tails import tail_in_words, tail_mean, tail_start
 from dropsde.results.thinning import spread_over
-from dropsde.results.tree import baselines_of, flagged, mean_of, measurement_of, scenario_of
+from dropsde.results.tree import (
+    baselines_of,
+    flagged,
+    mean_of,
+    measurement_of,
+    scenario_of,
+    selected,
+)
 
 MAX_LINES = 15
 
@@ -83,7 +90,7 @@ def draw_variable(
 
     def in_order(values: xr.DataArray) -> xr.DataArray:
         if across and along in values.dims:
-            return values.sel({along: across.values})
+            return selected(values, {along: across.values})
         return values.expand_dims(along)
 
     def values_of(group: xr.Dataset) -> xr.DataArray:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, Self
 
+import numpy as np
 import xarray as xr
 
 
@@ -74,6 +75,8 @@ class Estimate(NamedTuple):
 
 def label_text(value: object) -> str:
     """Write a swept value as its user would have typed it."""
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 

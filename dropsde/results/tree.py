@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -24,6 +24,8 @@ CRASHED = "error"
 FINDING, CANNOT_TELL, NOT_JUDGED = "finding", "cannot tell", "not judged"
 # A group cannot have the name of a swept key, so then it gets this ending.
 _BESIDE_AN_AXIS = "_analysis"
+
+Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset, xr.DataTree)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,15 @@ def scenario_of(results: xr.DataTree) -> Scenario:
 def swept_dimensions(results: xr.DataTree) -> dict[str, str]:
     """Return the name of each swept key's dimension, for those that a selection has left."""
     return {axis.key: axis.name for axis in scenario_of(results).axes if axis.name in results.dims}
+
+
+def selected(data: Labelled, labels: Mapping[str, Any]) -> Labelled:
+    """Select by labels as `sel` does, which would take a list of booleans for a mask."""
+    positions = {
+        dim: xr.apply_ufunc(np.vectorize(data.indexes[dim].tolist().index), wanted)
+        for dim, wanted in labels.items()
+    }
+    return data.isel(positions)
 
 
 def cells_of(results: xr.DataTree) -> dict[Index, Cell]:

@@ -28,6 +28,7 @@ from dropsde.runner.task import Footprint, Task, chunks
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.grid import Index
+from dropsde.scenario.runnable import check_runnable
 from dropsde.scenario.schedule import Schedule
 
 # Larger batches are no faster on a CPU, and an interruption would catch more of them unfinished.
@@ -39,6 +40,7 @@ _SMALLER = "Reduce record.points, replicas or the sweep"
 
 class Plan:
     def __init__(self, scenario: Scenario) -> None:
+        check_runnable(scenario)
         self.scenario = scenario
         forget_trials()
         FINDINGS.clear()

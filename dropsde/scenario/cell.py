@@ -133,6 +133,7 @@ class Cell(Settings):
     def idle_keys(self) -> dict[str, str]:
         """The keys that would change nothing in this cell, each with the reason and a remedy."""
         blocks = {"model": self.model.idle_keys(self)}
+        blocks["data"] = self.data.idle_keys if self.data else {}
         for key, noise in self.noises.items():
             if noise.law == "zero":
                 names = self._unused_without_noise(noise) if key == "noise" else [*noise.placement]

@@ -50,6 +50,11 @@ class Data(Family):
         """The keys that a job's name leaves out. The checksum stands for a file's layout."""
         return "path", "name", "columns", "decimal", "separator", "header", "skip", "missing"
 
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that would change nothing for this data, each with the reason and a remedy."""
+        return {}
+
 
 class SplitData(Data):
     """One set of rows, from which each replica holds out its own random test set."""
@@ -160,6 +165,15 @@ class Table(DelimitedData, RowData):
     def has_test_set(self) -> bool:
         return self.test_path is not None
 
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        # With `row_numbers: keep`, what it asks for happens in any case.
+        keys = ["row_numbers"] if self.row_numbers == "drop" else []
+        if self.path.lower().endswith(".npz"):
+            keys += ["decimal", "separator", "header", "skip", "missing"]
+            return dict.fromkeys(keys, "an npz file holds arrays, and not text. Remove it.")
+        return dict.fromkeys(keys if self.inputs else (), "data.inputs is given. Remove it.")
+
 
 class Arrays(RowData):
     """From Python: `x` and `y` are arrays or tensors with a row per example."""
@@ -198,6 +212,10 @@ class Text(SplitData):
     """The number of characters in one example."""
     test_limit: Count | None = None
     """The most examples to test on."""
+
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.test_fraction else {"test_limit": "test_fraction is 0. Remove it."}
 
 
 class Images(Data):

@@ -14,7 +14,7 @@ from dropsde.scenario import yaml_text
 from dropsde.scenario.assignment import overridden
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.explain import explained
-from dropsde.scenario.grid import Axis, Grid, Index
+from dropsde.scenario.grid import Axis, Grid, Index, as_text
 from dropsde.scenario.objects import Held, objects_in
 from dropsde.scenario.origin import Origin
 from dropsde.scenario.overrides import accepts, leaves, merged
@@ -89,7 +89,9 @@ class Scenario(Cell):
         """A cell as it is named in messages: gamma=0.1, sigma=0.5."""
         labels = (axis.labels[position] for axis, position in zip(self.axes, at, strict=True))
         return ", ".join(
-            f"{axis.name}={label:g}" if isinstance(label, float) else f"{axis.name}={label}"
+            f"{axis.name}={label:g}"
+            if isinstance(label, float)
+            else f"{axis.name}={as_text(label)}"
             for axis, label in zip(self.axes, labels, strict=True)
         )
 
@@ -101,9 +103,10 @@ class Scenario(Cell):
         at = []
         for axis in self.axes:
             label = labels.get(axis.name, axis.labels[0] if len(axis.labels) == 1 else None)
-            if label not in axis.labels:
+            position = axis.position_of(label)
+            if position is None or (label is None and axis.name not in labels):
                 raise ScenarioError(f"needs one of {', '.join(map(str, axis.labels))}.", axis.name)
-            at.append(axis.labels.index(label))
+            at.append(position)
         return tuple(at)
 
     def override(self, changes: Mapping[str, Any]) -> Self:

@@ -89,7 +89,7 @@ def test_collapse(students):
 
 def test_noise(students):
     found, (correlation, slowest, *_) = students["analysis/noise"], axes_of(students, "noise")
-    assert shows(slowest, found["path"][0, :, 0])
+    assert shows(slowest, found["process_path"][0, :, 0])
     assert shows(correlation, found["autocorrelation"][0, 1:])
     theory = correlation.lines[0]
     assert_close(theory.get_ydata(), np.exp(-0.1 * theory.get_xdata()))

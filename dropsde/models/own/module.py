@@ -1,5 +1,6 @@
 """A user's whole torch module, with its buffers, and with nothing added to it."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -150,12 +151,25 @@ def objective(cell: Cell, replicas: Replicas, data: Sample) -> ModuleObjective:
     if isinstance(given, nn.Module) and arguments:
         problem = "a module that is already built takes none. Give its class, or a function."
         raise ScenarioError(problem, "model.arguments")
+    _refuse_words_for_booleans(given, arguments)
 
     def build() -> nn.Module:
         return given(**_with_objects(arguments))
 
     model = WholeModule(cell, given if isinstance(given, nn.Module) else build, replicas, data)
     return ModuleObjective(cell, model, data)
+
+
+def _refuse_words_for_booleans(builder: Any, arguments: dict[str, Any]) -> None:
+    """YAML reads `no` and `off` as text, and a builder would take any text for true."""
+    for name, value in arguments.items():
+        if isinstance(value, str) and value.lower() in ("no", "off", "false"):
+            parameter = inspect.signature(builder).parameters.get(name)
+            if parameter and (
+                type(parameter.default) is bool or parameter.annotation in (bool, "bool")
+            ):
+                problem = f"the text '{value}' would count as true. Write false, without quotes."
+                raise ScenarioError(problem, f"model.arguments.{name}")
 
 
 def _with_objects(value: Any) -> Any:
