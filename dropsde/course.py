@@ -19,6 +19,7 @@ from dropsde.runner.collect import collect
 from dropsde.runner.execute import Executor, Report
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
+from dropsde.runner.seen_data import store_rows
 from dropsde.runner.task import Task
 from dropsde.terminal import plan_text
 from dropsde.terminal.screen import progress_bar, show
@@ -47,6 +48,7 @@ class Course:
         plan.stored_names = review.evidence.stored_names
         with folder.claimed(plan.scenario, plan.keys, overwrite, call(Plan.former_keys, plan)):
             call(review.apply, plan, folder.cells, overwrite)
+            call(store_rows, list(plan.scenario.cells.values()), folder.cells.folder)
             tasks = self._announce(folder.cells)
             if not (tasks or overwrite) and folder.holds(plan.scenario, plan.keys, figures):
                 folder.tidy()
@@ -54,6 +56,8 @@ class Course:
             with drawing_helper(figures and has_spare_core()) as helper:
                 press = Press(helper)
                 results, keys, failures = self._compute(tasks, folder.cells, press)
+                if not overwrite:
+                    folder.refuse_other_numbers(results)
                 folder.save(results, reused_all=not tasks)
                 folder.log(failures)
                 folder.tidy(keys, overwrite)

@@ -152,7 +152,7 @@ def resumed(engine, cell, folder):
             assert checkpoint.restore(state, Recording(batch))
         else:
             stepper.advance(state, 1)
-            checkpoint.save_if_due(state, Recording(batch))
+            checkpoint.save(state, Recording(batch))
         stepper.advance(state, 2)
         ends.append(state.tensors())
     assert all(torch.equal(tensor, ends[1][name]) for name, tensor in ends[0].items())

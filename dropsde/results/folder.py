@@ -14,12 +14,13 @@ from dropsde.errors import Failure, InputError, ScenarioError, printable
 from dropsde.files import checksum_of, remove_leftovers, replacing
 from dropsde.results import ownership
 from dropsde.results.cells import FolderStore
-from dropsde.results.changes import keys_that_lose
+from dropsde.results.changes import group_with_other_losses, keys_that_lose
 from dropsde.results.figure_files import FigureFiles
 from dropsde.results.lock import locked
 from dropsde.results.netcdf import (
     RESULTS_FILE,
     DamagedResultsError,
+    open_results,
     stored_attributes,
     write_netcdf,
 )
@@ -104,6 +105,15 @@ class ResultsFolder:
         return all(
             path.is_file() and self._entry_for(path).items() <= record.items() for path in files
         )
+
+    def refuse_other_numbers(self, results: xr.DataTree) -> None:
+        """Raise an error if another version of dropsde stored other losses for the same paths."""
+        if self._stored.get("source") == source_digest() or not self._stored:
+            return
+        with suppress(DamagedResultsError):
+            if group := group_with_other_losses(open_results(self._results), results):
+                problem = f"another version of dropsde stored other numbers for {group}"
+                raise InputError(f"{self._results}: {problem}. {_REMEDY}")
 
     def save(self, results: xr.DataTree, reused_all: bool) -> None:
         """Write the results. The report goes, and figures of other results become outdated."""

@@ -22,7 +22,7 @@ from dropsde.objectives.model import Model
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, FolderStore, is_model_state, is_recording
 from dropsde.results.netcdf import RESULTS_FILE, opened
-from dropsde.runner.seen_data import Seen, refuse_to_mix_up, seen_by
+from dropsde.runner.seen_data import Seen, refuse_to_mix_up, seen_by, with_rows
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.contents import digest_of_arrays
 from dropsde.scenario.grid import Axis, Index, value_at
@@ -234,8 +234,8 @@ def _origin(cells: Path, key: str, replicas: int, cell: Cell) -> Origin | None:
         return None
     if hidden := hidden_state_in(ends):
         raise ScenarioError(
-            f"that run's module kept state in {hidden}, which is not stored. Keep it in a buffer, "
-            "or train from the beginning in one run.",
+            f"that run's module kept state in {hidden}, which is not stored. Keep it in a buffer "
+            "of fixed shape, or train from the beginning in one run.",
             "start",
         )
     note = json.loads(ends["_end"][0])
@@ -245,7 +245,13 @@ def _origin(cells: Path, key: str, replicas: int, cell: Cell) -> Origin | None:
         unnoted = cell, float(store.gathered(key, [0], "loss".__eq__)["loss"][0, -1])
         with suppress(InputError):  # Its data is gone, so this run has other data.
             seen = seen_by(cell)
-    ending = note["shapes"], note["frozen"], seen, note.get("constants"), unnoted
+    ending = (
+        note["shapes"],
+        note["frozen"],
+        with_rows(seen, cells, cell),
+        note.get("constants"),
+        unnoted,
+    )
     return Origin(saved, note["step"], note["time"], cells, key, *ending)
 
 

@@ -104,12 +104,13 @@ def test_each_dropout_keeps_its_own_variance_in_the_run_and_in_its_baselines(kin
         return torch.cat([own.drop(first), functional.dropout(second, 0.2, own.training)], -1)
 
     settings = calling(halves, noise=SLOW | {"kind": kind}, dynamics=DESCENT | {"steps": 1})
-    results = run(**settings, baselines=["noiseless"], record={"points": 2})
+    results = run(**settings, baselines=["noiseless", "averaged"], record={"points": 2})
     for group in (results, results["noiseless"]):
         assert_close(group["penalty"][:, 0], 6 * 1 + 6 * 0.25)
-    for cell in (cell_of(**settings), averaged(cell_of(**settings)).cell):
-        losses = first_losses(cell, 400)
-        assert losses.mean() == pytest.approx(19.5, abs=4 * losses.std() / 20)
+    losses = first_losses(cell_of(**settings), 400)
+    assert losses.mean() == pytest.approx(19.5, abs=4 * losses.std() / 20)
+    # The mean loss is 19.5 times the square of the one weight, which starts at 1.
+    assert_close(last(results["averaged/position"]), 1 - DESCENT["lr"] * 2 * 19.5)
 
 
 def test_leaving_p_out_is_giving_the_modules_own_and_the_two_can_run_side_by_side():

@@ -210,3 +210,15 @@ def test_a_variable_that_is_named_like_a_group_is_read_before_the_file_closes(tm
     results["analysis/made_up"] = xr.Dataset({"noiseless": ("row", [1.0, 2.0])})
     write_netcdf(results, tmp_path / "results.nc")
     assert dropsde.open_results(tmp_path)["analysis/made_up/noiseless"].values.tolist() == [1, 2]
+
+
+def test_another_versions_numbers_are_not_replaced_without_overwrite(tmp_path, monkeypatch):
+    settings = {"baselines": ["noiseless"], "sweep": {"noise.gamma": [0.1, 1]}}
+    first = run(tmp_path, **settings)
+    monkeypatch.setattr("dropsde.results.folder.source_digest", lambda: "a later version")
+    assert run(tmp_path, **settings, replicas=3)["loss"][:, :2].equals(first["loss"])
+    shutil.rmtree(tmp_path / "cells")
+    monkeypatch.setattr("dropsde.scenario.schedule.Schedule.step_factors", lambda _, k: 0 * k + 0.5)
+    with pytest.raises(dropsde.InputError, match=r"stored other numbers for the run.*--overwrite"):
+        run(tmp_path, **settings, replicas=3)
+    assert dropsde.open_results(tmp_path)["loss"][:, :2].equals(first["loss"])

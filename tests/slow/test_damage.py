@@ -121,13 +121,14 @@ def test_an_unfinished_folder(here, monkeypatch):
     (here / "s.yaml").write_text(settings.to_yaml())
     expected = dropsde.run(settings, quiet=True)
 
-    def save_and_stop(self, state, recording):
+    def save_and_stop(self, state, recording, save=checkpoint.Checkpoint.save):
         if state.step > 10:
-            self.save(state, recording)
+            save(self, state, recording)
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint.Checkpoint, "save_if_due", save_and_stop)
+        patch.setattr(checkpoint.Checkpoint, "save", save_and_stop)
+        patch.setattr(checkpoint.Checkpoint, "is_due", True)
         assert command("run", "s.yaml", "--out", "out", "--no-figures").exit_code == 130
     assert list(Path("out").glob("cells/unfinished/*.npz"))
     for path in each_damage(["cells/unfinished/*"]):

@@ -159,7 +159,7 @@ class PathModule:
             value: Any = dict(table.items()).get(attribute)
             stored = self._stored.get(name)
             fits = value is not None and as_real(value).shape == tensors[name].shape
-            if fits and value is stored and value.data_ptr() == tensors[name].data_ptr():
+            if fits and value.data_ptr() == tensors[name].data_ptr() and value is stored:
                 continue
             if name in self.trained and not (fits and value is stored):
                 problem = f"the module replaces its parameter {name}, so no optimizer could follow"

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from dropsde.scenario.contents import PLAIN_VALUES, is_users_class
 
+_WITH_STATE: Any = torch.Generator, np.random.RandomState
+
 
 @contextmanager
 def undone_afterwards(module: nn.Module) -> Iterator[None]:
@@ -53,7 +55,7 @@ def _remember(part: Any, undo: ExitStack) -> list[Any]:
         return list(part)
     elif isinstance(part, np.ndarray) and part.flags.writeable:
         undo.callback(np.copyto, part, part.copy())
-    elif isinstance(part, torch.Generator) or isinstance(part, np.random.RandomState):
+    elif isinstance(part, _WITH_STATE):
         undo.callback(part.set_state, part.get_state())
     elif isinstance(part, np.random.Generator):
         undo.callback(setattr, part.bit_generator, "state", copy.deepcopy(part.bit_generator.state))
