@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import dropsde
-from tests.helpers import FLOW, OU, assert_close, command, run, student
+from tests.helpers import DESCENT, FLOW, OU, assert_close, command, run, student
 from tests.results.made_up import made_up
 
 SWEEP = {"noise.gamma": [0.1, 1]}
@@ -55,6 +55,20 @@ def test_axes_are_matched_by_their_keys_and_not_by_their_short_names():
     assert "both_across_the_sweep" in compared.plot()
     crossed = dropsde.compare(first, made_up(values, **keys, sweep=extra)).differences
     assert len(crossed.groupby(["noise_sigma", "extra_noise_labels_sigma"])) == 4
+
+
+def test_swept_booleans_are_labels_and_not_a_mask():
+    values = np.arange(4.0).reshape(2, 2, 1) + np.zeros(3)
+    sweep = {"dynamics.nesterov": [True, False], "noise.gamma": [1, 2]}
+    results = made_up(values, dynamics=DESCENT | {"momentum": 0.5}, sweep=sweep)
+    compared = dropsde.compare(results, results)
+    rows = compared.differences.query("quantity == 'loss'").set_index(["nesterov", "gamma"])
+    assert rows["first"].to_dict() == {(True, 1): 0, (True, 2): 1, (False, 1): 2, (False, 2): 3}
+    assert len(compared.plot()) == 2
+    drawn = dropsde.plot(results, "final_values")["final_values"].axes[0].lines
+    assert_close([line.get_ydata() for line in drawn], [[2, 3], [0, 1]])
+    across = dropsde.plot(results, "loss", against="nesterov")["loss"].axes[0].lines
+    assert_close([line.get_ydata() for line in across], [[2, 0], [3, 1]])
 
 
 def test_the_doubts_of_each_run_are_carried_over(tmp_path):
