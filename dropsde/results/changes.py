@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import xarray as xr
+
 from dropsde.errors import printable
 from dropsde.results.thinning import spread_over
 from dropsde.scenario import Cell, Scenario
@@ -54,3 +56,21 @@ def keys_that_lose(old: Scenario, new: Scenario) -> list[str]:
 
 def _dumped(cell: Cell, exclude: set[str] | None = None) -> Block:
     return leaves(cell.model_dump(mode="json", exclude_none=True, exclude=exclude, warnings=False))
+
+
+def group_with_other_losses(old: xr.DataTree, new: xr.DataTree) -> str:
+    """Name the run or a baseline whose losses differ beyond rounding, where both trees have any."""
+    groups = {"the run": (old, new)} | {
+        f"the {name} baseline": (old.children[name], node)
+        for name, node in new.children.items()
+        if name in old.children and "loss" in node.data_vars
+    }
+    for name, (first, second) in groups.items():
+        losses = first.dataset["loss"], second.dataset["loss"]
+        before, now = xr.align(*losses, join="inner", exclude=["snapshot"])
+        if before.dims == now.dims:
+            shared = {"snapshot": slice(min(before.sizes["snapshot"], now.sizes["snapshot"]))}
+            stored, computed = before[shared].values, now[shared].values
+            if (abs(stored - computed) > 1e-3 * abs(stored) + 1e-6 * abs(stored[..., :1])).any():
+                return name
+    return ""
