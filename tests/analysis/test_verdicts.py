@@ -10,7 +10,7 @@ from dropsde.models.factorization.sensing import SensingPopulation
 from dropsde.results.tails import tail_interval
 from dropsde.results.tree import scenario_of
 from dropsde.scenario import Cell
-from dropsde.theory import Bound
+from dropsde.theory import Bound, FlowResponse
 from tests.analysis.test_slow_flow import SENSING, THEORY
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, assert_close, run, student
 
@@ -85,9 +85,9 @@ def test_a_wrong_rate_is_noticed(monkeypatch):
     settings = THEORY | {
         "replicas": 16,
         "noise": OU | {"sigma": 0.1},
-        "dynamics": FLOW | {"duration": 20},
+        "dynamics": FLOW | {"duration": 40},
     }
-    monkeypatch.setattr("dropsde.baselines.slow_flow.Limit.response", lambda *given: None)
+    monkeypatch.setattr("dropsde.baselines.slow_flow.response_of", lambda *given: FlowResponse(1e6))
     assert status("rate", **settings) == "differs"
 
 
