@@ -6,7 +6,7 @@ import xarray as xr
 import dropsde
 from benchmarks.main_job import ROOT
 from benchmarks.measure import is_quick
-from dropsde.results.answer import quantities_of
+from dropsde.results.headline import quantities_of
 from dropsde.results.statistics import interval
 from dropsde.results.tree import measurement_of
 

@@ -14,6 +14,6 @@ from .results.netcdf import open_results as open_results
 from .results.summary import summary as summary
 from .scenario import Scenario as Scenario
 from .scenario import load as load
-from .trained import trained_module as trained_module
+from .runner.trained import trained_module as trained_module
 
 __version__: str

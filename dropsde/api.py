@@ -13,6 +13,9 @@ from dropsde.engines.choice import GENERAL
 from dropsde.engines.sde import DropoutSDE
 from dropsde.errors import InputError, ScenarioError
 from dropsde.registry import ENGINES
+from dropsde.report import plan_text
+from dropsde.report.screen import show
+from dropsde.report.terminal import closing_text
 from dropsde.results import NOISY
 from dropsde.results.folder import ResultsFolder
 from dropsde.runner.execute import Executor
@@ -21,12 +24,9 @@ from dropsde.runner.job import Job, normalised
 from dropsde.runner.plan import Plan
 from dropsde.runner.start import origins_of
 from dropsde.runner.task import Footprint, Task
+from dropsde.runner.trained import keep_code, refuse_code_from_files
 from dropsde.scenario import Scenario, load
-from dropsde.terminal import plan_text
-from dropsde.terminal.closing import closing_text
-from dropsde.terminal.screen import show
 from dropsde.theory.torch_settings import usual_settings
-from dropsde.trained import keep_code, refuse_code_from_files
 
 ScenarioLike = Scenario | Mapping[str, Any] | str | os.PathLike[str]
 

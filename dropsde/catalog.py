@@ -20,7 +20,7 @@ def add_data(kind: str, settings: str, reader: str, sample: str) -> None:
 
 
 def add_baseline(name: str, job: str, dashes: Any) -> None:
-    registry.BASELINES.add("baselines", **{name: job})
+    registry.BASELINES.add("runner.baselines", **{name: job})
     registry.DASHES[name] = dashes
 
 
@@ -92,8 +92,10 @@ registry.PLACES.add(
     dropout=":dropout",
 )
 registry.DYNAMICS.add("scenario.dynamics", flow=":Flow", descent=":Descent")
-registry.METHODS.add("optimizers", euler=".sgd:Euler", heun=".heun:Heun")
-registry.OPTIMIZERS.add("optimizers", sgd=".sgd:SGD", adam=".adam:Adam", adamw=".adam:AdamW")
+registry.METHODS.add("engines.optimizers", euler=".sgd:Euler", heun=".heun:Heun")
+registry.OPTIMIZERS.add(
+    "engines.optimizers", sgd=".sgd:SGD", adam=".adam:Adam", adamw=".adam:AdamW"
+)
 registry.ENGINES.add(
     "engines", torch=".torch_engine:TorchEngine", torchsde=".torchsde_engine:TorchsdeEngine"
 )

@@ -7,13 +7,15 @@ import xarray as xr
 
 from dropsde.analysis.suite import experiments_for, jobs_of, judge
 from dropsde.errors import Failure
+from dropsde.report import plan_text
 from dropsde.report.helper import drawing_helper, has_spare_core
 from dropsde.report.html import write_report
+from dropsde.report.overview import Overview
 from dropsde.report.press import Press
+from dropsde.report.screen import progress_bar, show
 from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
-from dropsde.results.overview import Overview
 from dropsde.runner import freshness
 from dropsde.runner.collect import collect
 from dropsde.runner.execute import Executor, Report
@@ -21,8 +23,6 @@ from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.seen_data import store_rows
 from dropsde.runner.task import Task
-from dropsde.terminal import plan_text
-from dropsde.terminal.screen import progress_bar, show
 
 
 class _Computed(NamedTuple):

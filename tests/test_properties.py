@@ -101,7 +101,7 @@ def test_any_scenario_runs_or_is_refused_and_its_resolved_text_reproduces_it(
 ):
     folder = tmp_path_factory.mktemp("run")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dropsde.baselines.slow_flow._DESCENT_STEPS", 250)
+        patch.setattr("dropsde.runner.baselines.slow_flow._DESCENT_STEPS", 250)
         patch.setattr("dropsde.theory.manifold.path._MAX_EVALUATIONS", 20)
         try:
             results = dropsde.run(document, folder, figures=False)

@@ -14,8 +14,6 @@ from dropsde.analysis.crossing import fastest_possible, rise, slowest_possible
 from dropsde.analysis.felt_spectrum import FeltSpectrum
 from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding, per_cell
 from dropsde.analysis.weights import last_state
-from dropsde.baselines.ranges import MAX_VARIANCE, SLOW_MASK, STRONG_NOISE, first_doubt
-from dropsde.baselines.slow_flow import response_of
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
@@ -24,6 +22,8 @@ from dropsde.results.statistics import healthy, named
 from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.thinning import spread_over
 from dropsde.results.tree import FINDING, NOT_JUDGED
+from dropsde.runner.baselines.ranges import MAX_VARIANCE, SLOW_MASK, STRONG_NOISE, first_doubt
+from dropsde.runner.baselines.slow_flow import response_of
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support

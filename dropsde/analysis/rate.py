@@ -19,7 +19,6 @@ from dropsde.analysis.finding import (
     strongest,
     where_least,
 )
-from dropsde.baselines.ranges import MAX_VARIANCE
 from dropsde.registry import PROBES
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
@@ -27,6 +26,7 @@ from dropsde.results.rounding import Estimate
 from dropsde.results.statistics import interval, named
 from dropsde.results.thinning import spread_over
 from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, baselines_of, flagged
+from dropsde.runner.baselines.ranges import MAX_VARIANCE
 from dropsde.runner.job import Job, Method
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario

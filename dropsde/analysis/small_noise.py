@@ -11,10 +11,10 @@ from dropsde.analysis.finding import (
     per_cell,
     place,
 )
-from dropsde.baselines.ranges import MAX_VARIANCE
 from dropsde.results.statistics import healthy, named, student_interval
 from dropsde.results.tails import elapsed
 from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, strength_axis
+from dropsde.runner.baselines.ranges import MAX_VARIANCE
 from dropsde.runner.plan import Plan
 from dropsde.scenario import support
 

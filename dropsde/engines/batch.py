@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from dropsde.engines.devices import noise_kernel
+from dropsde.engines.optimizers.wrappers import Clipped, MaxNorm, SparingUnused
 from dropsde.noise.halving import HeldOver
 from dropsde.noise.minibatches import Minibatches
 from dropsde.noise.process import NoiseProcess
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.sites import Eta, Site
-from dropsde.optimizers.wrappers import Clipped, MaxNorm, SparingUnused
 from dropsde.scenario import Cell
 from dropsde.scenario.schedule import Schedule
 

@@ -12,18 +12,19 @@ import xarray as xr
 
 from dropsde.errors import InputError, printable
 from dropsde.files import replacing
+from dropsde.report import answer
+from dropsde.report.answer import Term
 from dropsde.report.html import FirstUses, embedded, name_of, on_letters, template
+from dropsde.report.overview import Overview
+from dropsde.report.plain_text import fitted, wrapped
 from dropsde.report.tables import table_of
-from dropsde.results import answer, ownership
-from dropsde.results.answer import Term
+from dropsde.results import ownership
 from dropsde.results.changes import differing, settings_of
 from dropsde.results.effects import Effect
 from dropsde.results.figure_files import FigureFiles
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.headline import Quantity
 from dropsde.results.netcdf import as_results
-from dropsde.results.overview import Overview
-from dropsde.results.plain_text import fitted, wrapped
 from dropsde.results.rounding import Estimate, counted, label_text, listed
 from dropsde.results.statistics import student_interval
 from dropsde.results.summary import as_csv

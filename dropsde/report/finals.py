@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from scipy.interpolate import pchip_interpolate
 
 from dropsde.registry import DASHES
+from dropsde.report.answer import RAISED
 from dropsde.report.curves import legend_of
 from dropsde.report.pages import Page, Shown, Side, constant_along
 from dropsde.report.style import (
@@ -26,7 +27,6 @@ from dropsde.report.style import (
     marks,
     panels,
 )
-from dropsde.results.answer import RAISED
 from dropsde.results.headline import NOISELESS, quantities_of
 from dropsde.results.tree import PREDICTED, flagged
 

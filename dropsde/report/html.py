@@ -15,10 +15,10 @@ from PIL import Image
 
 from dropsde.errors import Failure
 from dropsde.files import replacing
+from dropsde.report.overview import Overview
 from dropsde.report.tables import tables_of
 from dropsde.results.folder import LOG_FILE, ResultsFolder
 from dropsde.results.glossary import terms_in
-from dropsde.results.overview import Overview
 from dropsde.results.tree import Verdict, scenario_of
 from dropsde.scenario import Scenario
 from dropsde.scenario.paths import without_folders

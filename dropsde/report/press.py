@@ -9,8 +9,8 @@ import xarray as xr
 from dropsde.errors import Failure
 from dropsde.registry import FIGURES
 from dropsde.report.html import Rendered, write_report
+from dropsde.report.overview import Overview
 from dropsde.results.folder import ResultsFolder
-from dropsde.results.overview import Overview
 
 Figures = dict[str, Rendered | Failure]
 # The helper gets a copy of the results, with every baseline spelled out.

@@ -10,11 +10,11 @@ from dropsde.errors import InputError, printable
 from dropsde.report.fonts import missing_letters
 from dropsde.report.gallery import animations_of, files_of, plot
 from dropsde.report.html import on_letters
+from dropsde.report.overview import Overview
 from dropsde.report.press import Press
 from dropsde.results import ownership
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
-from dropsde.results.overview import Overview
 from dropsde.results.tree import Verdict
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 import xarray as xr
 
-from dropsde.results.overview import Overview
+from dropsde.report.overview import Overview
 from dropsde.results.rounding import Estimate, label_text
 from dropsde.results.summary import as_csv, summary
 from dropsde.results.tree import baselines_of, findings_of, headline_of

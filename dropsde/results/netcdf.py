@@ -19,8 +19,8 @@ from xarray.backends import H5NetCDFStore
 from dropsde.errors import InputError
 from dropsde.files import CHECKSUM_LENGTH, checksum_of, uninterrupted
 from dropsde.migrate import from_format_1, has_whole_heaps
+from dropsde.report.notebook import Results
 from dropsde.results import FORMAT_VERSION
-from dropsde.results.notebook import Results
 from dropsde.scenario.paths import anchored_at, relative_to
 
 RESULTS_FILE = "results.nc"

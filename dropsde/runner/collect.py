@@ -11,10 +11,10 @@ import numpy as np
 import xarray as xr
 
 from dropsde.errors import Failure
+from dropsde.report.notebook import Results
 from dropsde.results import FORMAT_VERSION, NOISY
 from dropsde.results.assemble import FOUND, Layout, assemble
 from dropsde.results.cells import CellStore
-from dropsde.results.notebook import Results
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step

@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, WithJsonSchema, model_validator
 
+from dropsde.engines.optimizers.base import Optimizer
 from dropsde.errors import ScenarioError
-from dropsde.optimizers.base import Optimizer
 from dropsde.registry import DYNAMICS, METHODS, OPTIMIZERS
 from dropsde.scenario.settings import (
     Count,

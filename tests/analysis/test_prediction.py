@@ -8,8 +8,8 @@ from torch import nn
 import dropsde
 from dropsde import theory
 from dropsde.analysis import crossing, crossover
-from dropsde.baselines.predicted import predicted as predicted_job
 from dropsde.results.tails import time_average
+from dropsde.runner.baselines.predicted import predicted as predicted_job
 from dropsde.theory.student_closure import gauss_newton_modes
 from tests.analysis.test_slow_flow import LABEL_NOISE
 from tests.helpers import (

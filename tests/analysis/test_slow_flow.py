@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import dropsde
-from dropsde.baselines import drift_range
-from dropsde.baselines.slow_flow import Limit, SlowFlow
 from dropsde.models.factorization.prediction import EffectiveFlow
 from dropsde.report.style import FAINT
+from dropsde.runner.baselines import drift_range
+from dropsde.runner.baselines.slow_flow import Limit, SlowFlow
 from dropsde.theory import equalized_factors
 from dropsde.theory.equalization import cluster_spectrum, flow_slowdown
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, assert_close, last, run, student

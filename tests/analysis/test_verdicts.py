@@ -87,7 +87,9 @@ def test_a_wrong_rate_is_noticed(monkeypatch):
         "noise": OU | {"sigma": 0.1},
         "dynamics": FLOW | {"duration": 40},
     }
-    monkeypatch.setattr("dropsde.baselines.slow_flow.response_of", lambda *given: FlowResponse(1e6))
+    monkeypatch.setattr(
+        "dropsde.runner.baselines.slow_flow.response_of", lambda *given: FlowResponse(1e6)
+    )
     assert status("rate", **settings) == "differs"
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 import dropsde
-from dropsde.baselines.simulated import averaged, noiseless
 from dropsde.engines.batch import Batch
+from dropsde.runner.baselines.simulated import averaged, noiseless
 from tests.helpers import BERNOULLI, DESCENT, assert_close, last, run, scenario
 from tests.nn.test_replacement import Calling
 from tests.objectives.test_recipes import TEXT, assert_same_state, ours, trained

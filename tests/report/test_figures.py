@@ -14,9 +14,9 @@ import dropsde
 from dropsde.report import gallery, press
 from dropsde.report.gallery import files_of
 from dropsde.report.helper import drawing_helper
+from dropsde.report.overview import Overview
 from dropsde.report.style import FAINT
 from dropsde.results.folder import ResultsFolder
-from dropsde.results.overview import Overview
 from tests.helpers import (
     BERNOULLI,
     DESCENT,

@@ -15,9 +15,9 @@ import pytest
 
 import dropsde
 from dropsde.report.html import write_report
+from dropsde.report.overview import Overview
 from dropsde.report.tables import OUTSIDE, tables_of
 from dropsde.results.folder import ResultsFolder
-from dropsde.results.overview import Overview
 from tests.helpers import command, run
 from tests.results.made_up import made_up
 

@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from dropsde.results.notebook import Results
+from dropsde.report.notebook import Results
 from tests.helpers import scenario
 
 TIMES = np.linspace(0, 2, 5)

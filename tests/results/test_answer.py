@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import dropsde
-from dropsde.results.overview import Overview
-from dropsde.terminal.closing import closing_text
+from dropsde.report.overview import Overview
+from dropsde.report.terminal import closing_text
 from tests.helpers import FLOW, OU, assert_close, run
 from tests.results.made_up import made_up
 

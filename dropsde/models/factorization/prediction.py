@@ -9,8 +9,12 @@ import torch
 from torch import Tensor
 from torch.linalg import matrix_norm
 
-from dropsde.baselines.predicted import Predicted, Prediction
-from dropsde.baselines.ranges import (
+from dropsde.engines.batch import Batch
+from dropsde.models.factorization.model import Factors
+from dropsde.models.factorization.settings import Factorization
+from dropsde.objectives.base import Objective, build_objective
+from dropsde.runner.baselines.predicted import Predicted, Prediction
+from dropsde.runner.baselines.ranges import (
     MAX_VARIANCE,
     SLOW_MASK,
     SLOW_NOISE,
@@ -18,10 +22,6 @@ from dropsde.baselines.ranges import (
     Memory,
     first_doubt,
 )
-from dropsde.engines.batch import Batch
-from dropsde.models.factorization.model import Factors
-from dropsde.models.factorization.settings import Factorization
-from dropsde.objectives.base import Objective, build_objective
 from dropsde.runner.job import Job
 from dropsde.scenario import support
 from dropsde.scenario.dynamics import Flow

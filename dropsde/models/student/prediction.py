@@ -5,12 +5,12 @@ from typing import cast
 
 import numpy as np
 
-from dropsde.baselines.predicted import Predicted, Prediction
-from dropsde.baselines.ranges import first_doubt
 from dropsde.engines.batch import Batch
 from dropsde.models.student.model import Student
 from dropsde.models.student.probe import IMPLEMENTS
 from dropsde.models.student.settings import StudentTeacher
+from dropsde.runner.baselines.predicted import Predicted, Prediction
+from dropsde.runner.baselines.ranges import first_doubt
 from dropsde.runner.job import Job
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.schedule import Schedule

@@ -6,13 +6,13 @@ from typing import cast
 import numpy as np
 
 from dropsde.analysis.rate import Probe, Rates
-from dropsde.baselines.ranges import MAX_VARIANCE, SLOW_NOISE, STRONG_NOISE, first_doubt
 from dropsde.engines.choice import engine_of, probing_engine
 from dropsde.measurements import COMMON, Measurement
 from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
 from dropsde.objectives.base import build_objective
 from dropsde.results.cells import Arrays
+from dropsde.runner.baselines.ranges import MAX_VARIANCE, SLOW_NOISE, STRONG_NOISE, first_doubt
 from dropsde.runner.job import Job, Simulate
 from dropsde.runner.recording import Recording
 from dropsde.runner.task import Task

@@ -4,7 +4,7 @@ from html import escape
 
 import xarray as xr
 
-from dropsde.results.overview import Overview
+from dropsde.report.overview import Overview
 from dropsde.results.tree import scenario_of
 
 

@@ -5,11 +5,11 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from dropsde.baselines.ranges import as_flags
-from dropsde.baselines.slow_flow import NO_HEUN, in_float64
 from dropsde.engines.batch import Batch
 from dropsde.registry import PREDICTIONS
 from dropsde.results.cells import Arrays
+from dropsde.runner.baselines.ranges import as_flags
+from dropsde.runner.baselines.slow_flow import NO_HEUN, in_float64
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.task import Task
 from dropsde.scenario import Cell, support

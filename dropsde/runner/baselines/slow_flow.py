@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.baselines.drift_range import doubt_from_path, doubt_from_settings
-from dropsde.baselines.ranges import SLOW_MASK, Memory, as_flags
-from dropsde.baselines.simulated import noiseless
 from dropsde.engines.batch import Batch, State, masks_of
 from dropsde.engines.choice import GENERAL
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.errors import InputError
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.results.cells import Arrays
+from dropsde.runner.baselines.drift_range import doubt_from_path, doubt_from_settings
+from dropsde.runner.baselines.ranges import SLOW_MASK, Memory, as_flags
+from dropsde.runner.baselines.simulated import noiseless
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.recording import Recording
 from dropsde.runner.start import end_of

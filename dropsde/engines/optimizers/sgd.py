@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from dropsde.optimizers.base import Gradient, Optimizer
+from dropsde.engines.optimizers.base import Gradient, Optimizer
 
 if TYPE_CHECKING:
     from torch import Tensor

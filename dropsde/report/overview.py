@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dropsde.results import answer
-from dropsde.results.answer import Term
+from dropsde.report import answer
+from dropsde.report.answer import Term
 from dropsde.results.effects import Effect
 from dropsde.results.glossary import GLOSSARY
 from dropsde.results.headline import NOISELESS, Headline, Quantity

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dropsde.optimizers.base import Gradient, Optimizer
+from dropsde.engines.optimizers.base import Gradient, Optimizer
 
 if TYPE_CHECKING:
     from torch import Tensor

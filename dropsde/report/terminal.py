@@ -1,7 +1,7 @@
 """What the terminal says when a run ends: the answer, the values, and how far to trust them."""
 
-from dropsde.results.overview import Overview
-from dropsde.results.plain_text import fits, fitted, in_columns, wrapped
+from dropsde.report.overview import Overview
+from dropsde.report.plain_text import fits, fitted, in_columns, wrapped
 from dropsde.results.rounding import capitalised
 
 MAX_ROWS = 20

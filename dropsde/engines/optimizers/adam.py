@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from dropsde.optimizers.base import Gradient, Optimizer
+from dropsde.engines.optimizers.base import Gradient, Optimizer
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,7 +10,13 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.linalg import norm
 
-from dropsde.baselines.ranges import MAX_VARIANCE, SLOW_MASK, STRONG_NOISE, Memory, first_doubt
+from dropsde.runner.baselines.ranges import (
+    MAX_VARIANCE,
+    SLOW_MASK,
+    STRONG_NOISE,
+    Memory,
+    first_doubt,
+)
 from dropsde.runner.job import Job
 from dropsde.runner.stability import stable_step
 from dropsde.runner.task import Footprint
