@@ -25,8 +25,8 @@ from dropsde.runner.plan import Plan
 from dropsde.runner.start import origins_of
 from dropsde.runner.task import Footprint, Task
 from dropsde.runner.trained import keep_code, refuse_code_from_files
+from dropsde.runtime.torch_settings import usual_settings
 from dropsde.scenario import Scenario, load
-from dropsde.theory.torch_settings import usual_settings
 
 ScenarioLike = Scenario | Mapping[str, Any] | str | os.PathLike[str]
 

@@ -14,8 +14,8 @@ from torch.nn.functional import conv2d
 from dropsde.errors import Failure
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
+from dropsde.runtime.threads import SharedSetting
 from dropsde.scenario.noise import OrnsteinUhlenbeck, Telegraph
-from dropsde.theory.threads import SharedSetting
 
 # Room for the blocks of noise and the libraries' workspaces, whatever the model.
 LEAST_FREE_BYTES = 2**29

@@ -12,7 +12,7 @@ from dropsde.engines.batch import Batch, State
 from dropsde.engines.second_order import twice_differentiable
 from dropsde.errors import InputError
 from dropsde.objectives.base import Objective
-from dropsde.theory.torch_settings import plain_attention
+from dropsde.runtime.torch_settings import plain_attention
 
 
 class DropoutSDE:

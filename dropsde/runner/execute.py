@@ -19,7 +19,7 @@ from dropsde.runner.loop import simulate
 from dropsde.runner.plan import Plan
 from dropsde.runner.recording import Recording
 from dropsde.runner.task import Task
-from dropsde.theory.torch_settings import usual_settings
+from dropsde.runtime.torch_settings import usual_settings
 
 Report = Callable[[float], None]
 T = TypeVar("T")

@@ -22,9 +22,9 @@ from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.results.statistics import final
 from dropsde.results.tree import scenario_of
 from dropsde.runner.job import Job, normalised
+from dropsde.runtime.torch_settings import usual_settings
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.objects import Keepsake, given_objects, is_object
-from dropsde.theory.torch_settings import usual_settings
 
 # The code behind the networks in each results folder that this process has written.
 _code_by_folder: dict[Path, Keepsake] = {}

@@ -9,8 +9,8 @@ import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from dropsde.engines.devices import tf32_allowed
-from dropsde.theory.threads import one_blas_thread
-from dropsde.theory.torch_settings import plain_attention
+from dropsde.runtime.threads import one_blas_thread
+from dropsde.runtime.torch_settings import plain_attention
 from tests.helpers import run
 
 

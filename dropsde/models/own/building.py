@@ -19,9 +19,9 @@ from dropsde.nn.replacement import with_torch_dropouts
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.own_code import FINDINGS, blamed_on
 from dropsde.objectives.sample import Sample
+from dropsde.runtime.torch_settings import borrowed_generator
 from dropsde.scenario import Cell
 from dropsde.scenario.objects import copy_of, tied_by_memory
-from dropsde.theory.torch_settings import borrowed_generator
 
 TRIAL_EXAMPLES = 4
 _SEARCHED_EXAMPLES = 10_000

@@ -24,7 +24,7 @@ from dropsde.noise.stream import Purpose
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.own_code import blamed_on
 from dropsde.objectives.sites import Pass
-from dropsde.theory.torch_settings import plain_attention
+from dropsde.runtime.torch_settings import plain_attention
 
 # How many numbers a pass may make for each path. Stacked paths come many at once, so each has less.
 _VALUES_IN_A_STEP, _VALUES_ALONE, _VALUES_STACKED = 2**25, 2**22, 2**16

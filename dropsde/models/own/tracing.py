@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dropsde.objectives.own_code import is_out_of_memory
 from dropsde.objectives.pieces import Piece
-from dropsde.theory.torch_settings import borrowed_generator
+from dropsde.runtime.torch_settings import borrowed_generator
 
 Step = Callable[[Piece, Tensor | None], Any]
 

@@ -10,12 +10,12 @@ from scipy.integrate import RK45
 from torch import Tensor
 
 from dropsde.errors import InputError
+from dropsde.runtime.threads import one_blas_thread
 from dropsde.theory.manifold.declined import Declined
 from dropsde.theory.manifold.derivatives import as_array, check_derivatives, magnitude
 from dropsde.theory.manifold.drift import Loss, SlowLaw
 from dropsde.theory.manifold.geometry import CORNER, Manifold
 from dropsde.theory.manifold.response import Response
-from dropsde.theory.threads import one_blas_thread
 
 _TOLERANCE = 1e-5
 _MAX_EVALUATIONS = 3000

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from dropsde.runtime.threads import one_blas_thread
 from dropsde.simd.kernel import share_out
 from dropsde.theory.student_closure.observables import (
     Fluctuations,
@@ -12,7 +13,6 @@ from dropsde.theory.student_closure.observables import (
     StudentPrediction,
     observe,
 )
-from dropsde.theory.threads import one_blas_thread
 
 STRONG_NOISE = "the noise is too strong and slow for the theory"
 NARROW_STUDENT = "the student is too narrow for the theory"

@@ -1,4 +1,4 @@
-"""Settings of the whole process, which runs in several threads must share and then give back."""
+"""Change a setting of the whole process while runs in several threads depend on it."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -11,7 +11,7 @@ _LIMITING_BLAS = threading.Lock()
 
 
 class SharedSetting:
-    """Makes a context manager that changes a global setting safe for threads.
+    """A decorator that makes a context manager, which changes a global setting, safe for threads.
 
     If each thread saved and restored the setting, the first to leave would undo it for the others,
     and the last would restore a changed value. Here the first to enter makes the change, and the

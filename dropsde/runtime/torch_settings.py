@@ -1,4 +1,4 @@
-"""torch's global state, borrowed in ways that are safe beside runs in other threads."""
+"""Change torch's global state for a while, in ways that are safe beside runs in other threads."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dropsde.theory.threads import SharedSetting
+from dropsde.runtime.threads import SharedSetting
 
 _GENERATOR = threading.RLock()
 
@@ -44,6 +44,7 @@ def usual_settings() -> Iterator[None]:
 @SharedSetting
 @contextmanager
 def _usual_global_settings() -> Iterator[None]:
+    """Set float32 as the default type, and forbid the CPU to round products to fewer bits."""
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
