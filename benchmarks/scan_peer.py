@@ -29,7 +29,7 @@ class Sweep:
     @classmethod
     def like(cls, batch: Batch, loss: Callable, constants: Callable) -> "Sweep":
         """Take the start, the data and the noise levels from one of the product's batches."""
-        noises, (process,), dt = [c.noise for c in batch.cells], batch.processes, batch.schedule.dt
+        noises, (process,), dt = [c.noise for c in batch.cells], batch.processes, batch.timeline.dt
         start, replicas = batch.model.unpack(batch.model.initial_weights()), batch.shape[1]
         return cls(
             loss,

@@ -107,7 +107,7 @@ def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Inde
         job, footprint = jobs[at], plan.footprints[jobs[at]]
         if not objection(job.cell) and (state := last_state(runs, plan, store, at)):
             costly = (
-                footprint.parameters * (footprint.schedule.examples_per_step or 1) > _COSTLY_WORK
+                footprint.parameters * (footprint.timeline.examples_per_step or 1) > _COSTLY_WORK
             )
             # A costly model is probed in one replica only.
             state = {name: each[: 1 if costly else None] for name, each in state.items()}
@@ -146,7 +146,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
             x, ends, isinstance(jobs[cells[0]].cell.dynamics, Descent)
         )
         predicted, job = rise(_CURVE, curve), jobs[cells[0]]
-        is_short = predicted * plan.footprints[job].schedule.duration < _FEWEST_CORRELATION_TIMES
+        is_short = predicted * plan.footprints[job].timeline.duration < _FEWEST_CORRELATION_TIMES
         is_predicted = np.isfinite(curve).all()
         doubts[row] = (
             (doubt(job.cell) or first_doubt({_SHORT_RUN: is_short})) if is_predicted else None
@@ -178,20 +178,20 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
 
 def _theory(outcome: Outcome, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
     """Return `felt` at every gamma of the curve, and the shares binned by their modes' rates."""
-    cell, schedule = outcome.job.cell, plan.footprint(outcome.job).schedule
+    cell, timeline = outcome.job.cell, plan.footprint(outcome.job).timeline
     curvatures, shares = outcome.arrays["curvatures"], outcome.arrays["shares"]
     usable = np.isfinite(shares).all(1)
     if not usable.any():
         return np.full(len(_CURVE), np.nan), np.full(len(_BINS) - 1, np.nan)
     # The step size may have decayed by the last half of the run.
-    late = schedule.first_step + np.linspace(schedule.steps // 2, schedule.steps - 1, 64).round()
-    speed = cell.dynamics.speed * float(schedule.step_factors(late).mean())
+    late = timeline.first_step + np.linspace(timeline.steps // 2, timeline.steps - 1, 64).round()
+    speed = cell.dynamics.speed * float(timeline.step_factors(late).mean())
     cell = cell.with_dynamics(**{cell.dynamics.speed_key: speed})
     curvatures, shares = curvatures[usable].ravel(), shares[usable].ravel() / usable.sum()
     # Weight decay stiffens every mode, but adds no force.
     stiffer = curvatures + (cell.dynamics.weight_decay or 0)
     curve = felt_ratio(
-        stiffer, shares * curvatures / stiffer, response_of(cell, schedule.dt, _CURVE)
+        stiffer, shares * curvatures / stiffer, response_of(cell, timeline.dt, _CURVE)
     )
     return curve, np.histogram(cell.dynamics.drift_speed * stiffer, _BINS, weights=shares)[0]
 

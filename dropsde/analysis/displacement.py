@@ -138,7 +138,7 @@ def _paths(results: xr.DataTree, plan: Plan) -> dict[str, np.ndarray]:
 
 
 def _times(plan: Plan, at: Index) -> np.ndarray:
-    return np.array(plan.footprints[plan.jobs["limit"][at]].schedule.times)
+    return np.array(plan.footprints[plan.jobs["limit"][at]].timeline.times)
 
 
 def _stages(plan: Plan, at: Index) -> list[int]:

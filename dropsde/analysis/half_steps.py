@@ -35,20 +35,20 @@ class CutSteps(Method):
         if self.pieces == 2:
             batch = self._batch(task, 2)
             batch.processes[:] = [_halved(coarse, k) for k in range(len(coarse.processes))]
-            state.step = batch.schedule.first_step
+            state.step = batch.timeline.first_step
         recording = Recording(batch, {name: COMMON[name] for name in QUANTITIES})
         return simulate(probing_engine(batch.cell)(batch), state, recording)
 
     def _batch(self, task: Task, pieces: int) -> Batch:
-        whole, steps = task.footprint.schedule, self.stops[-1]
-        schedule = replace(
+        whole, steps = task.footprint.timeline, self.stops[-1]
+        timeline = replace(
             whole,
             steps=pieces * steps,
             duration=steps * whole.dt,
             snapshots=(0, *(pieces * stop for stop in self.stops)),
             first_step=pieces * whole.first_step,
         )
-        return task.batch(schedule=schedule)
+        return task.batch(timeline=timeline)
 
 
 def _halved(coarse: Batch, number: int) -> Any:
@@ -58,4 +58,4 @@ def _halved(coarse: Batch, number: int) -> Any:
     # The last site numbers are free, so these normals are independent of every noise.
     address = process.width, process.masks, SITES - 1 - number
     normals = NoiseProcess([_STANDARD], 1, coarse.replicas, *address)
-    return Bridged(process, normals, coarse.schedule.dt)
+    return Bridged(process, normals, coarse.timeline.dt)

@@ -46,16 +46,16 @@ class Autocorrelation(Method):
         return {name: np.array([each[name] for each in measured])[:, None] for name in measured[0]}
 
     def _measure(self, job: Job, task: Task) -> Arrays:
-        noise, schedule = job.cell.noises[self.noise_key], task.footprint.schedule
-        five_correlation_times = 5 / (noise.decay_rate * schedule.dt or 1 / _LONGEST_LAG)
+        noise, timeline = job.cell.noises[self.noise_key], task.footprint.timeline
+        five_correlation_times = 5 / (noise.decay_rate * timeline.dt or 1 / _LONGEST_LAG)
         longest = min(max(10, five_correlation_times), _LONGEST_LAG)
         lags = np.append(0, np.geomspace(1, longest, _LAGS - 1).round().astype(int))
         dtype = getattr(torch, job.cell.precision)
         replicas = Replicas(job.cell.seed, range(_REPLICAS), dtype, torch.device("cpu"))
-        process = NoiseProcess([noise], schedule.dt, replicas, _UNITS)
+        process = NoiseProcess([noise], timeline.dt, replicas, _UNITS)
 
         start = process.draw()
-        few = NoiseProcess([noise], schedule.dt, replicas, _SHOWN_UNITS)
+        few = NoiseProcess([noise], timeline.dt, replicas, _SHOWN_UNITS)
         shown = few.block(few.draw() if noise.correlated else None, 0, _SHOWN_STEPS)
         path = shown[0, 0, :_SHOWN_STEPS, 0, :_SHOWN_UNITS].numpy().copy()
         eta, step, products, changes = start.clone(), 0, [], []
@@ -108,7 +108,7 @@ def _beside_theory(outcome: Outcome, plan: Plan) -> xr.Dataset:
     path, lags, products, changes = (outcome.arrays[name][0] for name in _MEASURED)
     noise, dt = (
         job.cell.noises[cast(Autocorrelation, job.method).noise_key],
-        plan.footprint(job).schedule.dt,
+        plan.footprint(job).timeline.dt,
     )
     rho = math.exp(-noise.decay_rate * dt) ** lags
     if noise.law == "gaussian":

@@ -31,7 +31,7 @@ from dropsde.runner.job import Job, Method
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.grid import Index
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 
 MAX_CELLS = 24
 # A rate needs some decay to be measured from.
@@ -70,7 +70,7 @@ def doubt(cell: Cell) -> str | None:
     """Say why the rate that a model family's own probe predicts for a cell will be flagged."""
     if cell.model.kind not in PROBES:
         return None
-    probe = PROBES[cell.model.kind](Job(cell), Schedule.of(cell, None))
+    probe = PROBES[cell.model.kind](Job(cell), Timeline.of(cell, None))
     return probe and cast(Probe, probe.method).doubt(probe)
 
 
@@ -81,7 +81,7 @@ def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Inde
     # Stronger noise cannot be judged, so it is probed only where there is no other.
     jobs = {at: job for at, job in jobs.items() if strongest(job.cell) <= MAX_VARIANCE} or jobs
     probes = {
-        job: PROBES[job.cell.model.kind](job, plan.footprints[job].schedule)
+        job: PROBES[job.cell.model.kind](job, plan.footprints[job].timeline)
         for job in spread_over(list(dict.fromkeys(jobs.values())), MAX_CELLS)
     }
     return {at: probes[job] for at, job in jobs.items() if probes.get(job)}

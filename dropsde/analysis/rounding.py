@@ -39,7 +39,7 @@ class BesideFloat64(Method):
         size = np.linalg.norm(ends, axis=-1) * self.steps + 1e-300
         lost, speed = (np.linalg.norm(each, axis=-1) / size for each in (double - single, double))
         # Paths that move faster than this part by chance, and not because their updates vanish.
-        return {"lost": np.where(speed < 10 * _EPSILON, lost * task.footprint.schedule.steps, 0)}
+        return {"lost": np.where(speed < 10 * _EPSILON, lost * task.footprint.timeline.steps, 0)}
 
     def _move(self, task: Task, ends: np.ndarray, precision: str) -> np.ndarray:
         batch = task.batch(change=lambda cell: cell.but(precision=precision))
@@ -58,16 +58,16 @@ def rounding_experiments(plan: Plan, store: CellStore) -> list[Job]:
         for job, footprint in plan.footprints.items()
         if isinstance(job.method, Simulation)
         and job.cell.precision == "float32"
-        and footprint.schedule.steps * _EPSILON / 2 > TOLERANCE
+        and footprint.timeline.steps * _EPSILON / 2 > TOLERANCE
     ]
     found = []
     # The weakest drift is the first to vanish.
     for job in spread_over(sorted(long_enough, key=_drift_per_step), MAX_JOBS):
         footprint, state = plan.footprints[job], store.gathered(job.key, [0], is_model_state)
         if "_weights" in state and np.isfinite(state["_weights"]).all():
-            work = footprint.parameters * (footprint.schedule.examples_per_step or 1)
+            work = footprint.parameters * (footprint.timeline.examples_per_step or 1)
             affordable = _FUSED_WORK / work if engine_of(job.cell).is_fused else _TORCH_STEPS
-            steps = max(1, int(min(affordable, _SHARE_OF_RUN * footprint.schedule.steps)))
+            steps = max(1, int(min(affordable, _SHARE_OF_RUN * footprint.timeline.steps)))
             found.append(job.by(BesideFloat64(steps, state["_weights"])))
     return found
 

@@ -54,7 +54,7 @@ def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[tupl
         for at, job in jobs.items()
         # The run itself is the coarse half, if it was recorded at the stops.
         if job in stops
-        and (pieces == 2 or not set(stops[job]) <= set(plan.footprints[job].schedule.snapshots))
+        and (pieces == 2 or not set(stops[job]) <= set(plan.footprints[job].timeline.snapshots))
     }
     return found | {(_ROUNDING, job): job for job in rounding.rounding_experiments(plan, store)}
 
@@ -102,7 +102,7 @@ def _halving(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset
     decision = Decision.over_replicas(shift / error, TOLERANCE, RESOLUTION, certain)
     blown_up = (start.notnull() & coarse.isnull()).any(["quantity", "replica"])
     shares = {
-        at: cast(CutSteps, job.method).stops[-1] / plan.footprint(job).schedule.steps
+        at: cast(CutSteps, job.method).stops[-1] / plan.footprint(job).timeline.steps
         for at, job in jobs.items()
     }
     shifts = student_interval(shift)
@@ -137,12 +137,12 @@ def _halving(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset
 
 def _stops(task: Task, tasks: int) -> tuple[int, ...]:
     """Return the steps at which to compare: the run's own snapshots, if enough are in reach."""
-    schedule, fused = task.footprint.schedule, engine_of(task.jobs[0].cell).is_fused
-    affordable = schedule.steps * (_FUSED_WORK if fused else _WORK) / (task.work * tasks)
+    timeline, fused = task.footprint.timeline, engine_of(task.jobs[0].cell).is_fused
+    affordable = timeline.steps * (_FUSED_WORK if fused else _WORK) / (task.work * tasks)
     steps = max(_FEWEST_STEPS, int(affordable if fused else min(affordable, _STEPS)))
-    steps = min(steps, schedule.steps)
-    last = min((stop for stop in schedule.snapshots if stop >= steps), default=steps)
-    own = [stop for stop in schedule.snapshots if last / 2 <= stop <= last]
+    steps = min(steps, timeline.steps)
+    last = min((stop for stop in timeline.snapshots if stop >= steps), default=steps)
+    own = [stop for stop in timeline.snapshots if last / 2 <= stop <= last]
     if len(own) >= _FEWEST_STOPS and last <= 1.5 * steps:
         return tuple(spread_over(own, _MOST_STOPS))
     return tuple(np.unique(np.linspace(steps / 2, steps, 5).round().astype(int).clip(1)).tolist())
@@ -155,7 +155,7 @@ def _compared(results: xr.DataTree, plan: Plan, outcomes: Outcomes, at: Index) -
         coarse: Arrays = outcomes[at, 1].arrays
     else:
         stops = [0, *cast(CutSteps, job.method).stops]
-        columns = np.searchsorted(plan.footprint(job).schedule.snapshots, stops)
+        columns = np.searchsorted(plan.footprint(job).timeline.snapshots, stops)
         coarse = {k: results.dataset[k].values[at][: len(fine[k]), columns] for k in QUANTITIES}
     start = [coarse[name][:, 0] for name in QUANTITIES]
     means = ([run[name][:, 1:].mean(1) for name in QUANTITIES] for run in (coarse, fine))

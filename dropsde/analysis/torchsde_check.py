@@ -31,7 +31,7 @@ class BesideTorchsde(Method):
     most_replicas = 1
 
     def run(self, task: Task, simulate: Simulate) -> Arrays:
-        steps = task.footprint.schedule.steps
+        steps = task.footprint.timeline.steps
         steps = min(steps, STEPS, max(5, int(_SHARE_OF_RUN * steps)))
         batch = task.batch(change=lambda cell: cell.with_dynamics(method="euler"))
         start, ends = task.start(batch).weights, []

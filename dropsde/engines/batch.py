@@ -18,7 +18,7 @@ from dropsde.objectives.base import build_objective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.sites import Eta, Site
 from dropsde.scenario import Cell
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 
 
 @dataclass
@@ -86,13 +86,13 @@ class Batch:
         device: str = "cpu",
         variances: Sequence[float] = (),
         draws: int = 1,
-        schedule: Schedule | None = None,
+        timeline: Timeline | None = None,
     ) -> None:
         self.cells, self.cell, self.draws = cells, cells[0], draws
         self.shape = len(cells), len(replicas)
         self.objective = objective = build_objective(self.cell, replicas, device)
         self.model, self.replicas = objective.model, objective.replicas
-        self.schedule = schedule or Schedule.of(self.cell, objective.examples)
+        self.timeline = timeline or Timeline.of(self.cell, objective.examples)
         self.processes = [self._process(site) for site in objective.sites]
         self.optimizer = self.cell.dynamics.make_optimizer()
         if self.model.skips_tensors and not self.optimizer.rests_without_gradient:
@@ -105,7 +105,7 @@ class Batch:
         self.variances = np.array(variances or [0.0] * len(cells))
         self.speeds = np.array([each.dynamics.speed for each in cells])
         self._windows = {
-            key: tuple(map(self.schedule.step_at, noise.window))
+            key: tuple(map(self.timeline.step_at, noise.window))
             for key, noise in self.cell.noises.items()
         }
         examples, size = objective.examples, self.cell.batch_size
@@ -118,7 +118,7 @@ class Batch:
         weights = self.model.initial_weights().expand(self.shape[0], -1, -1)
         weights, step = (
             weights.clone(memory_format=torch.contiguous_format),
-            self.schedule.first_step,
+            self.timeline.first_step,
         )
         sites = zip(self.objective.sites, self.processes, strict=True)
         eta = {site.name: process.draw(step) for site, process in sites if process.correlated}
@@ -132,7 +132,7 @@ class Batch:
 
     def take(self, state: State, count: int, masks: int | None = None) -> Block:
         """Return the next `count` steps, and move the state's noise and step past them."""
-        first, schedule = state.step, self.schedule
+        first, timeline = state.step, self.timeline
         eta, active = [], []
         for site, process in zip(self.objective.sites, self.processes, strict=True):
             eta.append(process.block(state.eta.get(site.name), first, count, masks))
@@ -140,8 +140,8 @@ class Batch:
             if not self._acts(site.key, first):
                 eta[-1].zero_()
         state.step += count
-        factors = schedule.step_factors(np.arange(first, state.step))
-        step_sizes = np.outer(self.speeds * schedule.dt, factors)
+        factors = timeline.step_factors(np.arange(first, state.step))
+        step_sizes = np.outer(self.speeds * timeline.dt, factors)
         rows, sizes = None, np.full(count, self.objective.examples or 0)
         if minibatches := self._minibatches:
             rows, sizes = minibatches.rows(first, count), minibatches.sizes(first, count)
@@ -171,17 +171,17 @@ class Batch:
         return self._windows[key][0] <= step < self._windows[key][1]
 
     def _process(self, site: Site) -> NoiseProcess:
-        noises, schedule = [each.noises[site.key] for each in self.cells], self.schedule
-        masks = self.draws * masks_of(site, self.objective.examples, schedule)
-        process = site.process(noises, schedule.dt, self.replicas, masks)
+        noises, timeline = [each.noises[site.key] for each in self.cells], self.timeline
+        masks = self.draws * masks_of(site, self.objective.examples, timeline)
+        process = site.process(noises, timeline.dt, self.replicas, masks)
         process.device_kernel = noise_kernel(str(self.replicas.device))
         # Redrawn at each sub-step, a fresh noise would weaken as another noise's gamma grows.
-        is_held = schedule.substeps > 1 and self.cell.mixes_memories and not process.correlated
-        return cast(NoiseProcess, HeldOver(process, schedule.substeps)) if is_held else process
+        is_held = timeline.substeps > 1 and self.cell.mixes_memories and not process.correlated
+        return cast(NoiseProcess, HeldOver(process, timeline.substeps)) if is_held else process
 
 
-def masks_of(site: Site, examples: int | None, schedule: Schedule) -> int:
+def masks_of(site: Site, examples: int | None, timeline: Timeline) -> int:
     """Return how many masks a site has at each step."""
     if not site.per_example:
         return 1
-    return (examples if site.follows_examples else schedule.examples_per_step) or 1
+    return (examples if site.follows_examples else timeline.examples_per_step) or 1

@@ -74,7 +74,7 @@ class TorchEngine(Engine):
                 self._steps, start + first, sizes, list(state.buffers), list(state.optimizer)
             )
             replay = None
-            if self.uses_graphs and sizes == [batch.schedule.examples_per_step or 0] * GRAPH_STEPS:
+            if self.uses_graphs and sizes == [batch.timeline.examples_per_step or 0] * GRAPH_STEPS:
                 replay = self._replay_of(steps, changed, given)
             (replay or steps)(changed, given)
 

@@ -35,7 +35,7 @@ class TorchsdeEngine(Engine):
         super().__init__(batch)
         tensor = batch.replicas.tensor
         leak, kick, _ = tensor(batch.processes[0].transition)
-        sde = DropoutSDE(batch, tensor(batch.speeds * batch.schedule.dt), leak, kick)
+        sde = DropoutSDE(batch, tensor(batch.speeds * batch.timeline.dt), leak, kick)
         self._split = sde.split
         # As diagonal noise. An additive `g` would hold parameters x units values, and torchsde
         # probes a `g_prod` with a draw from torch's global generator, which other threads share.

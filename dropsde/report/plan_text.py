@@ -17,7 +17,7 @@ from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.runner.task import Task
 from dropsde.scenario.dynamics import Flow
-from dropsde.scenario.schedule import MAX_DECAY_PER_STEP
+from dropsde.scenario.timeline import MAX_DECAY_PER_STEP
 
 _MARGIN = " " * 13
 
@@ -99,7 +99,7 @@ def describe_stability(plan: Plan) -> str:
     ):
         return aligned({"stability": "these steps have no limit that the curvature would set"})
     steps = {
-        job: plan.footprints[job].schedule.dt
+        job: plan.footprints[job].timeline.dt
         if isinstance(job.cell.dynamics, Flow)
         else job.cell.dynamics.speed
         for job in limits
@@ -125,9 +125,9 @@ def _listing(heading: str, entries: list[str]) -> str:
 
 
 def _steps(plan: Plan) -> str:
-    schedules = {job: plan.footprints[job].schedule for job in plan.jobs[NOISY].values()}
-    text = f"{span((each.steps for each in schedules.values()), ',')} per run"
-    flows = [(job.cell.dynamics, each) for job, each in schedules.items()]
+    timelines = {job: plan.footprints[job].timeline for job in plan.jobs[NOISY].values()}
+    text = f"{span((each.steps for each in timelines.values()), ',')} per run"
+    flows = [(job.cell.dynamics, each) for job, each in timelines.items()]
     shrunk = [
         each.dt * each.substeps
         for flow, each in flows
@@ -135,14 +135,14 @@ def _steps(plan: Plan) -> str:
     ]
     if shrunk:
         text += f"; dt shrinks to {span(shrunk, '.4g')} to divide the duration"
-    if split := [each.substeps for each in schedules.values() if each.substeps > 1]:
+    if split := [each.substeps for each in timelines.values() if each.substeps > 1]:
         text += f"; {span(split, ',')} sub-steps where gamma * dt > {MAX_DECAY_PER_STEP}"
     return text
 
 
 def _time_scales(plan: Plan) -> str:
-    runs = [(job.cell, plan.footprints[job].schedule) for job in plan.jobs[NOISY].values()]
-    text = f"the run lasts {span((schedule.duration for _, schedule in runs), 'g')}"
+    runs = [(job.cell, plan.footprints[job].timeline) for job in plan.jobs[NOISY].values()]
+    text = f"the run lasts {span((timeline.duration for _, timeline in runs), 'g')}"
     rates = [cell.noise.decay_rate for cell, _ in runs if cell.noise.correlated]
     if correlation_times := [1 / rate for rate in rates if rate]:
         text += f"; the noise forgets in {span(correlation_times)}"

@@ -32,7 +32,7 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.Da
     lost: list[str] = []
     for role, jobs in plan.jobs.items():
         keys = {at: job.key for at, job in jobs.items()}
-        times = {job.key: plan.footprints[job].schedule.times for job in set(jobs.values())}
+        times = {job.key: plan.footprints[job].timeline.times for job in set(jobs.values())}
         layout = Layout(scenario, plan.measurements, plan.extents)
         groups[role], notes = assemble(layout, keys, times, store, repeat_in_place=role != NOISY)
         faults |= dict.fromkeys(sum(notes["fault"].values(), Counter()))

@@ -163,10 +163,10 @@ def _stored_names(plan: Plan, store: FolderStore) -> dict[str, str]:
 
 def _repeats_its_start(task: Task, cell: Arrays) -> bool:
     """Train up to the first snapshot after the start, and tell whether the loss is as stored."""
-    job, whole = task.jobs[0], task.footprint.schedule
+    job, whole = task.jobs[0], task.footprint.timeline
     steps = whole.snapshots[1]
     short = replace(whole, steps=steps, duration=steps * whole.dt, snapshots=(0, steps))
-    batch = task.batch(draws=getattr(job.method, "draws", 1), schedule=short)
+    batch = task.batch(draws=getattr(job.method, "draws", 1), timeline=short)
     recording = Recording(batch, {"loss": measurements_of(batch.objective)[0]["loss"]})
     losses = simulate(engine_of(job.cell)(batch), task.start(batch), recording)["loss"]
     today, stored = (np.nan_to_num(each, posinf=0) for each in (losses[0, 0], cell["loss"][0, :2]))

@@ -17,7 +17,7 @@ from dropsde.runner.recording import Recording
 from dropsde.runner.start import Origin, end_of
 from dropsde.scenario import Cell
 from dropsde.scenario.noise import Noise
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 
 if TYPE_CHECKING:
     from dropsde.runner.task import Task
@@ -115,7 +115,7 @@ class Job:
         if cell.precision == "float32":
             del settings["precision"]
         if self.substeps > 1 or cell.mixes_memories:
-            substeps = Schedule.of(cell, None, self.substeps).substeps
+            substeps = Timeline.of(cell, None, self.substeps).substeps
             settings |= {"substeps": substeps} if substeps > 1 else {}
         if cell.data:
             data = load_data(cell.data)

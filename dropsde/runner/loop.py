@@ -27,27 +27,27 @@ def simulate(
     report: Callable[[float], None] = lambda share: None,
 ) -> Arrays:
     """Move `state` to the end of the engine's batch. `report` gets the share that is done."""
-    schedule = engine.batch.schedule
+    timeline = engine.batch.timeline
     if not (checkpoint and checkpoint.restore(state, recording)):
         recording.add(0, state)
     # Steps that come in shorter calls are not replayed, and so would stay slow enough to keep the
     # calls short.
     stride = unit = GRAPH_STEPS if getattr(engine, "uses_graphs", False) else 1
-    while (done := state.step - schedule.first_step) < schedule.steps:
+    while (done := state.step - timeline.first_step) < timeline.steps:
         if recording.all_diverged:
             break
-        snapshot = bisect_right(schedule.snapshots, done)
-        count = min(stride, schedule.snapshots[snapshot] - done)
+        snapshot = bisect_right(timeline.snapshots, done)
+        count = min(stride, timeline.snapshots[snapshot] - done)
         started = perf_counter()
         engine.advance(state, count)
         affordable = _SECONDS_PER_CALL * count / max(perf_counter() - started, 1e-6)
         stride = unit * max(1, min(int(affordable), 8 * stride, engine.longest_block) // unit)
-        if done + count == schedule.snapshots[snapshot]:
+        if done + count == timeline.snapshots[snapshot]:
             recording.add(snapshot, state)
         if checkpoint and checkpoint.is_due:
             checkpoint = _saved(checkpoint, engine, state, recording)
         try:
-            report((done + count) / schedule.steps)
+            report((done + count) / timeline.steps)
         except Paused:
             if checkpoint:
                 _saved(checkpoint, engine, state, recording)

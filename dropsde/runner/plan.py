@@ -1,4 +1,4 @@
-"""Everything that is decided before any work: jobs, schedules, memory and batches."""
+"""Everything that is decided before any work: jobs, timelines, memory and batches."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -29,7 +29,7 @@ from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.grid import Index
 from dropsde.scenario.runnable import check_runnable
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 
 # Larger batches are no faster on a CPU, and an interruption would catch more of them unfinished.
 CPU_BATCH_BYTES = 2**27
@@ -223,7 +223,7 @@ class Plan:
             (key, noise.law, noise.correlated, *noise.placement.values())
             for key, noise in cell.noises.items()
         )
-        return rest, noises, self.footprint(job).schedule, job.variance > 0, job.method
+        return rest, noises, self.footprint(job).timeline, job.variance > 0, job.method
 
     def _split(self, jobs: list[Job], replicas: tuple[int, ...]) -> Iterable[Task]:
         footprint, cell = self.footprint(jobs[0]), jobs[0].cell
@@ -257,6 +257,6 @@ def _beside(cell: Cell, job: Job) -> Job:
     """Give a simulated baseline the sub-steps that the noise makes its cell take."""
     if not (isinstance(job.method, Simulation) and isinstance(cell.dynamics, Flow)):
         return job
-    substeps = Schedule.of(cell, None).substeps
-    is_coarser = substeps > 1 and Schedule.of(job.cell, None).substeps < substeps
+    substeps = Timeline.of(cell, None).substeps
+    is_coarser = substeps > 1 and Timeline.of(job.cell, None).substeps < substeps
     return replace(job, substeps=substeps) if is_coarser else job

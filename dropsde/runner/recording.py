@@ -42,7 +42,7 @@ class Recording:
         at.healthy = ~diverged
         for name, values in self._measure(at, evolving=True).items():
             if name not in self.arrays:
-                shape = (*self._batch.shape, len(self._batch.schedule.snapshots), *values.shape[2:])
+                shape = (*self._batch.shape, len(self._batch.timeline.snapshots), *values.shape[2:])
                 self.arrays[name] = np.full(shape, np.nan, values.dtype)
             self.arrays[name][at.healthy, snapshot] = values[at.healthy]
 

@@ -56,12 +56,12 @@ class Origin:
 
 def end_of(batch: Batch, state: State) -> Arrays:
     """Return the arrays from which a later run can go on."""
-    schedule, sites = batch.schedule, batch.objective.sites
+    timeline, sites = batch.timeline, batch.objective.sites
     arrays = {name: each.cpu().numpy() for name, each in state.tensors().items()}
     notes = [
         {
-            "step": schedule.first_step + schedule.steps,
-            "time": schedule.times[-1],
+            "step": timeline.first_step + timeline.steps,
+            "time": timeline.times[-1],
             "shapes": _shapes(batch.model),
             "laws": {s.name: [cell.noises[s.key].law, cell.noises[s.key].variance] for s in sites},
         }

@@ -17,7 +17,7 @@ from dropsde.runner.job import Job, digest
 from dropsde.runner.memory import refuse_over_half_the_memory
 from dropsde.runner.start import check_fit, go_on
 from dropsde.scenario import Cell
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 from dropsde.simd.vector import padded
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Footprint:
     """What one path of a job takes, and what it records."""
 
-    schedule: Schedule
+    timeline: Timeline
     parameters: int
     working_bytes: int
     recorded_bytes: int
@@ -43,9 +43,9 @@ class Footprint:
         """Work it out, and so refuse before any simulation what could not be run."""
         objective = build_objective(job.cell, [0])
         model, itemsize = objective.model, objective.replicas.dtype.itemsize
-        schedule = Schedule.of(job.cell, objective.examples, job.substeps)
+        timeline = Timeline.of(job.cell, objective.examples, job.substeps)
         if job.origin:
-            schedule = replace(schedule, first_step=job.origin.step, first_time=job.origin.time)
+            timeline = replace(timeline, first_step=job.origin.step, first_time=job.origin.time)
             check_fit(job.origin, objective)
         _refuse_lone_examples(objective)
         if job.cell.max_norm and not model.constrained(
@@ -55,7 +55,7 @@ class Footprint:
             raise ScenarioError(problem, "dynamics.max_norm")
         objective.refuse_what_cannot_be_run()
         masks = sum(
-            masks_of(site, objective.examples, schedule) * padded(site.place.width)
+            masks_of(site, objective.examples, timeline) * padded(site.place.width)
             for site in objective.sites
         )
         # A correlated mask is held before and after a step, and each has its product.
@@ -66,13 +66,13 @@ class Footprint:
         measurements, extents = measurements_of(objective)
         recorded = itemsize * sum(
             math.prod(extents.get(dim, 0) for dim in each.dims)
-            * (len(schedule.snapshots) if each.evolves else 1)
+            * (len(timeline.snapshots) if each.evolves else 1)
             for each in measurements.values()
         )
         described = {name: each.described() for name, each in measurements.items()}
         shape = objective.sample.shape if objective.sample else None
         return cls(
-            schedule,
+            timeline,
             model.size,
             working,
             recorded,
@@ -99,9 +99,9 @@ class Task:
     @property
     def work(self) -> float:
         """A rough cost, for the progress bar."""
-        schedule = self.footprint.schedule
-        per_step = self.footprint.parameters * (schedule.examples_per_step or 1)
-        return float(len(self.jobs) * len(self.replicas) * schedule.steps * per_step)
+        timeline = self.footprint.timeline
+        per_step = self.footprint.parameters * (timeline.examples_per_step or 1)
+        return float(len(self.jobs) * len(self.replicas) * timeline.steps * per_step)
 
     def halves(self) -> list["Task"]:
         """Return the same work in two batches, or none if it is a single path."""
@@ -114,16 +114,16 @@ class Task:
     def batch(
         self,
         draws: int = 1,
-        schedule: Schedule | None = None,
+        timeline: Timeline | None = None,
         change: Callable[[Cell], Cell] | None = None,
     ) -> Batch:
         """Build the batch, of the jobs' cells as `change` leaves them."""
         cells = [change(job.cell) if change else job.cell for job in self.jobs]
-        variances, schedule = (
+        variances, timeline = (
             [job.variance for job in self.jobs],
-            schedule or self.footprint.schedule,
+            timeline or self.footprint.timeline,
         )
-        return Batch(cells, self.replicas, cells[0].device, variances, draws, schedule)
+        return Batch(cells, self.replicas, cells[0].device, variances, draws, timeline)
 
     def start(self, batch: Batch) -> State:
         """Return the batch's first state, which may be the last of an earlier run."""

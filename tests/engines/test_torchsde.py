@@ -12,7 +12,7 @@ import dropsde
 from dropsde.engines.batch import Batch
 from dropsde.engines.sde import DropoutSDE
 from dropsde.engines.torchsde_engine import TorchsdeEngine
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 from tests.helpers import FLOW, OU, advanced, assert_close, last, run, scenario, student
 from tests.test_contract import MODELS
 
@@ -26,9 +26,9 @@ def drift_calls(monkeypatch):
 
 @pytest.mark.parametrize("decay", [0.1, 1, 2.5, 100])
 def test_the_noise_keeps_its_variance_at_any_step(decay, monkeypatch):
-    monkeypatch.setattr("dropsde.scenario.schedule.MAX_DECAY_PER_STEP", math.inf)
+    monkeypatch.setattr("dropsde.scenario.timeline.MAX_DECAY_PER_STEP", math.inf)
     cell = scenario(model=student(width=20_000, samples=1), noise=OU | {"gamma": decay / 0.05})
-    assert Schedule.of(cell, 1).substeps == 1
+    assert Timeline.of(cell, 1).substeps == 1
     assert float(advanced("torchsde", cell).noise.var()) == pytest.approx(0.25, rel=0.025)
 
 
@@ -42,7 +42,7 @@ def test_twenty_thousand_steps_do_not_overflow_the_stack(monkeypatch):
 @pytest.mark.parametrize("duration", [1, 10])
 def test_a_step_of_a_tenth_takes_ten_steps_per_unit_time_and_one_probe(duration, drift_calls):
     cell = scenario(dynamics=FLOW | {"dt": 0.1, "duration": duration})
-    advanced("torchsde", cell, [Schedule.of(cell, None).steps])
+    advanced("torchsde", cell, [Timeline.of(cell, None).steps])
     assert len(drift_calls) == 10 * duration + 1
 
 

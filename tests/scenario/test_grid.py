@@ -4,7 +4,7 @@ import pytest
 import dropsde
 from dropsde.engines.batch import Batch
 from dropsde.scenario.loading import parse
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, scenario, student
 
 CASES = {
@@ -79,15 +79,15 @@ def test_the_resolved_text_gives_the_same_cells():
 @pytest.mark.parametrize(("dt", "duration", "steps"), [(0.1, 1, 10), (0.01, 0.07, 7), (0.3, 1, 4)])
 def test_dt_shrinks_to_divide_the_duration(dt, duration, steps):
     assert (
-        Schedule.of(scenario(dynamics=FLOW | {"dt": dt, "duration": duration}), None).steps == steps
+        Timeline.of(scenario(dynamics=FLOW | {"dt": dt, "duration": duration}), None).steps == steps
     )
 
 
 @pytest.mark.parametrize(("gamma", "substeps"), [(10, 1), (10.1, 2), (100, 10)])
 def test_fast_noise_takes_substeps_and_keeps_the_snapshot_times(gamma, substeps):
-    fast = Schedule.of(scenario(noise=OU | {"gamma": gamma}), None)
+    fast = Timeline.of(scenario(noise=OU | {"gamma": gamma}), None)
     assert fast.steps == 40 * substeps
-    assert fast.times == Schedule.of(scenario(), None).times
+    assert fast.times == Timeline.of(scenario(), None).times
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_fast_noise_takes_substeps_and_keeps_the_snapshot_times(gamma, substeps)
 )
 def test_snapshots_are_whole_steps_with_both_ends(record, snapshots):
     assert (
-        Schedule.of(scenario(dynamics=DESCENT | {"steps": 100}, record=record), None).snapshots
+        Timeline.of(scenario(dynamics=DESCENT | {"steps": 100}, record=record), None).snapshots
         == snapshots
     )
 
@@ -114,8 +114,8 @@ def test_decay_counts_in_the_unit_of_the_runs_length():
         "batch_size": 4,
         "decay": {"factor": 0.1, "every": 2},
     }
-    schedule = Schedule.of(scenario(model=student(samples=10), dynamics=descent), 10)
-    assert (schedule.steps, schedule.decay_every) == (9, 6)
+    timeline = Timeline.of(scenario(model=student(samples=10), dynamics=descent), 10)
+    assert (timeline.steps, timeline.decay_every) == (9, 6)
 
 
 def test_a_block_override_sets_each_of_its_keys():
@@ -154,7 +154,7 @@ def test_a_copy_with_other_settings_runs_those_settings():
 )
 def test_a_duration_in_slow_time_scales_with_the_variance(dynamics):
     swept = scenario(dynamics=dynamics | {"slow_duration": 2}, sweep={"noise.sigma": [0.5, 1]})
-    assert [Schedule.of(cell, None).duration for cell in swept.cells.values()] == [80, 20]
+    assert [Timeline.of(cell, None).duration for cell in swept.cells.values()] == [80, 20]
 
 
 def test_what_only_the_cases_give_does_not_leak_between_them():

@@ -41,7 +41,7 @@ class FusedCompletion(CpuKernel):
         assert batch.objective.sample
         self._model = model = cast(Factors, batch.model)
         train, dtype = batch.objective.sample.train, batch.cell.precision
-        self._units, self._examples = padded(model.width), batch.schedule.examples_per_step or 0
+        self._units, self._examples = padded(model.width), batch.timeline.examples_per_step or 0
         self._problem = Problem(
             train.inputs.numpy(),
             train.targets[..., 0].numpy(),
@@ -50,7 +50,7 @@ class FusedCompletion(CpuKernel):
             (np.arange(self._units) < model.width).astype(dtype),
             padded(model.size + LANES, WIDE),
             batch.cell.max_norm or 0.0,
-            batch.schedule.first_step,
+            batch.timeline.first_step,
             batch.processes[0].mask_source(),
             self.makes_masks,
         )

@@ -25,7 +25,7 @@ from dropsde.runner.baselines.ranges import (
 from dropsde.runner.job import Job
 from dropsde.scenario import support
 from dropsde.scenario.dynamics import Flow
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 from dropsde.theory import DescentResponse, FlowResponse
 from dropsde.theory.factorization_flow import MAX_ENTRIES, predict_factorization
 
@@ -66,28 +66,28 @@ class EffectiveFlow(Predicted):
         if not (variance := noise.variance):
             return None
         objective, memory = build_objective(job.cell, [0]), Memory.of(noise)
-        schedule, curvature = Schedule.of(job.cell, objective.examples), _curvature(objective)
-        step = dynamics.speed * schedule.dt * curvature
+        timeline, curvature = Timeline.of(job.cell, objective.examples), _curvature(objective)
+        step = dynamics.speed * timeline.dt * curvature
         excess = (variance - _FROZEN_VARIANCE) * memory.lag(dynamics, curvature)
         return first_doubt(
             {
                 STRONG_NOISE: noise.correlated and variance > MAX_VARIANCE,
                 _VERY_STRONG_NOISE: variance > _MAX_FRESH_VARIANCE,
-                SLOW_MASK: memory.is_slow_mask(dynamics, schedule.dt, curvature),
+                SLOW_MASK: memory.is_slow_mask(dynamics, timeline.dt, curvature),
                 SLOW_NOISE: excess > _VARIANCE_TIMES_LAG,
                 _STRONG_STEPS: variance * step > _MAX_FRESH_KICK,
-                _SHORT_RUN: step * schedule.steps < _FEWEST_RELAXATIONS,
+                _SHORT_RUN: step * timeline.steps < _FEWEST_RELAXATIONS,
             }
         )
 
     def predict(self, batch: Batch) -> Prediction:
-        model, schedule, speeds = cast(Factors, batch.model), batch.schedule, batch.speeds[:, None]
+        model, timeline, speeds = cast(Factors, batch.model), batch.timeline, batch.speeds[:, None]
         variances, rates = np.array([[c.noise.variance, c.noise.decay_rate] for c in batch.cells]).T
         response: FlowResponse | DescentResponse
         if batch.cell.noise.correlated and isinstance(batch.cell.dynamics, Flow):
             response = FlowResponse(rates[:, None], speeds)
         else:
-            response = DescentResponse(speeds * schedule.dt, np.exp(-rates * schedule.dt)[:, None])
+            response = DescentResponse(speeds * timeline.dt, np.exp(-rates * timeline.dt)[:, None])
         gram, moment, constant = (each.numpy() for each in _quadratic_form(batch.objective))
         found = predict_factorization(
             *(factor.numpy() for factor in model.factors(model.initial_weights())),
@@ -95,7 +95,7 @@ class EffectiveFlow(Predicted):
             moment=moment,
             constant=constant,
             variance=variances[:, None],
-            times=speeds[..., None] * schedule.times,
+            times=speeds[..., None] * timeline.times,
             response=response,
             masks=batch.cell.noise.law == "two_point",
         )

@@ -74,7 +74,7 @@ class DenseEngine(LoopKernel):
         assert sample
         inputs = self.inputs(sample.train.inputs)
         targets = sample.train.targets.reshape(*inputs.shape[:2], -1).to(inputs.dtype)
-        examples = batch.schedule.examples_per_step or 0
+        examples = batch.timeline.examples_per_step or 0
         source = batch.processes[0].mask_source() if batch.processes else None
         return kernel.Problem(
             inputs.contiguous().numpy(),

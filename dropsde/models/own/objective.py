@@ -22,7 +22,7 @@ from dropsde.objectives.model import Tensors
 from dropsde.objectives.own_code import blamed_on, is_out_of_memory
 from dropsde.objectives.pieces import Piece, Pieces
 from dropsde.objectives.sites import Eta, Pass
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 
 # On a CPU, a step that handles more numbers than this gains nothing from stacking.
 _MOST_STACKED_VALUES = 2**20
@@ -180,7 +180,7 @@ class UserObjective(ExampleObjective):
 
     @cached_property
     def _traces(self) -> Traces | None:
-        is_long = Schedule.of(self.cell, self.examples).steps >= _FEWEST_TRACED_STEPS
+        is_long = Timeline.of(self.cell, self.examples).steps >= _FEWEST_TRACED_STEPS
         return Traces(self._by_autograd) if is_long else None
 
     def _filled(self, piece: Piece, gradients: Gradients) -> tuple[Tensor, ...]:

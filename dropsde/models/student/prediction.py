@@ -13,7 +13,7 @@ from dropsde.runner.baselines.predicted import Predicted, Prediction
 from dropsde.runner.baselines.ranges import first_doubt
 from dropsde.runner.job import Job
 from dropsde.scenario.dynamics import Flow
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 from dropsde.theory import student_closure
 
 # With fewer correlation times in the run than this, the loss under telegraph noise was half off.
@@ -42,7 +42,7 @@ class StudentClosure(Predicted):
 
     def doubt(self, job: Job) -> str | None:
         noise = job.cell.noise
-        redraws = noise.decay_rate * Schedule.of(job.cell, None).duration
+        redraws = noise.decay_rate * Timeline.of(job.cell, None).duration
         is_mask = noise.law == "two_point" and noise.variance > 0
         return first_doubt(
             {
@@ -52,19 +52,19 @@ class StudentClosure(Predicted):
         )
 
     def predict(self, batch: Batch) -> Prediction:
-        model, schedule, noise = cast(Student, batch.model), batch.schedule, batch.cell.noise
+        model, timeline, noise = cast(Student, batch.model), batch.timeline, batch.cell.noise
         start, teacher = model.units(model.initial_weights()).numpy(), model.teacher.numpy()
         variances, rates = np.array([[c.noise.variance, c.noise.decay_rate] for c in batch.cells]).T
         shared = {"beta": model.settings.scale, "variance": variances[:, None]}
         speeds = batch.speeds[:, None]
         if noise.correlated:
             found = student_closure.predict_student_flow(
-                start, teacher, **shared, gamma=rates[:, None], rate=speeds, times=schedule.times
+                start, teacher, **shared, gamma=rates[:, None], rate=speeds, times=timeline.times
             )
         else:
             # A flow under fresh noise is descent with the step rate * dt.
             found = student_closure.predict_student_descent(
-                start, teacher, **shared, lr=speeds * schedule.dt, steps=schedule.snapshots
+                start, teacher, **shared, lr=speeds * timeline.dt, steps=timeline.snapshots
             )
         variables = {name: getattr(found, name) for name in ("norm_spread", "regularizer", "loss")}
         return Prediction(variables, found.flags)

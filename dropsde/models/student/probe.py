@@ -18,7 +18,7 @@ from dropsde.runner.recording import Recording
 from dropsde.runner.task import Task
 from dropsde.scenario import support
 from dropsde.scenario.dynamics import Flow
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 from dropsde.theory.equalization import cluster_spectrum, descent_slowdown, flow_slowdown
 
 # What the student's theory covers.
@@ -59,9 +59,9 @@ class Equalization(Probe):
     def run(self, task: Task, simulate: Simulate) -> Arrays:
         if len(self.steps) < 4:
             return {}
-        whole, last = task.footprint.schedule, self.steps[-1]
+        whole, last = task.footprint.timeline, self.steps[-1]
         shorter = replace(whole, steps=last, duration=last * whole.dt, snapshots=self.steps)
-        batch = task.batch(schedule=replace(shorter, first_step=0))
+        batch = task.batch(timeline=replace(shorter, first_step=0))
         state = batch.start()
         state.weights[:] = batch.replicas.tensor(self.rows).flatten()
         recording = Recording(batch, {"loss": COMMON["loss"], "norms": _NORMS})
@@ -83,7 +83,7 @@ class Equalization(Probe):
         )
 
 
-def equalization_job(job: Job, schedule: Schedule) -> Job | None:
+def equalization_job(job: Job, timeline: Timeline) -> Job | None:
     """Plan the experiment. It lasts one predicted e-folding time, or as long as the run."""
     cell, settings = job.cell, cast(StudentTeacher, job.cell.model)
     teachers, width = settings.teacher.width, settings.width
@@ -104,11 +104,11 @@ def equalization_job(job: Job, schedule: Schedule) -> Job | None:
     if isinstance(cell.dynamics, Flow) and cell.noise.correlated:
         predicted = flow_slowdown(curvatures, shares, speed, cell.noise.decay_rate)
     else:
-        persistence = np.exp(-cell.noise.decay_rate * schedule.dt)
-        predicted = descent_slowdown(curvatures, shares, speed * schedule.dt, persistence)
-    unit = cell.slow_rate * gain**2 * schedule.dt
+        persistence = np.exp(-cell.noise.decay_rate * timeline.dt)
+        predicted = descent_slowdown(curvatures, shares, speed * timeline.dt, persistence)
+    unit = cell.slow_rate * gain**2 * timeline.dt
     affordable = _FUSED_WORK / (width * settings.dim) if engine_of(cell).is_fused else _TORCH_STEPS
-    steps = np.linspace(0, min(schedule.steps, affordable, 1 / (unit * predicted)), _POINTS + 1)
+    steps = np.linspace(0, min(timeline.steps, affordable, 1 / (unit * predicted)), _POINTS + 1)
     snapshots = tuple(np.unique(steps.round().astype(int)).tolist())
     rows = norms[:, None] * rays[clusters]
     return job.by(Equalization(snapshots, unit, rows, teachers, predicted, speed * curvatures))

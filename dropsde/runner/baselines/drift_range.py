@@ -40,13 +40,13 @@ _SHORT_WAY = "the drift is too short beside the weights' jitter"
 def doubt_from_settings(job: Job, memories: Mapping[str, Memory], needs_fast: bool) -> str | None:
     """Judge by the settings, and by the curvature at the initial weights."""
     cell, footprint = job.cell, Footprint.of(job)
-    dynamics, schedule = cell.dynamics, footprint.schedule
+    dynamics, timeline = cell.dynamics, footprint.timeline
     acting = [memories[key] for key, noise in cell.noises.items() if noise.variance]
     slowest = min((memory.decay_rate for memory in acting), default=math.inf)
     doubt = first_doubt(
         {
             STRONG_NOISE: max(noise.variance for noise in cell.noises.values()) > MAX_VARIANCE,
-            _SHORT_RUN: slowest * schedule.duration < _FEWEST_CORRELATION_TIMES,
+            _SHORT_RUN: slowest * timeline.duration < _FEWEST_CORRELATION_TIMES,
             _MINIBATCHES: cell.batch_size,
         }
     )
@@ -59,7 +59,7 @@ def doubt_from_settings(job: Job, memories: Mapping[str, Memory], needs_fast: bo
     lags = [memory.lag(dynamics, curvature) for memory in acting]
     return first_doubt(
         {
-            SLOW_MASK: any(m.is_slow_mask(dynamics, schedule.dt, curvature) for m in acting),
+            SLOW_MASK: any(m.is_slow_mask(dynamics, timeline.dt, curvature) for m in acting),
             _NOT_FAST: needs_fast and max(lags, default=0) > _MAX_LAG,
         }
     )

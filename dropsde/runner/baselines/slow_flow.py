@@ -25,7 +25,7 @@ from dropsde.runner.task import Task
 from dropsde.scenario import Cell, support
 from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.noise import Gaussian, Noise
-from dropsde.scenario.schedule import Schedule
+from dropsde.scenario.timeline import Timeline
 from dropsde.theory import manifold
 from dropsde.theory.manifold.drift import SlowLaw
 
@@ -99,7 +99,7 @@ class SlowFlow(Method):
         if objection := self.objection(task.jobs[0]):
             return {"declined": np.full(shape, objection)}
         quiet = [noiseless(job.cell).cell.with_dynamics(weight_decay=None) for job in task.jobs]
-        batch = Batch(quiet, task.replicas, schedule=task.footprint.schedule)
+        batch = Batch(quiet, task.replicas, timeline=task.footprint.timeline)
         state = task.start(batch)
         _descend(batch, state)
         paths, declined, doubts = self._paths(task, state.weights)
@@ -122,8 +122,8 @@ class SlowFlow(Method):
 
     def _paths(self, task: Task, starts: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Integrate each path alone, and return the parts of `_Path` for all of them."""
-        schedule = task.footprint.schedule
-        paths = np.full((*starts.shape[:2], len(schedule.snapshots), starts.shape[2]), np.nan)
+        timeline = task.footprint.timeline
+        paths = np.full((*starts.shape[:2], len(timeline.snapshots), starts.shape[2]), np.nan)
         declined, doubts = np.full((2, *starts.shape[:2]), "", object)
         from_settings, known = [self.doubt(job) for job in task.jobs], {}
         for at in np.ndindex(*starts.shape[:2]):
@@ -131,12 +131,12 @@ class SlowFlow(Method):
             same = at if task.footprint.shape else (at[0], starts[at].numpy().tobytes())
             if same not in known:
                 objective = build_objective(task.jobs[at[0]].cell, [task.replicas[at[1]]])
-                known[same] = self._path(objective, starts[at], schedule, from_settings[at[0]])
+                known[same] = self._path(objective, starts[at], timeline, from_settings[at[0]])
             paths[at], declined[at], doubts[at] = known[same]
         return paths, declined.astype(str), doubts
 
     def _path(
-        self, objective: Objective, start: Tensor, schedule: Schedule, doubt: str | None
+        self, objective: Objective, start: Tensor, timeline: Timeline, doubt: str | None
     ) -> _Path:
         """Integrate one path. Unless its settings give a `doubt`, look for one along it."""
         cell, shapes = objective.cell, self.shapes(objective)
@@ -145,13 +145,13 @@ class SlowFlow(Method):
         decay_rates = np.repeat([memory.decay_rate for memory in memories], counts)
         variances = np.repeat([cell.noises[site.key].variance for site in objective.sites], counts)
         loss, floor = flat_loss(objective, shapes), objective.least_loss()
-        law = SlowLaw(self.response(cell, schedule.dt, decay_rates), dynamics.weight_decay or 0.0)
+        law = SlowLaw(self.response(cell, timeline.dt, decay_rates), dynamics.weight_decay or 0.0)
         try:
             path = manifold.slow_flow(
                 loss,
                 start,
                 variances,
-                dynamics.drift_speed * (np.array(schedule.times) - schedule.first_time),
+                dynamics.drift_speed * (np.array(timeline.times) - timeline.first_time),
                 response=law.response,
                 weight_decay=law.weight_decay,
                 floor=floor,
@@ -161,10 +161,10 @@ class SlowFlow(Method):
         if not doubt and np.isfinite(path.weights).any():
             # The curvature on the manifold may be far above that at the initial weights.
             stiffest = path.start.curvatures[-1]
-            if any(memory.is_slow_mask(dynamics, schedule.dt, stiffest) for memory in memories):
+            if any(memory.is_slow_mask(dynamics, timeline.dt, stiffest) for memory in memories):
                 doubt = SLOW_MASK
             else:
-                response = response_of(cell, schedule.dt, decay_rates)
+                response = response_of(cell, timeline.dt, decay_rates)
                 doubt = doubt_from_path(path.weights, path.start, law, response)
         stopped = path.stopped and f"it stops early, because {path.stopped}"
         return _Path(path.weights, stopped, doubt or "")
@@ -188,8 +188,8 @@ class Limit(SlowFlow):
 
     def shapes(self, objective: Objective) -> list[tuple[int, int]]:
         examples = objective.examples
-        schedule = Schedule.of(objective.cell, examples)
-        return [(masks_of(site, examples, schedule), site.place.width) for site in objective.sites]
+        timeline = Timeline.of(objective.cell, examples)
+        return [(masks_of(site, examples, timeline), site.place.width) for site in objective.sites]
 
     def response(self, cell: Cell, dt: float, decay_rates: np.ndarray) -> manifold.Response:
         return response_of(cell, dt, decay_rates)

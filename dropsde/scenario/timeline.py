@@ -11,7 +11,7 @@ from dropsde.scenario.record import Record
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Timeline:
     """Everything is counted in the steps really taken, so sub-steps are steps too.
 
     `steps`, `duration` and `snapshots` count from the run's own start. That is at `first_step`
