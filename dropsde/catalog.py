@@ -1,75 +1,123 @@
 """Every kind of every part that dropsde has. A new kind is one file and one entry here.
 
-Entries are names and not imports, so that reading this file loads no library.
+Entries are names and not imports, so that reading this file loads no library. `registry.py`
+explains the fields of each record.
 """
 
-from typing import Any
-
 from dropsde import registry
-
-
-def add_model(kind: str, home: str, settings: str, objective: str) -> None:
-    registry.MODELS.add(f"models.{home}", **{kind: settings})
-    registry.OBJECTIVES.add(f"models.{home}", **{kind: objective})
-
-
-def add_data(kind: str, settings: str, reader: str, sample: str) -> None:
-    registry.DATA.add("scenario.data", **{kind: settings})
-    registry.READERS.add("data", **{kind: reader})
-    registry.SAMPLES.add("", **{kind: sample})
-
-
-def add_baseline(name: str, job: str, dashes: Any) -> None:
-    registry.BASELINES.add("runner.baselines", **{name: job})
-    registry.DASHES[name] = dashes
-
-
-def add_figures(module: str, names: str, kinds: str = "") -> None:
-    registry.FIGURES.add(module, **{name: f":{name}" for name in names.split()})
-    registry.KINDS_SHOWN |= {name: set(kinds.split()) for name in names.split() if kinds}
-
-
-add_model("student_teacher", "student", ".settings:StudentTeacher", ".model:objective")
-add_model("matrix_sensing", "factorization", ".settings:MatrixSensing", ".sensing:objective")
-add_model(
-    "matrix_completion", "factorization", ".settings:MatrixCompletion", ".completion:objective"
-)
-add_model("linear", "network", ".settings:Linear", ".dense:objective")
-add_model("mlp", "network", ".settings:MLP", ".dense:objective")
-add_model("cnn", "network", ".settings:CNN", ".convolutional:cnn")
-add_model("alexnet", "network", ".settings:AlexNet", ".convolutional:alexnet")
-add_model("sparse_regression", "sparse", ":SparseRegression", ":objective")
-add_model("transformer", "language", ".settings:Transformer", ".model:objective")
-add_model("custom", "own", ".settings:Custom", ".custom:objective")
-add_model("module", "own", ".settings:Module", ".module:objective")
-
-registry.KERNELS["cpu"].add(
-    "models",
-    student_teacher=".student.fused:FusedStudent",
-    matrix_sensing=".factorization.fused_sensing:FusedSensing",
-    matrix_completion=".factorization.fused:FusedCompletion",
-    linear=".network.fused:FusedDense",
-    mlp=".network.fused:FusedDense",
-    cnn=".network.fused_cnn:FusedCNN",
-    sparse_regression=".sparse_kernel:FusedSparse",
-)
-registry.KERNELS["cuda"].add("models", student_teacher=".student.fused_triton:FusedTriton")
-registry.PROBES.add("models", student_teacher=".student.probe:equalization_job")
-registry.PREDICTIONS.add(
-    "models",
-    student_teacher=".student.prediction:StudentClosure",
-    matrix_sensing=".factorization.prediction:EffectiveFlow",
-    matrix_completion=".factorization.prediction:EffectiveFlow",
+from dropsde.registry import (
+    BASELINES,
+    DATA,
+    FIGURES,
+    MODELS,
+    BaselineKind,
+    DataKind,
+    FigureKind,
+    ModelKind,
 )
 
-_TABLE, _IMAGES = "objectives.datasets:from_rows", "objectives.datasets:from_images"
-add_data("ratings", ":Ratings", ".ratings:load_ratings", "models.factorization.ratings:sample")
-add_data("table", ":Table", ".table:load_table", _TABLE)
-add_data("arrays", ":Arrays", ".table:load_arrays", _TABLE)
-add_data("fashion_mnist", ":Idx", ".idx:load_idx", _IMAGES)
-add_data("mnist", ":Idx", ".idx:load_idx", _IMAGES)
-add_data("cifar10", ":Cifar", ".cifar:load_cifar", _IMAGES)
-add_data("text", ":Text", ".corpus:load_corpus", "models.language.windows:sample")
+MODELS["student_teacher"] = ModelKind(
+    settings="dropsde.models.student.settings:StudentTeacher",
+    objective="dropsde.models.student.model:objective",
+    kernels={
+        "cpu": "dropsde.models.student.fused:FusedStudent",
+        "cuda": "dropsde.models.student.fused_triton:FusedTriton",
+    },
+    probe="dropsde.models.student.probe:equalization_job",
+    prediction="dropsde.models.student.prediction:StudentClosure",
+    figures=("trajectories",),
+)
+MODELS["matrix_sensing"] = ModelKind(
+    settings="dropsde.models.factorization.settings:MatrixSensing",
+    objective="dropsde.models.factorization.sensing:objective",
+    kernels={"cpu": "dropsde.models.factorization.fused_sensing:FusedSensing"},
+    prediction="dropsde.models.factorization.prediction:EffectiveFlow",
+    figures=("spectrum", "induced_regularizer", "learning_curves", "rmse_table"),
+)
+MODELS["matrix_completion"] = ModelKind(
+    settings="dropsde.models.factorization.settings:MatrixCompletion",
+    objective="dropsde.models.factorization.completion:objective",
+    kernels={"cpu": "dropsde.models.factorization.fused:FusedCompletion"},
+    prediction="dropsde.models.factorization.prediction:EffectiveFlow",
+    figures=("spectrum", "induced_regularizer", "learning_curves", "rmse_table"),
+)
+MODELS["linear"] = ModelKind(
+    settings="dropsde.models.network.settings:Linear",
+    objective="dropsde.models.network.dense:objective",
+    kernels={"cpu": "dropsde.models.network.fused:FusedDense"},
+    figures=("capacity", "path_norm"),
+)
+MODELS["mlp"] = ModelKind(
+    settings="dropsde.models.network.settings:MLP",
+    objective="dropsde.models.network.dense:objective",
+    kernels={"cpu": "dropsde.models.network.fused:FusedDense"},
+    figures=("capacity", "path_norm"),
+)
+MODELS["cnn"] = ModelKind(
+    settings="dropsde.models.network.settings:CNN",
+    objective="dropsde.models.network.convolutional:cnn",
+    kernels={"cpu": "dropsde.models.network.fused_cnn:FusedCNN"},
+    figures=("capacity", "path_norm"),
+)
+MODELS["alexnet"] = ModelKind(
+    settings="dropsde.models.network.settings:AlexNet",
+    objective="dropsde.models.network.convolutional:alexnet",
+    figures=("capacity", "path_norm"),
+)
+MODELS["sparse_regression"] = ModelKind(
+    settings="dropsde.models.sparse:SparseRegression",
+    objective="dropsde.models.sparse:objective",
+    kernels={"cpu": "dropsde.models.sparse_kernel:FusedSparse"},
+    figures=("recovered_weights",),
+)
+MODELS["transformer"] = ModelKind(
+    settings="dropsde.models.language.settings:Transformer",
+    objective="dropsde.models.language.model:objective",
+)
+MODELS["custom"] = ModelKind(
+    settings="dropsde.models.own.settings:Custom",
+    objective="dropsde.models.own.custom:objective",
+    figures=("capacity", "path_norm"),
+)
+MODELS["module"] = ModelKind(
+    settings="dropsde.models.own.settings:Module", objective="dropsde.models.own.module:objective"
+)
+
+DATA["ratings"] = DataKind(
+    settings="dropsde.scenario.data:Ratings",
+    reader="dropsde.data.ratings:load_ratings",
+    sample="dropsde.models.factorization.ratings:sample",
+)
+DATA["table"] = DataKind(
+    settings="dropsde.scenario.data:Table",
+    reader="dropsde.data.table:load_table",
+    sample="dropsde.objectives.datasets:from_rows",
+)
+DATA["arrays"] = DataKind(
+    settings="dropsde.scenario.data:Arrays",
+    reader="dropsde.data.table:load_arrays",
+    sample="dropsde.objectives.datasets:from_rows",
+)
+DATA["fashion_mnist"] = DataKind(
+    settings="dropsde.scenario.data:Idx",
+    reader="dropsde.data.idx:load_idx",
+    sample="dropsde.objectives.datasets:from_images",
+)
+DATA["mnist"] = DataKind(
+    settings="dropsde.scenario.data:Idx",
+    reader="dropsde.data.idx:load_idx",
+    sample="dropsde.objectives.datasets:from_images",
+)
+DATA["cifar10"] = DataKind(
+    settings="dropsde.scenario.data:Cifar",
+    reader="dropsde.data.cifar:load_cifar",
+    sample="dropsde.objectives.datasets:from_images",
+)
+DATA["text"] = DataKind(
+    settings="dropsde.scenario.data:Text",
+    reader="dropsde.data.corpus:load_corpus",
+    sample="dropsde.models.language.windows:sample",
+)
 
 registry.CRITERIA.add(
     "scenario.criterion", squared=":Squared", cross_entropy=":CrossEntropy", custom=":Custom"
@@ -100,11 +148,17 @@ registry.ENGINES.add(
     "engines", torch=".torch_engine:TorchEngine", torchsde=".torchsde_engine:TorchsdeEngine"
 )
 
-add_baseline("noiseless", ".simulated:noiseless", (0, (1, 1.4)))
-add_baseline("averaged", ".simulated:averaged", (0, (4, 2)))
-add_baseline("predicted", ".predicted:predicted", "solid")
-add_baseline("katzenberger", ".slow_flow:katzenberger", (0, (5, 1.5, 1, 1.5)))
-add_baseline("limit", ".slow_flow:limit", "solid")
+BASELINES["noiseless"] = BaselineKind(
+    "dropsde.runner.baselines.simulated:noiseless", dashes=(0, (1, 1.4))
+)
+BASELINES["averaged"] = BaselineKind(
+    "dropsde.runner.baselines.simulated:averaged", dashes=(0, (4, 2))
+)
+BASELINES["predicted"] = BaselineKind("dropsde.runner.baselines.predicted:predicted")
+BASELINES["katzenberger"] = BaselineKind(
+    "dropsde.runner.baselines.slow_flow:katzenberger", dashes=(0, (5, 1.5, 1, 1.5))
+)
+BASELINES["limit"] = BaselineKind("dropsde.runner.baselines.slow_flow:limit")
 
 registry.ANALYSES.add(
     "analysis",
@@ -121,20 +175,30 @@ registry.ANALYSES.add(
     torchsde=".torchsde_check:ANALYSIS",
 )
 
-add_figures("report.finals", "headline")
-add_figures("models.student.trajectories", "trajectories", "student_teacher")
-add_figures("models.sparse", "recovered_weights", "sparse_regression")
-add_figures("report.prediction", "prediction crossover")
-add_figures("report.theory", "slow_flow regularization_rate")
-add_figures("report.curves", "time_course own_measurements")
-add_figures("report.finals", "final_values final_map")
-add_figures(
-    "models.factorization.figures",
-    "spectrum induced_regularizer learning_curves rmse_table",
-    "matrix_sensing matrix_completion",
+FIGURES["headline"] = FigureKind("dropsde.report.finals:headline")
+FIGURES["trajectories"] = FigureKind(
+    "dropsde.models.student.trajectories:trajectories",
+    animation="dropsde.models.student.animation:animation",
+    motion="dropsde.models.student.animation:motion",
 )
-add_figures("models.network.figures", "capacity path_norm", "linear mlp cnn alexnet custom")
-add_figures("report.theory", "optimum bounds collapse")
-add_figures("report.noise", "noise")
-registry.ANIMATIONS.add("models.student.animation", trajectories=":animation")
-registry.MOTIONS.add("models.student.animation", trajectories=":motion")
+FIGURES["recovered_weights"] = FigureKind("dropsde.models.sparse:recovered_weights")
+FIGURES["prediction"] = FigureKind("dropsde.report.prediction:prediction")
+FIGURES["crossover"] = FigureKind("dropsde.report.prediction:crossover")
+FIGURES["slow_flow"] = FigureKind("dropsde.report.theory:slow_flow")
+FIGURES["regularization_rate"] = FigureKind("dropsde.report.theory:regularization_rate")
+FIGURES["time_course"] = FigureKind("dropsde.report.curves:time_course")
+FIGURES["own_measurements"] = FigureKind("dropsde.report.curves:own_measurements")
+FIGURES["final_values"] = FigureKind("dropsde.report.finals:final_values")
+FIGURES["final_map"] = FigureKind("dropsde.report.finals:final_map")
+FIGURES["spectrum"] = FigureKind("dropsde.models.factorization.figures:spectrum")
+FIGURES["induced_regularizer"] = FigureKind(
+    "dropsde.models.factorization.figures:induced_regularizer"
+)
+FIGURES["learning_curves"] = FigureKind("dropsde.models.factorization.figures:learning_curves")
+FIGURES["rmse_table"] = FigureKind("dropsde.models.factorization.figures:rmse_table")
+FIGURES["capacity"] = FigureKind("dropsde.models.network.figures:capacity")
+FIGURES["path_norm"] = FigureKind("dropsde.models.network.figures:path_norm")
+FIGURES["optimum"] = FigureKind("dropsde.report.theory:optimum")
+FIGURES["bounds"] = FigureKind("dropsde.report.theory:bounds")
+FIGURES["collapse"] = FigureKind("dropsde.report.theory:collapse")
+FIGURES["noise"] = FigureKind("dropsde.report.noise:noise")

@@ -1,24 +1,83 @@
-"""Tables of the kinds of each part. Generic code reads them, and `catalog` fills them."""
+"""The tables in which generic code looks up the kinds of each part. `catalog` fills them.
 
-from collections.abc import Iterator, Mapping
+Code is entered by a name such as "dropsde.models.sparse:objective", and is imported only when
+`load` asks for it. So naming one kind never loads the libraries of another.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
 
+def load(name: str) -> Any:
+    """Import and return the object that is named as "module:attribute"."""
+    return resolve_name(name)
+
+
+@dataclass(frozen=True)
+class ModelKind:
+    """Everything that belongs to one value of `model.kind`."""
+
+    # The class that reads the scenario's `model` block.
+    settings: str
+    # The function (cell, replicas, sample) that builds the objective.
+    objective: str
+    # The fused engines, by the type of their device.
+    kernels: Mapping[str, str] = field(default_factory=dict)
+    # The function that makes the experiment which measures the rate of regularization.
+    probe: str | None = None
+    # The class of the theory that predicts a whole run.
+    prediction: str | None = None
+    # Keys of `FIGURES`. A figure that any model lists is drawn only for the models that list it.
+    figures: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class DataKind:
+    """Everything that belongs to one value of `data.kind`."""
+
+    # The class that reads the scenario's `data` block.
+    settings: str
+    # The function that reads the data set, given those settings.
+    reader: str
+    # The function (cell, replicas) that makes the training and test examples.
+    sample: str
+
+
+@dataclass(frozen=True)
+class BaselineKind:
+    """A run that can go beside each cell, for comparison."""
+
+    # The function that makes the baseline's job from a cell.
+    job: str
+    # The style of its lines, as matplotlib takes it.
+    dashes: str | tuple[float, tuple[float, ...]] = "solid"
+
+
+@dataclass(frozen=True)
+class FigureKind:
+    """One figure of the report."""
+
+    # The function that draws it. Its docstring is the caption.
+    draw: str
+    # For a figure that moves: the functions that make its GIF, and its frames for the report.
+    animation: str | None = None
+    motion: str | None = None
+
+
 class Registry(Mapping[str, Any]):
-    """Parts by name. An entry written as "module:attribute" is imported when it is first used,
-    so that naming one kind never loads the libraries of another."""
+    """A table of parts that are a single class or function each. A look-up imports it."""
 
     def __init__(self) -> None:
-        self.entries: dict[str, Any] = {}
+        self.entries: dict[str, str] = {}
 
     def add(self, package: str, /, **entries: str) -> None:
         """Add entries that are written relative to a package or a module of dropsde."""
         self.entries |= {name: f"dropsde.{package}{entry}" for name, entry in entries.items()}
 
     def __getitem__(self, name: str) -> Any:
-        entry = self.entries[name]
-        return resolve_name(entry) if isinstance(entry, str) else entry
+        return load(self.entries[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -30,21 +89,40 @@ class Registry(Mapping[str, Any]):
         return len(self.entries)
 
 
-# The class of each block of a scenario, by the block's `kind`.
-MODELS, DATA, CRITERIA, NOISES, DYNAMICS = (Registry() for _ in range(5))
-# By a model's kind: what builds its objective, probes its rate, and predicts its whole run.
-OBJECTIVES, PROBES, PREDICTIONS = Registry(), Registry(), Registry()
-# By a data set's kind: the function that reads it, and the one that makes examples of it.
-READERS, SAMPLES = Registry(), Registry()
+class SettingsClasses(Mapping[str, Any]):
+    """A view of a table of records that gives each kind's class of settings."""
+
+    def __init__(self, records: Mapping[str, ModelKind | DataKind]) -> None:
+        self.records = records
+
+    def __getitem__(self, kind: str) -> Any:
+        return load(self.records[kind].settings)
+
+    def __contains__(self, kind: object) -> bool:
+        return kind in self.records
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.records)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+
+MODELS: dict[str, ModelKind] = {}
+DATA: dict[str, DataKind] = {}
+BASELINES: dict[str, BaselineKind] = {}
+# In the order of the report, by the name of the figure's file.
+FIGURES: dict[str, FigureKind] = {}
+
+# The class that reads each block of a scenario, by the block's `kind`.
+MODEL_SETTINGS, DATA_SETTINGS = SettingsClasses(MODELS), SettingsClasses(DATA)
+CRITERIA, NOISES, DYNAMICS = (Registry() for _ in range(3))
 # By the word in a scenario that asks for them. Flows have methods, and descent has optimizers.
-PLACES, METHODS, OPTIMIZERS, ENGINES, ANALYSES, BASELINES = (Registry() for _ in range(6))
-# Fused engines by the type of their device, and then by a model's kind.
-KERNELS = {"cpu": Registry(), "cuda": Registry()}
-# Each baseline's line style, as matplotlib takes it.
-DASHES: dict[str, Any] = {}
-# Figures in the report's order, by the name of their file.
-FIGURES = Registry()
-# By a figure's name: what writes it as a GIF, and what gives its motion to the report's player.
-ANIMATIONS, MOTIONS = Registry(), Registry()
-# For a figure that only some kinds of model have: those kinds.
-KINDS_SHOWN: dict[str, set[str]] = {}
+PLACES, METHODS, OPTIMIZERS, ENGINES, ANALYSES = (Registry() for _ in range(5))
+
+
+def figures_for(model_kinds: Iterable[str]) -> dict[str, FigureKind]:
+    """Return the figures that every model has and those of these models, in the report's order."""
+    special = {name for model in MODELS.values() for name in model.figures}
+    wanted = {name for kind in model_kinds for name in MODELS[kind].figures}
+    return {name: figure for name, figure in FIGURES.items() if name not in special - wanted}

@@ -6,6 +6,7 @@ import shlex
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import jsonschema
 import numpy as np
@@ -116,8 +117,10 @@ def extended(monkeypatch):
         module = types.ModuleType(code.split()[1].removesuffix(".py").replace("/", "."))
         monkeypatch.setitem(sys.modules, module.__name__, module)
         exec(code, vars(module))
-    for entry in re.findall(r"Its entry is `(.*?)`", text):
-        exec(entry, vars(catalog).copy())
+    with mock.patch.dict(registry.MODELS):
+        for entry in re.findall(r"Its entry is `(.*?)`", text):
+            exec(entry, vars(catalog).copy())
+        yield
 
 
 @pytest.mark.usefixtures("extended")

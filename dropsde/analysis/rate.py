@@ -19,7 +19,7 @@ from dropsde.analysis.finding import (
     strongest,
     where_least,
 )
-from dropsde.registry import PROBES
+from dropsde.registry import MODELS, load
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.rounding import Estimate
@@ -68,20 +68,21 @@ class Probe(Method):
 
 def doubt(cell: Cell) -> str | None:
     """Say why the rate that a model family's own probe predicts for a cell will be flagged."""
-    if cell.model.kind not in PROBES:
+    if not (make_probe := MODELS[cell.model.kind].probe):
         return None
-    probe = PROBES[cell.model.kind](Job(cell), Timeline.of(cell, None))
+    probe = load(make_probe)(Job(cell), Timeline.of(cell, None))
     return probe and cast(Probe, probe.method).doubt(probe)
 
 
 def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
     if "limit" in baselines_of(results):
         return retractions(results, plan)
-    jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.model.kind in PROBES}
+    makers = {kind: model.probe for kind, model in MODELS.items() if model.probe}
+    jobs = {at: job for at, job in plan.jobs[NOISY].items() if job.cell.model.kind in makers}
     # Stronger noise cannot be judged, so it is probed only where there is no other.
     jobs = {at: job for at, job in jobs.items() if strongest(job.cell) <= MAX_VARIANCE} or jobs
     probes = {
-        job: PROBES[job.cell.model.kind](job, plan.footprints[job].timeline)
+        job: load(makers[job.cell.model.kind])(job, plan.footprints[job].timeline)
         for job in spread_over(list(dict.fromkeys(jobs.values())), MAX_CELLS)
     }
     return {at: probes[job] for at, job in jobs.items() if probes.get(job)}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dropsde.errors import InputError
-from dropsde.registry import READERS
+from dropsde.registry import DATA, load
 from dropsde.scenario.data import Data
 
 MAX_FILE_BYTES = 2**32
@@ -35,7 +35,7 @@ class DataSet:
 
 
 def load_data(settings: Data) -> Any:
-    return READERS[settings.kind](settings)
+    return load(DATA[settings.kind].reader)(settings)
 
 
 def until_changed(read: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from dropsde.engines.base import Engine
 from dropsde.engines.devices import fault_of, free_bytes, noise_kernel_fault
 from dropsde.errors import ScenarioError
 from dropsde.objectives.base import build_objective
-from dropsde.registry import ENGINES, KERNELS
+from dropsde.registry import ENGINES, MODELS, load
 from dropsde.scenario import Cell
 
 FUSED, GENERAL = "fused", "torch"
@@ -42,7 +42,7 @@ class Choice:
 
 def engine_class(engine: str, cell: Cell, device: str) -> type[Engine]:
     if engine == FUSED:
-        return KERNELS[torch.device(device).type][cell.model.kind]
+        return load(MODELS[cell.model.kind].kernels[torch.device(device).type])
     return ENGINES[engine]
 
 
@@ -67,7 +67,7 @@ def placed(cell: Cell) -> Cell:
 def placements_allowed(asked: Cell, cell: Cell) -> list[Placement]:
     """List every engine and type of device that `asked` admits, given that it became `cell`."""
     engines = [FUSED, *ENGINES] if asked.engine == "auto" else [cell.engine]
-    devices = list(KERNELS) if asked.device == "auto" else [torch.device(cell.device).type]
+    devices = ["cpu", "cuda"] if asked.device == "auto" else [torch.device(cell.device).type]
     return [Placement(engine, device) for engine in engines for device in devices]
 
 
@@ -102,7 +102,7 @@ def _reasons(cell: Cell, chosen: Placement, passed_over: dict[tuple[str, str], s
 
 
 def _objection(engine: str, cell: Cell, device: str) -> str | None:
-    if engine == FUSED and cell.model.kind not in KERNELS[torch.device(device).type]:
+    if engine == FUSED and torch.device(device).type not in MODELS[cell.model.kind].kernels:
         return f"{cell.model.kind} has no fused kernel on {device}"
     candidate = engine_class(engine, cell, device)
     return (

@@ -15,7 +15,7 @@ from dropsde.objectives.places import Place, of_weights
 from dropsde.objectives.probes import NUDGE, Probes
 from dropsde.objectives.sample import Sample
 from dropsde.objectives.sites import Eta, Site, sites_of
-from dropsde.registry import OBJECTIVES, SAMPLES
+from dropsde.registry import DATA, MODELS, load
 from dropsde.scenario import Cell
 from dropsde.theory import Bound
 
@@ -219,5 +219,5 @@ def build_objective(
     """Build a cell's objective for some replicas. `sample` replaces the cell's data."""
     some = Replicas(cell.seed, replicas, getattr(torch, cell.precision), torch.device(device))
     if cell.data and sample is None:
-        sample = SAMPLES[cell.data.kind](cell, some)
-    return OBJECTIVES[cell.model.kind](cell, some, sample)
+        sample = load(DATA[cell.data.kind].sample)(cell, some)
+    return load(MODELS[cell.model.kind].objective)(cell, some, sample)

@@ -10,7 +10,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from dropsde.registry import DASHES
+from dropsde.registry import BASELINES
 from dropsde.report.pages import Page, Side, at, constant_along
 from dropsde.report.style import (
     FAINT,
@@ -93,7 +93,7 @@ def legend_of(page: Page, side: Side | None, marker: str = "") -> list[Any]:
     coloured = zip(side.labels, side.colours, strict=True) if side else [("", "black")]
     handles = [key(label or "simulation", color=colour, **style) for label, colour in coloured]
     for name in page.baselines:
-        handles.append(key(name, color="black", linestyle=DASHES[name], linewidth=1))
+        handles.append(key(name, color="black", linestyle=BASELINES[name].dashes, linewidth=1))
     if any(flagged(baseline).any() for baseline in page.baselines.values()):
         dots = {} if theory is None else marks("black", is_open=True) | {"mec": "black"}
         faint = {"linestyle": "solid", "color": to_rgba("black", FAINT)}
@@ -154,7 +154,7 @@ def _baseline(axes: Axes, mean: xr.DataArray, outside: np.ndarray, page: Page, n
 
     A theory is drawn faintly in the columns that lie `outside` its range.
     """
-    dashes, leads, skip_start = DASHES[name], name == PREDICTED, page.has_log_time
+    dashes, leads, skip_start = BASELINES[name].dashes, name == PREDICTED, page.has_log_time
     shared = constant_along(mean, "page_column") and not leads
     plain = dashes == "solid" and not leads
     for column, colour in enumerate(["black"] if shared else page.columns.colours):

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from scipy.interpolate import pchip_interpolate
 
-from dropsde.registry import DASHES
+from dropsde.registry import BASELINES
 from dropsde.report.answer import RAISED
 from dropsde.report.curves import legend_of
 from dropsde.report.pages import Page, Shown, Side, constant_along
@@ -51,7 +51,9 @@ def headline(page: Page) -> Figure | None:
         handles.append(key(label or "with noise", color=colour, marker="o"))
     if name in (baseline := page.baselines.get(NOISELESS, xr.Dataset())):
         _baseline(axes, x, page, baseline, name, NOISELESS)
-        handles.append(key("no noise", color="black", linestyle=DASHES[NOISELESS], linewidth=1))
+        handles.append(
+            key("no noise", color="black", linestyle=BASELINES[NOISELESS].dashes, linewidth=1)
+        )
     _label_values(axes, page, name)
     legend_below(figure, handles if len(handles) > 1 else [], page.title)
     return figure
@@ -125,7 +127,7 @@ def _baseline(
 ) -> None:
     """Draw a baseline's tail means. A theory is faint where it is outside its range."""
     mean, outside = page.tail_mean(baseline, name).mean("replica"), flagged(baseline)
-    dashes, leads = DASHES[role], role == PREDICTED
+    dashes, leads = BASELINES[role].dashes, role == PREDICTED
     shared = constant_along(mean, "page_row") and not leads
     for row, colour in enumerate(["black"] if shared else page.rows.colours):
         y, is_outside = (each.isel(page_row=row).values for each in (mean, outside))

@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from dropsde.errors import Failure, InputError, suggest
-from dropsde.registry import ANIMATIONS, FIGURES, KINDS_SHOWN, MOTIONS
+from dropsde.registry import FIGURES, figures_for, load
 from dropsde.report.fonts import missing_letters, without_glyph_warnings
 from dropsde.report.html import Rendered
 from dropsde.report.pages import Page, Shown, pages_of
@@ -69,7 +69,7 @@ def render(results: xr.DataTree, after_analyses: bool) -> dict[str, Rendered | F
             with styled():
                 wanted = shown.after_analyses == after_analyses and shown.when(page)
                 if wanted and (figure := draw(page)):
-                    motion = MOTIONS[kind](page) if kind in MOTIONS else None
+                    motion = load(moves)(page) if (moves := FIGURES[kind].motion) else None
                     still = rendered(figure, draw.__doc__ or "")
                     figures[name] = still._replace(motion=motion and motion.packed())
         except Exception as error:  # The report is worth having without one of its figures.
@@ -96,9 +96,9 @@ def animations_of(results: xr.DataTree) -> dict[str, bytes]:
     """Return a GIF, by its file's name, for each figure that has one."""
     with styled(), without_glyph_warnings():
         found = {
-            f"{name}.gif": ANIMATIONS[each.kind](each.page)
+            f"{name}.gif": load(animate)(each.page)
             for name, each in drawings_of(results).items()
-            if each.kind in ANIMATIONS
+            if (animate := FIGURES[each.kind].animation)
         }
     return {name: gif for name, gif in found.items() if gif}
 
@@ -106,14 +106,14 @@ def animations_of(results: xr.DataTree) -> dict[str, bytes]:
 def drawings_of(results: xr.DataTree) -> dict[str, Drawing]:
     pages, drawings = pages_of(results), {}
     kinds = {cell.model.kind for cell in scenario_of(results).cells.values()}
-    for kind in FIGURES:
-        if kinds & KINDS_SHOWN.get(kind, kinds):
-            shown = vars(FIGURES[kind]).get("shown", Shown())
-            own = pages[:1] if shown.once else pages
-            # Numbered, because a label could hold anything that a file name cannot.
-            for number, page in enumerate(own, 1):
-                name = f"{kind}_{number}" if len(own) > 1 else kind
-                drawings[name] = Drawing(kind, FIGURES[kind], page, shown)
+    for kind, figure in figures_for(kinds).items():
+        draw = load(figure.draw)
+        shown = vars(draw).get("shown", Shown())
+        own = pages[:1] if shown.once else pages
+        # Numbered, because a label could hold anything that a file name cannot.
+        for number, page in enumerate(own, 1):
+            name = f"{kind}_{number}" if len(own) > 1 else kind
+            drawings[name] = Drawing(kind, draw, page, shown)
     return drawings
 
 

@@ -10,7 +10,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from dropsde.registry import DASHES
+from dropsde.registry import BASELINES
 from dropsde.report.curves import band
 from dropsde.report.finals import error_bars
 from dropsde.report.pages import Page, Shown, at, constant_along, estimate
@@ -53,10 +53,13 @@ def regularization_rate(page: Page) -> Figure | None:
         faint = {"linestyle": "solid", "color": to_rgba("black", FAINT), "mec": "black"}
         handles.append(key(OUTSIDE, **marks("black", is_open=True) | faint))
     if "miss_of_limit" not in found or "miss_of_katzenberger" in found:
-        axes.axhline(1, color=MUTED, linestyle=DASHES["katzenberger"], linewidth=0.9)
+        axes.axhline(1, color=MUTED, linestyle=BASELINES["katzenberger"].dashes, linewidth=0.9)
         handles.append(
             key(
-                r"$\gamma \to \infty$", color=MUTED, linestyle=DASHES["katzenberger"], linewidth=0.9
+                r"$\gamma \to \infty$",
+                color=MUTED,
+                linestyle=BASELINES["katzenberger"].dashes,
+                linewidth=0.9,
             )
         )
     if page.columns.axis.key == "noise.gamma" and "curvatures" in found:
@@ -112,7 +115,7 @@ def slow_flow(page: Page) -> Figure | None:
                     *line,
                     alpha=FAINT if at(outside[name], row, column) else 1,
                     color=colour if name == "limit" else "black",
-                    linestyle=DASHES[name],
+                    linestyle=BASELINES[name].dashes,
                     linewidth=0.9,
                 )
         axes.set(xlabel=page.time_label, title=page.rows.labels[row])
@@ -123,7 +126,8 @@ def slow_flow(page: Page) -> Figure | None:
         for label, colour in labelled
     ]
     handles += [
-        key(name, color="black", linestyle=DASHES[name], linewidth=0.9) for name in theories
+        key(name, color="black", linestyle=BASELINES[name].dashes, linewidth=0.9)
+        for name in theories
     ]
     if any(cells.any() for cells in outside.values()):
         handles.append(key(OUTSIDE, color="black", linewidth=0.9, alpha=FAINT))

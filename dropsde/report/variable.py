@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from dropsde.errors import InputError, suggest
-from dropsde.registry import DASHES
+from dropsde.registry import BASELINES
 from dropsde.report.curves import band, log_time
 from dropsde.report.finals import error_bars
 from dropsde.report.fonts import add_fonts
@@ -116,7 +116,7 @@ def draw_variable(
         if name in baseline:
             means = [values_of(baseline).isel(line).mean("replica") for line in lines]
             shared = all(each.variable.equals(means[0].variable) for each in means)
-            look = {"linestyle": DASHES[role], "linewidth": 0.7}
+            look = {"linestyle": BASELINES[role].dashes, "linewidth": 0.7}
             outside = in_order(flagged(baseline))
             for line, mean, colour in zip(
                 lines, means, ["black"] if shared else palette, strict=False

@@ -12,7 +12,7 @@ from dropsde.engines.devices import forget_trials, free_bytes
 from dropsde.errors import ScenarioError
 from dropsde.measurements import Measurement
 from dropsde.objectives.own_code import FINDINGS
-from dropsde.registry import BASELINES
+from dropsde.registry import BASELINES, load
 from dropsde.results import NOISY
 from dropsde.results.cells import COMPUTED_BY, EXAMINED_REPLICAS, CellStore
 from dropsde.runner.checkpoint import divided
@@ -45,7 +45,9 @@ class Plan:
         forget_trials()
         FINDINGS.clear()
         cells = {at: normalised(cell) for at, cell in scenario.cells.items()}
-        makers = {NOISY: Job.noisy} | {name: BASELINES[name] for name in scenario.baselines}
+        makers = {NOISY: Job.noisy} | {
+            name: load(BASELINES[name].job) for name in scenario.baselines
+        }
         origins = origins_of(scenario, list(makers))
         self.jobs: dict[str, dict[Index, Job]] = {
             role: {

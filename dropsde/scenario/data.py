@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.registry import DATA
+from dropsde.registry import DATA_SETTINGS
 from dropsde.scenario.objects import Array
 from dropsde.scenario.paths import absolute
 from dropsde.scenario.settings import Count, Family, Fraction, Settings, Whole
@@ -40,7 +40,7 @@ Separator = Annotated[str, AfterValidator(_as_separator)]
 
 
 class Data(Family):
-    kinds = DATA
+    kinds = DATA_SETTINGS
 
     train_limit: Count | None = None
     """The most examples to train on."""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from dropsde.errors import ScenarioError
 from dropsde.measurements import COMMON, Measurements
-from dropsde.registry import MODELS
+from dropsde.registry import MODEL_SETTINGS
 from dropsde.scenario.data import Data
 from dropsde.scenario.settings import Count, Family
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class ModelSettings(Family):
-    kinds = MODELS
+    kinds = MODEL_SETTINGS
     measurements: ClassVar[Measurements] = COMMON
     # The scalar measurements that the closing table and the figures show, most telling first.
     headline: ClassVar[tuple[str, ...]] = ("loss", "test_loss", "regularizer")

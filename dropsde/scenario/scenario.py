@@ -1,6 +1,6 @@
 """A whole experiment: a grid of cells, with its replicas, baselines and analyses."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
 
 from dropsde.errors import ScenarioError, printable, suggest
-from dropsde.registry import ANALYSES, BASELINES, Registry
+from dropsde.registry import ANALYSES, BASELINES
 from dropsde.scenario import yaml_text
 from dropsde.scenario.assignment import overridden
 from dropsde.scenario.cell import Cell
@@ -25,7 +25,7 @@ from dropsde.scenario.settings import Block, Whole, read_word
 _BLOCKS = ("model", "data", "criterion", "noise", "extra_noise", "dynamics")
 
 
-def _words(options: Registry) -> BeforeValidator:
+def _words(options: Collection[str]) -> BeforeValidator:
     def read(words: object) -> object:
         words = [words] if isinstance(words, str) else words
         if not isinstance(words, list | tuple):

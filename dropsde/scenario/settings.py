@@ -1,14 +1,14 @@
 """The base of all settings, and the value types that they share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from dropsde.errors import ScenarioError, suggest
-from dropsde.registry import MODELS, Registry
+from dropsde.registry import MODEL_SETTINGS
 
 Block = dict[str, Any]
 
@@ -124,7 +124,7 @@ class Settings(BaseModel):
 class Family(Settings):
     """A block whose `kind` chooses its class."""
 
-    kinds: ClassVar[Registry]
+    kinds: ClassVar[Mapping[str, Any]]
 
     kind: str
 
@@ -136,7 +136,7 @@ class Family(Settings):
     def _unknown(cls, key: str, block: Block) -> str:
         remedy = suggest(key, cls.model_fields)
         # Looking through all kinds would load the libraries of a model that is a single file.
-        others = [kind for kind in cls.kinds if cls.kinds is not MODELS]
+        others = [kind for kind in cls.kinds if cls.kinds is not MODEL_SETTINGS]
         if owners := [kind for kind in others if key in cls.kinds[kind].model_fields]:
             remedy = f"Remove it, or use kind: {' or '.join(owners)}."
         return f"unknown key for kind {block['kind']}. {remedy}"

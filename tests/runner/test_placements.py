@@ -7,7 +7,7 @@ import pytest
 
 import dropsde
 from dropsde.engines.choice import Placement
-from dropsde.registry import KERNELS
+from dropsde.registry import MODELS
 from dropsde.results.cells import COMPUTED_BY, FolderStore, read_arrays, write_arrays
 from dropsde.runner import execute
 from dropsde.runner.plan import Plan
@@ -36,7 +36,8 @@ def batches(monkeypatch):
 
 
 def without_kernels(patch):
-    patch.setattr(KERNELS["cpu"], "entries", {})
+    for model in MODELS.values():
+        patch.delitem(model.kernels, "cpu", raising=False)
 
 
 def on_a_gpu(patch):

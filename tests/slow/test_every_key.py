@@ -403,7 +403,9 @@ def test_the_keys_of_each_noise_at_each_place(problem, noise):
 @pytest.mark.parametrize(
     ("engine", "dynamics"), [("fused", "sgd"), ("fused", "flow"), ("torchsde", "flow")]
 )
-@pytest.mark.parametrize("kind", registry.KERNELS["cpu"])
+@pytest.mark.parametrize(
+    "kind", [kind for kind, model in registry.MODELS.items() if "cpu" in model.kernels]
+)
 def test_the_keys_that_each_engine_accepts(kind, engine, dynamics):
     blocks = "model.", "criterion.", "noise.", "extra_noise", "dynamics."
     problems = [name for name, problem in PROBLEMS.items() if problem["model"]["kind"] == kind]

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dropsde.models.factorization.settings import MatrixSensing
-from dropsde.registry import DASHES
+from dropsde.registry import BASELINES
 from dropsde.report.curves import band, cell_panels, curves
 from dropsde.report.fonts import add_fonts
 from dropsde.report.pages import Page, Shown, at
@@ -43,21 +43,29 @@ def spectrum(page: Page) -> Figure | None:
         for mode, colour in enumerate(palette):
             band(axes, at(estimates, row, column).isel(mode=mode), colour, logarithmic)
             axes.axhline(
-                predicted[mode], color="black", linestyle=DASHES["averaged"], linewidth=0.8
+                predicted[mode],
+                color="black",
+                linestyle=BASELINES["averaged"].dashes,
+                linewidth=0.8,
             )
             axes.axhline(
-                target.values[mode], color=MUTED, linestyle=DASHES["noiseless"], linewidth=0.8
+                target.values[mode],
+                color=MUTED,
+                linestyle=BASELINES["noiseless"].dashes,
+                linewidth=0.8,
             )
     handles = [key(f"$s_{mode + 1}$", color=colour) for mode, colour in enumerate(palette)]
     handles.append(
         key(
             "population optimum of $L + vR$",
             color="black",
-            linestyle=DASHES["averaged"],
+            linestyle=BASELINES["averaged"].dashes,
             linewidth=0.8,
         )
     )
-    handles.append(key("target", color=MUTED, linestyle=DASHES["noiseless"], linewidth=0.8))
+    handles.append(
+        key("target", color=MUTED, linestyle=BASELINES["noiseless"].dashes, linewidth=0.8)
+    )
     legend_below(figure, handles, page.title)
     return figure
 
@@ -84,9 +92,20 @@ def induced_regularizer(page: Page) -> Figure | None:
         mean = healthy(page.baselines["noiseless"], "regularizer").mean("replica")
         for place, axes in np.ndenumerate(grid):
             line = at(mean, *place)[int(logarithmic) :]
-            axes.plot(line["time"], line, color="black", linestyle=DASHES["noiseless"], linewidth=1)
+            axes.plot(
+                line["time"],
+                line,
+                color="black",
+                linestyle=BASELINES["noiseless"].dashes,
+                linewidth=1,
+            )
         handles.append(
-            key("$R$ without noise", color="black", linestyle=DASHES["noiseless"], linewidth=1)
+            key(
+                "$R$ without noise",
+                color="black",
+                linestyle=BASELINES["noiseless"].dashes,
+                linewidth=1,
+            )
         )
     legend_below(figure, handles, page.title)
     return figure

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dropsde.models.network.settings import MLP
-from dropsde.registry import DASHES
+from dropsde.registry import BASELINES
 from dropsde.report.curves import band, cell_panels
 from dropsde.report.finals import final_values
 from dropsde.report.pages import Page, at
@@ -43,7 +43,11 @@ def path_norm(page: Page) -> Figure | None:
     page, figure, grid, logarithmic = cell_panels(page, "regularizer")
     estimates = page.mean("regularizer")
     predicted = (healthy(page.runs, "path_norm") ** 2 / 2).mean("replica")
-    dashed: dict[str, Any] = {"color": "black", "linestyle": DASHES["averaged"], "linewidth": 1}
+    dashed: dict[str, Any] = {
+        "color": "black",
+        "linestyle": BASELINES["averaged"].dashes,
+        "linewidth": 1,
+    }
     for place, axes in np.ndenumerate(grid):
         band(axes, at(estimates, *place), "#0072b2", logarithmic)
         line = at(predicted, *place)[int(logarithmic) :]

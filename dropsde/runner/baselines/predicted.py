@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from dropsde.engines.batch import Batch
-from dropsde.registry import PREDICTIONS
+from dropsde.registry import MODELS, load
 from dropsde.results.cells import Arrays
 from dropsde.runner.baselines.ranges import as_flags
 from dropsde.runner.baselines.slow_flow import NO_HEUN, in_float64
@@ -56,4 +56,5 @@ class Predicted(Method):
 
 
 def predicted(cell: Cell) -> Job:
-    return Job(in_float64(cell), method=PREDICTIONS.get(cell.model.kind, Predicted)())
+    theory = MODELS[cell.model.kind].prediction
+    return Job(in_float64(cell), method=load(theory)() if theory else Predicted())
