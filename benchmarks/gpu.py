@@ -19,7 +19,7 @@ from benchmarks.measure import best_seconds, is_quick
 from benchmarks.student_teacher import compare, sweep
 from dropsde.engines.devices import tf32_allowed
 from dropsde.engines.torch_engine import GRAPH_STEPS, TorchEngine
-from dropsde.models.student.fused_triton import MAX_DIM, MAX_PLANAR_WIDTH, MAX_WIDTH
+from dropsde.models.student.fused import MAX_DIM, MAX_PLANAR_WIDTH, MAX_WIDTH
 from dropsde.results.cells import MemoryStore
 from dropsde.runner.plan import Plan
 from dropsde.runner.task import Task

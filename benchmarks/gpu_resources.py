@@ -15,7 +15,7 @@ import dropsde
 from benchmarks.measure import is_quick
 from dropsde.engines.batch import Batch
 from dropsde.models.student import triton_kernel
-from dropsde.models.student.fused_triton import MAX_DIM, MAX_PLANAR_WIDTH, MAX_WIDTH, FusedTriton
+from dropsde.models.student.fused import MAX_DIM, MAX_PLANAR_WIDTH, MAX_WIDTH, FusedTriton
 from dropsde.noise import triton_paths
 
 CAPABILITIES = 90, 86

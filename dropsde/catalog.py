@@ -21,16 +21,16 @@ MODELS["student_teacher"] = ModelKind(
     objective="dropsde.models.student.model:objective",
     kernels={
         "cpu": "dropsde.models.student.fused:FusedStudent",
-        "cuda": "dropsde.models.student.fused_triton:FusedTriton",
+        "cuda": "dropsde.models.student.fused:FusedTriton",
     },
-    probe="dropsde.models.student.probe:equalization_job",
+    probe="dropsde.models.student.equalization:equalization_job",
     prediction="dropsde.models.student.prediction:StudentClosure",
     figures=("trajectories",),
 )
 MODELS["matrix_sensing"] = ModelKind(
     settings="dropsde.models.factorization.settings:MatrixSensing",
     objective="dropsde.models.factorization.sensing:objective",
-    kernels={"cpu": "dropsde.models.factorization.fused_sensing:FusedSensing"},
+    kernels={"cpu": "dropsde.models.factorization.fused:FusedSensing"},
     prediction="dropsde.models.factorization.prediction:EffectiveFlow",
     figures=("spectrum", "induced_regularizer", "learning_curves", "rmse_table"),
 )
@@ -56,7 +56,7 @@ MODELS["mlp"] = ModelKind(
 MODELS["cnn"] = ModelKind(
     settings="dropsde.models.network.settings:CNN",
     objective="dropsde.models.network.convolutional:cnn",
-    kernels={"cpu": "dropsde.models.network.fused_cnn:FusedCNN"},
+    kernels={"cpu": "dropsde.models.network.fused:FusedCNN"},
     figures=("capacity", "path_norm"),
 )
 MODELS["alexnet"] = ModelKind(
@@ -65,9 +65,9 @@ MODELS["alexnet"] = ModelKind(
     figures=("capacity", "path_norm"),
 )
 MODELS["sparse_regression"] = ModelKind(
-    settings="dropsde.models.sparse:SparseRegression",
-    objective="dropsde.models.sparse:objective",
-    kernels={"cpu": "dropsde.models.sparse_kernel:FusedSparse"},
+    settings="dropsde.models.sparse.settings:SparseRegression",
+    objective="dropsde.models.sparse.model:objective",
+    kernels={"cpu": "dropsde.models.sparse.fused:FusedSparse"},
     figures=("recovered_weights",),
 )
 MODELS["transformer"] = ModelKind(
@@ -116,7 +116,7 @@ DATA["cifar10"] = DataKind(
 DATA["text"] = DataKind(
     settings="dropsde.scenario.data:Text",
     reader="dropsde.data.corpus:load_corpus",
-    sample="dropsde.models.language.windows:sample",
+    sample="dropsde.models.language.model:sample",
 )
 
 registry.CRITERIA.add(
@@ -177,11 +177,11 @@ registry.ANALYSES.add(
 
 FIGURES["headline"] = FigureKind("dropsde.report.finals:headline")
 FIGURES["trajectories"] = FigureKind(
-    "dropsde.models.student.trajectories:trajectories",
-    animation="dropsde.models.student.animation:animation",
-    motion="dropsde.models.student.animation:motion",
+    "dropsde.models.student.figures:trajectories",
+    animation="dropsde.models.student.figures:animation",
+    motion="dropsde.models.student.figures:motion",
 )
-FIGURES["recovered_weights"] = FigureKind("dropsde.models.sparse:recovered_weights")
+FIGURES["recovered_weights"] = FigureKind("dropsde.models.sparse.figures:recovered_weights")
 FIGURES["prediction"] = FigureKind("dropsde.report.prediction:prediction")
 FIGURES["crossover"] = FigureKind("dropsde.report.prediction:crossover")
 FIGURES["slow_flow"] = FigureKind("dropsde.report.theory:slow_flow")

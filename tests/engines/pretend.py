@@ -3,7 +3,7 @@
 import torch
 
 from dropsde.engines import batch, choice, devices
-from dropsde.models.student.fused_triton import FusedTriton
+from dropsde.models.student.fused import FusedTriton
 
 
 def pretend_gpu(patch, free=2**33):

@@ -9,7 +9,7 @@ import torch
 from dropsde.data.source import load_data
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose, engine_class
-from dropsde.models.network.fused_cnn import FusedCNN
+from dropsde.models.network.fused import FusedCNN
 from tests.helpers import BERNOULLI, DESCENT, FLOW, NOISES, OU, assert_close, scenario, write_idx
 
 SENSING = {"kind": "matrix_sensing", "width": 5, "target": {"shape": [7, 6], "rank": 2}}

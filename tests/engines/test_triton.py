@@ -10,8 +10,8 @@ import torch
 from dropsde.engines import choice
 from dropsde.engines.batch import Batch
 from dropsde.engines.devices import noise_kernel_fault
-from dropsde.models.student import fused_triton
-from dropsde.models.student.fused_triton import MAX_DIM, FusedTriton
+from dropsde.models.student import fused
+from dropsde.models.student.fused import MAX_DIM, FusedTriton
 from tests.engines.pretend import pretend_gpu
 from tests.helpers import (
     DESCENT,
@@ -150,8 +150,8 @@ def test_auto_falls_back_with_the_cause_when_the_trial_fails(fault, reason, monk
     pretend_gpu(monkeypatch)
     monkeypatch.setattr(FusedTriton, "fails_on", trial)
     monkeypatch.setattr(FusedTriton, "advance", advance)
-    monkeypatch.setattr(fused_triton, "Batch", batch)
-    monkeypatch.setattr(fused_triton, "_disparity", fused_triton._disparity.__wrapped__)
+    monkeypatch.setattr(fused, "Batch", batch)
+    monkeypatch.setattr(fused, "_disparity", fused._disparity.__wrapped__)
     for device, expected in (("auto", ("fused", "cpu")), ("cuda", ("torch", "cuda"))):
         chosen = choice.choose(scenario(device=device))
         assert (chosen.engine, chosen.device) == expected

@@ -4,7 +4,7 @@ import torch
 
 import dropsde
 from dropsde.data.source import load_data
-from dropsde.models.factorization import scores as completion_scores
+from dropsde.models.factorization import ratings as completion_scores
 from tests.helpers import (
     BERNOULLI,
     DESCENT,

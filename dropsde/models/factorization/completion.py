@@ -10,7 +10,7 @@ from torch import Tensor
 from dropsde.data.source import load_data
 from dropsde.engines.choice import FUSED
 from dropsde.models.factorization.model import Factors, OnPopulation
-from dropsde.models.factorization.scores import scores
+from dropsde.models.factorization.ratings import scores
 from dropsde.models.factorization.settings import MatrixCompletion
 from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.base import Objective

@@ -1,9 +1,10 @@
-"""Splitting ratings into each replica's training and test set."""
+"""Real ratings: each replica's training and test set, and the errors on a whole set."""
 
 from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dropsde.data.ratings import RatingTable
 from dropsde.data.source import load_data
@@ -11,7 +12,12 @@ from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.scenario import Cell
 from dropsde.scenario.data import Ratings
-from dropsde.simd.kernel import share_out
+from dropsde.simd.kernel import kernel, share_out
+from dropsde.simd.vector import WIDE, full_wide, load_partial, load_wide, prefetch, total
+
+_AHEAD = 8
+# Sums are kept by runs of examples, so that sharing out the runs changes no bit.
+_RUN = 2**15
 
 
 def sample(cell: Cell, replicas: Replicas) -> Sample:
@@ -57,3 +63,67 @@ def _split(ratings: RatingTable, shape: Shape, cell: Cell, replicas: Replicas) -
         Examples(torch.as_tensor(each, device=replicas.device), replicas.tensor(wanted)[..., None])
         for each, wanted in zip(pairs, labels, strict=True)
     ]
+
+
+def scores(table: Tensor, eta: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
+    """Sums of the squared error, the noisy squared error and the units' squared outputs.
+
+    `table` is (cell, replica, row, unit); the result is (3, cell, replica). The pair -1 predicts 0.
+    """
+    if not table.is_cpu:
+        return _scores_with_tensors(table, eta, pairs, labels)
+    gains = torch.nn.functional.pad(1 + eta, (0, -eta.shape[-1] % WIDE))
+    sums = np.empty((*table.shape[:2], -(-labels.shape[1] // _RUN), 3))
+    arrays = table.flatten(2).numpy(), table.shape[-1], gains.numpy(), pairs.numpy(), labels.numpy()
+    share_out(lambda start, stop: _add_up(*arrays, sums, start, stop), sums.size // 3)
+    return torch.from_numpy(sums.sum(2)).permute(2, 0, 1)
+
+
+def _scores_with_tensors(table: Tensor, eta: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
+    sums = table.new_zeros((3, *table.shape[:2]), dtype=torch.float64)
+    replicas = torch.arange(len(pairs), device=table.device)[:, None]
+    at_once = max(1, 2**24 // eta.numel())
+    for some, wanted in zip(pairs.split(at_once, 1), labels.split(at_once, 1), strict=True):
+        outputs = (
+            table[:, replicas, some[..., 0]]
+            * table[:, replicas, some[..., 1]]
+            * (some[..., :1] >= 0)
+        )
+        errors = outputs.sum(-1) - wanted, (outputs * (1 + eta[:, :, None])).sum(-1) - wanted
+        sums += torch.stack([*(each.square() for each in errors), outputs.square().sum(-1)]).sum(-1)
+    return sums
+
+
+@kernel
+def _add_up(
+    weights: np.ndarray,
+    width: int,
+    gains: np.ndarray,
+    pairs: np.ndarray,
+    labels: np.ndarray,
+    sums: np.ndarray,
+    start: int,
+    stop: int,
+) -> None:
+    _, replicas, runs, _ = sums.shape
+    for share in range(start, stop):
+        path, run = divmod(share, runs)
+        cell, replica = divmod(path, replicas)
+        table, mask, chosen = weights[cell, replica], gains[cell, replica], pairs[replica]
+        error = noisy_error = energy = 0.0
+        for example in range(run * _RUN, min((run + 1) * _RUN, len(chosen))):
+            prefetch(table, chosen[min(example + _AHEAD, len(chosen) - 1), 1] * width, width)
+            u, v = chosen[example, 0] * width, chosen[example, 1] * width
+            plain = noisy = squares = full_wide(mask, 0)
+            for k in range(0, width if u >= 0 else 0, WIDE):
+                user = load_partial(table, np.uint64(u + k), width - k)
+                outputs = user * load_partial(table, np.uint64(v + k), width - k)
+                plain += outputs
+                noisy += outputs * load_wide(mask, k)
+                squares += outputs * outputs
+            label = labels[replica, example]
+            error += (total(plain) - label) ** 2
+            noisy_error += (total(noisy) - label) ** 2
+            energy += total(squares)
+        out = sums[cell, replica, run]
+        out[0], out[1], out[2] = error, noisy_error, energy

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dropsde.engines.step_loop import Steps, clear, step_loop
-from dropsde.models.network import kernel as network
+from dropsde.models.network import dense_kernel
 from dropsde.simd.kernel import inline
 from dropsde.simd.matrices import add_inner_products, multiply, multiply_by_lane, transpose
 from dropsde.simd.vector import LANES, WIDE, full_wide, load, load_wide, store
@@ -76,15 +76,15 @@ class Sampled(NamedTuple):
     its gradient is also an affine function of its weights, whatever the number of examples.
     """
 
-    by_unit: network.Problem
-    summed: network.Problem
+    by_unit: dense_kernel.Problem
+    summed: dense_kernel.Problem
     affine: np.ndarray  # (replica, entry and then the constant, padded entry), or empty
     rows: int
     columns: int
 
 
 class SampledWorkspace(NamedTuple):
-    tiles: network.Workspace
+    tiles: dense_kernel.Workspace
     weights: np.ndarray  # of the network by unit
     product: np.ndarray  # the weights of the single layer
     gradient: np.ndarray  # in either of those
@@ -95,7 +95,7 @@ class SampledWorkspace(NamedTuple):
 def _prepare(
     problem: Sampled, work: SampledWorkspace, steps: Steps, replica: int, step: int
 ) -> None:
-    network.prepare(problem.by_unit, work.tiles, steps, replica, step)
+    dense_kernel.prepare(problem.by_unit, work.tiles, steps, replica, step)
 
 
 @inline
@@ -106,7 +106,7 @@ def sampled_gradient(
     rows, columns, net = problem.rows, problem.columns, problem.by_unit
     row, gradient, scaled = net.layers[0].stride, work.gradient, work.scaled
     v, end = rows * row, (rows + columns) * row
-    by_unit = net.layers[1].mask > network.BATCH_MASK or steps.variances[at[0]] > 0
+    by_unit = net.layers[1].mask > dense_kernel.BATCH_MASK or steps.variances[at[0]] > 0
     if by_unit:
         inner = work.weights
         for a in range(rows):
@@ -125,7 +125,7 @@ def sampled_gradient(
         add_inner_products((inner, 0, columns), *factors, (rows, columns, row // WIDE))
 
     if by_unit or not len(problem.affine):
-        network.dense_gradient(net, work.tiles, steps, at, inner, gradient[: len(inner)])
+        dense_kernel.dense_gradient(net, work.tiles, steps, at, inner, gradient[: len(inner)])
     else:
         affine = problem.affine[at[1]]
         terms, length = affine.shape

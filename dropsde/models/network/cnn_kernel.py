@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dropsde.engines.step_loop import Steps, batch_at, clear, step_loop
-from dropsde.models.network import kernel as dense
+from dropsde.models.network import dense_kernel
 from dropsde.simd.kernel import inline
 from dropsde.simd.matrices import (
     add_inner_products,
@@ -26,13 +26,13 @@ SIDE, STRIDE, PADDING = 5, 2, 2
 class Problem(NamedTuple):
     """The weights are (tap, filter), a bias, (unit, position, filter), a bias, and the readout."""
 
-    readout: dense.Problem
+    readout: dense_kernel.Problem
     pixels: np.ndarray  # (example, channel, row, column)
     levels: np.ndarray  # the number that each byte stands for
 
 
 class Workspace(NamedTuple):
-    tiles: dense.Workspace
+    tiles: dense_kernel.Workspace
     # (strip, example, padded column, row of the filter, channel). A patch is one run of it.
     patches: np.ndarray
     features: np.ndarray  # (strip, example, position x filter)
@@ -42,7 +42,7 @@ class Workspace(NamedTuple):
 
 @inline
 def _prepare(problem: Problem, work: Workspace, steps: Steps, replica: int, step: int) -> None:
-    dense.prepare(problem.readout, work.tiles, steps, replica, step)
+    dense_kernel.prepare(problem.readout, work.tiles, steps, replica, step)
     if steps.sizes[step] <= problem.readout.tile:
         _cut_patches(problem, steps.rows[batch_at(steps, replica, step)], work.patches)
 
@@ -76,8 +76,8 @@ def convolutional_gradient(
     biases, examples = hidden + width * inputs, steps.rows[batch_at(steps, at[1], at[2])]
     zero = full_wide(out, 0)
     clear(out)
-    for number in range(dense.tiles_in(readout, len(examples))):
-        own, drives = examples[number * tile :][:tile], dense.tile_start(readout, number)
+    for number in range(dense_kernel.tiles_in(readout, len(examples))):
+        own, drives = examples[number * tile :][:tile], dense_kernel.tile_start(readout, number)
         if len(examples) > tile:
             _cut_patches(problem, own, patches)
         for unit in range(width):
@@ -97,11 +97,11 @@ def convolutional_gradient(
 
         clear(errors)
         for draw in range(readout.draws):
-            dense.add_tile_gradient(readout, tiles, steps, at, (draw, number), weights, out)
+            dense_kernel.add_tile_gradient(readout, tiles, steps, at, (draw, number), weights, out)
             for unit in range(width):
                 summed = zero
                 for i in range(unit * tile, unit * tile + len(own), WIDE):
-                    error = load_wide(memory, dense.slope_rows(readout) + i)
+                    error = load_wide(memory, dense_kernel.slope_rows(readout) + i)
                     store(errors, i, load_wide(errors, i) + error)
                     summed += error
                 out[biases + unit] += total(summed)

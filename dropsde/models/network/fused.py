@@ -1,4 +1,4 @@
-"""Small dense networks on their CPU kernel."""
+"""The engines that run small dense and convolutional networks on their fused CPU kernels."""
 
 import itertools
 import math
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from dropsde.engines.batch import Batch
 from dropsde.engines.compiled import RULES, LoopKernel
-from dropsde.models.network import kernel
+from dropsde.models.network import cnn_kernel, dense_kernel
+from dropsde.models.network.cnn_kernel import SIDE, STRIDE
+from dropsde.models.network.convolutional import CNN
 from dropsde.models.network.dense import DenseNetwork
 from dropsde.noise.philox import GROUP, in_groups
 from dropsde.objectives.base import build_objective
@@ -25,7 +27,9 @@ from dropsde.simd.vector import WIDE, padded
 # Beyond this, torch's matrix products are as fast, and use every core even for a single path.
 MAX_WEIGHTS = 20_000
 CLASSIFIERS = "criterion.kind=cross_entropy criterion.smoothing"
-_ACTIVATIONS = {"linear": kernel.LINEAR, "relu": kernel.RELU, "tanh": kernel.TANH}
+_ACTIVATIONS = {"linear": dense_kernel.LINEAR, "relu": dense_kernel.RELU, "tanh": dense_kernel.TANH}
+# Beyond this, the hidden layer's weights leave the cache, and torch's matrix products are faster.
+MAX_CNN_WIDTH = 512
 
 
 class DenseEngine(LoopKernel):
@@ -45,16 +49,20 @@ class DenseEngine(LoopKernel):
 
     def layers(self, widths: Sequence[int], bias: bool, sites: dict[int, Site]) -> np.recarray:
         """Describe linear layers between these widths, with `sites` by the layer that they feed."""
-        layers = np.zeros(len(widths) - 1, kernel.LAYER).view(np.recarray)
+        layers = np.zeros(len(widths) - 1, dense_kernel.LAYER).view(np.recarray)
         units, outputs = np.array(widths[:-1]), np.array(widths[1:])
         layers.units, layers.outputs, layers.stride = units, outputs, outputs
         layers.weights[1:] = ((units + bias) * outputs).cumsum()[:-1]
         layers.row[1:] = (units + 1).cumsum()[:-1]
         position = 0
         for (k, site), process in zip(sites.items(), self.batch.processes, strict=True):
-            mask = kernel.EXAMPLE_MASKS if site.per_example else kernel.BATCH_MASK
+            mask = dense_kernel.EXAMPLE_MASKS if site.per_example else dense_kernel.BATCH_MASK
             if self.makes_masks:
-                mask = kernel.DRAWN_NORMALS if process.law == "gaussian" else kernel.DRAWN_WORDS
+                mask = (
+                    dense_kernel.DRAWN_NORMALS
+                    if process.law == "gaussian"
+                    else dense_kernel.DRAWN_WORDS
+                )
             layers.mask[k], layers.eta[k] = mask, position
             layers.purpose[k] = process.mask_source().purpose
             position += padded(site.place.width)
@@ -69,20 +77,20 @@ class DenseEngine(LoopKernel):
         """Return what the first layer reads, as (replica or 1, example, input)."""
         return as_taken(stored, self.batch.model).flatten(2)
 
-    def network(self, layers: np.recarray, bias: bool) -> kernel.Problem:
+    def network(self, layers: np.recarray, bias: bool) -> dense_kernel.Problem:
         batch, sample = self.batch, self.batch.objective.sample
         assert sample
         inputs = self.inputs(sample.train.inputs)
         targets = sample.train.targets.reshape(*inputs.shape[:2], -1).to(inputs.dtype)
         examples = batch.timeline.examples_per_step or 0
         source = batch.processes[0].mask_source() if batch.processes else None
-        return kernel.Problem(
+        return dense_kernel.Problem(
             inputs.contiguous().numpy(),
             targets.contiguous().numpy(),
             int(bias),
             batch.cell.criterion.classifies,
             float(getattr(batch.cell.criterion, "smoothing", 0)),
-            np.asarray(layers).view(kernel.LAYER),
+            np.asarray(layers).view(dense_kernel.LAYER),
             padded(math.ceil(examples / math.ceil(examples / self.largest_tile)), WIDE),
             int((layers.units + 1).sum() + layers.outputs[-1]),
             batch.draws,
@@ -92,7 +100,7 @@ class DenseEngine(LoopKernel):
             np.array(batch.replicas.numbers, np.int64),
         )
 
-    def network_workspace(self, problem: kernel.Problem) -> kernel.Workspace:
+    def network_workspace(self, problem: dense_kernel.Problem) -> dense_kernel.Workspace:
         layers, tile, dtype = problem.layers, problem.tile, problem.inputs.dtype
         tiles = math.ceil(problem.masks / tile)
         height = int(layers["units"][0] + layers["outputs"][-1]) + 2
@@ -102,7 +110,7 @@ class DenseEngine(LoopKernel):
         # Memory that stays untouched, as one of each pair does, is never mapped.
         tiled, fresh = (problem.draws * tiles, values, tile), (in_groups(WIDE * values + GROUP),)
         draws = (aligned(shape, each) for shape in (tiled, fresh) for each in (np.int32, dtype))
-        return kernel.Workspace(memory.reshape(-1), *draws)
+        return dense_kernel.Workspace(memory.reshape(-1), *draws)
 
 
 class FusedDense(DenseEngine):
@@ -124,7 +132,10 @@ class FusedDense(DenseEngine):
         sites = {depths[site.place.name]: site for site in batch.objective.sites}
         layers = self.layers(widths, settings.bias, sites)
         layers.activation[1:] = _ACTIVATIONS[settings.nonlinearity]
-        self.kernel, self.problem = kernel.advance_networks, self.network(layers, settings.bias)
+        self.kernel, self.problem = (
+            dense_kernel.advance_networks,
+            self.network(layers, settings.bias),
+        )
         self.template = np.zeros(padded(model.size, WIDE), batch.cell.precision)
         # A bias already follows its layer's weights, which only need to be transposed.
         self.slots = np.arange(model.size)
@@ -139,5 +150,53 @@ class FusedDense(DenseEngine):
             return f"its kernel takes up to {MAX_WEIGHTS:,} weights"
         return None
 
-    def workspace(self) -> kernel.Workspace:
+    def workspace(self) -> dense_kernel.Workspace:
         return self.network_workspace(self.problem)
+
+
+class FusedCNN(DenseEngine):
+    implements = (*DenseEngine.implements, CLASSIFIERS, "data.*")
+    largest_tile = 256
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        assert batch.objective.sample
+        model, pixels = cast(CNN, batch.model), batch.objective.sample.train.inputs[0]
+        widths = model.width, model.shape.outputs
+        layers = self.layers(widths, True, {0: batch.objective.sites[0]})
+        layers.activation, layers.weights = (
+            dense_kernel.RELU,
+            model.size - (widths[0] + 1) * widths[1],
+        )
+        levels = as_taken(torch.arange(256, dtype=torch.uint8), model).numpy()
+        self.kernel = cnn_kernel.advance_networks
+        self.problem = cnn_kernel.Problem(
+            self.network(layers, True), pixels.contiguous().numpy(), levels
+        )
+        self.template = np.zeros(padded(model.size, WIDE), batch.cell.precision)
+        self.slots = np.arange(model.size)
+        filters, *_, readout, _ = model.unpack(torch.from_numpy(self.slots)).values()
+        for slots in (filters, readout):
+            self.reverse_axes(slots)
+
+    @classmethod
+    def declines(cls, cell: Cell) -> str | None:
+        if cell.model.width > MAX_CNN_WIDTH:
+            return f"its kernel takes widths up to {MAX_CNN_WIDTH}"
+        return super().declines(cell)
+
+    def inputs(self, stored: Tensor) -> Tensor:
+        # The kernel computes the readout's inputs itself.
+        return self.batch.replicas.tensor(np.zeros((*stored.shape[:2], 0)))
+
+    def workspace(self) -> cnn_kernel.Workspace:
+        readout, (_, channels, *sides) = self.problem.readout, self.problem.pixels.shape
+        strips, positions = (-(-side // STRIDE) for side in sides)
+        shapes = (
+            (strips, readout.tile, (STRIDE * (positions - 1) + SIDE) * SIDE * channels),
+            (strips, readout.tile, positions * WIDE),
+            (readout.tile * positions * WIDE,),
+            (self.batch.model.width * readout.tile,),
+        )
+        arrays = (aligned(shape, self.template.dtype) for shape in shapes)
+        return cnn_kernel.Workspace(self.network_workspace(readout), *arrays)

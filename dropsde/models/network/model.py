@@ -11,8 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
-from dropsde.models.network.layer_norms import norm_product, path_norm
-from dropsde.models.network.layers import ACTIVATIONS, NORMS, affine, apply_layer, output_shape
+from dropsde.models.network.layers import (
+    ACTIVATIONS,
+    NORMS,
+    affine,
+    apply_layer,
+    norm_product,
+    output_shape,
+    path_norm,
+)
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Model, Tensors

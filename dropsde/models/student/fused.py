@@ -1,17 +1,27 @@
-"""The student on its CPU kernels."""
+"""The engines that run the student on its fused kernels: one for the CPU and one for the GPU."""
 
+from functools import cache
+from importlib.util import find_spec
 from typing import cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from dropsde.engines.batch import Batch
+from dropsde.engines.base import Engine
+from dropsde.engines.batch import Batch, State
 from dropsde.engines.compiled import LoopKernel
+from dropsde.engines.devices import trial
+from dropsde.engines.torch_engine import TorchEngine
 from dropsde.models.student import kernel
 from dropsde.models.student.kernel_gradients import Scratch
 from dropsde.models.student.model import Student
-from dropsde.scenario import support
+from dropsde.models.student.settings import StudentTeacher
+from dropsde.scenario import Cell, support
 from dropsde.simd.kernel import aligned
+from dropsde.simd.polynomial import coefficients
 from dropsde.simd.vector import WIDE, padded
+from dropsde.theory.relu_kernel import angle_over_sine
 
 POPULATION = (
     support.PLAIN_STEPS,
@@ -21,6 +31,9 @@ POPULATION = (
     "dynamics.method=heun model.kind model.width model.dim model.beta model.teacher.*",
     "model.init.* model.mirrored",
 )
+# One program takes all pairs of a path's units, which for more would leave most of the GPU idle.
+MAX_PLANAR_WIDTH, MAX_WIDTH, MAX_DIM = 256, 128, 64
+_PARITY_STEPS = 8
 
 
 class FusedStudent(LoopKernel):
@@ -48,3 +61,105 @@ class FusedStudent(LoopKernel):
 
     def workspace(self) -> Scratch:
         return Scratch.allocate(*self._shape, self.template.dtype)
+
+
+class FusedTriton(Engine):
+    implements = POPULATION
+    is_fused = True
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        from dropsde.models.student.triton_kernel import advance_kernel
+
+        self._kernel, model = advance_kernel, cast(Student, batch.model)
+        bits = 8 * batch.replicas.dtype.itemsize
+        self._series = batch.replicas.tensor(coefficients(angle_over_sine, 0, 1, bits))
+        fields, rows = model.settings.dim + 4, model.width + len(model.teacher)
+        self._ahead = self._series.new_empty((*batch.shape, model.size))
+        self._sources = self._series.new_empty((*batch.shape, fields, rows))
+
+    @classmethod
+    def declines(cls, cell: Cell) -> str | None:
+        model = cast(StudentTeacher, cell.model)
+        if not find_spec("triton"):
+            return "Triton is not installed"
+        widest = MAX_PLANAR_WIDTH if model.dim == 2 else MAX_WIDTH
+        if max(model.width, model.teacher.width) > widest or model.dim > MAX_DIM:
+            return f"the GPU kernel takes widths up to {widest} and dimensions up to {MAX_DIM}"
+        return super().declines(cell)
+
+    @classmethod
+    def fails_on(cls, cell: Cell, device: str) -> str | None:
+        # A mild step and noise of the same law: what is compiled is the same for the whole sweep.
+        mild = {
+            key: value
+            for key, value in {"sigma": 0.5, "p": 0.2, "gamma": 0.5}.items()
+            if hasattr(cell.noise, key)
+        }
+        model = cast(StudentTeacher, cell.model)
+        dynamics = {"kind": "flow", "dt": 0.05, "duration": 1, "rate": model.width / model.scale**2}
+        return _disparity(
+            Cell.model_validate(
+                {
+                    "model": model,
+                    "noise": cell.noise.model_copy(update=mild | {"from": 0.0, "until": None}),
+                    "dynamics": dynamics | {"method": "heun" if cell.uses_heun else "euler"},
+                    "precision": cell.precision,
+                }
+            ),
+            device,
+        )
+
+    def advance_block(self, state: State, count: int) -> None:
+        model, (cells, replicas) = cast(Student, self.batch.model), self.batch.shape
+        settings, block = model.settings, self.batch.take(state, count)
+        shrinkages = block.variances * (settings.scale / model.width) ** 2
+        # Triton launches on the current device, wherever the tensors are.
+        with torch.cuda.device_of(state.weights):
+            self._kernel[cells * replicas,](
+                state.weights,
+                self._ahead,
+                self._sources,
+                model.teacher,
+                model.gains,
+                block.eta[0],
+                model.replicas.tensor(block.step_sizes),
+                model.replicas.tensor(shrinkages),
+                self._series,
+                replicas=replicas,
+                steps=count,
+                stored_steps=block.eta[0].shape[2],
+                lookahead=block.lookahead,
+                stages=1 + self.batch.cell.uses_heun,
+                width=model.width,
+                dim=settings.dim,
+                teachers=len(model.teacher),
+                eta_stride=block.eta[0].shape[-1],
+                degree=len(self._series) - 1,
+                **tiling(settings.dim),
+                enable_fp_fusion=True,
+            )
+
+
+def tiling(dim: int) -> dict[str, int]:
+    """Return the kernel's tiles and warps. With the precision, they are all that it compiles in."""
+    # Unless it is offered all registers, the assembler spills a few to fit more programs.
+    common = {"source_tile": 16, "maxnreg": 255}
+    if dim == 2:
+        return common | {"row_tile": 64, "dim_tile": 2, "num_warps": 2}
+    # Triton's matrix product needs sides of at least 16.
+    dim_tile = max(16, 1 << (dim - 1).bit_length())
+    return common | {"row_tile": 16, "dim_tile": dim_tile, "num_warps": 4}
+
+
+@cache
+def _disparity(cell: Cell, device: str) -> str | None:
+    """Say why the kernel cannot be trusted on this device, from a few steps beside the CPU's."""
+
+    def end(engine: type[Engine], where: str) -> Tensor:
+        batch = Batch([cell], range(2), where, [0.25])
+        state = batch.start()
+        engine(batch).advance(state, _PARITY_STEPS)
+        return torch.cat([each.flatten() for each in state.tensors().values()])
+
+    return trial("the GPU kernel", lambda: end(FusedTriton, device), end(TorchEngine, "cpu"))

@@ -6,8 +6,8 @@ from typing import cast
 import numpy as np
 
 from dropsde.engines.batch import Batch
+from dropsde.models.student.equalization import IMPLEMENTS
 from dropsde.models.student.model import Student
-from dropsde.models.student.probe import IMPLEMENTS
 from dropsde.models.student.settings import StudentTeacher
 from dropsde.runner.baselines.predicted import Predicted, Prediction
 from dropsde.runner.baselines.ranges import first_doubt

@@ -1,0 +1,82 @@
+"""The model f = x . (v * v), and its loss on the population and on a finite sample."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dropsde.noise.stream import Purpose, Replicas
+from dropsde.objectives.base import Objective
+from dropsde.objectives.examples import SampledObjective
+from dropsde.objectives.formula import FormulaObjective
+from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.places import LABELS, UNITS
+from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.objectives.sites import Eta, Pass
+from dropsde.scenario import Cell
+
+
+class Squares(Model):
+    """Each input's term x_j v_j^2 is a unit."""
+
+    @property
+    def layout(self) -> dict[str, tuple[int, ...]]:
+        return {"v": (self.width,)}
+
+    @property
+    def truth(self) -> Tensor:
+        return self.replicas.tensor(torch.arange(self.width) < self.settings.support)
+
+    def initial_weights(self) -> Tensor:
+        return self.replicas.tensor(self.settings.init).expand(len(self.replicas), self.width)
+
+    def constrained(self, weights: Tensor) -> list[Tensor]:
+        return [weights[..., None]]
+
+    def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        return self.read_out(tensors, visit(UNITS, inputs * tensors["v"].square()[:, :, None]))
+
+
+class OnPopulation(FormulaObjective):
+    model: Squares
+
+    def value(self, weights: Tensor, eta: Tensor) -> Tensor:
+        return (weights.square() * (1 + eta[:, :, 0]) - self.model.truth).square().sum(-1)
+
+    def energies(self, weights: Tensor) -> Tensor:
+        return weights**4
+
+
+class OnSamples(SampledObjective):
+    descend = Objective.descend
+
+    def gradient(
+        self,
+        weights: Tensor,
+        eta: Eta = (),
+        rows: Tensor | None = None,
+        variance: Tensor | None = None,
+        buffers: Tensors | None = None,
+    ) -> Tensor:
+        """Write it out for label noise, because autograd's overhead is most of so small a step."""
+        if rows is not None or not self._adds_to_labels:
+            return super().gradient(weights, eta, rows, variance, buffers)
+        inputs, labels = self.sample.train.inputs, self.sample.train.targets
+        noisy = sum((each for each in eta if each is not None), labels)
+        residuals = inputs @ weights.square()[..., None] - noisy
+        return (residuals.mT @ inputs)[:, :, 0].mul_(weights).mul_(4 / inputs.shape[1])
+
+    @cached_property
+    def _adds_to_labels(self) -> bool:
+        return all(site.place.name == LABELS and site.adds for site in self.sites)
+
+
+def objective(cell: Cell, replicas: Replicas, data: None) -> SampledObjective:
+    model = Squares(cell.model, replicas)
+    shape = Shape((model.width,), 1, model.settings.samples)
+
+    def examples() -> list[Examples]:
+        inputs = replicas.draw(Purpose.INPUTS, lambda own: own.normal(shape.train, model.width))
+        return [Examples(inputs, (inputs * model.truth).sum(-1, keepdim=True))]
+
+    return OnSamples(OnPopulation(cell, model), Sample(shape, examples))
