@@ -14,8 +14,8 @@ from dropsde.engines.sde import DropoutSDE
 from dropsde.errors import InputError, ScenarioError
 from dropsde.registry import ENGINES
 from dropsde.report import plan_text
-from dropsde.report.screen import show
-from dropsde.report.terminal import closing_text
+from dropsde.report.notebook import with_answer
+from dropsde.report.terminal import closing_text, show
 from dropsde.results import NOISY
 from dropsde.results.folder import ResultsFolder
 from dropsde.runner.execute import Executor
@@ -57,10 +57,11 @@ def run(
             overview = course.in_memory()
         else:
             overview = course.into(ResultsFolder(out), figures, overwrite)
-    keep_code(scenario, overview.results, out)
+    results = with_answer(overview.results)
+    keep_code(scenario, results, out)
     if not quiet:
         show(f"\n{closing_text(overview)}" + (f"\n\nSaved in {out}" if out else ""))
-    return overview.results
+    return results
 
 
 @usual_settings()

@@ -175,21 +175,21 @@ registry.ANALYSES.add(
     torchsde=".torchsde_check:ANALYSIS",
 )
 
-FIGURES["headline"] = FigureKind("dropsde.report.finals:headline")
+FIGURES["headline"] = FigureKind("dropsde.report.figures.quantities:headline")
 FIGURES["trajectories"] = FigureKind(
     "dropsde.models.student.figures:trajectories",
     animation="dropsde.models.student.figures:animation",
     motion="dropsde.models.student.figures:motion",
 )
 FIGURES["recovered_weights"] = FigureKind("dropsde.models.sparse.figures:recovered_weights")
-FIGURES["prediction"] = FigureKind("dropsde.report.prediction:prediction")
-FIGURES["crossover"] = FigureKind("dropsde.report.prediction:crossover")
-FIGURES["slow_flow"] = FigureKind("dropsde.report.theory:slow_flow")
-FIGURES["regularization_rate"] = FigureKind("dropsde.report.theory:regularization_rate")
-FIGURES["time_course"] = FigureKind("dropsde.report.curves:time_course")
-FIGURES["own_measurements"] = FigureKind("dropsde.report.curves:own_measurements")
-FIGURES["final_values"] = FigureKind("dropsde.report.finals:final_values")
-FIGURES["final_map"] = FigureKind("dropsde.report.finals:final_map")
+FIGURES["prediction"] = FigureKind("dropsde.report.figures.theory:prediction")
+FIGURES["crossover"] = FigureKind("dropsde.report.figures.theory:crossover")
+FIGURES["slow_flow"] = FigureKind("dropsde.report.figures.theory:slow_flow")
+FIGURES["regularization_rate"] = FigureKind("dropsde.report.figures.theory:regularization_rate")
+FIGURES["time_course"] = FigureKind("dropsde.report.figures.quantities:time_course")
+FIGURES["own_measurements"] = FigureKind("dropsde.report.figures.quantities:own_measurements")
+FIGURES["final_values"] = FigureKind("dropsde.report.figures.quantities:final_values")
+FIGURES["final_map"] = FigureKind("dropsde.report.figures.quantities:final_map")
 FIGURES["spectrum"] = FigureKind("dropsde.models.factorization.figures:spectrum")
 FIGURES["induced_regularizer"] = FigureKind(
     "dropsde.models.factorization.figures:induced_regularizer"
@@ -198,7 +198,7 @@ FIGURES["learning_curves"] = FigureKind("dropsde.models.factorization.figures:le
 FIGURES["rmse_table"] = FigureKind("dropsde.models.factorization.figures:rmse_table")
 FIGURES["capacity"] = FigureKind("dropsde.models.network.figures:capacity")
 FIGURES["path_norm"] = FigureKind("dropsde.models.network.figures:path_norm")
-FIGURES["optimum"] = FigureKind("dropsde.report.theory:optimum")
-FIGURES["bounds"] = FigureKind("dropsde.report.theory:bounds")
-FIGURES["collapse"] = FigureKind("dropsde.report.theory:collapse")
-FIGURES["noise"] = FigureKind("dropsde.report.noise:noise")
+FIGURES["optimum"] = FigureKind("dropsde.report.figures.theory:optimum")
+FIGURES["bounds"] = FigureKind("dropsde.report.figures.theory:bounds")
+FIGURES["collapse"] = FigureKind("dropsde.report.figures.theory:collapse")
+FIGURES["noise"] = FigureKind("dropsde.report.figures.noise:noise")

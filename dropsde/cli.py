@@ -111,7 +111,7 @@ def run(
 ) -> None:
     """Run a scenario, or resume it."""
     scenario = _load(file, assignments, engine=engine, device=device)
-    from dropsde.report.helper import drawing_helper, has_spare_core
+    from dropsde.report.figures.process import drawing_helper, has_spare_core
 
     # Between operations, torch's idle threads would spin on the core that draws the figures.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
@@ -142,7 +142,7 @@ def check(file: Path, allow_code: bool, **options: Any) -> None:
 def plot(folder: Path, only: tuple[str, ...], **options: Any) -> None:
     """Redraw the figures and the report from stored results, or draw some of the figures."""
     from dropsde.report.redraw import redraw
-    from dropsde.report.screen import show
+    from dropsde.report.terminal import show
 
     for path in redraw(folder, only, **options):
         show(str(path))
@@ -154,7 +154,7 @@ def plot(folder: Path, only: tuple[str, ...], **options: Any) -> None:
 def compare(folders: tuple[Path, Path], out: str | None) -> None:
     """Compare two runs: the settings that differ, paired differences, and overlaid figures."""
     from dropsde.report import comparison
-    from dropsde.report.screen import show
+    from dropsde.report.terminal import show
 
     compared = comparison.compare(*folders)
     show(str(compared))

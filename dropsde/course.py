@@ -8,11 +8,11 @@ import xarray as xr
 from dropsde.analysis.suite import experiments_for, jobs_of, judge
 from dropsde.errors import Failure
 from dropsde.report import plan_text
-from dropsde.report.helper import drawing_helper, has_spare_core
-from dropsde.report.html import write_report
+from dropsde.report.figures.process import drawing_helper, has_spare_core
+from dropsde.report.html.page import write_report
 from dropsde.report.overview import Overview
-from dropsde.report.press import Press
-from dropsde.report.screen import progress_bar, show
+from dropsde.report.publish import Publisher
+from dropsde.report.terminal import progress_bar, show
 from dropsde.results.cells import CellStore, MemoryStore
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
@@ -40,7 +40,7 @@ class Course:
     def in_memory(self) -> Overview:
         store = MemoryStore()
         self.executor.call(freshness.first_steps, self.plan)
-        return Overview(self._compute(self._announce(store), store, Press()).results)
+        return Overview(self._compute(self._announce(store), store, Publisher()).results)
 
     def into(self, folder: ResultsFolder, figures: bool, overwrite: bool) -> Overview:
         plan, call = self.plan, self.executor.call
@@ -54,8 +54,8 @@ class Course:
                 folder.tidy()
                 return Overview(open_results(folder.path))
             with drawing_helper(figures and has_spare_core()) as helper:
-                press = Press(helper)
-                results, keys, failures = self._compute(tasks, folder.cells, press)
+                publisher = Publisher(helper)
+                results, keys, failures = self._compute(tasks, folder.cells, publisher)
                 if not overwrite:
                     folder.refuse_other_numbers(results)
                 folder.save(results, reused_all=not tasks)
@@ -64,7 +64,7 @@ class Course:
                 overview = Overview(results)
                 if figures:
                     with progress_bar("Drawing", self.quiet):
-                        press.publish(overview, folder)
+                        publisher.publish(overview, folder)
                 else:
                     write_report(overview, folder)
         return overview
@@ -79,20 +79,20 @@ class Course:
                 show(resuming)
         return tasks
 
-    def _compute(self, tasks: list[Task], store: CellStore, press: Press) -> _Computed:
+    def _compute(self, tasks: list[Task], store: CellStore, publisher: Publisher) -> _Computed:
         plan, call = self.plan, self.executor.call
         with progress_bar("Simulating", self.quiet) as report:
             failures = self._complete(tasks, list(plan.footprints), store, report)
         with progress_bar("Analysing", self.quiet) as report:
             results = call(collect, plan, store, failures)
-            press.start(results, after_analyses=False)
+            publisher.start(results, after_analyses=False)
             experiments = call(experiments_for, results, plan, store)
             jobs = jobs_of(experiments)
             # What is found about a run that failed must not outlast the failure.
             store = MemoryStore() if failures else store
             failures |= self._complete(call(plan.tasks, store, jobs), jobs, store, report)
             results, crashes = call(judge, results, plan, experiments, store, failures)
-            press.start(results, after_analyses=True)
+            publisher.start(results, after_analyses=True)
         keys = plan.keys + [job.key for job in jobs]
         return _Computed(results, keys, [*failures.values(), *crashes])
 

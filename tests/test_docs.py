@@ -16,7 +16,7 @@ import torch
 import dropsde
 from dropsde import api, catalog, registry
 from dropsde.registry import ANALYSES
-from dropsde.results.glossary import GLOSSARY
+from dropsde.report.glossary import GLOSSARY
 from dropsde.scenario.bundled import FOLDER, descriptions
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Family

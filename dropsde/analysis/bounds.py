@@ -5,12 +5,12 @@ import xarray as xr
 
 from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell, where_least
 from dropsde.objectives.base import build_objective
-from dropsde.results.rounding import Estimate, listed
-from dropsde.results.statistics import final, healthy, interval, named, student_interval
+from dropsde.results.statistics import Estimate, final, healthy, interval, named, student_interval
 from dropsde.results.tree import FINDING
 from dropsde.runner.plan import Plan
 from dropsde.scenario.grid import Index
 from dropsde.theory import Bound
+from dropsde.wording import listed
 
 
 def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:

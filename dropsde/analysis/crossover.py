@@ -17,10 +17,8 @@ from dropsde.analysis.weights import last_state
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
-from dropsde.results.rounding import label_text
-from dropsde.results.statistics import healthy, named
+from dropsde.results.statistics import healthy, named, spread_over
 from dropsde.results.tails import tail_interval, time_average
-from dropsde.results.thinning import spread_over
 from dropsde.results.tree import FINDING, NOT_JUDGED
 from dropsde.runner.baselines.ranges import MAX_VARIANCE, SLOW_MASK, STRONG_NOISE, first_doubt
 from dropsde.runner.baselines.slow_flow import response_of
@@ -30,6 +28,7 @@ from dropsde.scenario import Cell, Scenario, support
 from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.grid import Axis, Index
 from dropsde.theory import felt_ratio
+from dropsde.wording import label_text
 
 MAX_CELLS = 32
 _PROBES, _COSTLY_PROBES, _COSTLY_WORK = 64, 4, 300_000

@@ -13,8 +13,7 @@ from typing import Self
 import numpy as np
 import xarray as xr
 
-from dropsde.results.rounding import Estimate
-from dropsde.results.statistics import quantile
+from dropsde.results.statistics import Estimate, quantile
 from dropsde.scenario.grid import Index
 
 

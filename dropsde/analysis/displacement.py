@@ -10,8 +10,7 @@ from dropsde.analysis.weights import length, positions
 from dropsde.objectives.base import build_objective
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays
-from dropsde.results.statistics import interval, named
-from dropsde.results.thinning import spread_over
+from dropsde.results.statistics import interval, named, spread_over
 from dropsde.results.tree import baselines_of
 from dropsde.runner.baselines.slow_flow import flat_loss
 from dropsde.runner.job import Job, Method, Simulate

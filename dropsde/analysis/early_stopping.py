@@ -3,8 +3,7 @@
 import xarray as xr
 
 from dropsde.analysis.finding import Analysis, Outcomes, finding, place, where_least
-from dropsde.results.rounding import Estimate
-from dropsde.results.statistics import final, healthy, interval, named, student_interval
+from dropsde.results.statistics import Estimate, final, healthy, interval, named, student_interval
 from dropsde.results.tree import FINDING
 from dropsde.runner.plan import Plan
 

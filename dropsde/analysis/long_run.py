@@ -17,10 +17,8 @@ from dropsde.analysis.optimum import IMPLEMENTS, Optimum
 from dropsde.analysis.weights import final_positions, final_weights, length
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
-from dropsde.results.rounding import Estimate
-from dropsde.results.statistics import final, healthy, interval, named
+from dropsde.results.statistics import Estimate, final, healthy, interval, named, spread_over
 from dropsde.results.tails import tail_interval, time_average
-from dropsde.results.thinning import spread_over
 from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, baselines_of
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan

@@ -14,7 +14,7 @@ from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
-from dropsde.results.thinning import spread_over
+from dropsde.results.statistics import spread_over
 from dropsde.results.tree import CANNOT_TELL
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan

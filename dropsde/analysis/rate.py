@@ -22,9 +22,7 @@ from dropsde.analysis.finding import (
 from dropsde.registry import MODELS, load
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
-from dropsde.results.rounding import Estimate
-from dropsde.results.statistics import interval, named
-from dropsde.results.thinning import spread_over
+from dropsde.results.statistics import Estimate, interval, named, spread_over
 from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, baselines_of, flagged
 from dropsde.runner.baselines.ranges import MAX_VARIANCE
 from dropsde.runner.job import Job, Method

@@ -25,9 +25,8 @@ from dropsde.objectives.model import Tensors
 from dropsde.objectives.probes import NUDGE
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
-from dropsde.results.statistics import healthy, named
+from dropsde.results.statistics import healthy, named, spread_over
 from dropsde.results.tails import tail_interval
-from dropsde.results.thinning import spread_over
 from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED
 from dropsde.runner.job import Job, Method, Simulate
 from dropsde.runner.plan import Plan

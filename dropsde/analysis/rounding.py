@@ -7,7 +7,7 @@ import numpy as np
 
 from dropsde.engines.choice import engine_of, probing_engine
 from dropsde.results.cells import Arrays, CellStore, is_model_state
-from dropsde.results.thinning import spread_over
+from dropsde.results.statistics import spread_over
 from dropsde.runner.job import Job, Method, Simulate, Simulation
 from dropsde.runner.plan import Plan
 from dropsde.runner.task import Task

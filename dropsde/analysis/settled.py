@@ -6,20 +6,19 @@ import xarray as xr
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.finding import Analysis, Outcomes, finding, of_cells, place, strongest
 from dropsde.analysis.weights import positions
-from dropsde.results.glossary import in_words
 from dropsde.results.statistics import final, healthy, named, student_interval
 from dropsde.results.tails import (
     HALF,
     elapsed,
     progress,
     snapshots_in_tail,
-    tail_in_words,
     tail_start,
     time_average,
 )
 from dropsde.results.tree import CANNOT_TELL, FINDING, headline_of, measurement_of
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario
+from dropsde.wording import in_words, tail_in_words
 
 TOLERANCE, RESOLUTION = 0.005, 0.05
 # A run that is shorter can look still only because the noise has not had the time to move it.

@@ -21,8 +21,7 @@ from dropsde.analysis.half_steps import QUANTITIES, CutSteps
 from dropsde.engines.choice import engine_of
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
-from dropsde.results.statistics import named, student_interval
-from dropsde.results.thinning import spread_over
+from dropsde.results.statistics import named, spread_over, student_interval
 from dropsde.results.tree import CANNOT_TELL
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan

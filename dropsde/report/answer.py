@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dropsde.results.effects import THEORY_TOLERANCE, Accuracy, Effect, Example, Shape
-from dropsde.results.rounding import capitalised, counted, listed
+from dropsde.wording import capitalised, counted, listed
 
 # What it means to raise a key, for a reader who does not know its symbol.
 RAISED = {

@@ -14,10 +14,10 @@ from dropsde.errors import InputError, printable
 from dropsde.files import replacing
 from dropsde.report import answer
 from dropsde.report.answer import Term
-from dropsde.report.html import FirstUses, embedded, name_of, on_letters, template
+from dropsde.report.html.page import FirstUses, embedded, name_of, on_letters, template
+from dropsde.report.html.tables import table_of
 from dropsde.report.overview import Overview
-from dropsde.report.plain_text import fitted, wrapped
-from dropsde.report.tables import table_of
+from dropsde.report.terminal import fitted, wrapped
 from dropsde.results import ownership
 from dropsde.results.changes import differing, settings_of
 from dropsde.results.effects import Effect
@@ -25,11 +25,11 @@ from dropsde.results.figure_files import FigureFiles
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.headline import Quantity
 from dropsde.results.netcdf import as_results
-from dropsde.results.rounding import Estimate, counted, label_text, listed
-from dropsde.results.statistics import student_interval
+from dropsde.results.statistics import Estimate, student_interval
 from dropsde.results.summary import as_csv
-from dropsde.results.tails import tail_in_words, tail_start
+from dropsde.results.tails import tail_start
 from dropsde.results.tree import headline_of, scenario_of, selected, swept_dimensions
+from dropsde.wording import counted, label_text, listed, tail_in_words
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,14 +81,14 @@ class Comparison:
 
     def plot(self, width: float | None = None) -> dict[str, "Figure"]:
         """Draw the headline quantities of both runs, against time and across the sweep."""
-        from dropsde.report.overlay import overlays  # matplotlib is slow to import.
+        from dropsde.report.figures.overlay import overlays  # matplotlib is slow to import.
 
         runs = dict(zip(self.names, (self.first, self.second), strict=True))
         return overlays(runs, list(self._tails), self._start, width)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the figures, the differences and a page that shows them, and return the page."""
-        from dropsde.report.gallery import rendered
+        from dropsde.report.figures.gallery import rendered
 
         page, table = Path(folder) / "comparison.html", Path(folder) / "comparison.csv"
         ResultsFolder(folder).refuse_foreign(page, ownership.is_report)

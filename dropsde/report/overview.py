@@ -12,12 +12,11 @@ import xarray as xr
 
 from dropsde.report import answer
 from dropsde.report.answer import Term
+from dropsde.report.glossary import GLOSSARY
 from dropsde.results.effects import Effect
-from dropsde.results.glossary import GLOSSARY
 from dropsde.results.headline import NOISELESS, Headline, Quantity
-from dropsde.results.rounding import Estimate, capitalised, counted, label_text, listed
-from dropsde.results.statistics import mostly_diverged
-from dropsde.results.tails import HALF, snapshots_in_tail, tail_in_words
+from dropsde.results.statistics import Estimate, mostly_diverged
+from dropsde.results.tails import HALF, snapshots_in_tail
 from dropsde.results.tree import (
     CANNOT_TELL,
     CRASHED,
@@ -30,6 +29,7 @@ from dropsde.results.tree import (
     prediction_of,
     verdicts_of,
 )
+from dropsde.wording import capitalised, counted, label_text, listed, tail_in_words
 
 MAX_COLUMNS = 4
 # With fewer, a tail mean scatters nearly as widely as one snapshot does.

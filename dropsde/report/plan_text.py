@@ -9,15 +9,15 @@ from rich.filesize import decimal
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.sites import words_for
 from dropsde.registry import ANALYSES
-from dropsde.report.plain_text import wrapped
+from dropsde.report.terminal import wrapped
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
-from dropsde.results.rounding import counted
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.runner.task import Task
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.timeline import MAX_DECAY_PER_STEP
+from dropsde.wording import counted
 
 _MARGIN = " " * 13
 

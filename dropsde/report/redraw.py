@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 
 from dropsde.errors import InputError, printable
-from dropsde.report.fonts import missing_letters
-from dropsde.report.gallery import animations_of, files_of, plot
-from dropsde.report.html import on_letters
+from dropsde.report.figures.gallery import animations_of, files_of, plot
+from dropsde.report.figures.style import missing_letters
+from dropsde.report.html.page import on_letters
 from dropsde.report.overview import Overview
-from dropsde.report.press import Press
+from dropsde.report.publish import Publisher
 from dropsde.results import ownership
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
@@ -33,7 +33,7 @@ def redraw(
         folder.refuse_foreign(folder.report, ownership.is_report)
         overview = Overview(results)
         earlier = overview.doubts
-        written = [*folder.figures.write(files), *Press().publish(overview, folder)]
+        written = [*folder.figures.write(files), *Publisher().publish(overview, folder)]
         _report([verdict for verdict in overview.doubts if verdict not in earlier])
         return written
     # Named apart, so that the report's own figures stay as they are.

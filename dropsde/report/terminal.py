@@ -1,8 +1,17 @@
 """What the terminal says when a run ends: the answer, the values, and how far to trust them."""
 
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import pandas as pd
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+from dropsde.errors import printable
 from dropsde.report.overview import Overview
-from dropsde.report.plain_text import fits, fitted, in_columns, wrapped
-from dropsde.results.rounding import capitalised
+from dropsde.wording import capitalised
 
 MAX_ROWS = 20
 # Of a larger sweep, the terminal does not try to lay out a grid.
@@ -34,3 +43,67 @@ def _values(overview: Overview) -> str:
                 return f"{wrapped(capitalised(f'{main.words} {ending}:'))}\n{text}"
     text = f"Means {ending}:\n{fitted(table.head(MAX_ROWS), least=len(axes) + 1)}"
     return f"{text}\n... and {cells - MAX_ROWS:,} more cells" if cells > MAX_ROWS else text
+
+
+WIDTH = 100
+_LONGEST_ENTRY = 50
+
+
+def wrapped(text: str, opening: str = "", margin: str = "  ") -> str:
+    """Wrap a paragraph, whose first line follows `opening`, and whose others follow `margin`."""
+    return textwrap.fill(
+        text, WIDTH, initial_indent=opening, subsequent_indent=margin, break_on_hyphens=False
+    )
+
+
+def fitted(table: pd.DataFrame, least: int) -> str:
+    """Print a table of text with as many of its columns as fit, but with at `least` so many."""
+    table = table.map(
+        lambda text: text if len(text) <= _LONGEST_ENTRY else f"{text[: _LONGEST_ENTRY - 3]}..."
+    )
+    for count in range(table.shape[1], least - 1, -1):
+        if fits(text := in_columns(table.iloc[:, :count])):
+            return text
+    # Not even those fit side by side, so each row becomes a paragraph.
+    rows = table.iloc[:, :least].to_dict("records")
+    return "\n".join(wrapped("; ".join(f"{k}: {v}" for k, v in row.items())) for row in rows)
+
+
+def in_columns(table: pd.DataFrame) -> str:
+    columns = [[str(name), *entries] for name, entries in table.items()]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join(
+        "".join(f"  {entry:<{width}}" for entry, width in zip(row, widths, strict=True)).rstrip()
+        for row in zip(*columns, strict=True)
+    )
+
+
+def fits(text: str) -> bool:
+    return all(len(line) <= WIDTH for line in text.splitlines())
+
+
+def show(text: str) -> None:
+    """Print text that may hold users' names for things, in whatever encoding the output has."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+@contextmanager
+def progress_bar(label: str, quiet: bool) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the share of the work that is done."""
+    # A notebook shows a redrawn line as a terminal does, and needs no widget library for it.
+    in_notebook = Console().is_jupyter
+    console = Console(
+        stderr=not in_notebook, force_jupyter=False, force_terminal=in_notebook or None
+    )
+    watched = not quiet and (in_notebook or sys.stderr.isatty())
+    if not watched:
+        yield lambda share: None
+        return
+    columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "left"
+    # A short memory, or compiling and the dense early snapshots would inflate the time left.
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=3
+    ) as progress:
+        bar = progress.add_task(label, total=1)
+        yield lambda share: progress.update(bar, completed=share)

@@ -5,7 +5,7 @@ from typing import Any
 import xarray as xr
 
 from dropsde.errors import printable
-from dropsde.results.thinning import spread_over
+from dropsde.results.statistics import spread_over
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.overrides import leaves
 from dropsde.scenario.paths import names_file, short_names

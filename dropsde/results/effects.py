@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from dropsde.results.rounding import Estimate, label_text
-from dropsde.results.statistics import student_ends, student_interval
+from dropsde.results.statistics import Estimate, student_ends, student_interval
 from dropsde.scenario.grid import Index
+from dropsde.wording import label_text
 
 # A prediction is said to miss if it is clearly further off than this share.
 THEORY_TOLERANCE = 0.1

@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 
 from dropsde.results.effects import Accuracy, Effect, accuracy_of, as_json, effect_along
-from dropsde.results.glossary import in_words
 from dropsde.results.statistics import mostly_diverged
 from dropsde.results.tails import run_ends, tail_mean, tail_start
 from dropsde.results.tree import (
@@ -23,6 +22,7 @@ from dropsde.results.tree import (
 )
 from dropsde.scenario import Cell
 from dropsde.scenario.grid import Axis
+from dropsde.wording import in_words
 
 NOISELESS = "noiseless"
 # A quantity that has fallen to this share of its start counts as zero beside a prediction.

@@ -19,7 +19,6 @@ from xarray.backends import H5NetCDFStore
 from dropsde.errors import InputError
 from dropsde.files import CHECKSUM_LENGTH, checksum_of, uninterrupted
 from dropsde.migrate import from_format_1, has_whole_heaps
-from dropsde.report.notebook import Results
 from dropsde.results import FORMAT_VERSION
 from dropsde.scenario.paths import anchored_at, relative_to
 
@@ -41,7 +40,9 @@ def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
         raise InputError(f"{path} does not exist. Give a folder that `dropsde run` has finished.")
     with opened(path, "Run the scenario again, which rebuilds it.") as results:
         # DataTree.load would skip a variable that is named like a group, as `predicted` is.
-        return Results.from_dict({name: group.load() for name, group in results.to_dict().items()})
+        return xr.DataTree.from_dict(
+            {name: group.load() for name, group in results.to_dict().items()}
+        )
 
 
 def as_results(given: xr.DataTree | str | os.PathLike[str]) -> xr.DataTree:

@@ -1,9 +1,9 @@
 """Means over replicas, with their intervals."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -21,6 +21,72 @@ _VALUES_AT_ONCE = 2**22
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 # Takes samples as rows, and returns the lower and the upper ends of their means' intervals.
 Ends = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class Estimate(NamedTuple):
+    """A mean with the ends of its interval, which are NaN if it has none."""
+
+    mean: float
+    low: float = math.nan
+    high: float = math.nan
+
+    @classmethod
+    def at(cls, estimates: xr.Dataset, at: tuple[int, ...] = ()) -> Self:
+        return cls(*(float(estimates[part].values[at]) for part in cls._fields))
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+    @property
+    def value(self) -> str:
+        return self._rounded(self.mean)
+
+    @property
+    def ends(self) -> str:
+        return f"{self._rounded(self.low)} to {self._rounded(self.high)}"
+
+    def __str__(self) -> str:
+        """Write it as 0.81 (0.72 to 0.90)."""
+        return f"{self.value} ({self.ends})" if self.low < self.high else self.value
+
+    def times(self, factor: float, plus: float = 0) -> Self:
+        mean, *ends = (factor * part + plus for part in self)
+        return type(self)(mean, *sorted(ends))
+
+    def beside(self, change: Self) -> str:
+        """Write the value with the digits to show a paired change, which may be known better."""
+        is_finer = change._error < self._error
+        return (change.times(1, plus=self.mean - change.mean) if is_finer else self).value
+
+    def as_percent(self) -> str:
+        own = self.times(100)
+        ends = own.ends.replace(" to", "% to")
+        return f"{own.value}% ({ends}%)" if self.low < self.high else f"{own.value}%"
+
+    @property
+    def _error(self) -> float:
+        return min(self.mean - self.low, self.high - self.mean)
+
+    def _rounded(self, number: float) -> str:
+        """Keep the error's first digit, and its second too if the first is below 3."""
+        if not math.isfinite(number):
+            return "-" if math.isnan(number) else f"{number}".replace("inf", "infinity")
+        if abs(number) < 1e-9 * self._error < math.inf:  # Nothing but rounding is left of it.
+            return "0"
+        if not 1e-6 * abs(number) < self._error < math.inf or not number:
+            return f"{number:.3g}"
+        magnitude = math.floor(math.log10(abs(number)))
+        digits = 1 + magnitude - math.floor(math.log10(self._error / 3))
+        # The far ends of a lopsided interval keep their size, and need no more digits.
+        if self.low > 0 and self.high > 3 * self.low:
+            digits = 2 if number == self.mean else max(1, min(2, digits))
+        if digits < 1:
+            return f"{number:.1g}" if -5 < magnitude < 0 or magnitude < -4 else f"{number:.0f}"
+        if not -5 < magnitude < 6:
+            return f"{number:.{digits - 1}e}"
+        places = digits - 1 - magnitude
+        return f"{round(number, places):.{max(0, places)}f}"
 
 
 def healthy(runs: xr.Dataset, name: str) -> xr.DataArray:
@@ -162,3 +228,13 @@ def _resampling(count: int) -> np.ndarray:
     """Return (value, resample) weights. They are fixed, so the same results give the same table."""
     draws = np.random.default_rng(count).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
     return draws.T / count
+
+
+T = TypeVar("T")
+
+
+def spread_over(items: Sequence[T], most: int) -> list[T]:
+    """At most `most` of the items, evenly spaced, with both ends among them."""
+    if not items:
+        return []
+    return [items[k] for k in np.unique(np.linspace(0, len(items) - 1, most).round().astype(int))]

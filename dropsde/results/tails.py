@@ -46,11 +46,6 @@ def tail_start(results: xr.DataTree) -> float:
     return (1 + latest) / 2 if latest > HALF else HALF
 
 
-def tail_in_words(start: float) -> str:
-    """Name the part of the run that begins at the share `start`."""
-    return f"the last {'half' if start == HALF else f'{100 * (1 - start):.3g}%'} of the run"
-
-
 def run_ends(runs: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
     """Return the first and the last time of each cell."""
     cells = {dim: size for dim, size in runs["diverged"].sizes.items() if dim != "replica"}

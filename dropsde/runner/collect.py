@@ -11,7 +11,6 @@ import numpy as np
 import xarray as xr
 
 from dropsde.errors import Failure
-from dropsde.report.notebook import Results
 from dropsde.results import FORMAT_VERSION, NOISY
 from dropsde.results.assemble import FOUND, Layout, assemble
 from dropsde.results.cells import CellStore
@@ -72,7 +71,7 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.Da
         "data": plan.data_read,
         "problems": "\n".join(problems),
     }
-    return Results.from_dict(
+    return xr.DataTree.from_dict(
         {"/" if role == NOISY else role: data for role, data in groups.items()}
     )
 

@@ -3,7 +3,7 @@ import pytest
 
 import dropsde
 from dropsde.models.factorization.prediction import EffectiveFlow
-from dropsde.report.style import FAINT
+from dropsde.report.figures.style import FAINT
 from dropsde.runner.baselines import drift_range
 from dropsde.runner.baselines.slow_flow import Limit, SlowFlow
 from dropsde.theory import equalized_factors

@@ -11,11 +11,12 @@ from matplotlib.text import Text
 from PIL import Image
 
 import dropsde
-from dropsde.report import gallery, press
-from dropsde.report.gallery import files_of
-from dropsde.report.helper import drawing_helper
+from dropsde.report import publish
+from dropsde.report.figures import gallery
+from dropsde.report.figures.gallery import files_of
+from dropsde.report.figures.process import drawing_helper
+from dropsde.report.figures.style import FAINT
 from dropsde.report.overview import Overview
-from dropsde.report.style import FAINT
 from dropsde.results.folder import ResultsFolder
 from tests.helpers import (
     BERNOULLI,
@@ -94,7 +95,7 @@ def test_what_a_helper_does_not_draw_is_drawn_here(tmp_path, monkeypatch, fate):
     results, render, drawn_here = run(tmp_path), gallery.render, []
     monkeypatch.setattr(gallery, "render", lambda *given: drawn_here.append(1) or render(*given))
     with drawing_helper(wanted=True) as helper:
-        opened = press.Press(helper)
+        opened = publish.Publisher(helper)
         if fate == "dies":
             helper.submit(os._exit, 1)
         for after_analyses in (False, True):
@@ -106,7 +107,7 @@ def test_what_a_helper_does_not_draw_is_drawn_here(tmp_path, monkeypatch, fate):
 
 def test_a_figure_that_crashes_costs_neither_the_others_nor_the_report(tmp_path, monkeypatch):
     run(tmp_path)
-    monkeypatch.setattr("dropsde.report.curves.curves", None)
+    monkeypatch.setattr("dropsde.report.figures.quantities.curves", None)
     done = command("plot", tmp_path)
     assert (done.exit_code, "time_course could not be drawn" in done.stderr) == (1, True)
     assert "time_course could not be drawn" in (tmp_path / "report.html").read_text("utf-8")
@@ -116,7 +117,7 @@ def test_a_figure_that_crashes_costs_neither_the_others_nor_the_report(tmp_path,
 
 def test_a_figure_that_crashes_is_a_problem_of_the_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("dropsde.course.has_spare_core", lambda: False)
-    monkeypatch.setattr("dropsde.report.curves.curves", None)
+    monkeypatch.setattr("dropsde.report.figures.quantities.curves", None)
     assert "time_course could not" in dropsde.run(scenario(), tmp_path).attrs["problems"]
     assert "[problem]: The figure time_course could not be drawn" in capsys.readouterr().out
 

@@ -14,9 +14,9 @@ import pandas as pd
 import pytest
 
 import dropsde
-from dropsde.report.html import write_report
+from dropsde.report.html.page import write_report
+from dropsde.report.html.tables import OUTSIDE, tables_of
 from dropsde.report.overview import Overview
-from dropsde.report.tables import OUTSIDE, tables_of
 from dropsde.results.folder import ResultsFolder
 from tests.helpers import command, run
 from tests.results.made_up import made_up

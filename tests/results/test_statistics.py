@@ -4,8 +4,7 @@ import xarray as xr
 from scipy import stats
 
 from dropsde.analysis.decision import Decision
-from dropsde.results.rounding import Estimate
-from dropsde.results.statistics import interval, student_interval
+from dropsde.results.statistics import Estimate, interval, student_interval
 from dropsde.results.tails import time_average
 
 RANDOM = np.random.default_rng

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import dropsde
-from dropsde.report import press
+from dropsde.report import publish
 from dropsde.runner import checkpoint
 from tests.helpers import FLOW, command, scenario
 
@@ -63,14 +63,14 @@ def derived_files(folder):
 def expected(here, monkeypatch):
     """The results of a finished folder `out`. Its figures are drawn once, and then remembered."""
     (here / "s.yaml").write_text(scenario(**SETTINGS).to_yaml())
-    drawn, render = {}, press._render
+    drawn, render = {}, publish._render
 
     def render_once(results, after_analyses):
         if after_analyses not in drawn:
             drawn[after_analyses] = render(results, after_analyses)
         return drawn[after_analyses]
 
-    monkeypatch.setattr(press, "_render", render_once)
+    monkeypatch.setattr(publish, "_render", render_once)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     return dropsde.run("s.yaml", "out", quiet=True)
 

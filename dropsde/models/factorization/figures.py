@@ -5,10 +5,17 @@ from matplotlib.figure import Figure
 
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.registry import BASELINES
-from dropsde.report.curves import band, cell_panels, curves
-from dropsde.report.fonts import add_fonts
-from dropsde.report.pages import Page, Shown, at
-from dropsde.report.style import MUTED, Sheet, colours, fitting, key, legend_below
+from dropsde.report.figures.pages import FigureOptions, Page, at
+from dropsde.report.figures.quantities import band, cell_panels, curves
+from dropsde.report.figures.style import (
+    MUTED,
+    StyledFigure,
+    add_fonts,
+    colours,
+    fitting,
+    legend_below,
+    legend_entry,
+)
 from dropsde.results.statistics import healthy
 from dropsde.theory import optimal_spectrum
 
@@ -54,9 +61,9 @@ def spectrum(page: Page) -> Figure | None:
                 linestyle=BASELINES["noiseless"].dashes,
                 linewidth=0.8,
             )
-    handles = [key(f"$s_{mode + 1}$", color=colour) for mode, colour in enumerate(palette)]
+    handles = [legend_entry(f"$s_{mode + 1}$", color=colour) for mode, colour in enumerate(palette)]
     handles.append(
-        key(
+        legend_entry(
             "population optimum of $L + vR$",
             color="black",
             linestyle=BASELINES["averaged"].dashes,
@@ -64,7 +71,7 @@ def spectrum(page: Page) -> Figure | None:
         )
     )
     handles.append(
-        key("target", color=MUTED, linestyle=BASELINES["noiseless"].dashes, linewidth=0.8)
+        legend_entry("target", color=MUTED, linestyle=BASELINES["noiseless"].dashes, linewidth=0.8)
     )
     legend_below(figure, handles, page.title)
     return figure
@@ -87,7 +94,7 @@ def induced_regularizer(page: Page) -> Figure | None:
         estimates = page.mean(name)
         for place, axes in np.ndenumerate(grid):
             band(axes, at(estimates, *place), colour, logarithmic)
-        handles.append(key(label, color=colour))
+        handles.append(legend_entry(label, color=colour))
     if "noiseless" in page.baselines:
         mean = healthy(page.baselines["noiseless"], "regularizer").mean("replica")
         for place, axes in np.ndenumerate(grid):
@@ -100,7 +107,7 @@ def induced_regularizer(page: Page) -> Figure | None:
                 linewidth=1,
             )
         handles.append(
-            key(
+            legend_entry(
                 "$R$ without noise",
                 color="black",
                 linestyle=BASELINES["noiseless"].dashes,
@@ -116,7 +123,7 @@ def learning_curves(page: Page) -> Figure | None:
     return curves(page, ["rmse", "test_rmse", "rmse_gap"]) if "test_rmse" in page.runs else None
 
 
-@Shown(after_analyses=True)
+@FigureOptions(after_analyses=True)
 def rmse_table(page: Page) -> Figure | None:
     """The final test RMSE stands beside that of plain SGD's last and best iterate. The best of each
     row is bold."""
@@ -145,7 +152,7 @@ def rmse_table(page: Page) -> Figure | None:
         if published := _published(page, row):
             lines.append(("published", published, -1))
 
-    figure = Sheet(1.2 * (len(columns) + 1), 0.36 * len(lines) + 0.45)
+    figure = StyledFigure(1.2 * (len(columns) + 1), 0.36 * len(lines) + 0.45)
     axes = figure.add_subplot(xlim=(-1.4, len(columns) - 0.5), ylim=(len(lines) - 0.45, -0.55))
     axes.set_axis_off()
     for y, (label, texts, best) in enumerate(lines):

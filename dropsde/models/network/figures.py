@@ -7,10 +7,9 @@ from matplotlib.figure import Figure
 
 from dropsde.models.network.settings import MLP
 from dropsde.registry import BASELINES
-from dropsde.report.curves import band, cell_panels
-from dropsde.report.finals import final_values
-from dropsde.report.pages import Page, at
-from dropsde.report.style import key, legend_below, log_y_if_wide
+from dropsde.report.figures.pages import Page, at
+from dropsde.report.figures.quantities import band, cell_panels, final_values
+from dropsde.report.figures.style import legend_below, legend_entry, log_y_if_wide
 from dropsde.results.statistics import healthy
 
 
@@ -56,8 +55,8 @@ def path_norm(page: Page) -> Figure | None:
     for axes in grid[:, 0]:
         log_y_if_wide(axes, predicted)
     handles = [
-        key("$R$ on the training set", color="#0072b2"),
-        key("(path norm)$^2$ / 2", **dashed),
+        legend_entry("$R$ on the training set", color="#0072b2"),
+        legend_entry("(path norm)$^2$ / 2", **dashed),
     ]
     legend_below(figure, handles, page.title)
     return figure

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from dropsde.report import style
-from dropsde.report.pages import Page
+from dropsde.report.figures import style
+from dropsde.report.figures.pages import Page
 
 
 def recovered_weights(page: Page) -> Figure:
@@ -20,6 +20,8 @@ def recovered_weights(page: Page) -> Figure:
         axes.step(inputs, truth, where="mid", color=style.ACCENT, linewidth=0.9, zorder=1)
         title = ",  ".join(filter(None, [page.rows.labels[row], page.columns.labels[column]]))
         axes.set(title=title, xlabel="input $j$", ylabel="" if column else "final weight $v_j^2$")
-    dots = style.key("simulation", color="#0072b2", marker="o", linestyle="")
-    style.legend_below(figure, [dots, style.key("true weights", color=style.ACCENT)], page.title)
+    dots = style.legend_entry("simulation", color="#0072b2", marker="o", linestyle="")
+    style.legend_below(
+        figure, [dots, style.legend_entry("true weights", color=style.ACCENT)], page.title
+    )
     return figure

@@ -16,10 +16,10 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from dropsde.models.student.settings import StudentTeacher
-from dropsde.report.pages import Page, at, constant_along
-from dropsde.report.player import Motion, Scene
-from dropsde.report.style import ACCENT, INK, fitting, key, legend_below, panels
-from dropsde.results.thinning import spread_over
+from dropsde.report.figures.pages import Page, at, constant_along
+from dropsde.report.figures.rendered import Motion, Scene
+from dropsde.report.figures.style import ACCENT, INK, fitting, legend_below, legend_entry, panels
+from dropsde.results.statistics import spread_over
 from dropsde.scenario import Cell
 
 MAX_ROWS, MAX_COLUMNS, MAX_UNITS = 5, 6, 200
@@ -178,12 +178,14 @@ def draw_grid(page: Page) -> tuple[Figure, list[Drawn]]:
         axes.set_title(grid.columns[column] if row == 0 else "")
 
     handles = [
-        key(r"final $\beta w_i$" + ("" if planar else ", projected"), color=INK, marker="o", ls=""),
-        key("path", color=_TRAIL),
-        key("direction of a teacher", color=ACCENT, marker=">", linewidth=0.6),
+        legend_entry(
+            r"final $\beta w_i$" + ("" if planar else ", projected"), color=INK, marker="o", ls=""
+        ),
+        legend_entry("path", color=_TRAIL),
+        legend_entry("direction of a teacher", color=ACCENT, marker=">", linewidth=0.6),
     ]
     if any(panel.negative.any() for panel in grid.panels.values()):
-        handles.insert(1, key("negative unit", color=_NEGATIVE, marker="o", ls=""))
+        handles.insert(1, legend_entry("negative unit", color=_NEGATIVE, marker="o", ls=""))
     legend_below(figure, handles, page.title)
     return figure, drawn
 

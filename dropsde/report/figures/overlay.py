@@ -6,11 +6,11 @@ from typing import Any
 import xarray as xr
 from matplotlib.figure import Figure
 
-from dropsde.report.pages import pages_of
-from dropsde.report.style import as_text, key, legend_below, panels, styled
-from dropsde.report.variable import draw_variable
-from dropsde.results.tails import tail_in_words
+from dropsde.report.figures.pages import pages_of
+from dropsde.report.figures.painter import draw_variable
+from dropsde.report.figures.style import as_text, legend_below, legend_entry, panels, styled
 from dropsde.results.tree import selected, swept_dimensions
+from dropsde.wording import tail_in_words
 
 _LOOKS: list[dict[str, Any]] = [
     {"linestyle": "solid"},
@@ -66,6 +66,6 @@ def _overlay(
         axes.set_title("")
     marker = "" if against == "time" else "o"
     looks = zip(runs, _LOOKS, strict=True)
-    keys = [key(as_text(run), color="black", marker=marker, **look) for run, look in looks]
+    keys = [legend_entry(as_text(run), color="black", marker=marker, **look) for run, look in looks]
     legend_below(figure, [*handles.values(), *keys], title)
     return figure

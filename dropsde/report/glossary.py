@@ -38,8 +38,3 @@ def terms_in(text: str, glossary: Mapping[str, str] = GLOSSARY) -> dict[str, str
         for term, meaning in glossary.items()
         if re.search(rf"\b{term}\b" if len(term) == 1 else rf"(?i)\b{re.escape(term)}s?\b", text)
     }
-
-
-def in_words(label: str) -> str:
-    """Turn a variable's label into running text, without its TeX and its remark in brackets."""
-    return re.sub(r" \(.*\)$|[$\\{}]", "", label)

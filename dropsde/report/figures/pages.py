@@ -12,10 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
 from dropsde.errors import InputError
-from dropsde.report.style import as_text, colours
-from dropsde.results.statistics import healthy
-from dropsde.results.tails import tail_in_words, tail_mean, tail_start
-from dropsde.results.thinning import spread_over
+from dropsde.report.figures.style import as_text, colours
+from dropsde.results.statistics import healthy, spread_over
+from dropsde.results.tails import tail_mean, tail_start
 from dropsde.results.tree import (
     PREDICTED,
     baselines_of,
@@ -29,6 +28,7 @@ from dropsde.results.tree import (
 from dropsde.scenario import Cell
 from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.grid import Axis
+from dropsde.wording import tail_in_words
 
 Draw = TypeVar("Draw", bound=Callable[..., Any])
 MAX_PAGES = 6
@@ -38,7 +38,7 @@ _SYMBOLS = {"gamma": r"$\gamma$", "sigma": r"$\sigma$", "beta": r"$\beta$", "p":
 
 
 @dataclass(frozen=True)
-class Side:
+class Facet:
     """The rows or the columns of a page: some positions along an axis, or no axis at all."""
 
     axis: Axis | None = None
@@ -117,9 +117,9 @@ class Side:
 @dataclass(frozen=True)
 class Page:
     results: xr.DataTree
-    rows: Side
-    columns: Side
-    rest: tuple[Side, ...]
+    rows: Facet
+    columns: Facet
+    rest: tuple[Facet, ...]
     # Which axes lost values to thinning, in words.
     left_out: tuple[str, ...] = ()
 
@@ -225,22 +225,22 @@ class Page:
 
 def pages_of(results: xr.DataTree) -> list[Page]:
     """gamma, or else another noise setting, runs across. Axes beyond two make pages."""
-    sides = [Side.along(axis, results) for axis in scenario_of(results).axes]
+    sides = [Facet.along(axis, results) for axis in scenario_of(results).axes]
     varied = [side for side in sides if len(side) > 1]
     varied.sort(key=_claim_to_run_across)
-    columns, rows = [*varied, Side(), Side()][:2]
+    columns, rows = [*varied, Facet(), Facet()][:2]
     others = [side for side in sides if side not in (rows, columns)]
-    choices = list(itertools.product(*([Side(s.axis, (k,)) for k in s.positions] for s in others)))
+    choices = list(itertools.product(*([Facet(s.axis, (k,)) for k in s.positions] for s in others)))
     return [Page(results, rows, columns, rest) for rest in spread_over(choices, MAX_PAGES)]
 
 
-def _claim_to_run_across(side: Side) -> tuple[bool, bool, bool, int]:
+def _claim_to_run_across(side: Facet) -> tuple[bool, bool, bool, int]:
     key = side.axis.key if side.axis else ""
     return key != "noise.gamma", not side.numeric, not key.startswith("noise."), -len(side)
 
 
 @dataclass(frozen=True)
-class Shown:
+class FigureOptions:
     """A decorator that says when a figure can be drawn, and whether the report needs it."""
 
     after_analyses: bool = False

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from dropsde.report.pages import Page, Shown
-from dropsde.report.style import Sheet, colours, key, legend_below
+from dropsde.report.figures.pages import FigureOptions, Page
+from dropsde.report.figures.style import StyledFigure, colours, legend_below, legend_entry
 from dropsde.results.tree import findings_of
 
 
@@ -16,7 +16,7 @@ def _is_news(page: Page) -> bool:
     return found.attrs["status"] == "warn" or len(set(found["process_kind"].values.tolist())) > 1
 
 
-@Shown(after_analyses=True, once=True, when=_is_news)
+@FigureOptions(after_analyses=True, once=True, when=_is_news)
 def noise(page: Page) -> Figure | None:
     """Sample paths of the noise are on the left. On the right, the points are its measured
     autocorrelation, and the curves are the exact one."""
@@ -24,7 +24,7 @@ def noise(page: Page) -> Figure | None:
     if found is None or "process_path" not in found:
         return None
     count = found.sizes["process"]
-    figure = Sheet(8.3, max(2.9, 0.62 * count + 1))
+    figure = StyledFigure(8.3, max(2.9, 0.62 * count + 1))
     grid = figure.add_gridspec(count, 2, width_ratios=(1.25, 1))
     correlation = figure.add_subplot(grid[:, 1])
     handles = []
@@ -65,14 +65,16 @@ def noise(page: Page) -> Figure | None:
         kind = str(process["process_kind"].item())
         name = {"ou": "OU", "telegraph": "telegraph"}.get(kind, kind.capitalize())
         handles.append(
-            key(rf"{name}, $\gamma$ = {rate:.4g}" if np.isfinite(rate) else name, color=colour)
+            legend_entry(
+                rf"{name}, $\gamma$ = {rate:.4g}" if np.isfinite(rate) else name, color=colour
+            )
         )
 
     correlation.set(xscale="log", xlabel=r"lag $\tau$", ylabel="autocorrelation")
     correlation.minorticks_off()
-    theory = key(r"$e^{-\gamma\tau}$", color="black", linewidth=0.9)
+    theory = legend_entry(r"$e^{-\gamma\tau}$", color="black", linewidth=0.9)
     correlation.legend(
-        handles=[key("measured", color="black", marker="o", ls="", ms=2.5), theory],
+        handles=[legend_entry("measured", color="black", marker="o", ls="", ms=2.5), theory],
         ncols=2,
         loc="lower center",
         bbox_to_anchor=(0.5, 0.98),

@@ -8,7 +8,7 @@ import xarray as xr
 
 from dropsde.errors import Failure
 from dropsde.registry import FIGURES
-from dropsde.report.html import Rendered, write_report
+from dropsde.report.html.page import Rendered, write_report
 from dropsde.report.overview import Overview
 from dropsde.results.folder import ResultsFolder
 
@@ -17,7 +17,7 @@ Figures = dict[str, Rendered | Failure]
 _MAX_BYTES = 2**27
 
 
-class Press:
+class Publisher:
     """The helper only returns bytes. Whatever it does not deliver is drawn in this process."""
 
     def __init__(self, helper: Executor | None = None) -> None:
@@ -57,6 +57,6 @@ class Press:
 
 
 def _render(results: xr.DataTree, after_analyses: bool) -> Figures:
-    from dropsde.report.gallery import render  # matplotlib is slow to import.
+    from dropsde.report.figures.gallery import render  # matplotlib is slow to import.
 
     return render(results, after_analyses)

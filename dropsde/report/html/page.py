@@ -15,10 +15,10 @@ from PIL import Image
 
 from dropsde.errors import Failure
 from dropsde.files import replacing
+from dropsde.report.glossary import terms_in
+from dropsde.report.html.tables import tables_of
 from dropsde.report.overview import Overview
-from dropsde.report.tables import tables_of
 from dropsde.results.folder import LOG_FILE, ResultsFolder
-from dropsde.results.glossary import terms_in
 from dropsde.results.tree import Verdict, scenario_of
 from dropsde.scenario import Scenario
 from dropsde.scenario.paths import without_folders
@@ -102,7 +102,7 @@ def name_of(folder: Path) -> str:
 
 
 def template(name: str) -> jinja2.Template:
-    loader = jinja2.PackageLoader("dropsde.report", "")
+    loader = jinja2.PackageLoader("dropsde.report.html", "")
     environment = jinja2.Environment(loader=loader, autoescape=True)
     environment.filters["typeset"] = _typeset
     return environment.get_template(name)

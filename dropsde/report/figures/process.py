@@ -65,7 +65,7 @@ def _prepare() -> None:
     gc.disable()
     # If Dask is installed, xarray imports it only to learn that no array here is one of its own.
     sys.modules["dask"] = None  # type: ignore[assignment]
-    from dropsde.report import gallery
+    from dropsde.report.figures import gallery
 
     with gallery.styled():
         figure = gallery.panels(1, 1)[0]

@@ -9,24 +9,22 @@ from matplotlib.axes import Axes
 
 from dropsde.errors import InputError, suggest
 from dropsde.registry import BASELINES
-from dropsde.report.curves import band, log_time
-from dropsde.report.finals import error_bars
-from dropsde.report.fonts import add_fonts
-from dropsde.report.pages import Side, pages_of
-from dropsde.report.style import (
+from dropsde.report.figures.pages import Facet, pages_of
+from dropsde.report.figures.quantities import band, error_bars, log_time
+from dropsde.report.figures.style import (
     FAINT,
     OUTSIDE,
+    add_fonts,
     as_text,
     colours,
-    key,
+    legend_entry,
     log_y_if_wide,
     panels,
     styled,
 )
 from dropsde.results.netcdf import as_results
-from dropsde.results.statistics import healthy
-from dropsde.results.tails import tail_in_words, tail_mean, tail_start
-from dropsde.results.thinning import spread_over
+from dropsde.results.statistics import healthy, spread_over
+from dropsde.results.tails import tail_mean, tail_start
 from dropsde.results.tree import (
     baselines_of,
     flagged,
@@ -35,6 +33,7 @@ from dropsde.results.tree import (
     scenario_of,
     selected,
 )
+from dropsde.wording import tail_in_words
 
 MAX_LINES = 15
 
@@ -82,7 +81,7 @@ def draw_variable(
     runs, page = results.to_dataset(), pages_of(results)[0]
     if name not in runs:
         raise InputError(f"The results have no variable '{name}'. {suggest(name, map(str, runs))}")
-    sides = {each.name: Side.along(each, results) for each in scenario_of(results).axes}
+    sides = {each.name: Facet.along(each, results) for each in scenario_of(results).axes}
     across = None if against == "time" else _side_named(against, sides)
     if across is None and "snapshot" not in runs[name].dims:
         raise InputError(f"{name} has one value for each path. Draw it against a swept key.")
@@ -111,7 +110,7 @@ def draw_variable(
             error_bars(axes, x, estimates, colour, across.numeric, **style)
         else:
             band(axes, estimates, colour, bool(skip), **style)
-        handles.append(key(_label(values, line, sides) or "simulation", color=colour))
+        handles.append(legend_entry(_label(values, line, sides) or "simulation", color=colour))
     for role, baseline in baselines_of(results).items() if baselines else ():
         if name in baseline:
             means = [values_of(baseline).isel(line).mean("replica") for line in lines]
@@ -127,11 +126,13 @@ def draw_variable(
                 axes.plot(places[skip:], firm[skip:], color=colour, **look)
                 if is_faint.any():
                     axes.plot(places[skip:], mean.values[skip:], color=colour, alpha=FAINT, **look)
-            handles.append(key(role, color="black", **look))
+            handles.append(legend_entry(role, color="black", **look))
             if outside.any():
-                handles.append(key(f"{role}, {OUTSIDE}", color="black", alpha=FAINT, **look))
+                handles.append(
+                    legend_entry(f"{role}, {OUTSIDE}", color="black", alpha=FAINT, **look)
+                )
     if len(every) > len(lines):
-        handles.append(key(f"{len(lines)} of {len(every)} lines", linestyle=""))
+        handles.append(legend_entry(f"{len(lines)} of {len(every)} lines", linestyle=""))
 
     axes.set_ylabel(runs[name].attrs.get("long_name", name))
     if across is None:
@@ -146,14 +147,14 @@ def draw_variable(
     return handles
 
 
-def _side_named(against: str, sides: dict[str, Side]) -> Side:
+def _side_named(against: str, sides: dict[str, Facet]) -> Facet:
     by_key = {side.axis.key: side for side in sides.values() if side.axis}
     if against not in sides | by_key:
         raise InputError(f"'{against}' is not swept here. {suggest(against, ['time', *sides])}")
     return (sides | by_key)[against]
 
 
-def _label(values: xr.DataArray, line: dict[str, int], sides: dict[str, Side]) -> str:
+def _label(values: xr.DataArray, line: dict[str, int], sides: dict[str, Facet]) -> str:
     words = []
     for dim, position in line.items():
         if values.sizes[dim] > 1:

@@ -4,20 +4,24 @@ import math
 import re
 import threading
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib import cbook, font_manager
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import NullFormatter, NullLocator
 
-from dropsde.report.fonts import add_fonts, without_glyph_warnings
-from dropsde.results.rounding import label_text
+from dropsde.wording import label_text
 
 RC: dict[Any, Any] = {
     "font.family": ["STIXGeneral", "DejaVu Sans"],
@@ -77,7 +81,7 @@ def styled(width: float | None = None) -> Iterator[None]:
             _width.reset(token)
 
 
-class Sheet(Figure):
+class StyledFigure(Figure):
     """A figure that keeps its look when its user shows or saves it later."""
 
     def __init__(self, width: float, height: float) -> None:
@@ -135,7 +139,7 @@ def panels(
     if given := _width.get():
         # Labels keep their size, so a flat panel has to be squarer when it is narrow.
         height *= ((given - _MARGIN) / across / width) ** (0.75 if height < width else 1)
-    figure = Sheet(max(across * width + _MARGIN, 5), lines * min(height, 3.2) + 0.7)
+    figure = StyledFigure(max(across * width + _MARGIN, 5), lines * min(height, 3.2) + 0.7)
     grid = figure.subplots(lines, across, squeeze=False, **sharing)
     for spare in grid.flat[count:]:
         spare.remove()
@@ -145,7 +149,7 @@ def panels(
     return figure, grid.ravel()[:count].reshape(rows, columns)
 
 
-def key(label: str, **style: Any) -> Line2D:
+def legend_entry(label: str, **style: Any) -> Line2D:
     return Line2D([], [], label=label, **style)
 
 
@@ -215,3 +219,52 @@ def as_text(value: object) -> str:
     text = f"{value:.4g}" if isinstance(value, float) else label_text(value)
     text = "".join(" " if unicodedata.category(letter) == "Cc" else letter for letter in text)
     return (text if len(text) <= 40 else f"{text[:39]}…").replace("$", r"\$")
+
+
+# It has every letter, and draws each as a box.
+_OF_BOXES = "Last Resort"
+
+
+def add_fonts(figure: Artist) -> None:
+    """Give each label the installed fonts that it needs beyond its own."""
+    for label in figure.findobj(Text):
+        for letter in _lacking(label):
+            if (family := _family_with(letter)) and family not in label.get_fontfamily():
+                label.set_fontfamily([*label.get_fontfamily(), family])
+
+
+def missing_letters(figure: Figure) -> str:
+    """Return the letters that the figure shows as boxes."""
+    letters = (letter for label in figure.findobj(Text) for letter in _lacking(label))
+    return "".join(dict.fromkeys(letters))
+
+
+@contextmanager
+def without_glyph_warnings() -> Iterator[None]:
+    """Silence matplotlib's warning for each missing letter, where they are reported together."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        warnings.filterwarnings("ignore", "Matplotlib currently does not support")
+        yield
+
+
+def _lacking(label: Text) -> list[str]:
+    lacking = []
+    for line in label.get_text().splitlines():
+        # A line with a formula is set in the first font alone.
+        families = label.get_fontfamily()[: 1 if cbook.is_math_text(line) else None]
+        letters = [letter for letter in line if not letter.isascii() and letter.isprintable()]
+        lacking += [letter for letter in letters if not any(_has(f, letter) for f in families)]
+    return lacking
+
+
+@cache
+def _family_with(letter: str) -> str | None:
+    families = sorted({font.name for font in font_manager.fontManager.ttflist})
+    return next((f for f in families if not f.startswith(_OF_BOXES) and _has(f, letter)), None)
+
+
+@cache
+def _has(family: str, letter: str) -> bool:
+    file = font_manager.findfont(font_manager.FontProperties(family=[family]))
+    return font_manager.get_font(file).get_char_index(ord(letter)) != 0

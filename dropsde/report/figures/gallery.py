@@ -10,11 +10,17 @@ from matplotlib.figure import Figure
 
 from dropsde.errors import Failure, InputError, suggest
 from dropsde.registry import FIGURES, figures_for, load
-from dropsde.report.fonts import missing_letters, without_glyph_warnings
-from dropsde.report.html import Rendered
-from dropsde.report.pages import Page, Shown, pages_of
-from dropsde.report.style import Sheet, legend_below, panels, styled
-from dropsde.report.variable import draw_variable
+from dropsde.report.figures.pages import FigureOptions, Page, pages_of
+from dropsde.report.figures.painter import draw_variable
+from dropsde.report.figures.style import (
+    StyledFigure,
+    legend_below,
+    missing_letters,
+    panels,
+    styled,
+    without_glyph_warnings,
+)
+from dropsde.report.html.page import Rendered
 from dropsde.results.netcdf import as_results
 from dropsde.results.tails import tail_start
 from dropsde.results.tree import scenario_of
@@ -28,7 +34,7 @@ class Drawing(NamedTuple):
     kind: str
     draw: Callable[[Page], Figure | None]
     page: Page
-    shown: Shown
+    shown: FigureOptions
 
 
 def plot(
@@ -86,7 +92,7 @@ def files_of(figure: Figure) -> dict[str, bytes]:
     """Return a figure as PNG and as PDF, by the ending of the file's name."""
     png, pdf = io.BytesIO(), io.BytesIO()
     with styled(), without_glyph_warnings():
-        cast(Sheet, figure).fix_layout()
+        cast(StyledFigure, figure).fix_layout()
         figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {".png": png.getvalue(), ".pdf": pdf.getvalue()}
@@ -108,7 +114,7 @@ def drawings_of(results: xr.DataTree) -> dict[str, Drawing]:
     kinds = {cell.model.kind for cell in scenario_of(results).cells.values()}
     for kind, figure in figures_for(kinds).items():
         draw = load(figure.draw)
-        shown = vars(draw).get("shown", Shown())
+        shown = vars(draw).get("shown", FigureOptions())
         own = pages[:1] if shown.once else pages
         # Numbered, because a label could hold anything that a file name cannot.
         for number, page in enumerate(own, 1):

@@ -9,9 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from dropsde.report.overview import Overview
-from dropsde.results.rounding import Estimate, label_text
+from dropsde.results.statistics import Estimate
 from dropsde.results.summary import as_csv, summary
 from dropsde.results.tree import baselines_of, findings_of, headline_of
+from dropsde.wording import label_text
 
 MAX_ROWS = 200
 OUTSIDE = "outside its range"

@@ -1,0 +1,1 @@
+"""Figures of stored results, one function for each. Nothing here simulates."""

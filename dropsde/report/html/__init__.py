@@ -1,0 +1,1 @@
+"""The HTML pages: their templates, their tables, and the code that fills them."""
