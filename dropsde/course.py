@@ -48,7 +48,8 @@ class Course:
         plan.stored_names = review.evidence.stored_names
         with folder.claimed(plan.scenario, plan.keys, overwrite, call(Plan.former_keys, plan)):
             call(review.apply, plan, folder.cells, overwrite)
-            call(store_rows, list(plan.scenario.cells.values()), folder.cells.folder)
+            histories = [job.origin.seen for job in plan.footprints if job.origin]
+            call(store_rows, list(plan.scenario.cells.values()), histories, folder.cells.folder)
             tasks = self._announce(folder.cells)
             if not (tasks or overwrite) and folder.holds(plan.scenario, plan.keys, figures):
                 folder.tidy()

@@ -1,6 +1,7 @@
 """Examples in rows: a table of numbers, an npz file, or arrays from Python."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -74,6 +75,15 @@ class Rows(DataSet):
     def copies(self) -> int:
         """The number of rows that repeat an earlier one, if that cannot be chance."""
         return leaks.count_copies(self.inputs, self.targets)
+
+    @property
+    def inputs_by_name(self) -> np.ndarray:
+        """The inputs, with the arrays of a dict in the order of their names, and not as given."""
+        if not self.keywords:
+            return self.inputs
+        ends = np.cumsum([math.prod(shape) for _, shape, _ in self.keywords])
+        arrays = dict(zip(self.keywords, np.split(self.inputs, ends[:-1], axis=1), strict=True))
+        return np.hstack([arrays[keyword] for keyword in sorted(arrays)])
 
     def describe(self) -> str:
         size = " x ".join(f"{length:,}" for length in self.inputs.shape[1:])
@@ -168,7 +178,7 @@ def _read_files(files: tuple[Path, ...], settings: Table) -> Rows:
         return rows
     if _is_npz(files[0]) != _is_npz(files[1]):
         raise InputError(f"{files[1]} is not in the format of {files[0]}. Save both alike.")
-    test = _read_file(files[1], settings.model_copy(update=rows.columns))
+    test = _read_file(files[1], settings.model_copy(update=rows.columns), files[0])
     is_by_position = not any(isinstance(name, str) for name in rows.columns.get("target") or ())
     if is_by_position and test.width != rows.width:
         problem = f"has {test.width} columns where {files[0]} has {rows.width}."
@@ -180,18 +190,24 @@ def _is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
 
-def _read_file(path: Path, settings: Table) -> Rows:
+def _read_file(path: Path, settings: Table, training_file: Path | None = None) -> Rows:
+    """Read one file. For a test set, `settings` names the columns of its `training_file`."""
     if _is_npz(path):
         return _read_npz(path, settings.inputs, settings.target)
-    return _read_text(path, settings)
+    return _read_text(path, settings, training_file)
 
 
-def _read_text(path: Path, settings: Table) -> Rows:
+def _read_text(path: Path, settings: Table, training_file: Path | None) -> Rows:
     inputs, target = settings.inputs or (), settings.target or ()
     named = {simplified(name) for name in (*inputs, *target) if isinstance(name, str)}
     table = Delimited(
         path, read_text(path), settings, 2, lambda row: named and named <= {*map(simplified, row)}
     )
+    if training_file and named and named.isdisjoint(map(simplified, table.header)):
+        raise InputError(
+            f"{path} lacks the header of {training_file}, by which its columns are found. Put "
+            "that line at its top."
+        )
     # A column without a name is a row index.
     usable = [k for k in range(table.width) if not table.header or table.header[k]]
     outputs = [table.position(each, "data.target") for each in target] or usable[-1:]
@@ -258,7 +274,7 @@ def _holds_text_ids(table: Delimited, position: int) -> bool:
     if not leaks.is_id_name(table.name(position)):
         return False
     fields = table.column(position)
-    return "t" in kinds(fields) and len(set(fields)) == len(fields)
+    return "t" in kinds(fields) and leaks.mostly_differ(np.array(fields))
 
 
 def _row_numbers(

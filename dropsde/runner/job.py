@@ -63,7 +63,7 @@ class Simulation(Method):
         batch = task.batch(draws=self.draws)
         state = task.start(batch)
         return simulate(engine_of(batch.cell)(batch), state, Recording(batch)) | end_of(
-            batch, state
+            batch, state, [job.origin for job in task.jobs]
         )
 
 

@@ -22,7 +22,7 @@ from dropsde.objectives.model import Model
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, FolderStore, is_model_state, is_recording
 from dropsde.results.netcdf import RESULTS_FILE, opened
-from dropsde.runner.seen_data import Seen, refuse_to_mix_up, seen_by, with_rows
+from dropsde.runner.seen_data import DataHistory, data_note
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.contents import digest_of_arrays
 from dropsde.scenario.grid import Axis, Index, value_at
@@ -48,13 +48,13 @@ class Origin:
     shapes: str = field(compare=False)
     frozen: str = field(compare=False)
     # Of what the run trained on, and of its module's random attributes, if it has any.
-    seen: Seen = field(compare=False)
+    seen: DataHistory = field(compare=False)
     constants: str | None = field(compare=False)
     # For a run that stored no note of its data: its cell, and the last loss of its replica 0.
     unnoted: tuple[Cell, float] | None = field(compare=False)
 
 
-def end_of(batch: Batch, state: State) -> Arrays:
+def end_of(batch: Batch, state: State, origins: Sequence[Origin | None]) -> Arrays:
     """Return the arrays from which a later run can go on."""
     timeline, sites = batch.timeline, batch.objective.sites
     arrays = {name: each.cpu().numpy() for name, each in state.tensors().items()}
@@ -64,12 +64,13 @@ def end_of(batch: Batch, state: State) -> Arrays:
             "time": timeline.times[-1],
             "shapes": _shapes(batch.model),
             "laws": {s.name: [cell.noises[s.key].law, cell.noises[s.key].variance] for s in sites},
+            "seen_before": origin.seen.notes if origin else [],
         }
-        for cell in batch.cells
+        for cell, origin in zip(batch.cells, origins, strict=True)
     ]
     # Only the first replica's note is read for the frozen tensors, and it is first in its batch.
     frozen: dict[str, Any] = {"frozen": _frozen(batch.model), "hidden": batch.model.hidden_state()}
-    frozen |= {"seen": seen_by(batch.cell), "constants": _constants(batch.model)}
+    frozen |= {"seen": data_note(batch.cell), "constants": _constants(batch.model)}
     texts = np.array([json.dumps(each | frozen).encode() for each in notes])
     return arrays | {"_end": np.broadcast_to(texts[:, None], batch.shape)}
 
@@ -119,7 +120,7 @@ def check_fit(origin: Origin, objective: Objective) -> None:
     if origin.shapes != (shapes := _shapes(model)):
         problem = f"that run's tensors have the shapes {origin.shapes}, and this one's {shapes}."
         raise ScenarioError(f"{problem} Give the model the same sizes.", "start")
-    refuse_to_mix_up(origin.seen, objective.cell)
+    origin.seen.check(objective.cell)
     if origin.unnoted:
         _refuse_changed_file(origin, objective, *origin.unnoted)
 
@@ -244,11 +245,11 @@ def _origin(cells: Path, key: str, replicas: int, cell: Cell) -> Origin | None:
     if "seen" not in note and cell.data:
         unnoted = cell, float(store.gathered(key, [0], "loss".__eq__)["loss"][0, -1])
         with suppress(InputError):  # Its data is gone, so this run has other data.
-            seen = seen_by(cell)
+            seen = data_note(cell)
     ending = (
         note["shapes"],
         note["frozen"],
-        with_rows(seen, cells, cell),
+        DataHistory.read([*note.get("seen_before", []), seen], cells, cell),
         note.get("constants"),
         unnoted,
     )

@@ -189,5 +189,6 @@ NO_NOISE = NoNoise(kind="none")
 
 class ExtraNoise(Named):
     block = Noise
+    bare_kinds = ("none",)
 
     __pydantic_extra__: dict[str, AnyNoise]

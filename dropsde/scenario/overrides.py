@@ -21,7 +21,9 @@ def merged(family: type[Settings], block: Block, changes: Block) -> Block:
         name, _, rest = key.partition(".")
         nested = settings.nested(name)
         current = _as_block(nested, result.get(name))
-        if nested and rest:
+        if rest == "kind" and str(value).lower() in settings.bare_kinds:
+            result[name] = {"kind": value}
+        elif nested and rest:
             result[name] = merged(nested, current, {rest: value})
         elif nested and isinstance(value, dict):
             same_kind = nested.variant(current | value) is nested.variant(current)

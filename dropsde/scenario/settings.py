@@ -56,6 +56,8 @@ class Settings(BaseModel):
     alternatives: ClassVar[tuple[str, ...]] = ()
     # Further keys, separated by spaces, that an override of a key drops.
     displaces: ClassVar[dict[str, str]] = {}
+    # Kinds that take no other key in a block nested here. Setting one drops the block's others.
+    bare_kinds: ClassVar[tuple[str, ...]] = ()
     # Whether a sweep or an override may add a key of any name.
     takes_any_key: ClassVar[bool] = False
 

@@ -111,6 +111,8 @@ def test_a_test_file_follows_the_training_rows_with_their_columns_and_classes(tm
         (TREES, "a,b,kind\n8,9,1\n", {}, "names in one"),
         (TREES, "a,c,kind\n8,9,oak\n", {}, "test.csv: there is no column 'b'"),
         (TREES, "a,b,kind\n8,9,oak\n", {"test_fraction": 0.2}, "a test set is given"),
+        (TREES, "8,9,oak\n0,1,elm\n", {}, "test.csv lacks the header of .*t.csv"),
+        (TREES, "8,9,oak\n0,1,elm\n", {"header": True}, "test.csv lacks the header"),
         ("1.5,2,3\n4.5,1,2\n", "7,2.5,3,1\n", {}, "has 4 columns where"),
     ],
 )
@@ -133,6 +135,27 @@ def test_test_examples_may_coincide_with_training_examples_only_by_chance():
         arrays(x=x[:500], y=x[:500, 0], x_test=x[480:], y_test=x[480:, 0])
     with pytest.raises(ValueError, match="both x_test and y_test"):
         arrays(x=x, y=x, x_test=x)
+
+
+@pytest.mark.parametrize("form", ["%.6f", "%.2f", "%.1f", "%.3g", "%.1e"])
+def test_a_test_set_of_rounded_training_rows_is_refused(form):
+    exact = np.random.default_rng(0).normal(size=(300, 4))
+    rounded = np.char.mod(form, exact).astype(float)
+
+    def split(train, test):
+        return arrays(x=train[:, :3], y=train[:, 3], x_test=test[:, :3], y_test=test[:, 3])
+
+    for train, test in [(exact[:200], rounded[:50]), (rounded[:200], exact[150:200])]:
+        with pytest.raises(dropsde.InputError, match="training examples up to rounding"):
+            split(train, test)
+    assert split(exact[:200], rounded[200:]).given_test == 100
+
+
+@pytest.mark.parametrize("function", [np.sin, np.square, lambda x: 3 * x, lambda x: x > 0.5])
+@pytest.mark.parametrize("points", [21, 101, 1001])
+def test_new_points_on_the_same_curve_are_no_rounded_copies(function, points):
+    grid, between = np.linspace(0, 1, points), np.random.default_rng(0).random(500)
+    assert arrays(x=grid, y=function(grid), x_test=between, y_test=function(between)).given_test
 
 
 def test_a_dict_of_inputs_lies_side_by_side():
@@ -185,6 +208,8 @@ SHUFFLED = np.random.default_rng(0).permutation(40)
         ("sample ID", SHUFFLED),
         ("level_0", [*range(20), *range(20)]),
         ("patient_id", [f"P{k}" for k in range(40)]),
+        ("id", [*range(0, 114, 3), 6, 6]),
+        ("patient_id", [f"P{k}" for k in (*range(39), 7)]),
     ],
 )
 def test_a_column_that_is_named_as_an_id_is_no_input(tmp_path, name, numbers):
@@ -193,7 +218,18 @@ def test_a_column_that_is_named_as_an_id_is_no_input(tmp_path, name, numbers):
     assert f"ids ({name}) are not inputs" in rows.describe()
 
 
-@pytest.mark.parametrize("numbers", [range(1, 41), range(2020, 1940, -2), SHUFFLED])
+@pytest.mark.parametrize(
+    "numbers",
+    [
+        range(1, 41),
+        range(2020, 1940, -2),
+        SHUFFLED,
+        [*range(20), *range(19, 39)],
+        [*range(12), 11, 11, *range(15, 30), 28, *range(33, 43)],
+        [*range(0, 390, 10), 50],
+        [*SHUFFLED[:38], *SHUFFLED[:2]],
+    ],
+)
 def test_a_column_that_counts_under_another_name_needs_a_decision(tmp_path, numbers):
     text = sorted_table("X", numbers)
     with pytest.raises(dropsde.InputError, match="X may only number the rows"):
@@ -210,6 +246,8 @@ def test_a_column_that_counts_under_another_name_needs_a_decision(tmp_path, numb
         ("store_id", SHUFFLED % 5),
         ("acid", SHUFFLED**3),
         ("id", SHUFFLED / 7),
+        ("age", np.random.default_rng(0).integers(18, 80, 40)),
+        ("hour", np.arange(96) % 24),
     ],
 )
 def test_other_columns_stay(tmp_path, name, numbers):

@@ -160,6 +160,11 @@ def table(rows, header="a,b,y", name="t.csv", **keys):
         (lambda: table(TABLE[::-1]), "still has rows of that run"),
         (lambda: table(np.vstack([TABLE, TABLE + 1])), "still has rows of that run"),
         (lambda: table(TABLE[:, [1, 0, 2]], "b,a,y"), "columns are in another order"),
+        (lambda: table(TABLE[:, [1, 0, 2]] + 1, "B,A,y"), "another order .* 'B'"),
+        (lambda: table(TABLE + 1, "c,A_,y"), "another order .* 'A_'"),
+        (lambda: table(TABLE.round(3)), "still has rounded rows of that run"),
+        (lambda: table(np.vstack([TABLE + 1, TABLE[:20].round(2)])), "still has rounded rows"),
+        (lambda: table((TABLE + 1).round(2), "A,B,Y"), None),
         (lambda: table(TABLE + 1) | {"seed": 1}, None),
         (lambda: table(TABLE[::-1], test_fraction=0), None),
         (lambda: table(TABLE, test_fraction=0.05), None),
@@ -172,6 +177,38 @@ def test_a_run_that_goes_on_never_tests_on_what_was_trained_on(change, message):
         return
     with pytest.raises(dropsde.InputError, match=f"start: .*{message}"):
         run(**ON_TABLE, **change(), start="first")
+
+
+@pytest.mark.usefixtures("here")
+def test_the_rows_of_every_run_in_a_chain_stay_out_of_the_test_set():
+    run("first", **ON_TABLE, **table(TABLE))
+    run("second", **ON_TABLE, **table(TABLE + 1), start="first")
+    run("third", **ON_TABLE, **table(TABLE + 2), start="second")
+    shutil.rmtree("first")
+    shutil.rmtree("second")
+    for rows, seed, message in [
+        (TABLE[::-1], 0, "has rows of a run before that one"),
+        (TABLE.round(3) + 1, 0, "has rounded rows of a run before that one"),
+        (TABLE, 1, "another seed"),
+    ]:
+        with pytest.raises(dropsde.InputError, match=message):
+            run(**ON_TABLE, **table(rows), seed=seed, start="third")
+    # The first run's own split holds out rows that no run has trained on.
+    assert not run(**ON_TABLE, **table(TABLE), start="third").attrs["problems"]
+
+
+@pytest.mark.usefixtures("here")
+def test_a_class_never_gets_the_outputs_of_another():
+    def classes(x, *names):
+        data = {"kind": "arrays", "x": x, "y": np.resize(names, len(x))}
+        return ON_TABLE | {"data": data, "criterion": "cross_entropy"}
+
+    run("first", **classes(TABLE, "ash", "elm", "oak"))
+    for names in [("ash", "Oak", "elm"), ("elm", "oak", "yew")]:
+        with pytest.raises(dropsde.InputError, match="that run had ash, elm, oak"):
+            run(**classes(TABLE + 1, *names), start="first")
+    for names in [("OAK", "ASH", "ELM"), (0, 1, 2)]:
+        assert not run(**classes(TABLE + 1, *names), start="first").attrs["problems"]
 
 
 def test_weights_never_go_on_with_other_users_or_other_random_features(here):

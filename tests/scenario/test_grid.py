@@ -4,6 +4,7 @@ import pytest
 import dropsde
 from dropsde.engines.batch import Batch
 from dropsde.scenario.loading import parse
+from dropsde.scenario.runnable import check_runnable
 from dropsde.scenario.timeline import Timeline
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, scenario, student
 
@@ -170,3 +171,14 @@ def test_the_step_warms_up_and_then_decays():
         [0],
     )
     assert batch.take(batch.start(), 6).step_sizes.tolist() == [[0.25, 0.5, 0.75, 1, 1, 0.5]]
+
+
+def test_an_extra_noise_is_switched_off_by_its_kind():
+    labels = {"kind": "gaussian", "sigma": 1, "at": "labels", "acts": "add", "until": 3}
+    noisy = scenario(extra_noise={"labels": labels})
+    for change in (
+        {"extra_noise.labels.kind": "None"},
+        {"cases.a.extra_noise.labels.kind": "none"},
+    ):
+        check_runnable(quiet := noisy.override(change))
+        assert [cell.extra_noise.labels.kind for cell in quiet.cells.values()] == ["none"]

@@ -117,7 +117,7 @@ class SlowFlow(Method):
                 arrays[name] = np.where(
                     stopped.T, False if name == "diverged" else np.nan, arrays[name].T
                 ).T
-        ends = {} if stopped.any() else end_of(batch, state)
+        ends = {} if stopped.any() else end_of(batch, state, [job.origin for job in task.jobs])
         return arrays | ends | {"declined": declined} | as_flags(doubts)
 
     def _paths(self, task: Task, starts: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
