@@ -173,9 +173,8 @@ def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Inde
             for role in roles:
                 candidates = [keys[name][there] for name in (role, NOISY) if name in keys]
                 # Only a baseline that is there and has no state, as a theory, may fall back.
-                if not FolderStore(folder / "cells").finished(candidates[0]) >= set(
-                    range(scenario.replicas)
-                ):
+                store, replicas = FolderStore(folder / "cells"), set(range(scenario.replicas))
+                if candidates and not store.finished(candidates[0]) >= replicas:
                     candidates = candidates[:1]
                 for key in candidates:
                     if key not in found:

@@ -23,6 +23,7 @@ class Held(str):
     """The name of an object, with a copy of that object."""
 
     value: Any
+    is_data: bool
     # A copy still shares its code, and the globals that the code reads, with the user.
     _code_digest: str | None
     # What others have computed from the value, to be dropped with it.
@@ -38,7 +39,7 @@ class Held(str):
             remedy = "Give an array, a function, or a function that builds the object."
             raise ScenarioError(f"cannot be copied ({error}). {remedy}", key) from None
         held._code_digest = digest_of(held.value) if callable(value) else None
-        held.derived = {}
+        held.is_data, held.derived = is_data, {}
         _alive[id(held)] = held
         return held
 

@@ -133,7 +133,7 @@ class Scenario(Cell):
 
     def given_code(self) -> list[Held]:
         """Return the modules and functions that were given from Python."""
-        return [held for held in objects_in(self._document()) if callable(held.value)]
+        return [held for held in objects_in(self._document()) if not held.is_data]
 
     def locating_errors(self) -> AbstractContextManager[None]:
         """Within this, an error about a key gains the file and line that the key came from."""
