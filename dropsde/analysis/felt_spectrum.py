@@ -10,7 +10,7 @@ from torch import Tensor
 from dropsde.analysis.weights import as_path
 from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective, build_objective
-from dropsde.objectives.probes import hadamard_row
+from dropsde.objectives.regularizer import hadamard_row
 from dropsde.results.cells import Arrays
 from dropsde.runner.job import Method, Simulate
 from dropsde.runner.task import Task

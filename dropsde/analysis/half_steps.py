@@ -5,7 +5,6 @@ from typing import Any, cast
 
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import probing_engine
-from dropsde.measurements import COMMON
 from dropsde.noise.halving import Bridged, HeldOver
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import SITES
@@ -13,6 +12,7 @@ from dropsde.results.cells import Arrays
 from dropsde.runner.job import Method, Simulate
 from dropsde.runner.recording import Recording
 from dropsde.runner.task import Task
+from dropsde.scenario.measurements import COMMON
 from dropsde.scenario.noise import Gaussian
 
 QUANTITIES = ("loss", "regularizer")

@@ -22,7 +22,7 @@ from dropsde.analysis.weights import as_path, last_state
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.model import Tensors
-from dropsde.objectives.probes import NUDGE
+from dropsde.objectives.regularizer import NUDGE
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.statistics import healthy, named, spread_over

@@ -12,7 +12,7 @@ from torch import Tensor
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.model import Model, Tensors
 from dropsde.objectives.places import Place, of_weights
-from dropsde.objectives.probes import NUDGE, Probes
+from dropsde.objectives.regularizer import NUDGE, Probes
 from dropsde.objectives.sample import Sample
 from dropsde.objectives.sites import Eta, Site, sites_of
 from dropsde.registry import DATA, MODELS, load

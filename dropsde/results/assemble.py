@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from dropsde.measurements import Measurement
 from dropsde.results.cells import CellStore
 from dropsde.scenario import Scenario
 from dropsde.scenario.grid import Index
+from dropsde.scenario.measurements import Measurement
 
 # Text that a job may store for each of its paths.
 NOTES = "declined", "fault", "flag"

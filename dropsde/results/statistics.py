@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from dropsde.measurements import UNBOUNDED, Limits
+from dropsde.scenario.measurements import UNBOUNDED, Limits
 
 CONFIDENCE = 0.95
 _RESAMPLES = 2000

@@ -8,11 +8,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import xarray as xr
 
-from dropsde.measurements import Measurement
 from dropsde.results.statistics import interval
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.grid import Axis, Index
 from dropsde.scenario.loading import parse
+from dropsde.scenario.measurements import Measurement
 
 ANALYSIS = "analysis"
 # The baseline that theory computes for each cell's own gamma and strength.

@@ -18,8 +18,8 @@ import torch
 from dropsde.engines.choice import engine_of
 from dropsde.engines.torch_engine import next_gradient
 from dropsde.errors import InputError
+from dropsde.objectives.measurements import measurements_of
 from dropsde.objectives.own_code import file_checksum, files_imported_by, imported_files
-from dropsde.objectives.snapshot import measurements_of
 from dropsde.results.cells import Arrays, FolderStore
 from dropsde.results.netcdf import RESULTS_FILE, stored_attributes
 from dropsde.results.records import read_record, write_record

@@ -10,7 +10,6 @@ from dropsde.data.source import load_data
 from dropsde.engines.choice import Placement, choose, engine_of, placements_allowed
 from dropsde.engines.devices import forget_trials, free_bytes
 from dropsde.errors import ScenarioError
-from dropsde.measurements import Measurement
 from dropsde.objectives.own_code import FINDINGS
 from dropsde.registry import BASELINES, load
 from dropsde.results import NOISY
@@ -28,6 +27,7 @@ from dropsde.runner.task import Footprint, Task, chunks
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.grid import Index
+from dropsde.scenario.measurements import Measurement
 from dropsde.scenario.runnable import check_runnable
 from dropsde.scenario.timeline import Timeline
 

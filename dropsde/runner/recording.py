@@ -8,9 +8,9 @@ from torch import Tensor
 
 from dropsde.engines.batch import Batch, State
 from dropsde.errors import ScenarioError
-from dropsde.measurements import Measurement
-from dropsde.objectives.snapshot import Snapshot, measurements_of
+from dropsde.objectives.measurements import Snapshot, measurements_of
 from dropsde.results.cells import Arrays
+from dropsde.scenario.measurements import Measurement
 
 # A loss this many times both its start and 1 is a blow-up that has merely not overflowed yet.
 BLOW_UP = 1e4

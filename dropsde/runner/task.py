@@ -9,14 +9,14 @@ import torch
 
 from dropsde.engines.batch import Batch, State, masks_of
 from dropsde.errors import ScenarioError
-from dropsde.measurements import Measurement
 from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.measurements import measurements_of
 from dropsde.objectives.sample import Shape
-from dropsde.objectives.snapshot import measurements_of
 from dropsde.runner.job import Job, digest
 from dropsde.runner.memory import refuse_over_half_the_memory
 from dropsde.runner.start import check_fit, go_on
 from dropsde.scenario import Cell
+from dropsde.scenario.measurements import Measurement
 from dropsde.scenario.timeline import Timeline
 from dropsde.simd.vector import padded
 

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from dropsde.errors import ScenarioError
-from dropsde.measurements import COMMON, Measurements
 from dropsde.registry import MODEL_SETTINGS
 from dropsde.scenario.data import Data
+from dropsde.scenario.measurements import COMMON, Measurements
 from dropsde.scenario.settings import Count, Family
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from dropsde.measurements import COMMON, NON_NEGATIVE, SHARE, Measurements, evenness
+from dropsde.scenario.measurements import COMMON, NON_NEGATIVE, SHARE, Measurements, evenness
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.snapshot import Snapshot
+    from dropsde.objectives.measurements import Snapshot
 
 MEASUREMENTS = Measurements(COMMON)
 add = MEASUREMENTS.add

@@ -5,10 +5,10 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.measurements import ON_DATA
 from dropsde.models.network.settings import Network
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Text
+from dropsde.scenario.measurements import ON_DATA
 from dropsde.scenario.noise import DROPOUT
 from dropsde.scenario.settings import Count, Fraction, Whole
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from dropsde.measurements import (
+from dropsde.scenario.measurements import (
     NON_NEGATIVE,
     ON_DATA,
     SHARE,
@@ -17,7 +17,7 @@ from dropsde.measurements import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.snapshot import Snapshot
+    from dropsde.objectives.measurements import Snapshot
 
 MEASUREMENTS = Measurements(
     ON_DATA,

@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, model_serializer, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.measurements import COMMON, ON_DATA, Measurement, Measurements
 from dropsde.models.network.settings import Network
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data
+from dropsde.scenario.measurements import COMMON, ON_DATA, Measurement, Measurements
 from dropsde.scenario.objects import Code
 from dropsde.scenario.settings import Named, Number
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Self
 from pydantic import model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.measurements import COMMON, NON_NEGATIVE, Measurements
+from dropsde.scenario.measurements import COMMON, NON_NEGATIVE, Measurements
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.settings import Count, Positive
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.snapshot import Snapshot
+    from dropsde.objectives.measurements import Snapshot
 
 MEASUREMENTS = Measurements(COMMON)
 

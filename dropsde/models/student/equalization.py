@@ -7,7 +7,6 @@ import numpy as np
 
 from dropsde.analysis.rate import Probe, Rates
 from dropsde.engines.choice import engine_of, probing_engine
-from dropsde.measurements import COMMON, Measurement
 from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
 from dropsde.objectives.base import build_objective
@@ -18,6 +17,7 @@ from dropsde.runner.recording import Recording
 from dropsde.runner.task import Task
 from dropsde.scenario import support
 from dropsde.scenario.dynamics import Flow
+from dropsde.scenario.measurements import COMMON, Measurement
 from dropsde.scenario.timeline import Timeline
 from dropsde.theory.equalization import cluster_spectrum, descent_slowdown, flow_slowdown
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from dropsde.measurements import (
+from dropsde.scenario.measurements import (
     COMMON,
     NON_NEGATIVE,
     SHARE,
@@ -17,7 +17,7 @@ from dropsde.measurements import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.snapshot import Snapshot
+    from dropsde.objectives.measurements import Snapshot
 
 MEASUREMENTS = Measurements(
     COMMON, dead_fraction=Measurement("dead fraction", dead_fraction, limits=SHARE)

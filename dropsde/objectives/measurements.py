@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from dropsde.errors import ScenarioError
-from dropsde.measurements import Measurement, Measurements
 from dropsde.objectives.base import Objective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.own_code import blamed_on, load_code
 from dropsde.objectives.sites import Eta
+from dropsde.scenario.measurements import Measurement, Measurements
 
 T = TypeVar("T")
 

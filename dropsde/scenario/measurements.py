@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.snapshot import Snapshot
+    from dropsde.objectives.measurements import Snapshot
 
     Function = Callable[[Snapshot], Tensor | None]
 
