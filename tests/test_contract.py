@@ -1,6 +1,6 @@
 """One contract for every registered model, optimizer, place and engine.
 
-Each combination either keeps it, or is refused with a reason that names the key.
+Each combination either keeps it, or gets the refusal that the tables here expect.
 """
 
 import pytest
@@ -48,6 +48,7 @@ MODELS = {
     },
     "mlp on images": {"model": {"kind": "mlp", "width": 3}} | IMAGES,
     "cnn": {"model": {"kind": "cnn", "width": 3, "batch_norm": True}} | IMAGES,
+    "plain cnn": {"model": {"kind": "cnn", "width": 3}} | IMAGES,
     "alexnet": {"model": {"kind": "alexnet", "width": 8}, "data": "images"},
     "sparse": {"model": {"kind": "sparse_regression", "width": 6, "samples": 7, "init": 0.5}},
     "features": {"model": {"kind": "custom", "width": 4, "features": features}, "data": DATA},
@@ -65,23 +66,90 @@ SMALL = DESCENT | {"lr": 0.003}
 STEPS = {name: SMALL | {"optimizer": name} for name in registry.OPTIMIZERS}
 STEPS |= {name: FLOW | {"dt": 0.003, "method": name} for name in registry.METHODS}
 STEPS["nesterov"] = SMALL | {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "max_norm": 1}
-ENGINES = ["fused", *registry.ENGINES]
+
+EVERYWHERE = "units hidden inputs weights labels submodule"
+PLACES = {
+    "student": "units hidden weights",
+    "student on samples": "units hidden inputs weights labels",
+    "sensing": "units hidden weights",
+    "sensing on samples": "units hidden inputs weights labels",
+    "completion": "units hidden weights",
+    "completion on samples": "units hidden weights labels",
+    "ratings": "units hidden weights labels",
+    "linear": "units inputs weights labels submodule",
+    "mlp": EVERYWHERE,
+    "classifier": EVERYWHERE,
+    "mlp on images": EVERYWHERE,
+    "cnn": EVERYWHERE,
+    "plain cnn": EVERYWHERE,
+    "alexnet": EVERYWHERE,
+    "sparse": "units hidden inputs weights labels",
+    "features": "units inputs weights labels submodule",
+    "loss": "units hidden weights",
+    "module": "inputs weights labels dropout submodule",
+    "transformer": "weights labels dropout submodule",
+}
+# The places and the steps that each model's kernel must take.
+KERNELS = {
+    "student": ("units", "sgd euler heun"),
+    "student on samples": ("units", "sgd euler heun"),
+    "sensing": ("units", "sgd euler heun nesterov"),
+    "sensing on samples": ("units", "sgd euler heun nesterov"),
+    "completion": ("units", "sgd euler heun nesterov"),
+    "completion on samples": ("units", "sgd euler"),
+    "ratings": ("units", "sgd euler"),
+    "linear": ("units inputs", "sgd euler heun nesterov"),
+    "mlp on images": ("units hidden inputs", "sgd euler heun nesterov"),
+    "plain cnn": ("units", "sgd euler heun nesterov"),
+    "sparse": ("units labels", "sgd euler heun nesterov"),
+}
+# Why every other model has no kernel.
+WITHOUT_KERNEL = {
+    "mlp": "this model.activation",
+    "classifier": "this model.batch_norm",
+    "cnn": "this model.batch_norm",
+} | dict.fromkeys(["alexnet", "features", "loss", "module", "transformer"], "no fused kernel")
+# The key that a kernel names when it declines such steps.
+STEP_KEYS = {
+    "adam": "optimizer",
+    "adamw": "optimizer",
+    "heun": "method",
+    "nesterov": "weight_decay",
+}
 # Every model meets every place and every optimizer, and these meet each other in turn. AlexNet is
-# slow, and shares all but its list of layers with the small convolutional network.
+# slow, and it and the plain CNN share all but their lists of layers with "cnn". Each kernel meets
+# every optimizer at each of its places.
 CASES = [
     (model, place, list(STEPS)[(row + turn) % len(STEPS)])
     for row, model in enumerate(MODELS)
     for turn, place in enumerate([*registry.PLACES, "submodule"])
-    if model != "alexnet" or place == "hidden"
+    if model not in ("alexnet", "plain cnn") or place == "hidden"
 ] + [
-    (model, "units", steps)
-    for model in ("student", "student on samples", "completion on samples", "ratings")
+    (model, place, steps)
+    for model, (places, _) in KERNELS.items()
+    for place in places.split()
     for steps in STEPS
 ]
 
 
+def expected_refusal(engine, model, place, steps):
+    """Return words of the engine's reason to decline, or None if it must run the case."""
+    if engine == "torchsde":
+        if steps != "euler":
+            return "only Euler flow"
+        if place == "labels":
+            return "noise.per"
+        return "buffers" if model in ("classifier", "cnn", "module") else None
+    if model in WITHOUT_KERNEL:
+        return WITHOUT_KERNEL[model]
+    places, rules = KERNELS[model]
+    if place not in places.split():
+        return "this noise.at"
+    return None if steps in rules.split() else f"this dynamics.{STEP_KEYS[steps]}"
+
+
 def test_the_contract_covers_every_kind_of_model():
-    assert {each["model"]["kind"] for each in MODELS.values()} == set(registry.MODELS)
+    assert {settings["model"]["kind"] for settings in MODELS.values()} == set(registry.MODELS)
 
 
 @pytest.fixture(scope="module")
@@ -102,30 +170,32 @@ def test_the_gradient_resuming_and_parity(model, place, steps, files, tmp_path, 
     settings = MODELS[model] | {"dynamics": STEPS[steps]}
     if isinstance(settings.get("data"), str):
         settings["data"] = files[settings["data"]]
+    if model == "loss":  # It has no units whose weights could be limited.
+        settings["dynamics"] = settings["dynamics"] | {"max_norm": None}
     offered = words_for(Batch([scenario(**settings, noise="none")], [0]).objective.places)
+    word = place
     if place == "submodule":
-        place = next((word for word in reversed(offered) if word not in registry.PLACES), "layer")
-    cell = scenario(**settings, noise=OU | {"sigma": 0.2, "at": place})
-    if place not in offered:
-        with pytest.raises(dropsde.InputError, match=rf"noise\.at: .* no place '{place}'"):
+        word = next((word for word in reversed(offered) if word not in registry.PLACES), "layer")
+    cell = scenario(**settings, noise=OU | {"sigma": 0.2, "at": word})
+    if place not in PLACES[model].split():
+        with pytest.raises(dropsde.InputError, match=rf"noise\.at: .* no place '{word}'"):
             dropsde.check(cell)
         return
-    if cell.model.has_examples and cell.dynamics.kind == "descent":
+    # The kernel of sparse regression takes only full batches.
+    if cell.model.has_examples and cell.dynamics.kind == "descent" and model != "sparse":
         cell = cell.override({"dynamics.batch_size": 5})
 
     assert_gradient_matches_a_finite_difference(Batch([cell], range(2)))
     monkeypatch.setattr("dropsde.runner.checkpoint.INTERVAL_SECONDS", 0)
     reference = resumed("torch", cell, tmp_path)
-    for engine in set(ENGINES) - {"torch"}:
-        try:
-            choose(cell.but(engine=engine))
-        except dropsde.InputError as refusal:
-            reason = str(refusal)
-        else:
-            reason = None
-            for name, tensor in resumed(engine, cell, tmp_path).items():
-                assert_close(tensor, reference[name])
-        assert reason is None or reason.startswith(f"engine: {engine} cannot run this: ")
+    for engine in ["fused", *registry.ENGINES.keys() - {"torch"}]:
+        if refusal := expected_refusal(engine, model, place, steps):
+            with pytest.raises(dropsde.InputError, match=f"{engine} cannot run this: .*{refusal}"):
+                choose(cell.but(engine=engine))
+            continue
+        assert choose(cell.but(engine=engine)).engine == engine
+        for name, tensor in resumed(engine, cell, tmp_path).items():
+            assert_close(tensor, reference[name])
 
 
 def assert_gradient_matches_a_finite_difference(batch):
