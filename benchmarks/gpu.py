@@ -21,8 +21,8 @@ from dropsde.engines.devices import tf32_allowed
 from dropsde.engines.torch_engine import GRAPH_STEPS, TorchEngine
 from dropsde.models.student.fused import MAX_DIM, MAX_PLANAR_WIDTH, MAX_WIDTH
 from dropsde.results.cells import MemoryStore
+from dropsde.runner.job import Task
 from dropsde.runner.plan import Plan
-from dropsde.runner.task import Task
 
 # The dimension, the width and the replicas of 16 cells. The last two are the kernel's limits.
 STUDENTS = (2, 128, 256), (2, MAX_PLANAR_WIDTH, 64), (MAX_DIM, MAX_WIDTH, 64)

@@ -8,10 +8,10 @@ from typing import Any
 
 import xarray as xr
 
-from dropsde.course import Course
 from dropsde.engines.choice import GENERAL
 from dropsde.engines.sde import DropoutSDE
 from dropsde.errors import InputError, ScenarioError
+from dropsde.pipeline import Pipeline
 from dropsde.registry import ENGINES
 from dropsde.report import plan_text
 from dropsde.report.notebook import with_answer
@@ -20,10 +20,9 @@ from dropsde.results import NOISY
 from dropsde.results.folder import ResultsFolder
 from dropsde.runner.execute import Executor
 from dropsde.runner.freshness import first_steps
-from dropsde.runner.job import Job, normalised
+from dropsde.runner.job import Footprint, Job, Task, normalised
 from dropsde.runner.plan import Plan
 from dropsde.runner.start import origins_of
-from dropsde.runner.task import Footprint, Task
 from dropsde.runner.trained import keep_code, refuse_code_from_files
 from dropsde.runtime.torch_settings import usual_settings
 from dropsde.scenario import Scenario, load
@@ -52,11 +51,11 @@ def run(
     """
     scenario = _as_scenario(scenario, allow_code)
     with _executor(scenario, workers, scheduler) as executor, scenario.locating_errors():
-        course = Course(executor.call(Plan, scenario), executor, quiet)
+        pipeline = Pipeline(executor.call(Plan, scenario), executor, quiet)
         if out is None:
-            overview = course.in_memory()
+            overview = pipeline.in_memory()
         else:
-            overview = course.into(ResultsFolder(out), figures, overwrite)
+            overview = pipeline.into(ResultsFolder(out), figures, overwrite)
     results = with_answer(overview.results)
     keep_code(scenario, results, out)
     if not quiet:

@@ -1,6 +1,7 @@
 """Writing files so that a reader or a crash never meets half of one, and noticing later damage."""
 
 import hashlib
+import json
 import lzma
 import secrets
 import signal
@@ -8,12 +9,13 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 _UNFINISHED = ".writing-"
 CHECKSUM_LENGTH = 32
+Record = dict[str, str]
 
 
 @contextmanager
@@ -78,3 +80,25 @@ def is_whole_zip(file: IO[bytes]) -> bool:
         return False
     finally:
         file.seek(0)
+
+
+def write_record(path: Path, record: Record) -> None:
+    with replacing(path) as temporary:
+        sealed = record | {"checksum": _checksum(record)}
+        temporary.write_text(json.dumps(sealed, indent=1), encoding="utf-8")
+
+
+def read_record(path: Path) -> Record:
+    """Return what was written, or nothing if the file is missing or damaged."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+        record = json.loads(path.read_bytes())
+        if isinstance(record, dict) and all(isinstance(text, str) for text in record.values()):
+            # Format 1 wrote just these two, with no checksum.
+            is_older = record.keys() == {"scenario", "cell_keys"}
+            if is_older or record.pop("checksum", None) == _checksum(record):
+                return record
+    return {}
+
+
+def _checksum(record: Record) -> str:
+    return checksum_of([json.dumps(record, sort_keys=True).encode()])

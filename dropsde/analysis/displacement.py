@@ -13,9 +13,8 @@ from dropsde.results.cells import Arrays
 from dropsde.results.statistics import interval, named, spread_over
 from dropsde.results.tree import baselines_of
 from dropsde.runner.baselines.slow_flow import flat_loss
-from dropsde.runner.job import Job, Method, Simulate
+from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.plan import Plan
-from dropsde.runner.task import Task
 from dropsde.scenario.grid import Index
 from dropsde.theory.manifold import Manifold
 

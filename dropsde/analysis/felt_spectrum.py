@@ -12,8 +12,7 @@ from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.regularizer import hadamard_row
 from dropsde.results.cells import Arrays
-from dropsde.runner.job import Method, Simulate
-from dropsde.runner.task import Task
+from dropsde.runner.job import Method, Simulate, Task
 from dropsde.theory import felt_spectrum
 
 _STEPS, _EXAMPLES, _NUDGE = 14, 256, 1e-5

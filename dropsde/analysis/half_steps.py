@@ -9,9 +9,8 @@ from dropsde.noise.halving import Bridged, HeldOver
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import SITES
 from dropsde.results.cells import Arrays
-from dropsde.runner.job import Method, Simulate
+from dropsde.runner.job import Method, Simulate, Task
 from dropsde.runner.recording import Recording
-from dropsde.runner.task import Task
 from dropsde.scenario.measurements import COMMON
 from dropsde.scenario.noise import Gaussian
 

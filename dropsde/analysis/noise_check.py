@@ -16,9 +16,8 @@ from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.statistics import spread_over
 from dropsde.results.tree import CANNOT_TELL
-from dropsde.runner.job import Job, Method, Simulate
+from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.plan import Plan
-from dropsde.runner.task import Task
 
 MAX_PROCESSES = 6
 _UNITS, _REPLICAS = 2048, 2

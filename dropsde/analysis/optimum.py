@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.results.cells import Arrays
-from dropsde.runner.job import Method, Simulate
-from dropsde.runner.task import Task
+from dropsde.runner.job import Method, Simulate, Task
 from dropsde.scenario import support
 
 # The settings under which a run that has settled should be at a minimum of L + vR.

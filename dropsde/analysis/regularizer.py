@@ -28,9 +28,8 @@ from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.statistics import healthy, named, spread_over
 from dropsde.results.tails import tail_interval
 from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED
-from dropsde.runner.job import Job, Method, Simulate
+from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.plan import Plan
-from dropsde.runner.task import Task
 from dropsde.scenario.grid import Index
 
 MAX_CELLS, MAX_COSTLY_CELLS = 16, 3

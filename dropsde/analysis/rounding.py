@@ -8,9 +8,8 @@ import numpy as np
 from dropsde.engines.choice import engine_of, probing_engine
 from dropsde.results.cells import Arrays, CellStore, is_model_state
 from dropsde.results.statistics import spread_over
-from dropsde.runner.job import Job, Method, Simulate, Simulation
+from dropsde.runner.job import Job, Method, Simulate, Simulation, Task
 from dropsde.runner.plan import Plan
-from dropsde.runner.task import Task
 
 MAX_JOBS = 8
 # The share of the weights' norm that rounding may cost a whole run.

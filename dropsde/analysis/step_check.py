@@ -23,10 +23,9 @@ from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
 from dropsde.results.statistics import named, spread_over, student_interval
 from dropsde.results.tree import CANNOT_TELL
-from dropsde.runner.job import Job
+from dropsde.runner.job import Job, Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.recording import BLOW_UP
-from dropsde.runner.task import Task
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.grid import Index
 

@@ -9,9 +9,8 @@ from dropsde.engines.choice import probing_engine
 from dropsde.registry import ENGINES
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
-from dropsde.runner.job import Job, Method, Simulate
+from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.plan import Plan
-from dropsde.runner.task import Task
 from dropsde.scenario.grid import Index
 
 STEPS = 50

@@ -13,8 +13,8 @@ from dropsde.objectives.model import Tensors
 from dropsde.results import NOISY
 from dropsde.results.cells import EXAMINED_REPLICAS, Arrays, CellStore, is_model_state
 from dropsde.results.statistics import final
+from dropsde.runner.job import Footprint
 from dropsde.runner.plan import Plan
-from dropsde.runner.task import Footprint
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.grid import Index
 

@@ -21,10 +21,10 @@ from dropsde.report.terminal import fitted, wrapped
 from dropsde.results import ownership
 from dropsde.results.changes import differing, settings_of
 from dropsde.results.effects import Effect
-from dropsde.results.figure_files import FigureFiles
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.headline import Quantity
 from dropsde.results.netcdf import as_results
+from dropsde.results.ownership import FigureFiles
 from dropsde.results.statistics import Estimate, student_interval
 from dropsde.results.summary import as_csv
 from dropsde.results.tails import tail_start

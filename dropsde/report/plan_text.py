@@ -12,9 +12,9 @@ from dropsde.registry import ANALYSES
 from dropsde.report.terminal import wrapped
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
+from dropsde.runner.job import Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
-from dropsde.runner.task import Task
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.timeline import MAX_DECAY_PER_STEP
 from dropsde.wording import counted

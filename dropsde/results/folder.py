@@ -9,14 +9,20 @@ from functools import partial
 from pathlib import Path
 
 import xarray as xr
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from dropsde.errors import Failure, InputError, ScenarioError, printable
-from dropsde.files import checksum_of, remove_leftovers, replacing
+from dropsde.files import (
+    Record,
+    checksum_of,
+    read_record,
+    remove_leftovers,
+    replacing,
+    write_record,
+)
 from dropsde.results import ownership
 from dropsde.results.cells import FolderStore
 from dropsde.results.changes import group_with_other_losses, keys_that_lose
-from dropsde.results.figure_files import FigureFiles
-from dropsde.results.lock import locked
 from dropsde.results.netcdf import (
     RESULTS_FILE,
     DamagedResultsError,
@@ -24,7 +30,7 @@ from dropsde.results.netcdf import (
     stored_attributes,
     write_netcdf,
 )
-from dropsde.results.records import Record, read_record, write_record
+from dropsde.results.ownership import FigureFiles
 from dropsde.results.summary import as_csv, summary
 from dropsde.scenario import Scenario
 from dropsde.scenario.loading import parse
@@ -34,6 +40,7 @@ from dropsde.version import source_digest
 LOG_FILE = "dropsde-errors.log"
 _REMEDY = "Choose another folder with --out, or replace them with --overwrite."
 _log = logging.getLogger("dropsde")
+_WAIT = "Wait for it, or choose another folder with --out."
 
 
 class ResultsFolder:
@@ -254,3 +261,30 @@ class ResultsFolder:
                 if self._reads_scenario:
                     problem += f" than its {self._scenario.name} has now"
                 raise InputError(f"{problem}. {_REMEDY}")
+
+
+@contextmanager
+def locked(folder: Path, place: Path) -> Iterator[None]:
+    """Hold `folder` for this run, by a file in `place`.
+
+    The system's lock ends with its process. Some network file systems have none, and there the
+    file's existence is the lock. A killed run leaves it behind, and only a later run on the same
+    machine can see that its process has gone.
+    """
+    lock: BaseFileLock = FileLock(place / "lock", fallback_to_soft=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder}: another run is writing here. {_WAIT}") from None
+    except OSError:
+        lock = SoftFileLock(place / "lock.pid")
+        try:
+            # It takes one attempt to clear a dead process's file, and another to make its own.
+            lock.acquire(timeout=0.3)
+        except Timeout:
+            remedy = f"{_WAIT} If that run was killed, delete {lock.lock_file}."
+            raise InputError(f"{folder}: another run is writing here. {remedy}") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -17,8 +17,8 @@ from dropsde.results.cells import (
     read_arrays,
     write_arrays,
 )
+from dropsde.runner.job import Task, batch_key
 from dropsde.runner.recording import Recording
-from dropsde.runner.task import Task, batch_key
 
 INTERVAL_SECONDS = 10.0
 MAX_SHARE_OF_TIME = 0.05

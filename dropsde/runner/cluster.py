@@ -17,9 +17,8 @@ import torch
 from dropsde.errors import Failure, InputError
 from dropsde.results.cells import CellStore, FolderStore
 from dropsde.runner.execute import Executor, Report
-from dropsde.runner.job import Job
+from dropsde.runner.job import Job, Task
 from dropsde.runner.plan import Plan
-from dropsde.runner.task import Task
 from dropsde.scenario import Scenario
 
 try:
@@ -31,8 +30,7 @@ except ImportError:
         'Workers need Dask and cryptography. From the checkout, run: pip install ".[cluster]"'
     ) from None
 
-from dropsde.runner.crew import Crew, WorkerLostError
-from dropsde.runner.dispatch import ATTEMPTS, Dispatch
+from dropsde.runner.pool import ATTEMPTS, Dispatch, WorkerLostError, WorkerPool
 from dropsde.runner.worker import Needs
 
 T = TypeVar("T")
@@ -45,15 +43,15 @@ class OnCluster(Executor):
     """Workers write their cells into the results folder themselves, and checkpoint there."""
 
     def __init__(self, client: Client) -> None:
-        self._crew = Crew(client)
+        self._pool = WorkerPool(client)
         self._token: Path | None = None
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         for _ in range(ATTEMPTS):
-            assignment = self._crew.submit(self._crew.wait_for_one(), function, *arguments)
+            assignment = self._pool.submit(self._pool.wait_for_one(), function, *arguments)
             with closing(assignment), suppress(WorkerLostError):
                 while not assignment.is_over:
-                    self._crew.poll()
+                    self._pool.poll()
                 return assignment.result()
         raise InputError(
             f"{ATTEMPTS} workers in a row were lost while planning or analysing. Give them more "
@@ -71,11 +69,11 @@ class OnCluster(Executor):
             self._token = store.unfinished / f"token-{secrets.token_hex(8)}"
             self._token.touch()
         jobs = {job.key: job for job in kinds.values()}
-        self._crew.require(Needs(jobs, self._token, plan.added_bytes))
-        self._crew.wait_for_one()
+        self._pool.require(Needs(jobs, self._token, plan.added_bytes))
+        self._pool.wait_for_one()
 
     def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, Failure]:
-        return Dispatch(self._crew, tasks, store).run(report)
+        return Dispatch(self._pool, tasks, store).run(report)
 
     def close(self) -> None:
         if self._token:

@@ -18,17 +18,16 @@ import torch
 from dropsde.engines.choice import engine_of
 from dropsde.engines.torch_engine import next_gradient
 from dropsde.errors import InputError
+from dropsde.files import read_record, write_record
 from dropsde.objectives.measurements import measurements_of
 from dropsde.objectives.own_code import file_checksum, files_imported_by, imported_files
 from dropsde.results.cells import Arrays, FolderStore
 from dropsde.results.netcdf import RESULTS_FILE, stored_attributes
-from dropsde.results.records import read_record, write_record
-from dropsde.runner.job import Job, Simulation
-from dropsde.runner.loop import simulate
+from dropsde.runner.execute import simulate
+from dropsde.runner.job import Job, Simulation, Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.recording import Recording
 from dropsde.runner.start import hidden_state_in
-from dropsde.runner.task import Task
 from dropsde.scenario.loading import parse
 from dropsde.scenario.objects import names_in
 

@@ -15,7 +15,7 @@ from dropsde.registry import BASELINES, load
 from dropsde.results import NOISY
 from dropsde.results.cells import COMPUTED_BY, EXAMINED_REPLICAS, CellStore
 from dropsde.runner.checkpoint import divided
-from dropsde.runner.job import Job, Simulation, normalised
+from dropsde.runner.job import Footprint, Job, Simulation, Task, chunks, normalised
 from dropsde.runner.memory import (
     bytes_in_use,
     memory_limit,
@@ -23,7 +23,6 @@ from dropsde.runner.memory import (
     refuse_over_the_memory,
 )
 from dropsde.runner.start import origins_of
-from dropsde.runner.task import Footprint, Task, chunks
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.grid import Index

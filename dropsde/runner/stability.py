@@ -3,8 +3,7 @@
 import numpy as np
 
 from dropsde.engines.torch_engine import next_gradient
-from dropsde.runner.job import Job
-from dropsde.runner.task import Footprint, Task
+from dropsde.runner.job import Footprint, Job, Task
 from dropsde.theory.spectrum import largest_eigenvalue
 
 

@@ -20,11 +20,9 @@ from rich.filesize import decimal
 from dropsde.engines.choice import choose
 from dropsde.errors import InputError
 from dropsde.results.cells import FolderStore, MemoryStore
-from dropsde.runner.execute import run_task
-from dropsde.runner.job import Job
-from dropsde.runner.loop import Paused
+from dropsde.runner.execute import Paused, run_task
+from dropsde.runner.job import Job, Task
 from dropsde.runner.memory import bytes_in_use, memory_limit
-from dropsde.runner.task import Task
 
 T = TypeVar("T")
 # A batch that is nearer its end than this is not worth stopping and setting up again.

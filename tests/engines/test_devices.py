@@ -12,7 +12,7 @@ from dropsde.engines.choice import choose
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.objectives.measurements import Snapshot
 from dropsde.registry import ANALYSES
-from dropsde.runner import execute, loop
+from dropsde.runner import execute
 from dropsde.runner.plan import Plan
 from dropsde.runner.recording import Recording
 from tests.engines.pretend import pretend_gpu
@@ -159,10 +159,10 @@ def test_slow_steps_still_come_in_calls_that_a_graph_can_replay(monkeypatch):
         counts.append(count)
         state.step += count
 
-    monkeypatch.setattr(loop, "_SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(execute, "_SECONDS_PER_CALL", 0)
     engine, counts = TorchEngine(Batch([scenario(record={"points": 2})], [0])), []
     engine.uses_graphs, engine.advance = True, advance
-    loop.simulate(engine, engine.batch.start(), Recording(engine.batch))
+    execute.simulate(engine, engine.batch.start(), Recording(engine.batch))
     assert counts == [16, 16, 8]
 
 

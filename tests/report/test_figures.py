@@ -116,7 +116,7 @@ def test_a_figure_that_crashes_costs_neither_the_others_nor_the_report(tmp_path,
 
 
 def test_a_figure_that_crashes_is_a_problem_of_the_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("dropsde.course.has_spare_core", lambda: False)
+    monkeypatch.setattr("dropsde.pipeline.has_spare_core", lambda: False)
     monkeypatch.setattr("dropsde.report.figures.quantities.curves", None)
     assert "time_course could not" in dropsde.run(scenario(), tmp_path).attrs["problems"]
     assert "[problem]: The figure time_course could not be drawn" in capsys.readouterr().out

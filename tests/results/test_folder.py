@@ -110,7 +110,7 @@ def test_a_run_without_figures_deletes_none_and_says_when_they_are_outdated(tmp_
 def test_a_finished_folder_is_only_read(tmp_path, monkeypatch):
     first = run(tmp_path, analyses=["settled"])
     with monkeypatch.context() as patch:
-        patch.setattr("dropsde.course.collect", None)
+        patch.setattr("dropsde.pipeline.collect", None)
         xr.testing.assert_identical(run(tmp_path, analyses=["settled"]), first)
     # Other code may judge otherwise, and so does not trust the stored verdicts.
     written = (tmp_path / "results.nc").stat().st_ino
@@ -168,7 +168,7 @@ def test_a_project_moves_with_its_results_which_do_not_name_its_folder(
         assert b"secret" not in path.read_bytes()
     monkeypatch.chdir(tmp_path)
     moved = Path(account).rename("moved") / "runs/first"
-    monkeypatch.setattr("dropsde.course.collect", None)
+    monkeypatch.setattr("dropsde.pipeline.collect", None)
     again = dropsde.run(moved / "scenario.yaml", moved, figures=False, quiet=True)
     assert again["loss"].equals(results["loss"])
     assert scenario_of(again).cells[0,].data.path == str(tmp_path / "moved/data/a.csv")

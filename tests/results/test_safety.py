@@ -14,10 +14,10 @@ import pytest
 import xarray as xr
 
 import dropsde
-from dropsde import course
+from dropsde import pipeline
 from dropsde.results import netcdf
 from dropsde.results.cells import FolderStore, read_arrays, write_arrays
-from dropsde.results.lock import locked
+from dropsde.results.folder import locked
 from dropsde.runner.execute import Executor
 from dropsde.scenario.overrides import leaves
 from tests.helpers import DESCENT, command, run, scenario, student
@@ -88,9 +88,9 @@ def test_cells_removed_during_a_run_are_computed_again(tmp_path, monkeypatch):
 
 
 def test_cells_removed_at_the_last_moment_are_named(tmp_path, monkeypatch):
-    collect = course.collect
+    collect = pipeline.collect
     with monkeypatch.context() as patch:
-        patch.setattr(course, "collect", lambda *given: remove_cells(tmp_path) or collect(*given))
+        patch.setattr(pipeline, "collect", lambda *given: remove_cells(tmp_path) or collect(*given))
         problems = run(tmp_path, sweep=SWEEP).attrs["problems"]
     assert "gamma=0.1 is NaN where its files were removed" in problems
     assert run(tmp_path, sweep=SWEEP)["loss"].notnull().all()

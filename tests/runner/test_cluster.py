@@ -17,7 +17,7 @@ import xarray as xr
 
 import dropsde
 from dropsde.results.cells import FolderStore, MemoryStore
-from dropsde.runner import cluster, crew, dispatch, execute, worker
+from dropsde.runner import cluster, execute, pool, worker
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from tests.helpers import FLOW, run, scenario, student
@@ -81,10 +81,10 @@ def test_a_worker_under_a_nanny_gets_its_share_of_the_cores(dask):
         k for k, nanny in client.run(lambda dask_worker: dask_worker.nanny).items() if nanny
     )
     assert client.run(lambda: os.environ["MKL_NUM_THREADS"], workers=[address]) == {address: "1"}
-    while address not in executor._crew.ready:
-        executor._crew.poll()
-    share = max(1, loky.cpu_count(only_physical_cores=True) // len(executor._crew.ready))
-    assert executor._crew.submit(address, torch.get_num_threads).future.result() == share
+    while address not in executor._pool.ready:
+        executor._pool.poll()
+    share = max(1, loky.cpu_count(only_physical_cores=True) // len(executor._pool.ready))
+    assert executor._pool.submit(address, torch.get_num_threads).future.result() == share
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_worker_under_a_nanny_gets_its_share_of_the_cores(dask):
     ids=["alone", "sharing", "bound to cores", "granted by Slurm", "named"],
 )
 def test_workers_share_the_cores_that_they_may_use(workers, threads):
-    team = crew.Crew(None)
+    team = pool.WorkerPool(None)
     team._profiles = {
         k: worker.Profile(None, host, 0, frozenset(cores), *rest)
         for k, (host, cores, *rest) in enumerate(workers)
@@ -113,7 +113,7 @@ def growing(monkeypatch):
     monkeypatch.setattr("dropsde.runner.checkpoint.INTERVAL_SECONDS", 0)
     monkeypatch.setattr("dropsde.runner.checkpoint.MAX_SHARE_OF_TIME", 1e9)
     monkeypatch.setattr(worker, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr(crew, "_ROLL_CALL_SECONDS", 0.02)
+    monkeypatch.setattr(pool, "_ROLL_CALL_SECONDS", 0.02)
     options = {"processes": False, "host": "127.0.0.1", "protocol": "tcp://", "memory_limit": 0}
     with (
         distributed.LocalCluster(
@@ -212,7 +212,7 @@ def test_a_run_says_that_it_waits_and_goes_on_with_the_next_worker(
     growing, slowly, tmp_path, monkeypatch, caplog
 ):
     local, client = growing
-    monkeypatch.setattr(crew, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(pool, "NOTICE_SECONDS", 0)
     running = in_background(scenario(**MANY_STEPS), tmp_path, client)
     until(has_begun(slowly))
     local.scale(0)
@@ -247,10 +247,10 @@ def test_a_batch_outlasts_any_number_of_workers_only_while_it_moves_on(growing, 
 
     attempts, store = [], MemoryStore()
     monkeypatch.setattr(worker, "run_task", lose)
-    monkeypatch.setattr(dispatch, "saved_step", lambda task, store: min(len(attempts), 6))
+    monkeypatch.setattr(pool, "saved_step", lambda task, store: min(len(attempts), 6))
     tasks = Plan(scenario()).tasks(store)
     (failure,) = cluster.OnCluster(growing[1]).run(tasks, store, lambda share: None).values()
-    assert len(attempts) == 6 + dispatch.ATTEMPTS
+    assert len(attempts) == 6 + pool.ATTEMPTS
     assert "longer walltime" in failure.summary
 
 
@@ -324,7 +324,7 @@ def print_hosts(self):
     processes = psutil.Process(), *psutil.Process().children(recursive=True)
     sockets = (each for process in processes for each in process.net_connections())
     print("hosts:", *{each.laddr.ip for each in sockets if each.status == "LISTEN"})
-    own = self._crew.client
+    own = self._pool.client
     for address in (own.scheduler.address, min(own.nthreads())):
         print("admitted:", *who_is_admitted(address, own.security))
     page = http.client.HTTPConnection("127.0.0.1", own.cluster.scheduler.http_server.port)

@@ -12,9 +12,8 @@ from dropsde.models.student.settings import StudentTeacher
 from dropsde.objectives.base import build_objective
 from dropsde.results.cells import Arrays
 from dropsde.runner.baselines.ranges import MAX_VARIANCE, SLOW_NOISE, STRONG_NOISE, first_doubt
-from dropsde.runner.job import Job, Simulate
+from dropsde.runner.job import Job, Simulate, Task
 from dropsde.runner.recording import Recording
-from dropsde.runner.task import Task
 from dropsde.scenario import support
 from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.measurements import COMMON, Measurement

@@ -17,9 +17,8 @@ from dropsde.runner.baselines.ranges import (
     Memory,
     first_doubt,
 )
-from dropsde.runner.job import Job
+from dropsde.runner.job import Footprint, Job
 from dropsde.runner.stability import stable_step
-from dropsde.runner.task import Footprint
 from dropsde.scenario.dynamics import Flow
 from dropsde.theory.manifold import Declined, Manifold, Response
 from dropsde.theory.manifold.derivatives import magnitude

@@ -10,8 +10,7 @@ from dropsde.registry import MODELS, load
 from dropsde.results.cells import Arrays
 from dropsde.runner.baselines.ranges import as_flags
 from dropsde.runner.baselines.slow_flow import NO_HEUN, in_float64
-from dropsde.runner.job import Job, Method, Simulate
-from dropsde.runner.task import Task
+from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.scenario import Cell, support
 
 

@@ -18,10 +18,9 @@ from dropsde.results.cells import Arrays
 from dropsde.runner.baselines.drift_range import doubt_from_path, doubt_from_settings
 from dropsde.runner.baselines.ranges import SLOW_MASK, Memory, as_flags
 from dropsde.runner.baselines.simulated import noiseless
-from dropsde.runner.job import Job, Method, Simulate
+from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.recording import Recording
 from dropsde.runner.start import end_of
-from dropsde.runner.task import Task
 from dropsde.scenario import Cell, support
 from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.noise import Gaussian, Noise

@@ -19,10 +19,9 @@ from dropsde.results.netcdf import open_results
 from dropsde.runner import freshness
 from dropsde.runner.collect import collect
 from dropsde.runner.execute import Executor, Report
-from dropsde.runner.job import Job
+from dropsde.runner.job import Job, Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.seen_data import store_rows
-from dropsde.runner.task import Task
 
 
 class _Computed(NamedTuple):
@@ -32,7 +31,7 @@ class _Computed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Course:
+class Pipeline:
     plan: Plan
     executor: Executor
     quiet: bool
