@@ -16,7 +16,7 @@ from benchmarks.measure import (
 )
 from dropsde.objectives.base import build_objective
 from dropsde.simd.polynomial import coefficients
-from dropsde.theory.relu_kernel import angle_over_sine
+from dropsde.theory.relu_field import angle_over_sine
 
 GAMMAS, SIGMAS, DT = [1e-3, 1e-2, 0.1, 1, 10], [0.25, 0.5, 1], 0.05
 

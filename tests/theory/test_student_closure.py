@@ -9,6 +9,7 @@ from scipy.integrate import solve_ivp
 import dropsde
 from dropsde.errors import InputError
 from dropsde.theory import relu_kernel
+from dropsde.theory.relu_field import ReluSum, population_loss, update_field
 from dropsde.theory.student_closure import (
     descent,
     gauss_newton,
@@ -17,7 +18,6 @@ from dropsde.theory.student_closure import (
     predict_student_descent,
     predict_student_flow,
 )
-from dropsde.theory.student_closure.field import Network, population_loss, update_field
 from dropsde.theory.student_closure.flow import FlowClosure
 from dropsde.theory.student_closure.integration import NARROW_STUDENT, STRONG_NOISE, UNSTABLE
 from dropsde.theory.student_closure.observables import observe
@@ -47,11 +47,11 @@ def descend(weights, **settings):
 
 
 def averaged_gradient(weights, variance):
-    """The gradient of L + v R at beta = sqrt(n), from the simulator's own formula."""
+    """The gradient of L + v R at beta = sqrt(n), from torch's formula, which autograd selects."""
     width, dim = weights.shape
-    rows = torch.tensor(np.r_[weights, teacher_in(dim)])
+    rows = torch.tensor(np.r_[weights, teacher_in(dim)], requires_grad=True)
     gains = torch.tensor(np.r_[np.full(width, width**-0.5), np.full(3, -1 / 3)])
-    return relu_kernel.gradient(rows, gains).numpy()[:width] + variance / width * weights
+    return relu_kernel.gradient(rows, gains).detach().numpy()[:width] + variance / width * weights
 
 
 def averaged_flow(weights, variance, duration):
@@ -124,11 +124,12 @@ def test_the_field_is_the_simulators_even_for_parallel_opposite_and_zero_rows(di
     weights = starts(13, dim)
     weights[1], weights[2], weights[3] = 2 * weights[0], -weights[0], 0
     weights[4:6] = np.outer([1, -1], np.eye(dim)[1])
-    network = Network.allocate(13, teacher_in(dim))
-    network.rows[:, :13], network.gains[:13] = weights.T, 13**-0.5
-    update_field(network)
-    assert_allclose(13**-0.5 * network.field[:, :13].T, averaged_gradient(weights, 0), atol=1e-8)
-    loss = relu_kernel.loss(torch.tensor(network.rows.T), torch.tensor(network.gains))
+    relu_sum = ReluSum.allocate(13, teacher_in(dim))
+    relu_sum.rows[:, :13], relu_sum.gains[:13] = weights.T, 13**-0.5
+    update_field(relu_sum)
+    assert_allclose(13**-0.5 * relu_sum.field[:, :13].T, averaged_gradient(weights, 0), atol=1e-8)
+    rows = torch.tensor(relu_sum.rows.T, requires_grad=True)
+    loss = relu_kernel.loss(rows, torch.tensor(relu_sum.gains)).item()
     assert_allclose(population_loss(weights, 13**-0.5, teacher_in(dim)), loss, atol=1e-8)
 
 

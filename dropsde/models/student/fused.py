@@ -21,7 +21,7 @@ from dropsde.scenario import Cell, support
 from dropsde.simd.kernel import aligned
 from dropsde.simd.polynomial import coefficients
 from dropsde.simd.vector import WIDE, padded
-from dropsde.theory.relu_kernel import angle_over_sine
+from dropsde.theory.relu_field import angle_over_sine
 
 POPULATION = (
     support.PLAIN_STEPS,
@@ -52,11 +52,11 @@ class FusedStudent(LoopKernel):
         self.slots = positions[:width].ravel()
         self.template = np.zeros(positions.size, teacher.dtype)
         self.template[positions[width:count]] = teacher
-        self.problem = kernel.Problem(dim, width, count, readout, teacher_gains)
+        self.problem = kernel.PopulationProblem(dim, width, count, readout, teacher_gains)
         self.kernel = kernel.advance_in_the_plane if dim == 2 else kernel.advance_in_space
         if sample := batch.objective.sample:
             inputs, labels = sample.train.inputs.numpy(), sample.train.targets[..., 0].numpy()
-            self.problem = kernel.Sample(self.problem, inputs, labels)
+            self.problem = kernel.SampleProblem(self.problem, inputs, labels)
             self.kernel = kernel.advance_on_samples
 
     def workspace(self) -> Scratch:

@@ -1,7 +1,13 @@
-"""Gradients of one ReLU student, with its units along the vector lanes.
+"""The population gradient of one ReLU student, with sixteen of its units in each vector.
 
-`rows` is (dim, row): the student, the teacher, then zero padding. Each function overwrites
-`gradient`, which has the same shape. `theory.relu_kernel` has the population formulas.
+For rows y_j with gains a_j, the loss is L = E (sum_j a_j relu(y_j . x))^2 under standard Gaussian
+inputs x. The teacher is just more rows, with negative gains. With t_ij the angle between two rows,
+the gradient in row i is
+
+    (a_i / pi) sum_j a_j ((pi - t_ij) y_j + |y_j| sin t_ij y_i / |y_i|).
+
+`rows` and `gradient` are (dim, padded row), and `gains` is (padded row). The padding is rows of
+zeros, up to a whole number of wide vectors.
 """
 
 import math
@@ -13,14 +19,11 @@ from dropsde.simd.kernel import aligned, inline
 from dropsde.simd.polynomial import polynomial
 from dropsde.simd.sorting import BLOCK, sort
 from dropsde.simd.vector import (
-    LANES,
     RECORD,
     WIDE,
     absolute,
     convert,
-    full,
     full_wide,
-    load,
     load_record,
     load_wide,
     padded,
@@ -31,28 +34,32 @@ from dropsde.simd.vector import (
     where,
     zero_like,
 )
-from dropsde.theory.relu_kernel import angle_over_sine
+from dropsde.theory.relu_field import acute_angle, angle_over_sine
 
 _angle_over_sine = polynomial(angle_over_sine, 0, 1)
 
 
 class Scratch(NamedTuple):
-    """One thread's working memory."""
+    """One thread's working memory for the gradients below. Every axis of rows is padded.
 
-    gains: np.ndarray  # (row)
+    A record is the four numbers of one row that `planar_gradient` sums. `transpose_records` does
+    not leave the records in the order of their rows, so `records` says where each one lies.
+    """
+
+    gains: np.ndarray  # (row), for the caller to fill
     directions: np.ndarray  # (dim, row)
-    weighted: np.ndarray  # (dim, row)
-    per_row: np.ndarray  # (2, row)
-    pairs: np.ndarray  # (2, row x lane)
-    terms: np.ndarray  # a record for each row
-    # A key has a row's angle in its high bits, and in the low ones the number of its record.
-    keys: np.ndarray
-    records: np.ndarray  # (row): that number, or for padding the largest key
-    record_bits: int  # all of the low ones
-    resolution: float  # of the angle
+    weighted: np.ndarray  # (dim, row): gain * row
+    per_row: np.ndarray  # (2, row): two numbers for each row, as the function at work needs them
+    pairs: np.ndarray  # (2, row x lane): two numbers for each row's pairs with sixteen others
+    terms: np.ndarray  # (row x 4): the records
+    keys: np.ndarray  # (row): for sorting, the angle in the high bits and `records` in the low ones
+    records: np.ndarray  # (row): the number of the row's record, or for padding the largest key
+    record_bits: int  # the mask of those low bits
+    resolution: float  # the factor that turns a number in [-1, 1] into a key
 
     @classmethod
     def allocate(cls, dim: int, count: int, dtype: Any) -> Self:
+        """Make room for `count` rows of `dim` coordinates."""
         rows = padded(count, WIDE)
         shapes = (rows,), (dim, rows), (dim, rows), (2, rows), (2, rows * WIDE), (rows * RECORD,)
         # The order of two rows enters the gradient only through the square of their angle. So
@@ -69,12 +76,24 @@ class Scratch(NamedTuple):
 
 @inline
 def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: Scratch) -> None:
-    """Linear in the rows once they are sorted by angle, from four prefix sums."""
+    """Overwrite `gradient` (2, padded row) for `count` rows in the plane, with no loop over pairs.
+
+    relu(z) = (z + |z|) / 2, and |z| depends only on a row's line. So each row is folded into the
+    right half-plane by its side s_i = +-1. There it has the direction e_i and the angle t_i, and
+    t_ij is |t_i - t_j|, with no wrapping around. With p_j = s_j a_j y_j, the gradient in row i is
+
+        (a_i / pi) [pi / 2 sum_j a_j y_j + s_i (pi / 2 sum_j p_j - t_i B_i + M_i + (B_i x e_i) e_i)]
+
+    Here x is the cross product. The balance B_i sums p_j over the rows at smaller angles, minus
+    the others, and the moment M_i does the same with t_j p_j. Once the rows are sorted by angle,
+    both follow from running sums. A zero row has the side 0.
+    """
     folded, terms, keys = scratch.directions, scratch.terms, scratch.keys
     angles, sides = scratch.per_row[0], scratch.per_row[1]
+    # The loops are short and in this order so that the processor can overlap their long chains.
     for i in range(0, gains.size, WIDE):
         x, y = load_wide(rows, (0, i)), load_wide(rows, (1, i))
-        # This grows with the folded angle, and is there sooner. A diverged row needs a key too.
+        # The slant sorts as the folded angle does, and is quicker to compute. NaN is sorted as 0.
         slant = where(x < 0, 0 - y, y) / (absolute(x) + absolute(y))
         key = convert(keys, where(absolute(slant) < 1.01, slant, 0) * scratch.resolution)
         record = load_wide(scratch.records, i)
@@ -88,8 +107,9 @@ def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: S
         store(sides, i, side)
         store(folded, (0, i), x * inverse)
         store(folded, (1, i), y * inverse)
-    # The loops are short and in this order so that the processor can overlap their long chains.
     sort(keys)
+
+    # Sum a_j y_j, and write each row's record, which is p_j and t_j p_j.
     linear_x = linear_y = full_wide(rows, 0)
     for i in range(0, gains.size, WIDE):
         angle = load_wide(folded, (1, i)) * _angle_over_sine(load_wide(folded, (0, i)))
@@ -99,29 +119,29 @@ def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: S
         linear_x += x
         linear_y += y
         x, y = side * x, side * y
-        for k, four in enumerate(transpose_records((x, y, angle * x, angle * y))):
-            store(terms, i * RECORD + k * WIDE, four)
+        for k, four_records in enumerate(transpose_records((x, y, angle * x, angle * y))):
+            store(terms, i * RECORD + k * WIDE, four_records)
 
-    # Each row's terms give way to the sums of those below it.
+    # Replace each record by the sum of those at smaller angles.
     running = zero_like(load_record(terms, 0))
     for rank in range(count):
-        at = (keys[rank] & scratch.record_bits) * RECORD
-        own = load_record(terms, at)
-        store(terms, at, running)
-        running += own
-    whole = scratch.pairs[0]
-    store(whole, 0, running)
+        start = (keys[rank] & scratch.record_bits) * RECORD
+        term = load_record(terms, start)
+        store(terms, start, running)
+        running += term
+    totals = scratch.pairs[0]
+    store(totals, 0, running)
 
-    sum_x, sum_y = full_wide(rows, whole[0]), full_wide(rows, whole[1])
+    sum_x, sum_y = full_wide(rows, totals[0]), full_wide(rows, totals[1])
     constant_x = full_wide(rows, total(linear_x)) * (math.pi / 2)
     constant_y = full_wide(rows, total(linear_y)) * (math.pi / 2)
     for i in range(0, gains.size, WIDE):
-        at = i * RECORD
-        first, second = load_wide(terms, at), load_wide(terms, at + WIDE)
-        third, fourth = load_wide(terms, at + 2 * WIDE), load_wide(terms, at + 3 * WIDE)
+        start = i * RECORD
+        first, second = load_wide(terms, start), load_wide(terms, start + WIDE)
+        third, fourth = load_wide(terms, start + 2 * WIDE), load_wide(terms, start + 3 * WIDE)
         below = transpose_records((first, second, third, fourth))
         balance_x, balance_y = 2 * below[0] - sum_x, 2 * below[1] - sum_y
-        moment_x, moment_y = 2 * below[2] - whole[2], 2 * below[3] - whole[3]
+        moment_x, moment_y = 2 * below[2] - totals[2], 2 * below[3] - totals[3]
         x, y, angle = load_wide(folded, (0, i)), load_wide(folded, (1, i)), load_wide(angles, i)
         radial = balance_x * y - balance_y * x
         along_x = sum_x * (math.pi / 2) - angle * balance_x + moment_x + radial * x
@@ -135,10 +155,14 @@ def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: S
 def pairwise_gradient(
     rows: Any, gains: Any, width: int, count: int, gradient: Any, scratch: Scratch
 ) -> None:
-    """Any dimension: two small matrix products around the angles, sixteen units at a time."""
+    """Overwrite the first `width` rows of `gradient` (dim, padded row), in any dimension.
+
+    This is the module's formula as it stands, for sixteen rows i at a time. One matrix product
+    gives their cosines with all `count` rows j, and a second sums (pi - t_ij) a_j y_j.
+    """
     directions, weighted = scratch.directions, scratch.weighted
     pairs, sines = scratch.pairs[0], scratch.pairs[1]
-    masses = scratch.per_row[0]
+    masses = scratch.per_row[0]  # a_j |y_j|
     dim = rows.shape[0]
     for i in range(0, gains.size, WIDE):
         square = full_wide(rows, 0)
@@ -152,19 +176,19 @@ def pairwise_gradient(
             store(weighted, (axis, i), load_wide(rows, (axis, i)) * gain)
 
     for i in range(0, width, WIDE):
-        _cosines(directions, i, count, pairs)
+        _fill_cosines(directions, i, count, pairs)
         radial = zero_like(load_wide(pairs, 0))
         for j in range(count):
             cosine = load_wide(pairs, j * WIDE)
             sine = sqrt(absolute(1 - cosine * cosine))
             store(sines, j * WIDE, sine)
             radial += sine * masses[j]
-        # Apart from the roots, whose latency would stall the polynomial.
+        # Turn each cosine into pi - t_ij. In the loop above, the roots would stall the polynomial.
         for j in range(count):
             cosine = load_wide(pairs, j * WIDE)
-            acute = load_wide(sines, j * WIDE) * _angle_over_sine(absolute(cosine))
+            acute = acute_angle(load_wide(sines, j * WIDE), cosine)
             store(pairs, j * WIDE, where(cosine < 0, acute, math.pi - acute))
-        _combine(pairs, weighted, count, gradient, i)
+        _sum_over_pairs(pairs, weighted, count, gradient, i)
         scale = load_wide(gains, i) * (1 / math.pi)
         for axis in range(dim):
             pull = load_wide(gradient, (axis, i)) + radial * load_wide(directions, (axis, i))
@@ -172,21 +196,24 @@ def pairwise_gradient(
 
 
 @inline
-def _cosines(directions: Any, i: int, count: int, pairs: Any) -> None:
-    """Four wide sums at once, as many as the multiply-add units need to stay busy."""
+def _fill_cosines(directions: Any, i: int, count: int, pairs: Any) -> None:
+    """Fill `pairs` (row x lane) with each row's cosines with the sixteen rows from `i` on.
+
+    Four rows are summed at once, which is as many as the multiply-add units need to stay busy.
+    """
     for j in range(0, count, 4):
         s0 = s1 = s2 = s3 = zero_like(load_wide(pairs, 0))
         for axis in range(directions.shape[0]):
-            own, others = load_wide(directions, (axis, i)), directions[axis, j:]
-            s0, s1 = s0 + own * others[0], s1 + own * others[1]
-            s2, s3 = s2 + own * others[2], s3 + own * others[3]
+            sixteen, others = load_wide(directions, (axis, i)), directions[axis, j:]
+            s0, s1 = s0 + sixteen * others[0], s1 + sixteen * others[1]
+            s2, s3 = s2 + sixteen * others[2], s3 + sixteen * others[3]
         for k, cosine in enumerate((s0, s1, s2, s3)):
             store(pairs, (j + k) * WIDE, cosine)
 
 
 @inline
-def _combine(pairs: Any, weighted: Any, count: int, gradient: Any, i: int) -> None:
-    """gradient[:, i] = weighted @ pairs, four axes at a time for the same reason."""
+def _sum_over_pairs(pairs: Any, weighted: Any, count: int, gradient: Any, i: int) -> None:
+    """Set gradient[:, i : i + 16] = weighted @ pairs, four axes at a time for the same reason."""
     last = weighted.shape[0] - 1
     for axis in range(0, last + 1, 4):
         axes = axis, min(axis + 1, last), min(axis + 2, last), min(axis + 3, last)
@@ -197,32 +224,3 @@ def _combine(pairs: Any, weighted: Any, count: int, gradient: Any, i: int) -> No
             s2, s3 = s2 + angles * weighted[axes[2], j], s3 + angles * weighted[axes[3], j]
         for k, pull in enumerate((s0, s1, s2, s3)):
             store(gradient, (axes[k], i), pull)
-
-
-@inline
-def sample_gradient(
-    rows: Any, readout: Any, eta: Any, variance: float, sample: Any, gradient: Any, scratch: Scratch
-) -> None:
-    """The gradient of L + variance * R on `sample`: inputs, labels and the examples to use."""
-    inputs, labels, examples = sample
-    dim, outputs = rows.shape[0], scratch.per_row[0]
-    for axis in range(dim):
-        for i in range(0, eta.shape[1], LANES):
-            store(gradient, (axis, i), full(rows, 0))
-    for position, example in enumerate(examples):
-        x, mask = inputs[example], eta[min(position, len(eta) - 1)]
-        prediction = full(rows, 0)
-        for i in range(0, mask.size, LANES):
-            drive = full(rows, 0)
-            for axis in range(dim):
-                drive += load(rows, (axis, i)) * x[axis]
-            output = where(drive < 0, 0, drive)
-            store(outputs, i, output)
-            prediction += output * load(readout, i) * (1 + load(mask, i))
-        residual = total(prediction) - labels[example]
-        for i in range(0, mask.size, LANES):
-            output, weight = load(outputs, i), load(readout, i)
-            error = (1 + load(mask, i)) * residual + weight * output * variance
-            error = where(output > 0, weight * error * (2 / examples.size), 0)
-            for axis in range(dim):
-                store(gradient, (axis, i), load(gradient, (axis, i)) + error * x[axis])

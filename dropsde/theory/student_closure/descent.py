@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from dropsde.simd.kernel import inline, kernel
 from dropsde.theory import arguments
+from dropsde.theory.relu_field import ReluSum, update_field
 from dropsde.theory.student_closure import integration
-from dropsde.theory.student_closure.field import Network, update_field
 from dropsde.theory.student_closure.gauss_newton import (
     Modes,
     directions_of,
@@ -93,8 +93,8 @@ class DescentClosure:
         self.gain, self.teacher, self._variance, self._lr = gain, teacher, variance, lr
         self._means, self._norm_variances = weights.copy(), np.zeros(weights.shape[:2])
         self._stable = np.ones(len(weights), bool)
-        self._network = Network.allocate(weights.shape[1], teacher)
-        self._network.gains[: weights.shape[1]] = gain
+        self._relu_sum = ReluSum.allocate(weights.shape[1], teacher)
+        self._relu_sum.gains[: weights.shape[1]] = gain
         self._modes: Modes | None = None
 
     def next_refresh(self, time: float) -> float:
@@ -131,7 +131,7 @@ class DescentClosure:
         spans = np.diff(stops, prepend=start).astype(np.int64)
         shortfalls = np.empty(self._coefficients.modes.curvatures.shape[1])
         moments = self._means, self._norm_variances
-        _advance(*moments, self._coefficients, self._network, shortfalls, spans, *records)
+        _advance(*moments, self._coefficients, self._relu_sum, shortfalls, spans, *records)
         return records
 
 
@@ -140,7 +140,7 @@ def _advance(
     means: Any,
     norm_variances: Any,
     coefficients: Coefficients,
-    network: Network,
+    relu_sum: ReluSum,
     shortfalls: Any,
     spans: Any,
     recorded_means: Any,
@@ -157,7 +157,7 @@ def _advance(
                     means[path],
                     norm_variances[path],
                     coefficients,
-                    network,
+                    relu_sum,
                     shortfalls,
                     path,
                     steps,
@@ -174,7 +174,7 @@ def _stride(
     means: Any,
     norm_variances: Any,
     coefficients: Coefficients,
-    network: Network,
+    relu_sum: ReluSum,
     shortfalls: Any,
     path: int,
     steps: int,
@@ -188,8 +188,8 @@ def _stride(
     (width, dim), decay = means.shape, v * gain**2
     for unit in range(width):
         for axis in range(dim):
-            network.rows[axis, unit] = means[unit, axis]
-    update_field(network)
+            relu_sum.rows[axis, unit] = means[unit, axis]
+    update_field(relu_sum)
 
     flat_move = lr * _geometric_sum(1 - lr * decay, steps)
     kept = (1 - lr * decay) ** 2
@@ -199,8 +199,8 @@ def _stride(
     for unit in range(width):
         radial = 0.0
         for axis in range(dim):
-            radial += gain * network.field[axis, unit] * network.directions[axis, unit]
-            gradient = gain * network.field[axis, unit] + decay * means[unit, axis]
+            radial += gain * relu_sum.field[axis, unit] * relu_sum.directions[axis, unit]
+            gradient = gain * relu_sum.field[axis, unit] + decay * means[unit, axis]
             means[unit, axis] -= flat_move * gradient
             for mode in range(shortfalls.size):
                 shortfalls[mode] += vectors[axis, unit, mode] * gradient

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from dropsde.simd.kernel import inline, kernel
 from dropsde.theory import arguments
+from dropsde.theory.relu_field import ReluSum, update_field
 from dropsde.theory.student_closure import integration
-from dropsde.theory.student_closure.field import Network, update_field
 from dropsde.theory.student_closure.flow_response import Coefficients, respond
 from dropsde.theory.student_closure.gauss_newton import Modes, leading_modes
 from dropsde.theory.student_closure.observables import Fluctuations, StudentPrediction
@@ -97,7 +97,7 @@ class FlowClosure:
         self._rate, self._gamma = rate, gamma / rate
         self._variance = np.maximum(variance, _LEAST_VARIANCE)
         self._time_scale = 1 / (gain**2 * weights.shape[1])
-        self._network = Network.allocate(2 * weights.shape[1], teacher)
+        self._relu_sum = ReluSum.allocate(2 * weights.shape[1], teacher)
         self._modes: Modes | None = None
 
     def next_refresh(self, time: float) -> float:
@@ -120,7 +120,7 @@ class FlowClosure:
         records = np.empty((paths, stops.size, 2, width, dim)), np.empty((paths, stops.size, width))
         settings = Settings(self.gain, self._gamma, np.sqrt(self._variance), self._longest_steps)
         spans = self._rate * np.diff(stops, prepend=start)
-        _advance(self.moments, self._coefficients, settings, self._network, spans, *records)
+        _advance(self.moments, self._coefficients, settings, self._relu_sum, spans, *records)
         return records
 
 
@@ -129,7 +129,7 @@ def _advance(
     moments: Moments,
     coefficients: Coefficients,
     settings: Settings,
-    network: Network,
+    relu_sum: ReluSum,
     spans: Any,
     twins: Any,
     residual_variances: Any,
@@ -139,12 +139,12 @@ def _advance(
     for path in range(paths):
         gamma, sigma = settings.gamma[path], settings.sigma[path]
         for unit in range(width):
-            network.gains[unit] = settings.gain * (1 + sigma) / 2
-            network.gains[width + unit] = settings.gain * (1 - sigma) / 2
+            relu_sum.gains[unit] = settings.gain * (1 + sigma) / 2
+            relu_sum.gains[width + unit] = settings.gain * (1 - sigma) / 2
         for stop in range(spans.size):
             steps = math.ceil(spans[stop] / settings.longest_steps[path])
             for _ in range(steps):
-                _step(moments, coefficients, network, path, gamma, sigma, spans[stop] / steps)
+                _step(moments, coefficients, relu_sum, path, gamma, sigma, spans[stop] / steps)
             for unit in range(width):
                 residual_variances[path, stop, unit] = moments.residual_variances[path, unit]
                 for axis in range(dim):
@@ -157,7 +157,7 @@ def _advance(
 def _step(
     moments: Moments,
     coefficients: Coefficients,
-    network: Network,
+    relu_sum: ReluSum,
     path: int,
     gamma: float,
     sigma: float,
@@ -166,13 +166,13 @@ def _step(
     """Take Euler's step in m and V, and an exponential one in y, which is stable at any gamma."""
     means, regressions = moments.means[path], moments.regressions[path]
     residual_variances, shrinkage = moments.residual_variances[path], coefficients.shrinkage[path]
-    rows, gains, field, norms = network.rows, network.gains, network.field, network.norms
+    rows, gains, field, norms = relu_sum.rows, relu_sum.gains, relu_sum.field, relu_sum.norms
     width, dim = means.shape
     for axis in range(dim):
         for unit in range(width):
             rows[axis, unit] = means[unit, axis] + sigma * regressions[unit, axis]
             rows[axis, width + unit] = means[unit, axis] - sigma * regressions[unit, axis]
-    update_field(network)
+    update_field(relu_sum)
     damped_dt = -math.expm1(-gamma * dt) / gamma if gamma > 0 else dt
     for unit in range(width):
         twin = width + unit

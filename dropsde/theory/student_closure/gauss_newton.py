@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from dropsde.simd.kernel import kernel
 from dropsde.simd.vector import LANES, full, load, padded, sqrt, store, where
 from dropsde.theory.arguments import checked_beta, checked_weights
-from dropsde.theory.student_closure.field import acute_angle
+from dropsde.theory.relu_field import acute_angle
 
 # The largest width * dim whose prediction takes about a second a path, to t = 1000. Outside the
 # plane, the cost grows as its cube.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import erf
 
-from dropsde.theory.student_closure.field import population_loss
+from dropsde.theory.relu_field import population_loss
 from dropsde.theory.student_closure.gauss_newton import norms_of
 
 
