@@ -6,7 +6,7 @@ import dropsde
 from benchmarks.measure import is_quick
 from dropsde.results.statistics import final, healthy
 from dropsde.results.tails import time_average
-from dropsde.scenario.bundled import FOLDER
+from dropsde.scenario.loading import BUNDLED_FOLDER
 
 MASKS = {"noise.gamma": [0.001, 0.01, 0.1, 1, 10], "noise.p": [0.1, 0.2, 0.5]}
 STEPS = {"noise.p": [0.1, 0.3, 0.5], "dynamics.lr": [0.05, 0.2, 0.8]}
@@ -34,7 +34,7 @@ def main() -> None:
     quick = is_quick(__doc__)
     print("median (worst) per cent: final spread, final R, tail loss")
     for title, (name, replicas, changes) in JOBS.items():
-        scenario = dropsde.load(FOLDER / f"{name}.yaml").override(
+        scenario = dropsde.load(BUNDLED_FOLDER / f"{name}.yaml").override(
             {"sweep": {}} if "sweep" in changes else {}
         )
         changes = changes | {

@@ -100,17 +100,17 @@ DATA["arrays"] = DataKind(
 )
 DATA["fashion_mnist"] = DataKind(
     settings="dropsde.scenario.data:Idx",
-    reader="dropsde.data.idx:load_idx",
+    reader="dropsde.data.images:load_idx",
     sample="dropsde.objectives.datasets:from_images",
 )
 DATA["mnist"] = DataKind(
     settings="dropsde.scenario.data:Idx",
-    reader="dropsde.data.idx:load_idx",
+    reader="dropsde.data.images:load_idx",
     sample="dropsde.objectives.datasets:from_images",
 )
 DATA["cifar10"] = DataKind(
     settings="dropsde.scenario.data:Cifar",
-    reader="dropsde.data.cifar:load_cifar",
+    reader="dropsde.data.images:load_cifar",
     sample="dropsde.objectives.datasets:from_images",
 )
 DATA["text"] = DataKind(

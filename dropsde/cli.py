@@ -167,13 +167,13 @@ def compare(folders: tuple[Path, Path], out: str | None) -> None:
 @click.argument("name", required=False)
 def scenarios(name: str | None) -> None:
     """List the bundled scenarios, or copy one here."""
-    from dropsde.scenario import bundled
+    from dropsde.scenario import loading
 
     if name:
-        copy = bundled.copy_here(name)
+        copy = loading.copy_here(name)
         click.echo(f"Wrote {copy}. Run it with: dropsde run {copy}")
         return
-    for stem, description in bundled.descriptions().items():
+    for stem, description in loading.descriptions().items():
         click.echo(f"{stem:<24}{description}")
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import dropsde
-from dropsde.scenario.bundled import descriptions
+from dropsde.scenario.loading import descriptions
 from tests.helpers import command
 
 

@@ -17,7 +17,7 @@ import dropsde
 from dropsde import api, catalog, registry
 from dropsde.registry import ANALYSES
 from dropsde.report.glossary import GLOSSARY
-from dropsde.scenario.bundled import FOLDER, descriptions
+from dropsde.scenario.loading import BUNDLED_FOLDER, descriptions
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Family
 from dropsde.scenario.yaml_text import Document
@@ -81,7 +81,7 @@ def assert_sound(results):
 @pytest.mark.usefixtures("reduced")
 @pytest.mark.parametrize("name", descriptions())
 def test_each_bundled_scenario_runs_and_is_drawn(name):
-    results = dropsde.run(FOLDER / f"{name}.yaml", quiet=True)
+    results = dropsde.run(BUNDLED_FOLDER / f"{name}.yaml", quiet=True)
     assert_sound(results)
     assert "time_course" in dropsde.plot(results)
 
@@ -204,7 +204,7 @@ def test_the_glossary_page_has_the_reports_words():
 
 def test_the_schema_takes_every_bundled_scenario_and_refuses_mistakes():
     validator = jsonschema.Draft202012Validator(json.loads(command("schema").stdout))
-    for path in FOLDER.glob("*.yaml"):
+    for path in BUNDLED_FOLDER.glob("*.yaml"):
         validator.validate(Document(path.read_bytes(), "").value)
     for noise in ({"kind": "ou", "gama": 1}, {"kind": "bernoulli", "p": 1}, {"kind": "uo"}):
         assert not validator.is_valid({"noise": noise})

@@ -19,9 +19,8 @@ from hypothesis import strategies as st
 import dropsde
 from dropsde.data.source import load_data
 from dropsde.registry import BASELINES
-from dropsde.scenario.bundled import FOLDER
 from dropsde.scenario.data import Data
-from dropsde.scenario.loading import parse
+from dropsde.scenario.loading import BUNDLED_FOLDER, parse
 from tests.data.test_images import BATCH
 from tests.data.test_ratings import VARIANTS
 from tests.helpers import write_idx
@@ -135,7 +134,7 @@ def damaged(draw, content):
 
 
 @settings(max_examples=300)
-@given(damaged((FOLDER / "bernoulli_vs_ou.yaml").read_bytes().partition(b"replicas: 8")[2]))
+@given(damaged((BUNDLED_FOLDER / "bernoulli_vs_ou.yaml").read_bytes().partition(b"replicas: 8")[2]))
 def test_the_scenario_reader_survives_damage(content):
     with contextlib.suppress(dropsde.InputError):
         assert parse(content, "s.yaml", {}).cells

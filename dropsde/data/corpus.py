@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dropsde.data.source import DataSet, existing, until_changed
-from dropsde.data.text import read_text
+from dropsde.data.source import DataSet, existing, read_text, until_changed
 from dropsde.errors import InputError
 from dropsde.scenario.data import Text
 

@@ -11,7 +11,15 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
-from dropsde.data.layout import COMMENT, MISSING, STAND_INS, Row, find_header, find_separator, split
+from dropsde.data.sniffing import (
+    COMMENT,
+    MISSING,
+    STAND_INS,
+    Row,
+    find_header,
+    find_separator,
+    split,
+)
 from dropsde.errors import InputError, suggest
 from dropsde.scenario.data import DelimitedData
 

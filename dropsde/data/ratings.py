@@ -8,8 +8,7 @@ import pandas as pd
 
 from dropsde.data.delimited import Delimited, simplified
 from dropsde.data.download import Remote, fetch
-from dropsde.data.source import DataSet, existing, find_in, until_changed
-from dropsde.data.text import read_text
+from dropsde.data.source import DataSet, existing, find_in, read_text, until_changed
 from dropsde.errors import InputError
 from dropsde.scenario.data import RatingColumns, Ratings
 

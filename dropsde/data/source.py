@@ -1,12 +1,19 @@
 """Reading a data set once, and naming its contents."""
 
+import bz2
+import gzip
 import hashlib
+import lzma
+import re
+import zipfile
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache, wraps
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import charset_normalizer
 import numpy as np
 
 from dropsde.errors import InputError
@@ -73,3 +80,79 @@ def find_in(folder: Path, names: Iterable[str]) -> Path | None:
 def refuse_if_huge(name: object, size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise InputError(f"{name} is over 4 GiB unpacked, the limit for a data file. Use a subset.")
+
+
+# What the standard library raises for a damaged archive.
+DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.error, zlib.error, lzma.LZMAError)
+_OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
+_AS_CSV = "Save the table as CSV in UTF-8."
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_FORMATS = {
+    rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types]|xl/|mimetype)": "a workbook or a document",
+    rb"PAR1|ARROW1": "a Parquet or Feather file",
+    rb"\x89HDF|CDF[\x01\x02]|MATLAB \d": "an HDF5, netCDF or MATLAB file",
+    rb"\x93NUMPY|PK\x03\x04.*\.npy": "a NumPy file that is not named .npz",
+    rb"\x80[\x02-\x05]|PK\x03\x04.*\.pkl": "a pickle",
+    rb"SQLite format": "a database",
+    rb"%PDF": "a PDF document",
+    rb"7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd|.{257}ustar": "a 7z, RAR, Zstandard or tar archive",
+    rb'\s*(\{\s*"|\[\s*[\[{])': "JSON",
+    rb"(?i)\s*<(\?xml|!doctype|html)": "a web page or XML",
+}
+
+
+def read_text(path: Path, members: tuple[str, ...] = (), remedy: str = _AS_CSV) -> bytes:
+    """Return the text as UTF-8 with plain line ends. From a zip, prefer one of `members`."""
+    refuse_if_huge(path, path.stat().st_size)
+    try:
+        content = _unpacked(path, members, remedy)
+    except InputError:
+        raise
+    except DAMAGE:
+        raise InputError(f"{path} is damaged, encrypted or unreadable. Get it again.") from None
+    _refuse_other_formats(path, content, remedy)
+    # The library would judge rows of digits and symbols as prose, and prefer a garbled reading.
+    # With so small a probe it takes the first encoding that decodes the whole file.
+    match = charset_normalizer.from_bytes(
+        content,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=1,
+        threshold=100,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None or "\0" in str(match):
+        raise InputError(f"{path} is not text in a known encoding. {remedy}")
+    text = str(match)
+    return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).encode()
+
+
+def _unpacked(path: Path, members: tuple[str, ...], remedy: str) -> bytes:
+    with path.open("rb") as file:
+        start = file.read(512)
+    if opener := _OPENERS.get(start[:3]):
+        # These formats do not state their size. Seeking measures it without keeping the content.
+        limit = max(2**28, 100 * path.stat().st_size)
+        with opener(path) as file:
+            refuse_if_huge(path, size := file.seek(min(limit, 2**32) + 1))
+            if size > limit:
+                raise InputError(f"{path} unpacks to over 100 times its size. Unpack it first.")
+            file.seek(0)
+            return file.read()
+    if not start.startswith(b"PK\3\4"):
+        return path.read_bytes()
+    _refuse_other_formats(path, start[: 30 + start[26]] if len(start) > 30 else b"", remedy)
+    with zipfile.ZipFile(path) as archive:
+        files = [name for name in archive.namelist() if not re.search("/$|__MACOSX", name)]
+        files = [name for name in files if PurePosixPath(name).name.lower() in members] or files
+        if len(files) != 1:
+            raise InputError(f"{path} holds {len(files)} files. Unpack it, and set data.path.")
+        refuse_if_huge(path, size := archive.getinfo(files[0]).file_size)
+        with archive.open(files[0]) as member:
+            return member.read(size)
+
+
+def _refuse_other_formats(path: Path, content: bytes, remedy: str) -> None:
+    for pattern, name in _FORMATS.items():
+        if re.match(pattern, content[:512], re.DOTALL):
+            raise InputError(f"{path} is {name}, not plain text. {remedy}")

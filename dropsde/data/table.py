@@ -15,9 +15,8 @@ import pandas as pd
 
 from dropsde.data import leaks
 from dropsde.data.delimited import Delimited, simplified
-from dropsde.data.layout import MISSING, kinds
-from dropsde.data.source import DataSet, existing, refuse_if_huge, until_changed
-from dropsde.data.text import DAMAGE, read_text
+from dropsde.data.sniffing import MISSING, kinds
+from dropsde.data.source import DAMAGE, DataSet, existing, read_text, refuse_if_huge, until_changed
 from dropsde.errors import InputError, ScenarioError
 from dropsde.files import is_whole_zip
 from dropsde.scenario.data import Arrays, Column, RowData, Table

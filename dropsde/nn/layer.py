@@ -15,8 +15,8 @@ from dropsde.nn import operators
 from dropsde.nn.dropouts import Dropout, scaled, unintercepted
 from dropsde.nn.operators import PATIENCE_AT_FIRST, PATIENCE_ONCE_DRIVEN, UNCOUNTED
 from dropsde.nn.state import NO_SEED, NoiseState
-from dropsde.scenario.explain import explained
 from dropsde.scenario.noise import Noise
+from dropsde.scenario.settings import explained
 
 STATE = "noise_state"
 _FORMER_STATE = "_extra_state"

@@ -7,9 +7,8 @@ import xarray as xr
 from dropsde.errors import printable
 from dropsde.results.statistics import spread_over
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.overrides import leaves
 from dropsde.scenario.paths import names_file, short_names
-from dropsde.scenario.settings import Block
+from dropsde.scenario.settings import Block, leaves
 
 # A change in these alone loses no cell: it is the data's contents that count, for one.
 _RARELY_THE_CAUSE = {

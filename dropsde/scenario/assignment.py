@@ -5,11 +5,17 @@ from typing import Any
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.explain import explained
 from dropsde.scenario.grid import Grid, is_range
-from dropsde.scenario.overrides import accepts, is_within, known_keys, leaves, merged
-from dropsde.scenario.plain import plain
-from dropsde.scenario.settings import Block
+from dropsde.scenario.objects import plain
+from dropsde.scenario.settings import (
+    Block,
+    accepts,
+    explained,
+    is_within,
+    known_keys,
+    leaves,
+    merged,
+)
 
 _SCENARIO_KEYS = ("replicas", "baselines", "analyses", "sweep", "cases")
 

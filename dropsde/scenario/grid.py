@@ -12,17 +12,20 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.explain import explained
 from dropsde.scenario.names import dimension_names
-from dropsde.scenario.overrides import (
+from dropsde.scenario.settings import (
+    Block,
+    Number,
+    Settings,
+    Whole,
     accepts,
+    explained,
     is_within,
     known_keys,
     leaves,
     merged,
     takes_whole_numbers,
 )
-from dropsde.scenario.settings import Block, Number, Settings, Whole
 
 MAX_CELLS = 20_000
 

@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dropsde.errors import ScenarioError
+from dropsde.errors import InputError, ScenarioError, suggest
 from dropsde.scenario.assignment import overridden
-from dropsde.scenario.origin import Origin
+from dropsde.scenario.objects import plain
 from dropsde.scenario.paths import absolute, map_paths
-from dropsde.scenario.plain import plain
 from dropsde.scenario.scenario import Scenario
-from dropsde.scenario.yaml_text import Document
+from dropsde.scenario.yaml_text import Document, KeyLocations
 
 MAX_BYTES = 2**20
 
@@ -30,7 +29,7 @@ def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
     if len(text) > MAX_BYTES:
         raise ScenarioError("is over 1 MiB, the limit for a scenario. Shorten it.", place=source)
     scenario = parse(text, source, overrides or {}, Path(path).parent)
-    scenario._origin = replace(scenario._origin, files=(Path(path).absolute(),))
+    scenario._locations = replace(scenario._locations, files=(Path(path).absolute(),))
     return scenario
 
 
@@ -41,8 +40,8 @@ def parse(
     if not isinstance(document.value, dict):
         remedy = "`dropsde scenarios student_teacher` writes an example."
         raise ScenarioError(f"a scenario needs the keys model and dynamics. {remedy}", place=source)
-    origin = Origin(source, document.lines, tuple(key.lower() for key in overrides))
-    with origin.locating_errors():
+    locations = KeyLocations(source, document.lines, tuple(key.lower() for key in overrides))
+    with locations.locating_errors():
         # A path typed in a shell is usually meant from there, if there is such a file.
         changes = map_paths(
             plain(overrides),
@@ -50,7 +49,7 @@ def parse(
         )
         anchored = map_paths(plain(document.value), lambda path: absolute(path, folder))
         scenario = Scenario(**overridden(anchored, changes))
-    scenario._origin = origin
+    scenario._locations = locations
     return scenario
 
 
@@ -66,3 +65,28 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise ScenarioError(f"write a decimal point, or a list as [{text}].", place=source)
         overrides[key.strip()] = Document(text, source).value
     return overrides
+
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries them inside the package; a checkout has them beside it.
+BUNDLED_FOLDER = (_PACKAGE if (_PACKAGE / "scenarios").is_dir() else _PACKAGE.parent) / "scenarios"
+
+
+def descriptions() -> dict[str, str]:
+    """Each scenario's name and its first comment line."""
+    return {
+        path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        for path in sorted(BUNDLED_FOLDER.glob("*.yaml"))
+    }
+
+
+def copy_here(name: str) -> Path:
+    name = name.lower().removesuffix(".yaml")
+    if name not in descriptions():
+        raise InputError(f"no bundled scenario is called '{name}'. {suggest(name, descriptions())}")
+    target = Path(f"{name}.yaml")
+    text = (BUNDLED_FOLDER / target).read_bytes()
+    if target.exists() and target.read_bytes() != text:
+        raise InputError(f"{target} exists here and differs. Move it away first.")
+    target.write_bytes(text)
+    return target

@@ -12,8 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from dropsde.scenario import yaml_text
-from dropsde.scenario.objects import is_object
-from dropsde.scenario.plain import CODE_KEY
+from dropsde.scenario.objects import CODE_KEY, is_object
 
 _FILE_KEY = re.compile(rf"(^|\.)({CODE_KEY}|data\.(test_)?path|start)$")
 

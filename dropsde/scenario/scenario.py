@@ -13,14 +13,11 @@ from dropsde.registry import ANALYSES, BASELINES
 from dropsde.scenario import yaml_text
 from dropsde.scenario.assignment import overridden
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.explain import explained
 from dropsde.scenario.grid import Axis, Grid, Index, as_text
-from dropsde.scenario.objects import Held, objects_in
-from dropsde.scenario.origin import Origin
-from dropsde.scenario.overrides import accepts, leaves, merged
+from dropsde.scenario.objects import Held, objects_in, plain
 from dropsde.scenario.paths import absolute, map_paths, names_file, short_names
-from dropsde.scenario.plain import plain
-from dropsde.scenario.settings import Block, Whole, read_word
+from dropsde.scenario.settings import Block, Whole, accepts, explained, leaves, merged, read_word
+from dropsde.scenario.yaml_text import KeyLocations
 
 _BLOCKS = ("model", "data", "criterion", "noise", "extra_noise", "dynamics")
 
@@ -53,7 +50,7 @@ class Scenario(Cell):
     _cells: dict[Index, Cell] = PrivateAttr()
     _incomplete: Block = PrivateAttr()
     _expanded_from: Block = PrivateAttr()
-    _origin: Origin = PrivateAttr(default_factory=Origin)
+    _locations: KeyLocations = PrivateAttr(default_factory=KeyLocations)
 
     def __init__(self, /, **document: Any) -> None:
         document = map_paths(plain(document), absolute)
@@ -112,7 +109,7 @@ class Scenario(Cell):
     def override(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, as `--set` sets them."""
         changed = type(self)(**overridden(self._document(), changes))
-        changed._origin = Origin(files=self._origin.files)
+        changed._locations = KeyLocations(files=self._locations.files)
         return changed
 
     def revalidated(self) -> Self:
@@ -124,12 +121,12 @@ class Scenario(Cell):
         if document == self._expanded_from:
             return self
         fresh = type(self)(**document)
-        fresh._origin = Origin(files=self._origin.files)
+        fresh._locations = KeyLocations(files=self._locations.files)
         return fresh
 
     def was_read_from(self, path: Path) -> bool:
         """Tell whether this scenario, or the one that it overrides, came from that file."""
-        return path.exists() and any(f.exists() and path.samefile(f) for f in self._origin.files)
+        return path.exists() and any(f.exists() and path.samefile(f) for f in self._locations.files)
 
     def given_code(self) -> list[Held]:
         """Return the modules and functions that were given from Python."""
@@ -137,7 +134,7 @@ class Scenario(Cell):
 
     def locating_errors(self) -> AbstractContextManager[None]:
         """Within this, an error about a key gains the file and line that the key came from."""
-        return self._origin.locating_errors()
+        return self._locations.locating_errors()
 
     def to_yaml(self) -> str:
         """The scenario with every default and range written out."""

@@ -8,7 +8,7 @@ someone has declared it.
 from functools import cache
 
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.overrides import leaves
+from dropsde.scenario.settings import leaves
 
 # Steps that are all the same multiple of the gradient.
 PLAIN_STEPS = (

@@ -19,7 +19,7 @@ from dropsde.results import netcdf
 from dropsde.results.cells import FolderStore, read_arrays, write_arrays
 from dropsde.results.folder import locked
 from dropsde.runner.execute import Executor
-from dropsde.scenario.overrides import leaves
+from dropsde.scenario.settings import leaves
 from tests.helpers import DESCENT, command, run, scenario, student
 
 SWEEP = {"noise.gamma": [0.1, 1]}

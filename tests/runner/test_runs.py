@@ -4,7 +4,7 @@ import torch
 
 import dropsde
 from dropsde.models.student.fused import FusedStudent
-from dropsde.scenario.bundled import FOLDER
+from dropsde.scenario.loading import BUNDLED_FOLDER
 from tests.helpers import BERNOULLI, DESCENT, FLOW, assert_close, last, run, student
 
 
@@ -21,7 +21,9 @@ def test_a_replica_is_unchanged_by_the_sweep_and_the_threads_around_it(model, mo
 
 def test_the_main_scenario_agrees_with_the_reference_spreads():
     changes = {"noise.sigma": [0.25, 0.5], "record.points": 2, "analyses": [], "device": "cpu"}
-    results = dropsde.run(dropsde.load(FOLDER / "student_teacher.yaml", changes), quiet=True)
+    results = dropsde.run(
+        dropsde.load(BUNDLED_FOLDER / "student_teacher.yaml", changes), quiet=True
+    )
     spread = last(results["norm_spread"]).T
     reference = np.array([[0.76, 0.73, 0.64, 0.38, 0.27], [0.73, 0.66, 0.44, 0.19, 0.11]])
     # The reference is itself a mean over eight replicas.
