@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dropsde.errors import InputError, ScenarioError, suggest
-from dropsde.scenario.assignment import overridden
 from dropsde.scenario.objects import plain
+from dropsde.scenario.overrides import overridden
 from dropsde.scenario.paths import absolute, map_paths
 from dropsde.scenario.scenario import Scenario
 from dropsde.scenario.yaml_text import Document, KeyLocations

@@ -11,10 +11,10 @@ from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
 from dropsde.errors import ScenarioError, printable, suggest
 from dropsde.registry import ANALYSES, BASELINES
 from dropsde.scenario import yaml_text
-from dropsde.scenario.assignment import overridden
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.grid import Axis, Grid, Index, as_text
 from dropsde.scenario.objects import Held, objects_in, plain
+from dropsde.scenario.overrides import overridden
 from dropsde.scenario.paths import absolute, map_paths, names_file, short_names
 from dropsde.scenario.settings import Block, Whole, accepts, explained, leaves, merged, read_word
 from dropsde.scenario.yaml_text import KeyLocations
