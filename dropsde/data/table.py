@@ -20,7 +20,7 @@ from dropsde.data.source import DAMAGE, DataSet, existing, read_text, refuse_if_
 from dropsde.errors import InputError, ScenarioError
 from dropsde.files import is_whole_zip
 from dropsde.scenario.data import Arrays, Column, RowData, Table
-from dropsde.scenario.objects import held_as
+from dropsde.scenario.objects import find_object
 
 Columns = tuple[Column, ...] | None
 # An array's name, its shape for one example, and its kind: "float", "int" or "bool".
@@ -125,7 +125,7 @@ def load_table(settings: Table) -> Rows:
 
 def load_arrays(settings: Arrays) -> Rows:
     names = settings.x, settings.y, settings.x_test, settings.y_test
-    x, *others = (held_as(name) for name in names if name)
+    x, *others = (find_object(name) for name in names if name)
     if settings.standardize and isinstance(x.value, Mapping):
         problem = "a dict of inputs is passed on as it is. Scale its arrays yourself."
         raise ScenarioError(problem, "data.standardize")

@@ -128,7 +128,9 @@ class Job:
         if cell.data:
             data = load_data(cell.data)
             own = {
-                k: each for k, each in settings["data"].items() if k not in cell.data.layout_keys
+                k: each
+                for k, each in settings["data"].items()
+                if k not in cell.data.keys_covered_by_checksum
             }
             # Keys of format 1 hold these four, as nulls.
             nulls = dict.fromkeys(["path", "name", "columns", "decimal"])

@@ -24,10 +24,10 @@ from dropsde.results.tree import scenario_of
 from dropsde.runner.job import Job, normalised
 from dropsde.runtime.torch_settings import usual_settings
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.objects import Keepsake, given_objects, is_object
+from dropsde.scenario.objects import LiveObjects, given_objects, is_object
 
 # The code behind the networks in each results folder that this process has written.
-_code_by_folder: dict[Path, Keepsake] = {}
+_code_by_folder: dict[Path, LiveObjects] = {}
 
 
 @usual_settings()
@@ -143,7 +143,7 @@ class AddMean(nn.Module):
 def keep_code(scenario: Scenario, results: xr.DataTree, out: str | os.PathLike[str] | None) -> None:
     """Keep the modules and functions that were given from Python, for `trained_module`."""
     if any(cell.record.weights for cell in scenario.cells.values()):
-        results.encoding["code"] = code = Keepsake(scenario.given_code())
+        results.encoding["code"] = code = LiveObjects(scenario.given_code())
         if out is not None:
             _code_by_folder[Path(out).resolve()] = code
 

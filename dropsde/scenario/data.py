@@ -46,7 +46,7 @@ class Data(Family):
     """The most examples to train on."""
 
     @property
-    def layout_keys(self) -> tuple[str, ...]:
+    def keys_covered_by_checksum(self) -> tuple[str, ...]:
         """The keys that a job's name leaves out. The checksum stands for a file's layout."""
         return "path", "name", "columns", "decimal", "separator", "header", "skip", "missing"
 
@@ -124,11 +124,11 @@ class RowData(SplitData):
         raise NotImplementedError
 
     @property
-    def layout_keys(self) -> tuple[str, ...]:
+    def keys_covered_by_checksum(self) -> tuple[str, ...]:
         # Cells that were stored before this key existed are those of `center: false`.
         uncentered = () if self.center else ("center",)
         unused = ("test_path", "test_fraction") if self.has_test_set else ()
-        return (*super().layout_keys, *uncentered, *unused, "repeats", "row_numbers")
+        return (*super().keys_covered_by_checksum, *uncentered, *unused, "repeats", "row_numbers")
 
     @model_validator(mode="after")
     def _has_one_test_set(self) -> Self:

@@ -90,7 +90,7 @@ def _read_axis(values: Any) -> object:
     return [values] if isinstance(values, int | float | str) else values
 
 
-class Grid(Settings):
+class Sweep(Settings):
     sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1), BeforeValidator(_read_axis)]]
     cases: dict[str, Annotated[Block, BeforeValidator(lambda case: {} if case is None else case)]]
 

@@ -22,7 +22,7 @@ from dropsde.scenario.settings import Block
 _PREFIX = "python-object-"
 
 
-class Held(str):
+class NamedObject(str):
     """The name of an object, with a copy of that object."""
 
     value: Any
@@ -55,26 +55,26 @@ class Held(str):
         return self
 
 
-class Keepsake(tuple[Held, ...]):
+class LiveObjects(tuple[NamedObject, ...]):
     """Keeps objects alive in this process, and goes without them when it is pickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Keepsake, ()
+        return LiveObjects, ()
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
 
-_alive: WeakValueDictionary[int, Held] = WeakValueDictionary()
+_alive: WeakValueDictionary[int, NamedObject] = WeakValueDictionary()
 
 
 def is_object(name: str) -> bool:
     return name.startswith(_PREFIX)
 
 
-def held_as(name: str) -> Held:
+def find_object(name: str) -> NamedObject:
     """Find the object behind a name, which may have been read back from stored results."""
-    if isinstance(name, Held):
+    if isinstance(name, NamedObject):
         return name
     for held in given_objects():
         if held == name:
@@ -83,17 +83,17 @@ def held_as(name: str) -> Held:
 
 
 def object_called(name: str) -> Any:
-    return held_as(name).value
+    return find_object(name).value
 
 
-def given_objects() -> list[Held]:
+def given_objects() -> list[NamedObject]:
     """Return every object that a scenario of this process still holds."""
     return list(_alive.values())
 
 
-def objects_in(value: Any) -> Iterator[Held]:
+def objects_in(value: Any) -> Iterator[NamedObject]:
     """Yield every object in nested lists and dicts."""
-    if isinstance(value, Held):
+    if isinstance(value, NamedObject):
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -173,7 +173,7 @@ def _read_code(reference: object) -> object:
     return f"{Path(file).absolute()}:{name}"
 
 
-# They are typed as Any, because pydantic would turn a `Held` into plain text.
+# They are typed as Any, because pydantic would turn a `NamedObject` into plain text.
 Array = Annotated[Any, PlainValidator(_read_array), WithJsonSchema({"type": "string"})]
 Code = Annotated[Any, PlainValidator(_read_code), WithJsonSchema({"type": "string"})]
 
@@ -186,7 +186,7 @@ _CHOSEN_NAME = re.compile(r"^cases\.[^.]*$|\bmeasure\.[^.]+$|(?<=\barguments\.).
 
 
 def plain(value: Any, path: str = "") -> Any:
-    """Return plain lists and dicts, in which any other object is `Held`.
+    """Return plain lists and dicts, in which any other object is `NamedObject`.
 
     Keys go into lower case, unless they name a case, a measurement or a builder's argument.
     """
@@ -194,16 +194,16 @@ def plain(value: Any, path: str = "") -> Any:
     if value is None or isinstance(value, str):
         return value
     if _HOLDS_DATA.search(path) and not is_axis:
-        return Held.of(value, path.removesuffix("."), is_data=True)
+        return NamedObject.of(value, path.removesuffix("."), is_data=True)
     if _HOLDS_CODE.search(path) and not (is_axis or isinstance(value, Mapping)):
-        return Held.of(value, path.removesuffix("."))
+        return NamedObject.of(value, path.removesuffix("."))
     is_argument = "model.arguments." in path and not path.endswith("model.arguments.")
     if is_argument and not is_axis and _would_change(value, path.startswith("sweep.")):
-        return Held.of(value, path.removesuffix("."))
+        return NamedObject.of(value, path.removesuffix("."))
     if hasattr(type(value), "tolist"):
         # A builder gets an array as an array, unless that lists the values of a sweep.
         stays = is_argument and value.ndim and not path.startswith("sweep.")
-        return Held.of(value, path.removesuffix(".")) if stays else value.tolist()
+        return NamedObject.of(value, path.removesuffix(".")) if stays else value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if _is_list(value):
@@ -213,7 +213,7 @@ def plain(value: Any, path: str = "") -> Any:
     if isinstance(value, Mapping):
         return _plain_block(value, path)
     is_object = is_argument and not isinstance(value, int | float)
-    return Held.of(value, path.removesuffix(".")) if is_object else value
+    return NamedObject.of(value, path.removesuffix(".")) if is_object else value
 
 
 def _would_change(argument: Any, is_swept: bool) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.grid import Grid, is_range
+from dropsde.scenario.grid import Sweep, is_range
 from dropsde.scenario.objects import plain
 from dropsde.scenario.settings import (
     Block,
@@ -31,7 +31,7 @@ def overridden(document: Block, changes: Mapping[str, Any]) -> Block:
 def _set(document: Block, key: str, value: Any) -> Block:
     if key in _SCENARIO_KEYS:
         return document | {key: value}
-    grid = Grid.of(document)
+    grid = Sweep.of(document)
     sweep: Block = dict(grid.sweep)
     cases = dict(grid.cases)
     section, _, rest = key.partition(".")
@@ -60,7 +60,7 @@ def _set(document: Block, key: str, value: Any) -> Block:
     return _set_one(document, key, value, grid)
 
 
-def _set_one(document: Block, key: str, value: Any, grid: Grid) -> Block:
+def _set_one(document: Block, key: str, value: Any, grid: Sweep) -> Block:
     sweep, cases = dict(grid.sweep), dict(grid.cases)
     blocks = {name: merged(Cell, document, case) for name, case in cases.items()}
     if key in sweep:

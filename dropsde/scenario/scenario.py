@@ -12,8 +12,8 @@ from dropsde.errors import ScenarioError, printable, suggest
 from dropsde.registry import ANALYSES, BASELINES
 from dropsde.scenario import yaml_text
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.grid import Axis, Grid, Index, as_text
-from dropsde.scenario.objects import Held, objects_in, plain
+from dropsde.scenario.grid import Axis, Index, Sweep, as_text
+from dropsde.scenario.objects import NamedObject, objects_in, plain
 from dropsde.scenario.overrides import overridden
 from dropsde.scenario.paths import absolute, map_paths, names_file, short_names
 from dropsde.scenario.settings import Block, Whole, accepts, explained, leaves, merged, read_word
@@ -56,7 +56,7 @@ class Scenario(Cell):
         document = map_paths(plain(document), absolute)
         with explained():
             self.refuse_unknown_keys(document)
-            grid = Grid.of(document)
+            grid = Sweep.of(document)
             axes, cells = grid.expand(_cell_keys(document))
             base, incomplete = _with_swept_keys(document, grid), {}
             try:
@@ -117,7 +117,7 @@ class Scenario(Cell):
 
         That follows from `model_copy`, an edit of `sweep`, or a change in what given code reads.
         """
-        document = _map_objects(self._document(), Held.up_to_date)
+        document = _map_objects(self._document(), NamedObject.up_to_date)
         if document == self._expanded_from:
             return self
         fresh = type(self)(**document)
@@ -128,7 +128,7 @@ class Scenario(Cell):
         """Tell whether this scenario, or the one that it overrides, came from that file."""
         return path.exists() and any(f.exists() and path.samefile(f) for f in self._locations.files)
 
-    def given_code(self) -> list[Held]:
+    def given_code(self) -> list[NamedObject]:
         """Return the modules and functions that were given from Python."""
         return [held for held in objects_in(self._document()) if not held.is_data]
 
@@ -147,12 +147,12 @@ class Scenario(Cell):
         return plain({key: value for key, value in document.items() if value is not None})
 
 
-def _map_objects(value: Any, change: Callable[[Held], str]) -> Any:
+def _map_objects(value: Any, change: Callable[[NamedObject], str]) -> Any:
     if isinstance(value, dict):
         return {key: _map_objects(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [_map_objects(item, change) for item in value]
-    return change(value) if isinstance(value, Held) else value
+    return change(value) if isinstance(value, NamedObject) else value
 
 
 def _labelled_by_name(axis: Axis) -> Axis:
@@ -166,7 +166,7 @@ def _cell_keys(document: Block) -> Block:
     return {key: value for key, value in document.items() if key in Cell.model_fields}
 
 
-def _with_swept_keys(document: Block, grid: Grid) -> Block:
+def _with_swept_keys(document: Block, grid: Sweep) -> Block:
     """Fill in what only the sweep gives, so that nobody has to type it twice."""
     for key, values in grid.sweep.items():
         if "." in key and accepts(Cell, document, key) and key not in leaves(document):

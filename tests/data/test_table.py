@@ -4,7 +4,7 @@ import pytest
 import dropsde
 from dropsde.data.source import load_data
 from dropsde.scenario.data import Data
-from dropsde.scenario.objects import Held
+from dropsde.scenario.objects import NamedObject
 
 CLEAN = "height,weight,score\n1.5,-2,3e2\n2.25,1200,5\n"
 
@@ -122,7 +122,9 @@ def test_an_unfit_test_file_is_refused(tmp_path, train, test, settings, message)
 
 
 def arrays(**settings):
-    held = {key: Held.of(value) if key[0] in "xy" else value for key, value in settings.items()}
+    held = {
+        key: NamedObject.of(value) if key[0] in "xy" else value for key, value in settings.items()
+    }
     return load_data(Data.read({"kind": "arrays"} | held))
 
 
