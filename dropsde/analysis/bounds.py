@@ -8,7 +8,7 @@ from dropsde.objectives.base import build_objective
 from dropsde.results.statistics import Estimate, final, healthy, interval, named, student_interval
 from dropsde.results.tree import FINDING
 from dropsde.runner.plan import Plan
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 from dropsde.theory import Bound
 from dropsde.wording import listed
 

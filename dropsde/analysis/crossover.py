@@ -26,7 +26,7 @@ from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support
 from dropsde.scenario.dynamics import Descent
-from dropsde.scenario.grid import Axis, Index
+from dropsde.scenario.sweep import Axis, Index
 from dropsde.theory import felt_ratio
 from dropsde.wording import label_text
 

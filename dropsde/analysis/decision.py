@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 from dropsde.results.statistics import Estimate, quantile
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dropsde.results.tree import baselines_of
 from dropsde.runner.baselines.slow_flow import flat_loss
 from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.plan import Plan
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 from dropsde.theory.manifold import Manifold
 
 MAX_CELLS = 24

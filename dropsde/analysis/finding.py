@@ -12,7 +12,7 @@ from dropsde.results.tree import CANNOT_TELL, FINDING, NOT_JUDGED
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.grid import Axis, Index
+from dropsde.scenario.sweep import Axis, Index
 
 # Up to this variance, a theory of first order in it is held to its word.
 SMALL_VARIANCE = 0.1

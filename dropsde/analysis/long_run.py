@@ -23,8 +23,8 @@ from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED, baselines_of
 from dropsde.runner.job import Job
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.grid import Index
 from dropsde.scenario.support import unimplemented
+from dropsde.scenario.sweep import Index
 
 MAX_CELLS = 32
 TOLERANCE, RESOLUTION = 0.1, 0.3

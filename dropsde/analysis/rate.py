@@ -28,7 +28,7 @@ from dropsde.runner.baselines.ranges import MAX_VARIANCE
 from dropsde.runner.job import Job, Method
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 from dropsde.scenario.timeline import Timeline
 
 MAX_CELLS = 24

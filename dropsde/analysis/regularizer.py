@@ -30,7 +30,7 @@ from dropsde.results.tails import tail_interval
 from dropsde.results.tree import CANNOT_TELL, NOT_JUDGED
 from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.plan import Plan
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 
 MAX_CELLS, MAX_COSTLY_CELLS = 16, 3
 _DRAWS, _COSTLY_DRAWS, _EXAMPLES = 1024, 96, 64

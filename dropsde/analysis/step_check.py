@@ -27,7 +27,7 @@ from dropsde.runner.job import Job, Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.recording import BLOW_UP
 from dropsde.scenario.dynamics import Flow
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 
 MAX_CELLS = 32
 # In half-widths of the result's own interval. Euler's error is twice what halving the step moves.

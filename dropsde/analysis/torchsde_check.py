@@ -11,7 +11,7 @@ from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, CellStore
 from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.plan import Plan
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 
 STEPS = 50
 # Of a wide or costly model, fewer steps: the check should stay a small part of the run.

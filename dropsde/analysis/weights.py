@@ -16,7 +16,7 @@ from dropsde.results.statistics import final
 from dropsde.runner.job import Footprint
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 
 
 def positions(runs: xr.Dataset, scenario: Scenario) -> xr.DataArray | None:

@@ -17,7 +17,7 @@ import numpy as np
 import xarray as xr
 
 from dropsde.results.statistics import Estimate, student_ends, student_interval
-from dropsde.scenario.grid import Index
+from dropsde.scenario.sweep import Index
 from dropsde.wording import label_text
 
 # A prediction is said to miss if it is clearly further off than this share.

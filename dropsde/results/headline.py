@@ -21,7 +21,7 @@ from dropsde.results.tree import (
     scenario_of,
 )
 from dropsde.scenario import Cell
-from dropsde.scenario.grid import Axis
+from dropsde.scenario.sweep import Axis
 from dropsde.wording import in_words
 
 NOISELESS = "noiseless"

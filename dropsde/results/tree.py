@@ -10,9 +10,9 @@ import xarray as xr
 
 from dropsde.results.statistics import interval
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.grid import Axis, Index
 from dropsde.scenario.loading import parse
 from dropsde.scenario.measurements import Measurement
+from dropsde.scenario.sweep import Axis, Index
 
 ANALYSIS = "analysis"
 # The baseline that theory computes for each cell's own gamma and strength.

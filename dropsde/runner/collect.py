@@ -18,8 +18,8 @@ from dropsde.runner.job import Footprint, Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.scenario import Scenario
-from dropsde.scenario.grid import Index
 from dropsde.scenario.measurements import Measurement
+from dropsde.scenario.sweep import Index
 from dropsde.version import VERSION, source_digest
 
 _LIBRARIES = ("torch", "torchsde", "numba", "numpy")

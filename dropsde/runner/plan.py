@@ -25,9 +25,9 @@ from dropsde.runner.memory import (
 from dropsde.runner.start import origins_of
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.dynamics import Flow
-from dropsde.scenario.grid import Index
 from dropsde.scenario.measurements import Measurement
 from dropsde.scenario.runnable import check_runnable
+from dropsde.scenario.sweep import Index
 from dropsde.scenario.timeline import Timeline
 
 # Larger batches are no faster on a CPU, and an interruption would catch more of them unfinished.

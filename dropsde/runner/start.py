@@ -25,9 +25,9 @@ from dropsde.results.netcdf import RESULTS_FILE, opened
 from dropsde.runner.seen_data import DataHistory, data_note
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.contents import digest_of_arrays
-from dropsde.scenario.grid import Axis, Index, value_at
 from dropsde.scenario.loading import parse
 from dropsde.scenario.paths import names_file
+from dropsde.scenario.sweep import Axis, Index, value_at
 
 _RERUN = "Run that scenario again into a new folder, and start from there."
 

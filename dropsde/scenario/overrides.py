@@ -5,7 +5,6 @@ from typing import Any
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.grid import Sweep, is_range
 from dropsde.scenario.objects import plain
 from dropsde.scenario.settings import (
     Block,
@@ -16,6 +15,7 @@ from dropsde.scenario.settings import (
     leaves,
     merged,
 )
+from dropsde.scenario.sweep import Sweep, is_range
 
 _SCENARIO_KEYS = ("replicas", "baselines", "analyses", "sweep", "cases")
 

@@ -9,9 +9,9 @@ from collections.abc import Collection
 
 from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.grid import Axis, value_at
 from dropsde.scenario.names import refuse_clashing_names
 from dropsde.scenario.scenario import Scenario
+from dropsde.scenario.sweep import Axis, value_at
 
 MAX_EXTRA_NOISES = 32
 # netCDF holds text as UTF-8 that ends at a null character, and UTF-8 has no surrogates.

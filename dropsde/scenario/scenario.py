@@ -12,11 +12,11 @@ from dropsde.errors import ScenarioError, printable, suggest
 from dropsde.registry import ANALYSES, BASELINES
 from dropsde.scenario import yaml_text
 from dropsde.scenario.cell import Cell
-from dropsde.scenario.grid import Axis, Index, Sweep, as_text
 from dropsde.scenario.objects import NamedObject, objects_in, plain
 from dropsde.scenario.overrides import overridden
 from dropsde.scenario.paths import absolute, map_paths, names_file, short_names
 from dropsde.scenario.settings import Block, Whole, accepts, explained, leaves, merged, read_word
+from dropsde.scenario.sweep import Axis, Index, Sweep, as_text
 from dropsde.scenario.yaml_text import KeyLocations
 
 _BLOCKS = ("model", "data", "criterion", "noise", "extra_noise", "dynamics")

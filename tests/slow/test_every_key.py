@@ -18,9 +18,9 @@ from dropsde import registry
 from dropsde.results.cells import MemoryStore
 from dropsde.runner.execute import run_task
 from dropsde.runner.plan import Plan
-from dropsde.scenario.grid import value_at
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Named
+from dropsde.scenario.sweep import value_at
 from tests.helpers import write_idx
 
 BY_DESIGN = {

@@ -27,7 +27,7 @@ from dropsde.results.tree import (
 )
 from dropsde.scenario import Cell
 from dropsde.scenario.dynamics import Descent
-from dropsde.scenario.grid import Axis
+from dropsde.scenario.sweep import Axis
 from dropsde.wording import tail_in_words
 
 Draw = TypeVar("Draw", bound=Callable[..., Any])
