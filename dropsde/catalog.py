@@ -7,10 +7,12 @@ explains the fields of each record.
 from dropsde import registry
 from dropsde.registry import (
     BASELINES,
+    CRITERIA,
     DATA,
     FIGURES,
     MODELS,
     BaselineKind,
+    CriterionKind,
     DataKind,
     FigureKind,
     ModelKind,
@@ -119,9 +121,16 @@ DATA["text"] = DataKind(
     sample="dropsde.models.language.model:sample",
 )
 
-registry.CRITERIA.add(
-    "scenario.criterion", squared=":Squared", cross_entropy=":CrossEntropy", custom=":Custom"
+CRITERIA["squared"] = CriterionKind(
+    "dropsde.objectives.criteria:SquaredLoss", "dropsde.scenario.criterion:Squared"
 )
+CRITERIA["cross_entropy"] = CriterionKind(
+    "dropsde.objectives.criteria:CrossEntropyLoss", "dropsde.scenario.criterion:CrossEntropy"
+)
+CRITERIA["custom"] = CriterionKind(
+    "dropsde.objectives.criteria:OwnLoss", "dropsde.scenario.criterion:Custom"
+)
+
 registry.NOISES.add(
     "scenario.noise",
     none=":NoNoise",

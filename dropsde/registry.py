@@ -46,13 +46,23 @@ class DataKind:
 
 
 @dataclass(frozen=True)
+class CriterionKind:
+    """Everything that belongs to one value of `criterion.kind`."""
+
+    # The subclass of `objectives.criteria.Loss` that computes it.
+    loss: str
+    # The class that reads the scenario's `criterion` block. The default takes no further keys.
+    settings: str = "dropsde.scenario.criterion:Criterion"
+
+
+@dataclass(frozen=True)
 class BaselineKind:
     """A run that can go beside each cell, for comparison."""
 
     # The function that makes the baseline's job from a cell.
     job: str
     # The style of its lines, as matplotlib takes it.
-    dashes: str | tuple[float, tuple[float, ...]] = "solid"
+    dashes: Any = "solid"
 
 
 @dataclass(frozen=True)
@@ -92,7 +102,7 @@ class Registry(Mapping[str, Any]):
 class SettingsClasses(Mapping[str, Any]):
     """A view of a table of records that gives each kind's class of settings."""
 
-    def __init__(self, records: Mapping[str, ModelKind | DataKind]) -> None:
+    def __init__(self, records: Mapping[str, ModelKind | DataKind | CriterionKind]) -> None:
         self.records = records
 
     def __getitem__(self, kind: str) -> Any:
@@ -110,13 +120,15 @@ class SettingsClasses(Mapping[str, Any]):
 
 MODELS: dict[str, ModelKind] = {}
 DATA: dict[str, DataKind] = {}
+CRITERIA: dict[str, CriterionKind] = {}
 BASELINES: dict[str, BaselineKind] = {}
 # In the order of the report, by the name of the figure's file.
 FIGURES: dict[str, FigureKind] = {}
 
 # The class that reads each block of a scenario, by the block's `kind`.
 MODEL_SETTINGS, DATA_SETTINGS = SettingsClasses(MODELS), SettingsClasses(DATA)
-CRITERIA, NOISES, DYNAMICS = (Registry() for _ in range(3))
+CRITERION_SETTINGS = SettingsClasses(CRITERIA)
+NOISES, DYNAMICS = Registry(), Registry()
 # By the word in a scenario that asks for them. Flows have methods, and descent has optimizers.
 PLACES, METHODS, OPTIMIZERS, ENGINES, ANALYSES = (Registry() for _ in range(5))
 

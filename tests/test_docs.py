@@ -117,7 +117,7 @@ def extended(monkeypatch):
         module = types.ModuleType(code.split()[1].removesuffix(".py").replace("/", "."))
         monkeypatch.setitem(sys.modules, module.__name__, module)
         exec(code, vars(module))
-    with mock.patch.dict(registry.MODELS):
+    with mock.patch.dict(registry.MODELS), mock.patch.dict(registry.CRITERIA):
         for entry in re.findall(r"Its entry is `(.*?)`", text):
             exec(entry, vars(catalog).copy())
         yield

@@ -5,6 +5,8 @@ import xarray as xr
 
 from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell, where_least
 from dropsde.objectives.base import build_objective
+from dropsde.objectives.examples import averages_exactly
+from dropsde.objectives.optional import HasBounds
 from dropsde.results.statistics import Estimate, final, healthy, interval, named, student_interval
 from dropsde.results.tree import FINDING
 from dropsde.runner.plan import Plan
@@ -27,7 +29,7 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     for at, cell in scenario.cells.items():
         objective = build_objective(cell, [0])
         # The bounds are about the squared loss, in terms of the units' R.
-        if not objective.averages_exactly:
+        if not (isinstance(objective, HasBounds) and averages_exactly(objective)):
             continue
         usable = np.flatnonzero(np.isfinite(ends["test_loss"][at]) & ~ends["diverged"][at])
         for replica in usable.tolist():

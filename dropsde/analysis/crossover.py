@@ -14,7 +14,8 @@ from dropsde.analysis.crossing import fastest_possible, rise, slowest_possible
 from dropsde.analysis.felt_spectrum import FeltSpectrum
 from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding, per_cell
 from dropsde.analysis.weights import last_state
-from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.base import Objective, build_objective, main_sites
+from dropsde.objectives.optional import HasOutputs
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
 from dropsde.results.statistics import healthy, named, spread_over
@@ -71,7 +72,7 @@ def doubt(cell: Cell) -> str | None:
     if not applies_to(cell):
         return None
     objective, variance = build_objective(cell, [0]), cell.noise.variance
-    sites = objective.own_sites
+    sites = main_sites(objective)
     strongest = variance * max((site.unit_variance for site in sites), default=1)
     values = sum(site.place.width for site in sites)
     return first_doubt(
@@ -87,7 +88,7 @@ def doubt(cell: Cell) -> str | None:
 
 
 def _has_no_outputs(objective: Objective) -> bool:
-    return type(objective).fitted_by is Objective.fitted_by
+    return not isinstance(objective, HasOutputs)
 
 
 def felt(runs: xr.Dataset, plan: Plan) -> xr.Dataset:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dropsde.analysis.weights import as_path
 from dropsde.noise.stream import Purpose
-from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.base import Objective, build_objective, main_sites
+from dropsde.objectives.optional import fitted_by
 from dropsde.objectives.regularizer import hadamard_row
 from dropsde.results.cells import Arrays
 from dropsde.runner.job import Method, Simulate, Task
@@ -45,9 +46,9 @@ class FeltSpectrum(Method):
 
         All its products are then differences of gradients, so no second derivative is needed.
         """
-        fitted, tensor = objective.fitted_by(weights, _EXAMPLES), objective.replicas.tensor
+        fitted, tensor = fitted_by(objective, weights, _EXAMPLES), objective.replicas.tensor
         copies, signs, first = weights.expand(self.probes, -1, -1), [], 0
-        for site in objective.own_sites:
+        for site in main_sites(objective):
             own = objective.replicas.streams(Purpose.SIGNS, site.number)[0].signs(site.place.width)
             rows = [own * hadamard_row(k, first, site.place.width) for k in range(self.probes)]
             signs.append(tensor(np.array(rows))[:, None, None])

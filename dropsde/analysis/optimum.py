@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.optional import HasClosedOptimum
 from dropsde.results.cells import Arrays
 from dropsde.runner.job import Method, Simulate, Task
 from dropsde.scenario import support
@@ -49,7 +50,10 @@ class Optimum(Method):
         )
         finite = ends.isfinite().all(-1)
         ends = torch.where(finite[..., None], ends, model.initial_weights())
-        if (optimum := objective.closed_form_optimum(ends, variance)) is None:
+        optimum = None
+        if isinstance(objective, HasClosedOptimum):
+            optimum = objective.closed_form_optimum(ends, variance)
+        if optimum is None:
             if model.size * (objective.examples or 1) > _MAX_WORK:
                 return {}
             optimum = _minimise(objective, ends, variance)

@@ -20,7 +20,8 @@ from dropsde.analysis.finding import (
 )
 from dropsde.analysis.weights import as_path, last_state
 from dropsde.noise.stream import Replicas
-from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.base import Objective, build_objective, main_sites, scales_units
+from dropsde.objectives.examples import averages_exactly, precise_loss
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.regularizer import NUDGE
 from dropsde.results import NOISY
@@ -59,7 +60,7 @@ class SampledRatio(Method):
             else:
                 weights, buffers = objective.model.initial_weights()[None], {}
             ratio = _sampled_ratio(objective, weights, buffers, self.draws)
-            rows.append([*ratio, objective.averages_exactly])
+            rows.append([*ratio, averages_exactly(objective)])
         return dict(zip(("ratio", "error", "exact"), np.array(rows).T[..., None], strict=True))
 
 
@@ -122,7 +123,7 @@ def _sampled_ratio(
     """Return the mean and its standard error."""
     noise, own, rows = objective.cell.noise, objective.replicas, None
     # An estimate of R needs more examples than a closed form does.
-    count = _EXAMPLES if objective.scales_units else _PROBED_EXAMPLES
+    count = _EXAMPLES if scales_units(objective) else _PROBED_EXAMPLES
     if (objective.examples or 0) > count:
         rows = torch.arange(count, device=own.device)[None]
 
@@ -131,19 +132,19 @@ def _sampled_ratio(
         shared = buffers and {k: each.expand(cells, *each.shape[1:]) for k, each in buffers.items()}
         scaled = [scale * each for each in eta]
         copies = shared and {name: each.contiguous() for name, each in shared.items()}
-        return objective.precise_loss(weights.expand(cells, -1, -1), scaled, rows, copies)
+        return precise_loss(objective, weights.expand(cells, -1, -1), scaled, rows, copies)
 
     plain, penalty = loss([], 0), noise.variance * objective.regularizer(weights, rows, buffers)
-    values = sum(site.place.width for site in objective.own_sites)
+    values = sum(site.place.width for site in main_sites(objective))
     at_once = max(1, min(2**18 // objective.model.size, 2**22 // (count * values)))
     rises = []
     for first in range(0, draws, at_once):
         some = Replicas(own.seed, range(first, min(draws, first + at_once)), own.dtype, own.device)
         eta = [
-            site.process([noise], 1, some).draw().transpose(0, 1) for site in objective.own_sites
+            site.process([noise], 1, some).draw().transpose(0, 1) for site in main_sites(objective)
         ]
         # The linear term has the mean zero but a large scatter, so it is taken out.
-        if objective.averages_exactly:
+        if averages_exactly(objective):
             rises.append((loss(eta, 1) + loss(eta, -1)) / 2 - plain)
         else:
             rises.append(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dropsde.engines.batch import stored_name
 from dropsde.objectives.base import Objective
-from dropsde.objectives.model import Tensors
+from dropsde.objectives.model import Tensors, initial_buffers
 from dropsde.results import NOISY
 from dropsde.results.cells import EXAMINED_REPLICAS, Arrays, CellStore, is_model_state
 from dropsde.results.statistics import final
@@ -78,6 +78,6 @@ def as_path(state: Arrays, replica: int, objective: Objective) -> tuple[Tensor, 
     """Turn one replica of `last_state` into the weights and buffers of an objective's one path."""
     buffers = {
         name: torch.as_tensor(state[stored_name("buffer", name)][replica]).to(each).view_as(each)
-        for name, each in objective.initial_buffers(1).items()
+        for name, each in initial_buffers(objective.model, 1).items()
     }
     return objective.replicas.tensor(state["_weights"][replica])[None, None], buffers

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dropsde.engines.devices import noise_kernel
@@ -15,7 +15,8 @@ from dropsde.noise.halving import HeldOver
 from dropsde.noise.minibatches import Minibatches
 from dropsde.noise.process import NoiseProcess
 from dropsde.objectives.base import build_objective
-from dropsde.objectives.model import Tensors
+from dropsde.objectives.model import Tensors, incoming_weights
+from dropsde.objectives.optional import RunsModules
 from dropsde.objectives.sites import Eta, Site
 from dropsde.scenario import Cell
 from dropsde.scenario.timeline import Timeline
@@ -95,13 +96,13 @@ class Batch:
         self.timeline = timeline or Timeline.of(self.cell, objective.examples)
         self.processes = [self._process(site) for site in objective.sites]
         self.optimizer = self.cell.dynamics.make_optimizer()
-        if self.model.skips_tensors and not self.optimizer.rests_without_gradient:
+        if isinstance(objective, RunsModules) and not self.optimizer.rests_without_gradient:
             sizes = map(math.prod, self.model.layout.values())
             self.optimizer = SparingUnused(self.optimizer, list(sizes), objective.skipped)
         if self.cell.clip:
             self.optimizer = Clipped(self.optimizer)
         if self.cell.max_norm:
-            self.optimizer = MaxNorm(self.optimizer, self.model.constrained)
+            self.optimizer = MaxNorm(self.optimizer, partial(incoming_weights, self.model))
         self.variances = np.array(variances or [0.0] * len(cells))
         self.speeds = np.array([each.dynamics.speed for each in cells])
         self._windows = {
@@ -115,14 +116,9 @@ class Batch:
 
     def start(self) -> State:
         """Return the initial weights, and noise from its stationary law."""
-        weights = self.model.initial_weights().expand(self.shape[0], -1, -1)
-        weights, step = (
-            weights.clone(memory_format=torch.contiguous_format),
-            self.timeline.first_step,
-        )
+        (weights, buffers), step = self.objective.init(self.shape[0]), self.timeline.first_step
         sites = zip(self.objective.sites, self.processes, strict=True)
         eta = {site.name: process.draw(step) for site, process in sites if process.correlated}
-        buffers = self.objective.initial_buffers(self.shape[0])
         return State(weights, eta, buffers, self.optimizer.init(weights), step)
 
     def next_switch(self, step: int) -> float:

@@ -10,6 +10,7 @@ from dropsde.engines.base import Engine
 from dropsde.engines.devices import fault_of, free_bytes, noise_kernel_fault
 from dropsde.errors import ScenarioError
 from dropsde.objectives.base import build_objective
+from dropsde.objectives.optional import working_values
 from dropsde.registry import ENGINES, MODELS, load
 from dropsde.scenario import Cell
 
@@ -117,7 +118,7 @@ def _lack_of_room(cell: Cell, device: str) -> str | None:
     if cell.device != "auto" or device == "cpu":
         return None
     objective = build_objective(cell, [0])
-    needed, free = objective.working_values * objective.replicas.dtype.itemsize, free_bytes(device)
+    needed, free = working_values(objective) * objective.replicas.dtype.itemsize, free_bytes(device)
     return (
         f"one path needs {decimal(needed)} and {decimal(free)} is free" if needed > free else None
     )

@@ -13,6 +13,7 @@ import torch
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
 from dropsde.engines.step_loop import Rule, Steps, exchange
+from dropsde.objectives.model import incoming_weights
 from dropsde.simd.kernel import aligned, share_out
 from dropsde.simd.vector import WIDE, padded
 
@@ -120,7 +121,7 @@ class LoopKernel(CpuKernel):
         cell, slots = self.batch.cell, torch.as_tensor(self.slots)[None, None] * self._lanes
         limited = [
             (vector[0] + lane, vector[1 % len(vector)] - vector[0], len(vector))
-            for vectors in (self.batch.model.constrained(slots) if cell.max_norm else [])
+            for vectors in (incoming_weights(self.batch.model, slots) if cell.max_norm else [])
             for vector in np.sort(vectors.flatten(0, -2).numpy())
             for lane in range(self._lanes)
         ]

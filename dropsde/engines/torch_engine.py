@@ -12,6 +12,7 @@ from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
 from dropsde.engines.graphs import Replay
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.optional import RunsModules, at_step, descend
 from dropsde.objectives.pieces import keeping_views
 from dropsde.objectives.sites import Site
 from dropsde.scenario import Cell, support
@@ -43,7 +44,9 @@ class TorchEngine(Engine):
         super().__init__(batch)
         model = batch.model
         on_gpu = batch.replicas.device.type == "cuda"
-        self.uses_graphs = on_gpu and model.is_replayable and model.size <= _GRAPH_MAX_PARAMETERS
+        # A graph replays the same kernels, which a module or a user's function need not allow.
+        is_replayable = not (isinstance(batch.objective, RunsModules) or batch.cell.model.code)
+        self.uses_graphs = on_gpu and is_replayable and model.size <= _GRAPH_MAX_PARAMETERS
         # By which inputs are present, since a noise may start or stop during the run.
         self._replays: dict[tuple[bool, ...], Replay] = {}
 
@@ -139,9 +142,15 @@ class StepGradient:
         if self.batch.draws > 1:
             weights.addcmul_(step_size, self(weights), value=-1)
             return
-        with self.batch.objective.at_step(self.first_step + self.step, is_repeat=False):
-            self.batch.objective.descend(
-                weights, step_size, self._noise(False, 0), self.rows, self.variance, self.buffers
+        with at_step(self.batch.objective, self.first_step + self.step, is_repeat=False):
+            descend(
+                self.batch.objective,
+                weights,
+                step_size,
+                self._noise(False, 0),
+                self.rows,
+                self.variance,
+                self.buffers,
             )
 
     def _of_draw(self, weights: Tensor, at_end: bool, draw: int) -> Tensor:
@@ -152,7 +161,7 @@ class StepGradient:
         else:
             buffers, may_repeat = self.buffers, batch.draws > 1 or batch.cell.uses_heun
             self._before = _copied(buffers) if may_repeat else buffers
-        with batch.objective.at_step(self.first_step + self.step, is_repeat):
+        with at_step(batch.objective, self.first_step + self.step, is_repeat):
             eta = self._noise(at_end, draw)
             return batch.objective.gradient(weights, eta, self.rows, self.variance, buffers)
 

@@ -12,6 +12,7 @@ from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
 from dropsde.engines.sde import DropoutSDE, joined
 from dropsde.objectives.base import build_objective
+from dropsde.objectives.optional import impurity_of
 from dropsde.scenario import Cell, support
 
 
@@ -53,8 +54,8 @@ class TorchsdeEngine(Engine):
         objective = build_objective(cell, [0])
         if any(site.per_example for site in objective.sites):
             return "it does not implement noise for each example (noise.per)"
-        if impurity := objective.model.impurity:
-            return f"the module is no function of its weights, since {impurity}"
+        if impurity := impurity_of(objective):
+            return impurity
         return (
             "it cannot update buffers, such as batch norm's"
             if objective.model.initial_buffers()

@@ -1,9 +1,13 @@
-"""The general objective: a model, a criterion and noise, on a sample of examples."""
+"""The general objective: the mean of a criterion over a model's outputs on a sample of examples.
+
+The functions at the end answer theory's questions about any objective, where the answer depends on
+whether it has examples.
+"""
 
 import copy
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,26 +16,47 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import one_hot
 
 from dropsde.noise.stream import Purpose, Stream
-from dropsde.objectives.base import Objective
-from dropsde.objectives.model import Model, Tensors
-from dropsde.objectives.own_code import OwnCriterion
+from dropsde.objectives.base import Objective, main_sites, scales_units
+from dropsde.objectives.criteria import Loss
+from dropsde.objectives.formula import loss_in_float64
+from dropsde.objectives.model import HasReadout, Model, Tensors, initial_buffers
+from dropsde.objectives.optional import DescendsInPlace, descend_along_gradient, impurity_of
 from dropsde.objectives.pieces import Piece, Pieces
 from dropsde.objectives.places import INPUTS, LABELS, UNITS, Place, of_weights
+from dropsde.objectives.regularizer import TraceEstimator, curvature_by_differences
 from dropsde.objectives.sample import Examples, Sample
 from dropsde.objectives.sites import Eta, Pass, of_paths
+from dropsde.registry import CRITERIA, load
 from dropsde.scenario import Cell
 from dropsde.scenario.criterion import IGNORED
 
-# Each output costs a backward pass, where R has no closed form.
+# Where R has no closed form, its exact value costs a backward pass for each output.
 _MOST_EXACT_OUTPUTS = 32
 
 
-class ExampleObjective(Objective):
+class ExampleObjective(Objective, DescendsInPlace):
+    """A model and the cell's criterion on a sample. The gradient comes from autograd.
+
+    All work is cut into `Pieces` that the model takes at once, so that memory stays bounded.
+    """
+
     sample: Sample
 
     def __init__(self, cell: Cell, model: Model, sample: Sample) -> None:
         super().__init__(cell, model)
         self.sample = sample
+        self._with_readout = model if isinstance(model, HasReadout) else None
+
+    @cached_property
+    def criterion(self) -> Loss:
+        """The loss of outputs and targets. A user's own is loaded when it is first needed."""
+        settings = self.cell.criterion
+        return load(CRITERIA[settings.kind].loss)(settings, self.sample.shape)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of the model's outputs for one example."""
+        return (self.sample.shape.outputs,)
 
     @property
     def places(self) -> list[Place]:
@@ -40,47 +65,6 @@ class ExampleObjective(Objective):
         if not (shape.keywords or (shape.integer_inputs and self.model.takes_integers)):
             places.append(Place(INPUTS, tuple(shape.inputs), "inputs"))
         return places
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        """The shape of the model's outputs for one example."""
-        return (self.sample.shape.outputs,)
-
-    @property
-    def _label_shape(self) -> tuple[int, ...]:
-        """The shape of the targets that a noise acts on. A user's loss may have other outputs."""
-        is_raw = self.cell.criterion.code and self.sample.shape.classes is None
-        return (self.sample.shape.outputs,) if is_raw else self.output_shape
-
-    @cached_property
-    def extents(self) -> dict[str, int]:
-        extents, shape = super().extents, self.sample.shape
-        if self.cell.record.weights and (buffers := self.model.initial_buffers()):
-            extents["buffer"] = sum(each[0].numel() for each in buffers.values())
-        if self.cell.record.weights and shape.standardized:
-            extents |= {"moment": 2, "input": math.prod(shape.inputs)}
-        if self.cell.record.weights and shape.centered:
-            extents["target_column"] = shape.outputs
-        return extents
-
-    @property
-    def working_values(self) -> int:
-        shape, model = self.sample.shape, self.model
-        inputs = math.prod(shape.inputs)
-        per_step = min(shape.train, self.cell.batch_size or shape.train)
-        measured = min(shape.train, model.examples_at_once(False) or shape.train)
-        held = max(measured, min(per_step, model.examples_at_once(True) or per_step))
-        own = 0 if shape.shared else (shape.train + shape.test) * inputs
-        return 6 * model.size + own + 4 * held * (inputs + model.values_per_example)
-
-    @property
-    def averages_exactly(self) -> bool:
-        is_quadratic = self.cell.criterion.is_quadratic
-        return is_quadratic and (self.scales_units or self._is_linear_in_noise)
-
-    @property
-    def has_minimum(self) -> bool:
-        return self.cell.criterion.has_minimum(hard_labels=self.sample.shape.classes is not None)
 
     def loss(self, weights: Tensor, eta: Eta = (), rows: Tensor | None = None) -> Tensor:
         pieces = self._pieces(weights, eta, rows, training=True)
@@ -105,20 +89,6 @@ class ExampleObjective(Objective):
             begun.add(piece.paths)
         return gradient
 
-    @torch.no_grad()
-    def descend(self, weights: Tensor, step_size: Tensor, *conditions: Any) -> None:
-        eta, rows, variance, buffers = conditions
-        pieces = self._pieces(weights.detach(), eta, rows, buffers, training=True)
-        if pieces.chunk < pieces.count:
-            super().descend(weights, step_size, *conditions)
-            return
-        # Each layer moves while its gradient is still in cache, and no flat gradient is made.
-        for piece in pieces:
-            own_step = of_paths(step_size, piece.paths[:1])
-            for name, layer in zip(self.model.layout, self._by_layer(piece, variance), strict=True):
-                shape = () if piece.paths else (-1, *[1] * (layer.dim() - 1))
-                piece.tensors[name].addcmul_(own_step.view(shape), layer, value=-1)
-
     def evaluate(
         self,
         weights: Tensor,
@@ -127,19 +97,50 @@ class ExampleObjective(Objective):
         buffers: Tensors | None = None,
     ) -> Tensors:
         def measure(piece: Piece) -> Tensors:
-            quiet, noisy = (Pass(self.sites, each, piece.paths, False) for each in ((), piece.eta))
+            quiet, noisy = (Pass(self.sites, at, piece.paths, False) for at in ((), piece.eta))
             outputs, targets = self._forward(piece, quiet)
             measured = self._scores(piece, outputs, targets)
             if quiet.units is not None:
                 measured |= self._of_units(piece, quiet.units, outputs)
             if quiet.units is not None and noisy.noise.keys() == {UNITS}:
                 # All that lies below the units is known already.
-                outputs = self.model.read_out(piece.tensors, noisy(UNITS, quiet.units))
+                outputs = self._read_out(piece.tensors, noisy(UNITS, quiet.units))
             elif noisy.noise:
                 outputs, targets = self._forward(piece, noisy)
             return measured | {"noisy_loss": self._mean_loss(piece, outputs, targets)}
 
         return self._pieces(weights, eta, rows, buffers).mean(measure)
+
+    def regularizer(
+        self,
+        weights: Tensor,
+        rows: Tensor | None = None,
+        buffers: Tensors | None = None,
+        evaluated: Tensors | None = None,
+    ) -> Tensor:
+        if scales_units(self):
+            evaluated = evaluated or self.evaluate(weights, (), rows, buffers)
+            if "unit_regularizer" in evaluated:
+                return evaluated["unit_regularizer"]
+        estimator = self._estimator if rows is None else TraceEstimator(self, rows)
+        curvature = partial(self._curvature, weights, rows=estimator.rows, buffers=buffers)
+        return estimator.estimate(weights, curvature)
+
+    # The optional protocols, which `optional.py` describes.
+
+    @torch.no_grad()
+    def descend(self, weights: Tensor, step_size: Tensor, *arguments: Any) -> None:
+        eta, rows, variance, buffers = arguments
+        pieces = self._pieces(weights.detach(), eta, rows, buffers, training=True)
+        if pieces.chunk < pieces.count:
+            descend_along_gradient(self, weights, step_size, *arguments)
+            return
+        # Each layer moves while its gradient is still in cache, and no flat gradient is made.
+        for piece in pieces:
+            step = of_paths(step_size, piece.paths[:1])
+            for name, layer in zip(self.model.layout, self._by_layer(piece, variance), strict=True):
+                shape = () if piece.paths else (-1, *[1] * (layer.dim() - 1))
+                piece.tensors[name].addcmul_(step.view(shape), layer, value=-1)
 
     def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
         if not self.sample.shape.test:
@@ -151,38 +152,6 @@ class ExampleObjective(Objective):
 
         return pieces.mean(measure)
 
-    def precise_loss(
-        self, weights: Tensor, eta: Eta, rows: Tensor | None, buffers: Tensors | None
-    ) -> Tensor:
-        pieces = self._pieces(weights, eta, rows, buffers)
-        return pieces.mean(lambda piece: {"loss": self._precise_loss(piece)})["loss"]
-
-    def curvature_along(
-        self, weights: Tensor, eta: list[Tensor], rows: Tensor | None, buffers: Tensors | None
-    ) -> Tensor:
-        """Take it by autograd. A difference that straddles a ReLU's corner would be far off."""
-
-        def measure(piece: Piece) -> Tensors:
-            size = weights.new_zeros((*weights.shape[:2], 1, 1), requires_grad=True)
-            loss = self._precise_loss(
-                piece._replace(eta=[e if e is None else size * e for e in piece.eta])
-            )
-            for _ in range(2):
-                if not loss.requires_grad:
-                    return {"half": torch.zeros_like(of_paths(size, piece.paths)[..., 0, 0])}
-                (loss,) = torch.autograd.grad(
-                    loss.sum(), size, create_graph=True, materialize_grads=True
-                )
-            return {"half": of_paths(loss, piece.paths)[..., 0, 0].detach() / 2}
-
-        try:
-            with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-                return self._pieces(weights, eta, rows, buffers).mean(measure)["half"]
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # Some operation of a user's module has no second derivative.
-            return super().curvature_along(weights, eta, rows, buffers)
-
     def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
         order = self.replicas.streams(Purpose.SIGNS)[0].permutation(self.sample.shape.train)
         rows = torch.as_tensor(order[None, :most_examples], device=weights.device).long()
@@ -192,7 +161,7 @@ class ExampleObjective(Objective):
                 fit = self._forward(piece, Pass((), (), piece.paths))[0]
             outputs.append(fit.reshape(-1, *self.output_shape))
         inputs, labels = self.sample.train.take(rows)
-        targets = self.cell.criterion.fitted_targets(torch.cat(outputs))[None]
+        targets = self.criterion.fitted_targets(torch.cat(outputs))[None]
         if self.sample.shape.ignores:
             # Probabilities of 0 give no loss, and the others then make up the mean.
             counted = (labels != IGNORED).to(targets.dtype)
@@ -202,14 +171,17 @@ class ExampleObjective(Objective):
         fitted.sample = Sample(shape, lambda: [examples])
         return fitted
 
-    def least_loss(self, replica: int = 0) -> float | None:
-        if self.cell.criterion.code:
-            return None
-        targets = self.sample.train.take(slice(None), replica)[1]
-        if not targets.is_floating_point():
-            targets = one_hot(targets.clamp_min(0), self.output_shape[-1]).to(self.replicas.dtype)
-        least = self.cell.criterion.least_losses(targets.reshape(-1, *self.output_shape))
-        return None if least is None else float(least.mean())
+    @property
+    def working_values(self) -> int:
+        shape, model = self.sample.shape, self.model
+        inputs = math.prod(shape.inputs)
+        per_step = min(shape.train, self.cell.batch_size or shape.train)
+        measured = min(shape.train, self._examples_at_once(training=False) or shape.train)
+        at_once = max(measured, min(per_step, self._examples_at_once(training=True) or per_step))
+        data = 0 if shape.shared else (shape.train + shape.test) * inputs
+        return 6 * model.size + data + 4 * at_once * (inputs + model.values_per_example)
+
+    # Cutting the work into pieces, and the passes through one piece.
 
     def _pieces(
         self,
@@ -219,21 +191,39 @@ class ExampleObjective(Objective):
         buffers: Tensors | None = None,
         training: bool = False,
     ) -> Pieces:
-        buffers = buffers or self.initial_buffers(len(weights))
-        given = self.model, self.sample.train, weights, buffers, eta, rows, training
-        return Pieces(*given, self._stacks(weights), self.sample.shape.ignores)
+        return Pieces(
+            self.model,
+            self.sample.train,
+            weights,
+            buffers or initial_buffers(self.model, len(weights)),
+            eta,
+            rows,
+            stacked=self._stacks(weights),
+            most_examples=self._examples_at_once(training),
+            ignores=self.sample.shape.ignores,
+        )
 
     def _stacks(self, weights: Tensor) -> bool:
         """Tell whether one pass takes all these paths at once."""
         return self.model.stacks_paths
 
+    def _examples_at_once(self, training: bool) -> int | None:
+        """Return the most examples that one pass should take, or None if it must take all."""
+        return None if training and self.model.mixes_examples else self.model.chunk
+
+    @property
+    def _label_shape(self) -> tuple[int, ...]:
+        """The shape of the targets that a noise acts on. A user's loss may have other outputs."""
+        is_raw = self.cell.criterion.code and self.sample.shape.classes is None
+        return (self.sample.shape.outputs,) if is_raw else self.output_shape
+
     def _forward(self, piece: Piece, visit: Pass) -> tuple[Tensor, Tensor]:
         """Return the outputs and the targets, both with their noise."""
         tensors, targets, shape = piece.tensors, piece.targets, self._label_shape
         if visit.noise:
-            tensors = {name: visit(of_weights(name), each) for name, each in tensors.items()}
+            tensors = {name: visit(of_weights(name), tensor) for name, tensor in tensors.items()}
         outputs = self.model.outputs(tensors, visit(INPUTS, piece.inputs), visit)
-        if self._own_criterion and LABELS not in visit.noise:
+        if self.cell.criterion.code and LABELS not in visit.noise:
             return outputs, targets
         if targets.is_floating_point():
             targets = targets.unflatten(-1, shape) if len(shape) > 1 else targets
@@ -252,16 +242,56 @@ class ExampleObjective(Objective):
         return torch.autograd.grad(total, leaves, materialize_grads=True)
 
     def _training_loss(self, piece: Piece, variance: Tensor | None = None) -> Tensor:
+        """Return a piece's L(w, eta) + variance * R(w), in training mode."""
         visit = Pass(self.sites, piece.eta, piece.paths)
         outputs, targets = self._forward(piece, visit)
         loss = self._mean_loss(piece, outputs, targets)
         if variance is None:
             return loss
-        if self.scales_units and visit.units is not None:
+        if scales_units(self) and visit.units is not None:
             regularizer = self._of_units(piece, visit.units, outputs)["unit_regularizer"]
         else:
             regularizer = self._squared_sensitivity(piece)
         return loss + of_paths(variance, piece.paths[:1]) * regularizer
+
+    def _mean_loss(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensor:
+        losses = self.criterion.losses if piece.paths else self.criterion.stacked_losses
+        return piece.mean(losses(outputs, targets))
+
+    def _scores(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensors:
+        """Return the loss, and the accuracy if there are classes and an output for each."""
+        scores, shape = {"loss": self._mean_loss(piece, outputs, targets)}, self.sample.shape
+        # Under a user's loss, the outputs need not be logits.
+        has_logits = shape.classes is None or (
+            self.output_shape[:-1] == shape.classes and self.output_shape[-1:] > (1,)
+        )
+        if shape.has_accuracy and has_logits:
+            classes = targets.argmax(-1) if targets.is_floating_point() else targets
+            scores["accuracy"] = piece.mean((outputs.argmax(-1) == classes).double())
+        return scores
+
+    def _read_out(self, tensors: Tensors, units: Tensor) -> Tensor:
+        if self._with_readout is None:
+            return units.sum(-1, keepdim=True)
+        return self._with_readout.read_out(tensors, units)
+
+    # Three ways to R: a closed form in the units, the outputs' slopes in eta, and an estimate.
+
+    def _of_units(self, piece: Piece, units: Tensor, outputs: Tensor) -> Tensors:
+        """Return the units' `energies`, and their `unit_regularizer` if it has a closed form."""
+        readout = None if self._with_readout is None else self._with_readout.readout(piece.tensors)
+        squares = units.square()
+        energies = squares.mean(-2)
+        if readout is not None:
+            energies = readout.square().sum(-2) * energies
+        measured = {"energies": energies}
+        if self.cell.criterion.is_quadratic:
+            measured["unit_regularizer"] = energies.sum(-1)
+        elif readout is not None:
+            curvatures = self.criterion.curvatures(outputs, readout)
+            if curvatures is not None:
+                measured["unit_regularizer"] = (curvatures * squares).sum(-1).mean(-1)
+        return measured
 
     def _squared_sensitivity(self, piece: Piece) -> Tensor:
         """Return R where the outputs are linear in eta: the squares of their derivatives in it.
@@ -270,10 +300,10 @@ class ExampleObjective(Objective):
         """
         like = piece.tensors[next(iter(self.model.layout))]
         paths = tuple(position + 1 for position in piece.paths) or like.shape[:2]
-        examples = piece.inputs.shape[not piece.paths]
+        examples = piece.inputs.shape[0 if piece.paths else 1]
         eta = [
             like.new_zeros((*paths, examples, site.place.width), requires_grad=True)
-            for site in self.own_sites
+            for site in main_sites(self)
         ]
         outputs = self._forward(piece, Pass(self.sites, eta, piece.paths))[0]
         slopes = (
@@ -288,12 +318,12 @@ class ExampleObjective(Objective):
     @cached_property
     @torch.no_grad()
     def _is_linear_in_noise(self) -> bool:
-        """Tell by a trial, at random weights and with large eta, whether the outputs are."""
-        sites, model, tensor = self.own_sites, self.model, self.replicas.tensor
+        """Whether the outputs are linear in eta, by a trial at random weights with large eta."""
+        sites, model, tensor = main_sites(self), self.model, self.replicas.tensor
         on_activations = all(site.place.role not in ("weights", "labels") for site in sites)
         if not (sites and on_activations and self.sample.shape.outputs <= _MOST_EXACT_OUTPUTS):
             return False
-        if model.mixes_examples or model.impurity or any(site.place.varies for site in sites):
+        if model.mixes_examples or impurity_of(self) or any(site.place.varies for site in sites):
             return False
         if not all(site.place.has_examples for site in sites):
             return False
@@ -314,50 +344,44 @@ class ExampleObjective(Objective):
         gaps = (outputs_at(size) - at_rest - size * (near - at_rest) for size in (-30, 30))
         return all(gap.norm() < 1e-3 * (near - at_rest).norm() for gap in gaps)
 
+    @cached_property
+    def _estimator(self) -> TraceEstimator:
+        return TraceEstimator(self)
+
+    def _curvature(
+        self, weights: Tensor, eta: list[Tensor], rows: Tensor | None, buffers: Tensors | None
+    ) -> Tensor:
+        """Return half the second derivative of the loss along `eta`, as (cell, replica).
+
+        It comes from autograd, since a difference that straddles a ReLU's corner would be far off.
+        """
+
+        def measure(piece: Piece) -> Tensors:
+            size = weights.new_zeros((*weights.shape[:2], 1, 1), requires_grad=True)
+            scaled = [None if values is None else size * values for values in piece.eta]
+            loss = self._precise_loss(piece._replace(eta=scaled))
+            for _ in range(2):
+                if not loss.requires_grad:
+                    return {"half": torch.zeros_like(of_paths(size, piece.paths)[..., 0, 0])}
+                (loss,) = torch.autograd.grad(
+                    loss.sum(), size, create_graph=True, materialize_grads=True
+                )
+            return {"half": of_paths(loss, piece.paths)[..., 0, 0].detach() / 2}
+
+        try:
+            with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+                return self._pieces(weights, eta, rows, buffers).mean(measure)["half"]
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # Some operation of a user's module has no second derivative.
+            loss = partial(precise_loss, self, weights, rows=rows, buffers=buffers)
+            return curvature_by_differences(loss, eta)
+
     def _precise_loss(self, piece: Piece) -> Tensor:
         if piece.targets.is_floating_point():
             piece = piece._replace(targets=piece.targets.double())
         outputs, targets = self._forward(piece, Pass(self.sites, piece.eta, piece.paths, False))
         return self._mean_loss(piece, outputs.double(), targets)
-
-    def _mean_loss(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self._own_criterion:
-            return piece.mean(self._own_criterion.losses(outputs, targets, not piece.paths))
-        return piece.mean(self.cell.criterion.losses(outputs, targets))
-
-    @cached_property
-    def _own_criterion(self) -> OwnCriterion | None:
-        code = self.cell.criterion.code
-        return OwnCriterion(code["loss"], self.sample.shape) if code else None
-
-    @property
-    def _has_accuracy(self) -> bool:
-        """Whether there are classes, and an output for each. A user's loss need not have that."""
-        shape, outputs = self.sample.shape, self.output_shape
-        has_logits = shape.classes is None or (
-            outputs[:-1] == shape.classes and outputs[-1:] > (1,)
-        )
-        return shape.has_accuracy and has_logits
-
-    def _scores(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensors:
-        scores = {"loss": self._mean_loss(piece, outputs, targets)}
-        if self._has_accuracy:
-            classes = targets.argmax(-1) if targets.is_floating_point() else targets
-            scores["accuracy"] = piece.mean((outputs.argmax(-1) == classes).double())
-        return scores
-
-    def _of_units(self, piece: Piece, units: Tensor, outputs: Tensor) -> Tensors:
-        readout, criterion = self.model.readout(piece.tensors), self.cell.criterion
-        squares = units.square()
-        energies = squares.mean(-2)
-        if readout is not None:
-            energies = readout.square().sum(-2) * energies
-        measured = {"energies": energies}
-        if criterion.is_quadratic:
-            measured["unit_regularizer"] = energies.sum(-1)
-        elif readout is not None and (bend := criterion.curvatures(outputs, readout)) is not None:
-            measured["unit_regularizer"] = (bend * squares).sum(-1).mean(-1)
-        return measured
 
 
 class SampledObjective(ExampleObjective):
@@ -370,3 +394,46 @@ class SampledObjective(ExampleObjective):
 
     def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
         return {"loss": self._population.loss(weights) + self._label_variance}
+
+
+def averages_exactly(objective: Objective) -> bool:
+    """Tell whether the mean of the loss over `noise` is L + vR, and not just to second order.
+
+    That holds for the squared error of outputs that are linear in eta.
+    """
+    if not objective.cell.criterion.is_quadratic:
+        return False
+    if scales_units(objective):
+        return True
+    return isinstance(objective, ExampleObjective) and objective._is_linear_in_noise
+
+
+def precise_loss(
+    objective: Objective, weights: Tensor, eta: Eta, rows: Tensor | None, buffers: Tensors | None
+) -> Tensor:
+    """Return the noisy loss of `evaluate` in float64, so that differences of it keep digits."""
+    if not isinstance(objective, ExampleObjective):
+        return loss_in_float64(objective, weights, eta)
+    pieces = objective._pieces(weights, eta, rows, buffers)
+    return pieces.mean(lambda piece: {"loss": objective._precise_loss(piece)})["loss"]
+
+
+def has_minimum(objective: Objective) -> bool:
+    """Tell whether finite weights can fit the examples, which they cannot under hard labels."""
+    return not isinstance(objective, ExampleObjective) or objective.criterion.has_minimum()
+
+
+def least_loss(objective: Objective, replica: int = 0) -> float | None:
+    """Return the loss at which all of a replica's examples are fitted.
+
+    It is 0 for a population, and None for a loss that the user wrote.
+    """
+    if not isinstance(objective, ExampleObjective):
+        return None if objective.cell.model.code else 0.0
+    if objective.cell.criterion.code:
+        return None
+    targets, shape = objective.sample.train.take(slice(None), replica)[1], objective.output_shape
+    if not targets.is_floating_point():
+        targets = one_hot(targets.clamp_min(0), shape[-1]).to(objective.replicas.dtype)
+    least = objective.criterion.least_losses(targets.reshape(-1, *shape))
+    return None if least is None else float(least.mean())

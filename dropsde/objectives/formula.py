@@ -1,15 +1,16 @@
 """Objectives that are one formula in the weights and the units' noise, with no examples."""
 
 from abc import abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from dropsde.errors import ScenarioError
-from dropsde.objectives.base import Objective
+from dropsde.objectives.base import Objective, scales_units
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.places import UNITS, of_weights
+from dropsde.objectives.regularizer import TraceEstimator, curvature_by_differences
 from dropsde.objectives.sites import Eta, Pass, Site, sites_of
 
 
@@ -82,6 +83,22 @@ class FormulaObjective(Objective):
             "unit_regularizer": energies.sum(-1),
         }
 
+    def regularizer(
+        self,
+        weights: Tensor,
+        rows: Tensor | None = None,
+        buffers: Tensors | None = None,
+        evaluated: Tensors | None = None,
+    ) -> Tensor:
+        if scales_units(self):
+            return (evaluated or self.evaluate(weights))["unit_regularizer"]
+        loss = partial(loss_in_float64, self, weights)
+        return self._estimator.estimate(weights, partial(curvature_by_differences, loss))
+
+    @cached_property
+    def _estimator(self) -> TraceEstimator:
+        return TraceEstimator(self)
+
     def _disturbed(self, weights: Tensor, visit: Pass) -> Tensor:
         if visit.noise.keys() <= {UNITS}:
             return weights
@@ -96,3 +113,9 @@ class FormulaObjective(Objective):
         for eta in others:
             total = total + eta + total * eta
         return total
+
+
+def loss_in_float64(objective: Objective, weights: Tensor, eta: Eta) -> Tensor:
+    """Return the loss of an objective without examples, computed in float64."""
+    precise_eta = [None if values is None else values.double() for values in eta]
+    return objective.loss(weights.double(), precise_eta)

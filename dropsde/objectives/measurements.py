@@ -1,32 +1,45 @@
-"""The paths at one moment, as measurements see them, and the measurements of a cell."""
+"""Taking measurements: the `Snapshot` that they read, and the list of those that a cell records.
+
+Their names, labels and dimensions are declared in `scenario/measurements.py` and by each family.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from math import prod
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dropsde.errors import ScenarioError
-from dropsde.objectives.base import Objective
-from dropsde.objectives.model import Tensors
+from dropsde.noise.stream import Purpose, Stream
+from dropsde.objectives.base import Objective, scales_units
+from dropsde.objectives.model import COORDINATES, Model, Tensors, pack_buffers
+from dropsde.objectives.optional import HasTestLoss, frozen_tensors
 from dropsde.objectives.own_code import blamed_on, load_code
 from dropsde.objectives.sites import Eta
 from dropsde.scenario.measurements import Measurement, Measurements
 
 T = TypeVar("T")
+# The signs of each model's sketch, which are kept for as long as the model lives.
+_SKETCH_SIGNS: WeakKeyDictionary[Model, Tensor] = WeakKeyDictionary()
 
 
 @dataclass
 class Snapshot:
-    """What several measurements need is computed once, and only if one of them asks."""
+    """A batch of paths at one moment. Every measurement is a function of this.
+
+    What several measurements need is computed once, and only if one of them asks for it. A
+    property is None where its variable does not apply, or was not asked for.
+    """
 
     # Any, because a family's measurements use what only its own objective has.
     objective: Any
-    weights: Tensor
+    weights: Tensor  # (cell, replica, parameter)
     eta: Eta = ()
     buffers: Tensors = field(default_factory=dict)
     # (cell, replica): the paths that have not diverged, or None for all.
@@ -37,17 +50,58 @@ class Snapshot:
     def model(self) -> Any:
         return self.objective.model
 
+    @property
+    def scales_units(self) -> bool:
+        """Whether `noise` multiplies the units and acts nowhere else."""
+        return scales_units(self.objective)
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        """The length of each dimension of the recorded variables."""
+        return extents_of(self.objective)
+
     @cached_property
     def training(self) -> Tensors:
+        """What `Objective.evaluate` gives on the whole training set."""
         return self.objective.evaluate(self.weights, self.eta, None, self.buffers)
 
     @cached_property
     def held_out(self) -> Tensors:
+        """The loss, and perhaps the accuracy, on the test set. It is empty without one."""
+        if not isinstance(self.objective, HasTestLoss):
+            return {}
         return self.objective.held_out(self.weights, self.buffers)
 
     @cached_property
     def regularizer(self) -> Tensor:
         return self.objective.regularizer(self.weights, None, self.buffers, self.training)
+
+    @property
+    def gap(self) -> Tensor | None:
+        return self.held_out["loss"] - self.training["loss"] if self.held_out else None
+
+    @property
+    def position(self) -> Tensor | None:
+        return position_of(self.model, self.weights) if "coordinate" in self.extents else None
+
+    @property
+    def examples(self) -> Tensor | None:
+        return self.for_all(self.objective.examples) if self.objective.examples else None
+
+    @property
+    def stored_weights(self) -> Tensor | None:
+        return self.weights if "parameter" in self.extents else None
+
+    @property
+    def stored_buffers(self) -> Tensor | None:
+        return pack_buffers(self.model, self.buffers) if "buffer" in self.extents else None
+
+    @property
+    def input_scaling(self) -> Tensor | None:
+        """The inputs' mean and deviation, without which a stored network is of no use."""
+        if "input" not in self.extents:
+            return None
+        return self.objective.sample.train.scaling.flatten(2).expand(len(self.weights), -1, -1, -1)
 
     def shared(self, function: Callable[["Snapshot"], T]) -> T:
         """Return `function` of this snapshot, which is computed only once."""
@@ -56,9 +110,45 @@ class Snapshot:
         return self._shared[function]
 
     def for_all(self, value: Any) -> Tensor:
-        """Give every path the same value."""
+        """Return a tensor (cell, replica, ...) in which every path has the same value."""
         tensor = self.objective.replicas.tensor(value)
         return tensor.expand(*self.weights.shape[:2], *tensor.shape)
+
+
+def position_of(model: Model, weights: Tensor) -> Tensor:
+    """Return the weights, or if they are many, a sketch that keeps distances within about 5%.
+
+    The sketch adds the weights up in 256 sums, each with random signs. So (..., parameter) becomes
+    (..., coordinate).
+    """
+    if model.size <= COORDINATES:
+        return weights
+    if model not in _SKETCH_SIGNS:
+        drawn = Stream(model.replicas.seed, Purpose.SKETCH).signs(model.size)
+        _SKETCH_SIGNS[model] = torch.as_tensor(drawn, device=model.replicas.device)
+    sketch = weights.new_zeros((*weights.shape[:-1], COORDINATES))
+    parts = zip(weights.split(2**18, -1), _SKETCH_SIGNS[model].split(2**18), strict=True)
+    for part, signs in parts:
+        padded = torch.nn.functional.pad(part * signs, (0, -len(signs) % COORDINATES))
+        sketch += padded.unflatten(-1, (-1, COORDINATES)).sum(-2)
+    return sketch
+
+
+def extents_of(objective: Objective) -> dict[str, int]:
+    """Return the length of each dimension that the built-in measurements of a cell have."""
+    model, extents = objective.model, dict(objective.model.extents)
+    if not objective.cell.record.weights:
+        return extents
+    extents["parameter"] = model.size
+    if objective.sample:
+        shape = objective.sample.shape
+        if buffers := model.initial_buffers():
+            extents["buffer"] = sum(buffer[0].numel() for buffer in buffers.values())
+        if shape.standardized:
+            extents |= {"moment": 2, "input": prod(shape.inputs)}
+        if shape.centered:
+            extents["target_column"] = shape.outputs
+    return extents
 
 
 # Stored with the weights, because a network's outputs lack it.
@@ -76,7 +166,7 @@ def measurements_of(objective: Objective) -> tuple[Measurements, dict[str, int]]
     Each of the user's functions is tried on the initial weights, which shows its shape.
     """
     record, model = objective.cell.record, objective.model
-    measurements, extents = Measurements(objective.cell.model.recorded), dict(objective.extents)
+    measurements, extents = Measurements(objective.cell.model.recorded), extents_of(objective)
     if record.weights == "every":
         for name in measurements.keys() & {"parameters", "buffers"}:
             measurements[name] = replace(measurements[name], label=name, evolves=True)
@@ -84,7 +174,7 @@ def measurements_of(objective: Objective) -> tuple[Measurements, dict[str, int]]
         measurements["target_mean"] = _TARGET_MEAN
     for name, code in record.functions.items():
         key = f"record.measure.{name}"
-        function = partial(_call, load_code(code, key), key, objective)
+        function = partial(_call_users_function, load_code(code, key), key, objective)
         with torch.no_grad():
             shape = function(model.initial_weights()[0], 0).shape
         dims = {f"{name}_axis{axis}": length for axis, length in enumerate(shape)}
@@ -94,18 +184,18 @@ def measurements_of(objective: Objective) -> tuple[Measurements, dict[str, int]]
     return measurements, extents
 
 
-def _call(
+def _call_users_function(
     function: Callable[[Tensors], Any],
     key: str,
     objective: Objective,
     weights: Tensor,
     replica: int,
 ) -> Tensor:
-    model = objective.model
-    # Copies, so that a function which writes in place cannot change the run.
-    tensors = model.unpack(weights) | model.frozen(replica)
+    """Call a user's measurement on one path's flat weights. It must give real numbers."""
+    tensors = objective.model.unpack(weights) | frozen_tensors(objective, replica)
     with blamed_on(key):
-        value = function({name: each.clone() for name, each in tensors.items()})
+        # It gets copies, so that a function which writes in place cannot change the run.
+        value = function({name: tensor.clone() for name, tensor in tensors.items()})
     with suppress(TypeError, ValueError, RuntimeError):
         if not torch.as_tensor(value).is_complex():
             return objective.replicas.tensor(value).detach()
@@ -116,6 +206,7 @@ def _call(
 def _for_each_path(
     function: Callable[[Tensor, int], Tensor], key: str, shape: torch.Size, at: Snapshot
 ) -> Tensor:
+    """Return `function` of each path as (cell, replica, *shape), with NaN where one diverged."""
     values = at.weights.new_full((*at.weights.shape[:2], *shape), torch.nan)
     for path in np.ndindex(*at.weights.shape[:2]):
         if at.healthy is None or at.healthy[path]:

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from dropsde.data.source import existing
 from dropsde.errors import InputError, ScenarioError
 from dropsde.files import checksum_of
-from dropsde.objectives.sample import Shape
 from dropsde.scenario.contents import is_users_file
 from dropsde.scenario.objects import file_of, object_called
 
@@ -72,7 +71,7 @@ def file_checksum(file: Path) -> str:
     return checksum_of([file.read_bytes()]) if file.is_file() else ""
 
 
-class Matching(TorchFunctionMode):
+class MatchPrecision(TorchFunctionMode):
     """Brings every tensor that a loss makes or closes over to the run's precision and device.
 
     Each tensor is converted once, and the copy then stands for it. Otherwise a write in place
@@ -101,49 +100,6 @@ class Matching(TorchFunctionMode):
         if id(value) not in self._copies:
             self._copies[id(value)] = value, value.to(self._device, dtype)
         return self._copies[id(value)][1]
-
-
-class OwnCriterion:
-    """A user's `loss(outputs, targets)`, which sees one path's batch as a plain loop would."""
-
-    key = "criterion.loss"
-
-    def __init__(self, reference: str, shape: Shape) -> None:
-        self._function, self._shape = load_code(reference, self.key), shape
-        self._can_be_mapped = True
-
-    def losses(self, outputs: Tensor, targets: Tensor, stacked: bool) -> Tensor:
-        """Return each example's loss. If `stacked`, the outputs begin with (cell, replica)."""
-        if not stacked:
-            return self._of_one_path(outputs, targets)
-        shape, paths = self._shape, outputs.shape[:2]
-        target_axes = len(shape.classes or ()) + targets.is_floating_point()
-        targets = targets.expand(*paths, *targets.shape[-1 - target_axes :])
-        flat = outputs.flatten(0, 1), targets.flatten(0, 1)
-        if self._can_be_mapped:
-            try:
-                return torch.vmap(self._of_one_path)(*flat).unflatten(0, paths)
-            except ScenarioError:  # It branches on values, or reads one as a Python number.
-                self._can_be_mapped = False
-        return torch.stack(list(map(self._of_one_path, *flat))).unflatten(0, paths)
-
-    def _of_one_path(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        shape, hint = self._shape, ""
-        if shape.classes is not None:
-            hint = "The targets are read as classes. If they are none, set classes: false."
-        elif shape.targets is not None:
-            targets = targets.reshape(len(targets), *shape.targets)
-        with blamed_on(self.key, hint), Matching(outputs.dtype, outputs.device):
-            losses = self._function(outputs, targets.clone())
-        given = tuple(losses.shape) if torch.is_tensor(losses) else type(losses).__name__
-        if given not in (targets.shape[:1], targets.shape):
-            raise ScenarioError(
-                f"gives {given} for outputs of {tuple(outputs.shape)} and targets of "
-                f"{tuple(targets.shape)}. Return one loss for each example, as torch's losses do "
-                "with reduction='none'.",
-                self.key,
-            )
-        return losses
 
 
 @dataclass

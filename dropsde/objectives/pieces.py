@@ -64,10 +64,13 @@ class Pieces:
     buffers: Tensors
     eta: Eta
     rows: Tensor | None
-    training: bool
+    # Whether a piece holds all paths, and not just one.
     stacked: bool
+    most_examples: int | None
     ignores: bool = False
     within: Callable[[Piece], AbstractContextManager[Piece]] = nullcontext
+    # Returns the parameters that are not trained, given the position of a replica.
+    frozen: Callable[[int], Tensors] | None = None
 
     @property
     def count(self) -> int:
@@ -75,7 +78,7 @@ class Pieces:
 
     @property
     def chunk(self) -> int:
-        return self.model.examples_at_once(self.training) or self.count
+        return self.most_examples or self.count
 
     def __iter__(self) -> Iterator[Piece]:
         (cells, replicas), count, chunk = self.weights.shape[:2], self.count, self.chunk
@@ -124,7 +127,7 @@ class Pieces:
         tensors = views[paths] | {
             name: of_paths(each, paths) for name, each in self.buffers.items()
         }
-        return tensors | self.model.frozen(paths[1]) if paths else tensors
+        return tensors | self.frozen(paths[1]) if paths and self.frozen else tensors
 
 
 def _memory(tensor: Tensor) -> tuple:

@@ -1,38 +1,40 @@
-"""Estimating R where it has no closed form.
+"""Estimating the regularizer R where it has no closed form.
 
-Half the loss's second derivative along random signs of eta has the mean R. The signs of successive
-probes differ by the rows of a Hadamard matrix, so with as many probes as the noise has values,
-their mean is the exact trace. The signs are fixed, so that they add no scatter from one snapshot
-to the next.
+R is half the trace of the loss's Hessian in eta. Half the second derivative along a vector of
+random signs has the mean R, as in Hutchinson's estimator. Successive vectors differ by the rows of
+a Hadamard matrix, so with as many vectors as the noise has values, their mean is the exact trace.
+The signs are fixed, so that they add no scatter from one snapshot to the next.
 """
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dropsde.noise.stream import Purpose
+from dropsde.objectives.base import Objective, main_sites
 
-if TYPE_CHECKING:
-    from dropsde.objectives.base import Objective
-
+# The step, in units of eta, of a finite difference in the noise.
 NUDGE = 0.01
-_MOST_PROBES, _MOST_SIGNS = 16, 2**21
-# Probes times examples. Each example has signs of its own, so many examples need few probes.
+_MOST_VECTORS, _MOST_SIGNS = 16, 2**21
+# Vectors times examples. Each example has signs of its own, so many examples need few vectors.
 _EVALUATIONS, _LEAST_EVALUATIONS = 4096, 64
 # The entries of dropouts that all evaluations together may pass through.
 _MOST_ENTRIES = 2**23
 _EXAMPLES_WITH_SHARED_SIGNS = 512
 
 
-class Probes:
-    """The signs, and the examples to probe: `rows`, or else a fixed random choice."""
+class TraceEstimator:
+    """The vectors of signs along which an objective's R is estimated, and the examples to use.
 
-    def __init__(self, objective: "Objective", rows: Tensor | None = None) -> None:
-        self._objective = objective
-        sites, replicas, examples = objective.own_sites, objective.replicas, objective.examples
+    `rows` is (replica, example). If it is left out and there are too many examples to use them
+    all, the estimator makes a fixed random choice.
+    """
+
+    def __init__(self, objective: Objective, rows: Tensor | None = None) -> None:
+        sites, replicas, examples = main_sites(objective), objective.replicas, objective.examples
         values = max(1, sum(site.place.width for site in sites))
         shared = [not examples or site.place.role == "weights" for site in sites]
         most = _EXAMPLES_WITH_SHARED_SIGNS if any(shared) else max(8, _MOST_SIGNS // values)
@@ -42,34 +44,43 @@ class Probes:
         count = min(examples or 1, most, evaluations) if rows is None else rows.shape[1]
         if rows is None and examples and count < examples:
             chosen = [
-                each.permutation(examples)[:count] for each in replicas.streams(Purpose.SIGNS)
+                stream.permutation(examples)[:count] for stream in replicas.streams(Purpose.SIGNS)
             ]
             rows = torch.as_tensor(np.sort(chosen), device=replicas.device).long()
-        self._rows = rows
-        affordable = _MOST_PROBES if any(shared) else min(_MOST_PROBES, evaluations // count or 1)
-        self._count = min(1 << (values - 1).bit_length(), 1 << affordable.bit_length() - 1)
+        self.rows, self._replicas = rows, replicas
+        affordable = _MOST_VECTORS if any(shared) else min(_MOST_VECTORS, evaluations // count or 1)
+        # A power of two, for which the rows of the Hadamard matrix are balanced.
+        self._vectors = min(1 << (values - 1).bit_length(), 1 << affordable.bit_length() - 1)
         self._signs = []
         for site, is_shared in zip(sites, shared, strict=True):
             shape = 1 if is_shared else count, site.place.width
             streams = replicas.streams(Purpose.SIGNS, site.number)
-            signs = np.stack([each.signs(shape[0] * shape[1]).reshape(shape) for each in streams])
+            signs = np.stack([stream.signs(math.prod(shape)).reshape(shape) for stream in streams])
             self._signs.append(torch.as_tensor(signs, device=replicas.device))
 
-    def estimate(self, weights: Tensor, buffers: dict[str, Tensor] | None) -> Tensor:
+    def estimate(self, weights: Tensor, curvature: Callable[[list[Tensor]], Tensor]) -> Tensor:
+        """Return R (cell, replica), given half the loss's second derivative along any eta."""
         if not self._signs:
             return weights.new_zeros(weights.shape[:2])
-        curvatures = []
-        for number in range(self._count):
-            eta = [each.expand(len(weights), -1, -1, -1) for each in self._probe(number)]
-            curvatures.append(self._objective.curvature_along(weights, eta, self._rows, buffers))
+        curvatures = [
+            curvature([signs.expand(len(weights), -1, -1, -1) for signs in self._vector(number)])
+            for number in range(self._vectors)
+        ]
         return torch.stack(curvatures).double().mean(0)
 
-    def _probe(self, number: int) -> list[Tensor]:
-        tensor, first, eta = self._objective.replicas.tensor, 0, []
+    def _vector(self, number: int) -> list[Tensor]:
+        """Return one vector of signs, as a tensor (replica, example or 1, value) for each site."""
+        first, eta = 0, []
         for signs in self._signs:
-            eta.append(signs * tensor(hadamard_row(number, first, signs.shape[-1])))
+            eta.append(signs * self._replicas.tensor(hadamard_row(number, first, signs.shape[-1])))
             first += signs.shape[-1]
         return eta
+
+
+def curvature_by_differences(loss: Callable[[list[Tensor]], Tensor], eta: list[Tensor]) -> Tensor:
+    """Return half the second derivative of `loss` at zero, along `eta`, by a central difference."""
+    ahead, here, behind = (loss([k * NUDGE * values for values in eta]) for k in (1, 0, -1))
+    return (ahead + behind - 2 * here) / (2 * NUDGE**2)
 
 
 def hadamard_row(number: int, first: int, count: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from dropsde.engines.batch import State
 from dropsde.engines.devices import tf32_allowed
 from dropsde.engines.torch_engine import GRAPH_STEPS
 from dropsde.errors import Failure, InputError
-from dropsde.objectives.base import ShortcutError
+from dropsde.objectives.optional import ShortcutError, hidden_state
 from dropsde.objectives.own_code import is_out_of_memory
 from dropsde.results.cells import COMPUTED_BY, Arrays, CellStore, FolderStore
 from dropsde.runner.checkpoint import Checkpoint, divided
@@ -150,7 +150,7 @@ def _saved(
     checkpoint: Checkpoint, engine: Engine, state: State, recording: Recording
 ) -> Checkpoint | None:
     """Save the batch and return the checkpoint, unless a module has state that it would lack."""
-    if engine.batch.model.hidden_state():
+    if hidden_state(engine.batch.objective):
         return None
     checkpoint.save(state, recording)
     return checkpoint

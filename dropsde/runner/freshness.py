@@ -19,7 +19,7 @@ from dropsde.engines.choice import engine_of
 from dropsde.engines.torch_engine import next_gradient
 from dropsde.errors import InputError
 from dropsde.files import read_record, write_record
-from dropsde.objectives.measurements import measurements_of
+from dropsde.objectives.measurements import measurements_of, position_of
 from dropsde.objectives.own_code import file_checksum, files_imported_by, imported_files
 from dropsde.results.cells import Arrays, FolderStore
 from dropsde.results.netcdf import RESULTS_FILE, stored_attributes
@@ -82,7 +82,7 @@ def first_steps(plan: Plan) -> dict[str, list[float]]:
             state = task.start(batch := task.batch(draws=job.method.draws))
             with torch.no_grad():
                 gradient = next_gradient(batch, state)(state.weights)
-            gradients[job.key] = batch.model.position(gradient).flatten().tolist()
+            gradients[job.key] = position_of(batch.model, gradient).flatten().tolist()
     _sources(plan)  # What the builders have imported is watched from now on.
     return gradients
 

@@ -18,6 +18,8 @@ from dropsde.engines.choice import Placement, engine_of, placed
 from dropsde.errors import ScenarioError
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.measurements import measurements_of
+from dropsde.objectives.model import incoming_weights
+from dropsde.objectives.optional import RunsModules, working_values
 from dropsde.objectives.sample import Shape
 from dropsde.results.cells import Arrays
 from dropsde.runner.memory import refuse_over_half_the_memory
@@ -196,18 +198,17 @@ class Footprint:
             timeline = replace(timeline, first_step=job.origin.step, first_time=job.origin.time)
             check_fit(job.origin, objective)
         _refuse_lone_examples(objective)
-        if job.cell.max_norm and not model.constrained(
-            torch.empty(1, 1, model.size, device="meta")
+        if job.cell.max_norm and not incoming_weights(
+            model, torch.empty(1, 1, model.size, device="meta")
         ):
             problem = "this model has no units with incoming weights to limit. Remove it."
             raise ScenarioError(problem, "dynamics.max_norm")
-        objective.refuse_what_cannot_be_run()
         masks = sum(
             masks_of(site, objective.examples, timeline) * padded(site.place.width)
             for site in objective.sites
         )
         # A correlated mask is held before and after a step, and each has its product.
-        working = (objective.working_values + 4 * masks) * itemsize
+        working = (working_values(objective) + 4 * masks) * itemsize
         refuse_over_half_the_memory(
             working, "one path needs about", "Reduce its width, dimensions or examples.", "model"
         )
@@ -228,7 +229,7 @@ class Footprint:
             described,
             shape,
             bool(model.initial_buffers()),
-            objective.remark,
+            objective.remark if isinstance(objective, RunsModules) else "",
         )
 
 
@@ -298,7 +299,11 @@ def chunks(items: Sequence[T], most: int) -> list[tuple[T, ...]]:
 def _refuse_lone_examples(objective: Objective) -> None:
     examples = objective.examples or 0
     size = min(examples, objective.cell.batch_size or examples)
-    if size and (examples % size or size) == 1 and not objective.model.takes_lone_examples:
+    if isinstance(objective, RunsModules):
+        takes_lone_examples = objective.takes_lone_examples
+    else:
+        takes_lone_examples = not objective.model.mixes_examples
+    if size and (examples % size or size) == 1 and not takes_lone_examples:
         raise ScenarioError(
             f"leaves a batch with one of the {examples:,} training examples, which batch norm "
             "cannot take. Change it.",

@@ -18,7 +18,8 @@ import torch
 from dropsde.engines.batch import Batch, State, stored_name
 from dropsde.errors import InputError, ScenarioError
 from dropsde.objectives.base import Objective
-from dropsde.objectives.model import Model
+from dropsde.objectives.model import Model, initial_buffers
+from dropsde.objectives.optional import RunsModules, frozen_tensors, hidden_state
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays, FolderStore, is_model_state, is_recording
 from dropsde.results.netcdf import RESULTS_FILE, opened
@@ -69,8 +70,11 @@ def end_of(batch: Batch, state: State, origins: Sequence[Origin | None]) -> Arra
         for cell, origin in zip(batch.cells, origins, strict=True)
     ]
     # Only the first replica's note is read for the frozen tensors, and it is first in its batch.
-    frozen: dict[str, Any] = {"frozen": _frozen(batch.model), "hidden": batch.model.hidden_state()}
-    frozen |= {"seen": data_note(batch.cell), "constants": _constants(batch.model)}
+    frozen: dict[str, Any] = {
+        "frozen": _frozen(batch.objective),
+        "hidden": hidden_state(batch.objective),
+    }
+    frozen |= {"seen": data_note(batch.cell), "constants": _constants(batch.objective)}
     texts = np.array([json.dumps(each | frozen).encode() for each in notes])
     return arrays | {"_end": np.broadcast_to(texts[:, None], batch.shape)}
 
@@ -108,10 +112,10 @@ def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
 def check_fit(origin: Origin, objective: Objective) -> None:
     """Raise an error unless the objective, of replica 0, can rightly go on from the origin."""
     model = objective.model
-    if origin.constants not in (None, _constants(model)):
+    if origin.constants not in (None, _constants(objective)):
         remedy = "Keep the seed and the builder as they were."
         raise ScenarioError(f"that run's module had other tensors as attributes. {remedy}", "start")
-    if origin.frozen != _frozen(model):
+    if origin.frozen != _frozen(objective):
         raise ScenarioError(
             "that run had other frozen tensors, or other values in them. Keep them as they were, "
             "or give dropsde.trained_module of that run as model.module.",
@@ -139,7 +143,7 @@ def _refuse_changed_file(origin: Origin, objective: Objective, earlier: Cell, lo
         return
     buffers = {
         name: torch.as_tensor(ends[stored_name("buffer", name)]).to(tensor).view_as(tensor)
-        for name, tensor in objective.initial_buffers(1).items()
+        for name, tensor in initial_buffers(objective.model, 1).items()
     }
     weights = objective.replicas.tensor(ends["_weights"])[None]
     if (
@@ -255,12 +259,21 @@ def _origin(cells: Path, key: str, replicas: int, cell: Cell) -> Origin | None:
     return Origin(saved, note["step"], note["time"], cells, key, *ending)
 
 
-def _constants(model: Model) -> str:
-    return digest_of_arrays({name: each.float() for name, each in model.constants().items()})
+def _constants(objective: Objective) -> str:
+    return digest_of_arrays(
+        {
+            name: each.float()
+            for name, each in (
+                objective.constants() if isinstance(objective, RunsModules) else {}
+            ).items()
+        }
+    )
 
 
-def _frozen(model: Model) -> str:
-    return digest_of_arrays({name: each.float() for name, each in model.frozen(0).items()})
+def _frozen(objective: Objective) -> str:
+    return digest_of_arrays(
+        {name: each.float() for name, each in frozen_tensors(objective, 0).items()}
+    )
 
 
 def _shapes(model: Model) -> str:

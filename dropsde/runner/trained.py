@@ -18,6 +18,7 @@ from dropsde.data.source import load_data
 from dropsde.errors import InputError, ScenarioError, suggest
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.datasets import split_rows
+from dropsde.objectives.model import Exportable, unpack_buffers
 from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.results.statistics import final
 from dropsde.results.tree import scenario_of
@@ -86,8 +87,10 @@ def trained_module(
     model, tensor = objective.model, objective.replicas.tensor
     tensors = model.unpack(tensor(last("parameters")[: model.size]))
     if model.initial_buffers():
-        buffers = model.unpack_buffers(tensor(last("buffers"))[None])
+        buffers = unpack_buffers(model, tensor(last("buffers"))[None])
         tensors |= {name: each[0] for name, each in buffers.items()}
+    if not isinstance(model, Exportable):
+        raise InputError("These results hold no network. Run one with record: {weights: true}.")
     network = model.module({name: each.clone() for name, each in tensors.items()})
 
     before: dict[str, nn.Module] = {}
@@ -247,7 +250,7 @@ def _with_given_code(cell: Cell, replica: int, last: Callable[[str], np.ndarray]
                     stored = (
                         tensor(last("buffers"))[None, None] if model.initial_buffers() else None
                     )
-                    buffers = None if stored is None else model.unpack_buffers(stored)
+                    buffers = None if stored is None else unpack_buffers(model, stored)
                     loss = objective.evaluate(
                         tensor(weights[None, None, : model.size]), (), None, buffers
                     )

@@ -1,6 +1,7 @@
-"""What a run records. A measurement is a name, a label, its dimensions and its function.
+"""The declarations of what a run records: each variable's name, label, dimensions and function.
 
-The functions use only the methods of tensors, so that reading a scenario loads no torch.
+Scenarios and stored results read these, so this module loads no torch. A function gets the
+`Snapshot` of `objectives/measurements.py`, which does the computing for the common variables.
 """
 
 from __future__ import annotations
@@ -8,75 +9,75 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.measurements import Snapshot
-
-    Function = Callable[[Snapshot], Tensor | None]
-
+# Maps a snapshot to a tensor (cell, replica, *dims), or to None where the variable does not apply.
+Function = Callable[[Any], "Tensor | None"]
+F = TypeVar("F", bound=Function)
 
 # The least and the greatest value that a quantity can have.
 Limits = tuple[float, float]
 UNBOUNDED, NON_NEGATIVE, SHARE = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
 
 
-def _nothing(at: Snapshot) -> None:
+def _nothing(snapshot: object) -> None:
     return None
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One variable of the results.
-
-    `compute` returns a tensor of (cell, replica, *dims), or None where the variable does not
-    apply. A variable that does not evolve is stored once for each path, at its end. `meaning`
-    explains one that leads the answer, and completes the sentence "The <label> is ...". `when_low`
-    says the same without the term: ("the weights", "equal") means that a lower value makes the
-    weights, a plural, more equal. No interval reaches beyond the `limits`.
-    """
+    """One variable of the results."""
 
     label: str
     compute: Function = _nothing
+    # Its dimensions, apart from the cell, the replica and the snapshot.
     dims: tuple[str, ...] = ()
     log_scale: bool = False
+    # A variable that does not evolve is stored once for each path, at its end.
     evolves: bool = True
+    # For a variable that can lead the answer: the rest of the sentence "The <label> is ...".
     meaning: str = ""
+    # The same without the term. ("the weights", "equal") says that a lower value makes the
+    # weights, a plural, more equal.
     when_low: tuple[str, str] | None = None
+    # No confidence interval reaches beyond these.
     limits: Limits = UNBOUNDED
 
     def described(self) -> Measurement:
-        """Return it without its function, for those who only lay out or label its values."""
+        """Return a copy without the function, which could keep an objective and its data alive."""
         return replace(self, compute=_nothing)
 
 
 class Measurements(dict[str, Measurement]):
     """A model's measurements by name, in the order in which the results list them."""
 
-    def add(self, label: str, *dims: str, **traits: Any) -> Callable[[Function], Function]:
+    def add(self, label: str, *dims: str, **traits: Any) -> Callable[[F], F]:
         """Return a decorator that adds a function as the measurement of the same name."""
 
-        def decorate(function: Function) -> Function:
+        def decorate(function: F) -> F:
             self[function.__name__] = Measurement(label, function, dims, **traits)
             return function
 
         return decorate
 
 
-def _fitted(name: str) -> Function:
-    return lambda at: at.training.get(name)
+def _in_training(name: str) -> Function:
+    return lambda snapshot: snapshot.training.get(name)
 
 
 def _held_out(name: str) -> Function:
-    return lambda at: at.held_out.get(name)
+    return lambda snapshot: snapshot.held_out.get(name)
 
 
+# What every model records.
 COMMON = Measurements(
-    loss=Measurement("loss $L$", _fitted("loss"), log_scale=True, limits=NON_NEGATIVE),
+    loss=Measurement("loss $L$", _in_training("loss"), log_scale=True, limits=NON_NEGATIVE),
     noisy_loss=Measurement(
-        r"noisy loss $L(w, \eta)$", _fitted("noisy_loss"), log_scale=True, limits=NON_NEGATIVE
+        r"noisy loss $L(w, \eta)$", _in_training("noisy_loss"), log_scale=True, limits=NON_NEGATIVE
     ),
     test_loss=Measurement(
         "test loss",
@@ -85,61 +86,43 @@ COMMON = Measurements(
         meaning="the loss on examples that training never saw, with the noise switched off",
         limits=NON_NEGATIVE,
     ),
-    regularizer=Measurement("regularizer $R$", lambda at: at.regularizer, limits=NON_NEGATIVE),
+    regularizer=Measurement("regularizer $R$", attrgetter("regularizer"), limits=NON_NEGATIVE),
     # The runner fills in these two, and a prediction the third.
     penalty=Measurement("penalty $vR$", limits=NON_NEGATIVE),
     diverged=Measurement("diverged", evolves=False),
     flagged=Measurement("outside the prediction's range", evolves=False),
+    position=Measurement("position in weight space", attrgetter("position"), ("coordinate",)),
+    parameters=Measurement(
+        "final weights", attrgetter("stored_weights"), ("parameter",), evolves=False
+    ),
+    examples=Measurement("training examples", attrgetter("examples"), evolves=False),
 )
 
-
-@COMMON.add("position in weight space", "coordinate")
-def position(at: Snapshot) -> Tensor | None:
-    return at.model.position(at.weights) if "coordinate" in at.objective.extents else None
-
-
-@COMMON.add("final weights", "parameter", evolves=False)
-def parameters(at: Snapshot) -> Tensor | None:
-    return at.weights if "parameter" in at.objective.extents else None
-
-
-@COMMON.add("training examples", evolves=False)
-def examples(at: Snapshot) -> Tensor | None:
-    return at.objective.examples and at.for_all(at.objective.examples)
-
-
-# What every model that is trained on a data set has.
+# What every model records that is trained on a data set.
 ON_DATA = Measurements(
     COMMON,
-    accuracy=Measurement("training accuracy", _fitted("accuracy"), limits=SHARE),
+    accuracy=Measurement("training accuracy", _in_training("accuracy"), limits=SHARE),
     test_accuracy=Measurement("test accuracy", _held_out("accuracy"), limits=SHARE),
+    gap=Measurement("test minus training loss", attrgetter("gap")),
+    buffers=Measurement("final buffers", attrgetter("stored_buffers"), ("buffer",), evolves=False),
+    input_scaling=Measurement(
+        "mean and deviation of the inputs",
+        attrgetter("input_scaling"),
+        ("moment", "input"),
+        evolves=False,
+    ),
 )
 
 
-@ON_DATA.add("test minus training loss")
-def gap(at: Snapshot) -> Tensor | None:
-    return at.held_out["loss"] - at.training["loss"] if at.held_out else None
-
-
-@ON_DATA.add("final buffers", "buffer", evolves=False)
-def buffers(at: Snapshot) -> Tensor | None:
-    return at.model.pack_buffers(at.buffers) if "buffer" in at.objective.extents else None
-
-
-@ON_DATA.add("mean and deviation of the inputs", "moment", "input", evolves=False)
-def input_scaling(at: Snapshot) -> Tensor | None:
-    """Stored with the weights, because a network is of no use without its inputs' scale."""
-    if "input" not in at.objective.extents:
-        return None
-    return at.objective.sample.train.scaling.flatten(2).expand(len(at.weights), -1, -1, -1)
-
-
-def dead_fraction(at: Snapshot) -> Tensor:
+def dead_fraction(snapshot: Any) -> Tensor:
     """Return the share of units whose output is at most 1% of the units' root mean square."""
-    energies = at.training["energies"]
+    energies = snapshot.training["energies"]
     return (energies <= 1e-4 * energies.mean(-1, keepdim=True)).to(energies.dtype).mean(-1)
 
 
 def evenness(energies: Tensor) -> Tensor:
-    """Return the units' mean size over their root mean square, which is 1 when all are equal."""
+    """Return the units' mean size over their root mean square, which is 1 when all are equal.
+
+    `energies` is (..., unit), and holds the squares of the sizes.
+    """
     return energies.sqrt().mean(-1) / energies.mean(-1).sqrt()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dropsde
+from dropsde.objectives.measurements import position_of
 from tests.helpers import BERNOULLI, DESCENT, objective_and_weights, run
 
 WIDTH, EXAMPLES = 6, 40
@@ -42,6 +43,6 @@ def test_the_sketch_keeps_distances_within_about_five_per_cent():
     random = torch.Generator().manual_seed(0)
     # With a common part too, which sums without random signs would blow up.
     moves = torch.randn(400, objective.model.size, generator=random).double() + 0.2
-    errors = objective.model.position(moves).norm(dim=-1) / moves.norm(dim=-1) - 1
+    errors = position_of(objective.model, moves).norm(dim=-1) / moves.norm(dim=-1) - 1
     assert 0.03 < errors.square().mean().sqrt() < 0.05
     assert errors.abs().quantile(0.95) < 0.1

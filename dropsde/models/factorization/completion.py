@@ -13,7 +13,7 @@ from dropsde.models.factorization.model import Factors, OnPopulation
 from dropsde.models.factorization.ratings import scores
 from dropsde.models.factorization.settings import MatrixCompletion
 from dropsde.noise.stream import Purpose, Replicas
-from dropsde.objectives.base import Objective
+from dropsde.objectives.base import Objective, scales_units
 from dropsde.objectives.examples import ExampleObjective, SampledObjective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.places import UNITS
@@ -59,7 +59,7 @@ class Completion(Factors):
         pairs = inputs.long()[None, ..., None].expand(len(tensors["u"]), -1, -1, -1, self.width)
         u = tensors["u"].gather(2, pairs[:, :, :, 0])
         v = tensors["v"].gather(2, (pairs[:1, :, :, 1, :1] - self.shape[0]).expand_as(u))
-        return self.read_out(tensors, visit(UNITS, u * v))
+        return visit(UNITS, u * v).sum(-1, keepdim=True)
 
 
 class RatedCompletion(Completion):
@@ -114,7 +114,7 @@ class OnRatings(_OnEntries):
         rows: Tensor | None = None,
         buffers: Tensors | None = None,
     ) -> Tensors:
-        one_mask = self.scales_units and len(self.sites) == 1
+        one_mask = scales_units(self) and len(self.sites) == 1
         mask = eta[0] if one_mask and eta else None
         if rows is not None or any(
             e is not None and (e is not mask or e.shape[2] > 1) for e in eta

@@ -36,7 +36,7 @@ class Sensing(Factors):
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
         """Each unit's output is u_j' A v_j."""
         halfway = torch.einsum("...nab,...bj->...naj", inputs, tensors["v"])
-        return self.read_out(tensors, visit(UNITS, (halfway * tensors["u"][:, :, None]).sum(-2)))
+        return visit(UNITS, (halfway * tensors["u"][:, :, None]).sum(-2)).sum(-1, keepdim=True)
 
 
 class SensingPopulation(OnPopulation):

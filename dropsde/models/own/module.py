@@ -30,8 +30,6 @@ class UserModel(Model):
     """What a whole module and a feature map have in common: their `modules` answer for them."""
 
     modules: Modules
-    is_replayable = False
-    skips_tensors = True
 
     @property
     def takes_integers(self) -> bool:  # type: ignore[override]
@@ -41,25 +39,11 @@ class UserModel(Model):
     def values_per_example(self) -> int:
         return self.modules.trial.values_per_example
 
-    @property
-    def impurity(self) -> str:
-        return self.modules.trial.impurity
-
-    def examples_at_once(self, training: bool) -> int | None:
-        return self.modules.examples_at_once(training, self.mixes_examples)
-
-    def hidden_state(self) -> str:
-        return self.modules.hidden_state()
-
-    def frozen(self, replica: int) -> Tensors:
-        return self.modules.frozen(replica)
-
-    def constants(self) -> Tensors:
-        return self.modules.untrained().constants
-
 
 class WholeModule(UserModel):
     """It is trained in training mode and measured in eval mode. Its dropouts are places."""
+
+    is_sequence = False
 
     def __init__(
         self,
@@ -109,10 +93,6 @@ class WholeModule(UserModel):
     def mixes_examples(self) -> bool:  # type: ignore[override]
         # A module with buffers may keep statistics of the whole batch.
         return self.modules.trial.mixes_examples or bool(self.modules.untrained().buffers)
-
-    @property
-    def takes_lone_examples(self) -> bool:
-        return self.modules.trial.takes_lone_examples
 
     def initial_weights(self) -> Tensor:
         tensors = self.modules.initial(self.layout).values()

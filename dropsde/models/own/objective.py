@@ -16,12 +16,13 @@ from dropsde.models.own.modules import Modules
 from dropsde.models.own.path import as_real, backward
 from dropsde.models.own.tracing import Traces
 from dropsde.noise.stream import Purpose, Stream
-from dropsde.objectives.base import ShortcutError, build_objective
+from dropsde.objectives.base import build_objective
 from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.optional import RunsModules, ShortcutError
 from dropsde.objectives.own_code import blamed_on, is_out_of_memory
 from dropsde.objectives.pieces import Piece, Pieces
-from dropsde.objectives.sites import Eta, Pass
+from dropsde.objectives.sites import Eta, Pass, Site, sites_of
 from dropsde.scenario.timeline import Timeline
 
 # On a CPU, a step that handles more numbers than this gains nothing from stacking.
@@ -32,7 +33,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
 Gradients = tuple[Tensor | None, ...]
 
 
-class UserObjective(ExampleObjective):
+class UserObjective(ExampleObjective, RunsModules):
     """The objective of a model that has `modules`. Without stacking, it is the definition."""
 
     model: Any
@@ -47,6 +48,14 @@ class UserObjective(ExampleObjective):
         # The checks of stacked steps that have passed, and how many more may fail in a row.
         self._checks, self._chances = 0, 0
         self._scale = 0.0
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        sites = sites_of(self.cell, self.places)
+        if self.modules.trial.checkpoints and any(site.place.role == "weights" for site in sites):
+            problem = "activation checkpointing would recompute without the noise on the weights."
+            raise ScenarioError(f"{problem} Switch it off.", self.modules.builder.key)
+        return sites
 
     @contextmanager
     def at_step(self, step: int, is_repeat: bool) -> Iterator[None]:
@@ -66,10 +75,22 @@ class UserObjective(ExampleObjective):
             skipped[paths] = torch.tensor(tensors)
         return skipped.to(weights.device)
 
+    def hidden_state(self) -> str:
+        return self.modules.hidden_state()
+
+    def frozen(self, replica: int) -> Tensors:
+        return self.modules.frozen(replica)
+
+    def constants(self) -> Tensors:
+        return self.modules.untrained().constants
+
     @property
-    def roughness(self) -> str | None:  # type: ignore[override]
-        impurity = self.model.impurity
-        return f"the module is no function of its weights, since {impurity}" if impurity else None
+    def impurity(self) -> str:
+        return self.modules.trial.impurity
+
+    @property
+    def takes_lone_examples(self) -> bool:
+        return self.modules.trial.takes_lone_examples
 
     @property
     def remark(self) -> str:
@@ -126,11 +147,15 @@ class UserObjective(ExampleObjective):
         training: bool = False,
     ) -> Pieces:
         within = self._in_training_mode if training else self._undone
-        return replace(super()._pieces(weights, eta, rows, buffers, training), within=within)
+        pieces = super()._pieces(weights, eta, rows, buffers, training)
+        return replace(pieces, within=within, frozen=self.frozen)
+
+    def _examples_at_once(self, training: bool) -> int | None:
+        return self.modules.examples_at_once(training, self.model.mixes_examples)
 
     def _in_training_mode(self, piece: Piece) -> AbstractContextManager[Piece]:
         """The piece's tensors stand in for a pure module's, so that autograd can reach them."""
-        return self._undone(piece, training=True) if self.model.impurity else nullcontext(piece)
+        return self._undone(piece, training=True) if self.impurity else nullcontext(piece)
 
     @contextmanager
     def _undone(self, piece: Piece, training: bool = False) -> Iterator[Piece]:
@@ -260,7 +285,7 @@ class UserObjective(ExampleObjective):
         position = paths[1] % len(piece.inputs)
         alone = piece._replace(
             paths=paths,
-            tensors={k: t[paths] for k, t in piece.tensors.items()} | self.model.frozen(paths[1]),
+            tensors={k: t[paths] for k, t in piece.tensors.items()} | self.frozen(paths[1]),
             inputs=piece.inputs[position],
             targets=piece.targets[position],
             emphasis=None if piece.emphasis is None else piece.emphasis[position],
@@ -283,9 +308,3 @@ class UserObjective(ExampleObjective):
         return gradients, not any(
             gap > tolerance * (s + 1e-3) for gap, s in zip(gaps, scales, strict=True)
         )
-
-    def refuse_what_cannot_be_run(self) -> None:
-        noisy_weights = any(site.place.role == "weights" for site in self.sites)
-        if noisy_weights and self.modules.trial.checkpoints:
-            problem = "activation checkpointing would recompute without the noise on the weights."
-            raise ScenarioError(f"{problem} Switch it off.", self.modules.builder.key)

@@ -7,7 +7,7 @@ from dropsde.errors import ScenarioError
 from dropsde.models.own.settings import Custom
 from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import Model, Tensors
-from dropsde.objectives.own_code import Matching, blamed_on, load_code
+from dropsde.objectives.own_code import MatchPrecision, blamed_on, load_code
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
 
@@ -18,7 +18,6 @@ class Weights(Model):
     """A plain loss has weights and units, and nothing else of a model."""
 
     settings: Custom
-    is_replayable = False
 
     @property
     def layout(self) -> dict[str, tuple[int, ...]]:
@@ -46,9 +45,6 @@ class PlainLoss(FormulaObjective):
     def working_values(self) -> int:
         return 16 * self.model.size * self.model.width
 
-    def least_loss(self, replica: int = 0) -> None:
-        return None
-
     def value(self, weights: Tensor, eta: Tensor) -> Tensor:
         return vmap(vmap(self._function))(weights, eta[:, :, 0].expand(*weights.shape[:2], -1))
 
@@ -60,5 +56,5 @@ class PlainLoss(FormulaObjective):
     def _function(self, weights: Tensor, eta: Tensor) -> Tensor:
         # Copies, so that a loss which writes into its arguments cannot change the run.
         arguments = weights.clone(), eta.clone()
-        with Matching(weights.dtype, weights.device):
+        with MatchPrecision(weights.dtype, weights.device):
             return self._given(*arguments)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from dropsde.noise.stream import Purpose, Replicas
-from dropsde.objectives.base import Objective
 from dropsde.objectives.examples import SampledObjective
 from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.optional import descend_along_gradient
 from dropsde.objectives.places import LABELS, UNITS
 from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.objectives.sites import Eta, Pass
@@ -34,7 +34,7 @@ class Squares(Model):
         return [weights[..., None]]
 
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
-        return self.read_out(tensors, visit(UNITS, inputs * tensors["v"].square()[:, :, None]))
+        return visit(UNITS, inputs * tensors["v"].square()[:, :, None]).sum(-1, keepdim=True)
 
 
 class OnPopulation(FormulaObjective):
@@ -48,7 +48,7 @@ class OnPopulation(FormulaObjective):
 
 
 class OnSamples(SampledObjective):
-    descend = Objective.descend
+    descend = descend_along_gradient
 
     def gradient(
         self,

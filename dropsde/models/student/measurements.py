@@ -43,7 +43,7 @@ def weights(at: Snapshot) -> Tensor:
 
 @add("noise", "unit")
 def eta(at: Snapshot) -> Tensor | None:
-    if not at.objective.scales_units:
+    if not at.scales_units:
         return None
     own = at.eta[0] if at.eta else None
     return at.for_all([0.0] * at.model.width) if own is None else own[:, :, 0]

@@ -73,7 +73,7 @@ class Student(Model):
         return rows.repeat(1, 1 + self.settings.mirrored, 1).flatten(1)
 
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
-        return self.read_out(tensors, visit(UNITS, (inputs @ tensors["w"].mT).relu() * self.gains))
+        return visit(UNITS, (inputs @ tensors["w"].mT).relu() * self.gains).sum(-1, keepdim=True)
 
     def constrained(self, weights: Tensor) -> list[Tensor]:
         return [self.units(weights)]

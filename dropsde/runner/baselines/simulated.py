@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from dropsde.engines.choice import GENERAL, placed
-from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.base import Objective, build_objective, main_sites, scales_units
+from dropsde.objectives.examples import averages_exactly
 from dropsde.objectives.places import UNITS, of_weights
 from dropsde.registry import ENGINES
 from dropsde.runner.job import Job, Simulation
@@ -35,10 +36,10 @@ def averaged(cell: Cell) -> Job:
         return noiseless(cell)
     if felt == ["noise"] and _averages_like_the_units(objective):
         objective = build_objective(cell := _on_the_units(cell), [0])
-    if felt == ["noise"] and objective.averages_exactly:
+    if felt == ["noise"] and averages_exactly(objective):
         quiet = cell.but(noise=cell.noise.silenced("from", "until"), extra_noise=None)
         # The kernels know only the units' R.
-        quiet = quiet if objective.scales_units else quiet.but(engine=GENERAL)
+        quiet = quiet if scales_units(objective) else quiet.but(engine=GENERAL)
         return Job(_without_sde(quiet), cell.noise.variance)
 
     def fresh(key: str, noise: Noise) -> Noise | None:
@@ -50,9 +51,9 @@ def averaged(cell: Cell) -> Job:
 
 def _averages_like_the_units(objective: Objective) -> bool:
     """Tell whether the noise scales the readout's weights alone, whose R is that of the units."""
-    places = [site.place.name for site in objective.own_sites if not site.adds]
+    places = [site.place.name for site in main_sites(objective) if not site.adds]
     has_units = any(place.name == UNITS for place in objective.places)
-    is_alone = len(objective.own_sites) == 1 and objective.cell.criterion.is_quadratic
+    is_alone = len(main_sites(objective)) == 1 and objective.cell.criterion.is_quadratic
     return is_alone and has_units and places == [of_weights("readout.weight")]
 
 

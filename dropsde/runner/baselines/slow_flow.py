@@ -14,6 +14,8 @@ from dropsde.engines.choice import GENERAL
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.errors import InputError
 from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.examples import has_minimum, least_loss
+from dropsde.objectives.optional import NotSmooth, impurity_of
 from dropsde.results.cells import Arrays
 from dropsde.runner.baselines.drift_range import doubt_from_path, doubt_from_settings
 from dropsde.runner.baselines.ranges import SLOW_MASK, Memory, as_flags
@@ -66,7 +68,9 @@ class SlowFlow(Method):
         cell, objective = job.cell, build_objective(job.cell, [0])
         if (size := objective.model.size) > MAX_PARAMETERS:
             return f"{size:,} parameters are too many; the limit is {MAX_PARAMETERS:,}"
-        if objective.roughness:
+        if impurity := impurity_of(objective):
+            return impurity
+        if isinstance(objective, NotSmooth):
             return objective.roughness
         if reason := support.beyond_theory(cell, *self.implements):
             return reason
@@ -76,7 +80,7 @@ class SlowFlow(Method):
             return "the theory has no batch norm or other buffers"
         if (values := sum(map(math.prod, self.shapes(objective)))) > MAX_NOISE_VALUES:
             return f"{values:,} values of noise are too many; the limit is {MAX_NOISE_VALUES:,}"
-        if not objective.has_minimum:
+        if not has_minimum(objective):
             return "with hard labels the loss has no minimum; set criterion.smoothing"
         return None if values else "there is no noise"
 
@@ -143,7 +147,7 @@ class SlowFlow(Method):
         memories = [self.memories_of(cell)[site.key] for site in objective.sites]
         decay_rates = np.repeat([memory.decay_rate for memory in memories], counts)
         variances = np.repeat([cell.noises[site.key].variance for site in objective.sites], counts)
-        loss, floor = flat_loss(objective, shapes), objective.least_loss()
+        loss, floor = flat_loss(objective, shapes), least_loss(objective)
         law = SlowLaw(self.response(cell, timeline.dt, decay_rates), dynamics.weight_decay or 0.0)
         try:
             path = manifold.slow_flow(
@@ -242,7 +246,7 @@ def flat_loss(objective: Objective, shapes: list[tuple[int, int]]) -> Callable[.
 def _descend(batch: Batch, state: State) -> None:
     """Move `state` to where noiseless descent ends."""
     objective, engine = batch.objective, TorchEngine(batch)
-    floors = torch.tensor([objective.least_loss(k) or 0.0 for k in range(batch.shape[1])])
+    floors = torch.tensor([least_loss(objective, k) or 0.0 for k in range(batch.shape[1])])
     start = excess = (objective.loss(state.weights) - floors).clamp_min(1e-6)
     for _ in range(_DESCENT_STEPS // _STRIDE):
         engine.advance(state, _STRIDE)
