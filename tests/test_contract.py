@@ -170,7 +170,7 @@ def test_the_gradient_resuming_and_parity(model, place, steps, files, tmp_path, 
     settings = MODELS[model] | {"dynamics": STEPS[steps]}
     if isinstance(settings.get("data"), str):
         settings["data"] = files[settings["data"]]
-    if model == "loss":  # It has no units whose weights could be limited.
+    if (model, steps) == ("loss", "nesterov"):  # It has no units whose weights could be limited.
         settings["dynamics"] = settings["dynamics"] | {"max_norm": None}
     offered = words_for(Batch([scenario(**settings, noise="none")], [0]).objective.places)
     word = place

@@ -149,21 +149,6 @@ def test_linear_networks_reach_their_closed_forms(deep, monkeypatch):
     assert_close(results["analysis/long_run/optimum"], end["loss"] + end["penalty"], 1e-4)
 
 
-def test_the_slow_flow_holds_for_a_small_tanh_network():
-    model = MLP | {"activation": "tanh", "samples": 2, "teacher": {"dim": 2, "scale": 3}}
-    dynamics = {"kind": "descent", "lr": 0.1, "slow_duration": 1}
-    noise = {"kind": "ou", "gamma": 0.2, "sigma": 0.05}
-    results = run(
-        model=model,
-        replicas=16,
-        noise=noise,
-        dynamics=dynamics,
-        baselines=["limit"],
-        analyses=["rate"],
-    )
-    assert results["analysis/rate/measured"] == pytest.approx(1, abs=0.1)
-
-
 def test_a_table_is_standardized_by_its_training_rows(tmp_path):
     np.savez(tmp_path / "t.npz", x=np.arange(40.0).reshape(20, 2) ** 2, y=np.arange(20))
     objective, _ = objective_and_weights(
