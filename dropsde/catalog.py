@@ -97,7 +97,7 @@ DATA["table"] = DataKind(
 )
 DATA["arrays"] = DataKind(
     settings="dropsde.scenario.data:Arrays",
-    reader="dropsde.data.table:load_arrays",
+    reader="dropsde.data.rows:load_arrays",
     sample="dropsde.objectives.datasets:from_rows",
 )
 DATA["fashion_mnist"] = DataKind(

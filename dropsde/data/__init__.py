@@ -1,1 +1,4 @@
-"""Reading data sets: one file per format, and their downloads."""
+"""Reading data sets into arrays: tables, images, ratings and running text.
+
+`source.load_data` is the entry point. Nothing here splits the data, or needs torch.
+"""

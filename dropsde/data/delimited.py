@@ -31,18 +31,28 @@ _ALL_DIGITS = {} if _IS_EXACT else {"float_precision": "round_trip"}
 
 
 class Delimited:
-    """A table of at least `fewest` columns. `expected` knows its header, if it can be foreseen."""
+    """A text table whose separator and header have been found, and whose columns can be read.
+
+    `text` is UTF-8, and `path` only names it in errors. The table must have at least `fewest`
+    columns. `expected` tells whether a row is the header that the scenario asks for. Positions of
+    columns count from 0 here, and from 1 in a scenario.
+    """
 
     def __init__(
-        self, path: Path, text: bytes, given: DelimitedData, fewest: int, expected: Callable
+        self,
+        path: Path,
+        text: bytes,
+        settings: DelimitedData,
+        fewest: int,
+        expected: Callable[[Row], bool],
     ) -> None:
-        self.path, self._given, file = path, given, io.BytesIO(text)
-        skipped, offset = sum(1 for _ in islice(file, given.skip or 0)), file.tell()
-        start = [*islice(file, 4), *file.readlines(_SAMPLE_BYTES)][:_SAMPLE_LINES]
-        lines = [line.decode() for line in start] or [""]
-        separator = given.separator or find_separator(lines, fewest, path)
-        first, names, verdict = find_header(lines, separator, given, expected)
-        if (header := verdict if given.header is None else given.header) is None:
+        self.path, self._settings, file = path, settings, io.BytesIO(text)
+        skipped, offset = sum(1 for _ in islice(file, settings.skip or 0)), file.tell()
+        first_lines = [*islice(file, 4), *file.readlines(_SAMPLE_BYTES)][:_SAMPLE_LINES]
+        lines = [line.decode() for line in first_lines] or [""]
+        separator = settings.separator or find_separator(lines, fewest, path)
+        first, names, is_header = find_header(lines, separator, settings, expected)
+        if (header := is_header if settings.header is None else settings.header) is None:
             problem = f"line {skipped + first + 1}: this may be a header, a title or data."
             raise InputError(f"{path}, {problem} Set data.header to true or false, or data.skip.")
         rows = {k: row for k, row in split(lines, separator).items() if k >= first + header}
@@ -57,20 +67,24 @@ class Delimited:
             f"$|{COMMENT}".encode(), text[(last := text.rfind(b"\n", 0, end)) + 1 : end]
         ):
             end = last
-        self._body = text[offset + sum(map(len, start[: min(rows)])) : end]
+        self._body = text[offset + sum(map(len, first_lines[: min(rows)])) : end]
         old, self._separator = STAND_INS.get(separator, (separator, separator))
         if old != self._separator:
             self._body = self._body.replace(old.encode(), self._separator.encode())
 
     def position(self, column: int | str, key: str) -> int:
-        """Find a column by its name, or by its number from 1."""
+        """Find a column by its name, or by its number from 1, as the scenario's `key` gives it."""
         exact = [k for k, name in enumerate(self.header) if name == str(column)]
         if isinstance(column, int) and 1 <= column <= self.width:
             if exact in ([], [column - 1]):
                 return column - 1
             problem = f"{column} is both a position and another column's name."
             raise InputError(f"{self.path}: {problem} Give {key} a name, in quotation marks.")
-        alike = [k for k, x in enumerate(self.header) if x and simplified(x) == simplified(column)]
+        alike = [
+            k
+            for k, name in enumerate(self.header)
+            if name and simplified(name) == simplified(column)
+        ]
         if len(matches := exact or alike) == 1:
             return matches[0]
         problem = "two columns are called" if matches else "there is no column"
@@ -79,6 +93,7 @@ class Delimited:
         raise InputError(f"{self.path}: {problem} '{column}' for {key}. {remedy[:200]}")
 
     def name(self, position: int) -> str:
+        """Return a column's name for messages, which is "column 3" if the header has none."""
         return (self.header and self.header[position]) or f"column {position + 1}"
 
     def reference(self, position: int) -> int | str:
@@ -93,11 +108,13 @@ class Delimited:
     def read(
         self, numbers: list[int], texts: list[int], absent: tuple[str, ...], hint: str = ""
     ) -> tuple[pd.DataFrame, int]:
-        """Return the columns by position, and how many rows were dropped for a missing value.
+        """Return the columns at these positions, and how many rows were dropped for a missing
+        value.
 
-        The columns in `texts` are categories, in which the words in `absent` are missing values.
+        The columns in `numbers` become floats. Those in `texts` become categories, in which the
+        words in `absent` are missing values. `hint` is added to an error about a value.
         """
-        mark = {"point": ".", "comma": ","}.get(self._given.decimal) or self._find_mark(numbers)
+        mark = {"point": ".", "comma": ","}.get(self._settings.decimal) or self._find_mark(numbers)
         frame = self._parse(numbers, texts, mark)
         for position in texts:
             codes, typed = pd.factorize(frame[position])
@@ -108,17 +125,19 @@ class Delimited:
         gaps = frame.isna()
         remedy = f"Correct it{', or code text as columns of 0 and 1' if hint else ''}."
         faults = {f", which is not a number like 3{mark}5. {remedy}": np.isinf(frame[numbers])}
-        if self._given.missing == "refuse":
+        if self._settings.missing == "refuse":
             faults[". Fill it in, or set data.missing to drop."] = gaps
         for problem, where in faults.items():
             if (rows := where.any(axis=1)).any():
                 position = where.loc[rows.idxmax()].idxmax()
-                hint += " If this line is not data, set data.skip." * bool(rows.iloc[0])
+                if rows.iloc[0]:
+                    hint += " If this line is not data, set data.skip."
                 self.refuse(rows.idxmax(), problem + hint, position)
         if (dropped := gaps.any(axis=1)).all():
             raise InputError(f"{self.path}: every row has a missing value. Fill them in.{hint}")
         frame = frame[~dropped] if dropped.any() else frame
-        # In one short column, a value may equal the sum of the others by chance.
+        # A last row of totals is no example. In one short column, though, a value may equal the
+        # sum of the others by chance.
         values = frame[numbers].to_numpy()
         if len(values) > (3 if len(numbers) > 1 else 9) and values[-1].any():
             with np.errstate(over="ignore", invalid="ignore"):
@@ -145,8 +164,8 @@ class Delimited:
                 break
             marked = "." in (joined := "".join(row)) or "," in joined
             for text in (row[k].strip() for k in positions if k < len(row)) if marked else ():
-                if found := re.fullmatch(r"[-+\u2212]?([\d.,'\s]*)([.,])(\d+)([eE].*)?", text):
-                    whole, mark, digits, exponent = found.groups()
+                if match := re.fullmatch(r"[-+\u2212]?([\d.,'\s]*)([.,])(\d+)([eE].*)?", text):
+                    whole, mark, digits, exponent = match.groups()
                     if exponent or len(digits) != 3 or not re.fullmatch(r"[1-9]\d{,2}", whole):
                         return mark if mark not in whole else ".,".replace(mark, "")
                     doubt = doubt or (mark in suspects and (number, text)) or None
@@ -205,6 +224,7 @@ class Delimited:
         return filled
 
     def _rows(self, strict: bool = True) -> Iterator[tuple[int, Row]]:
+        """Yield each row's line number and fields. This is slow, but pandas cannot tell lines."""
         text, line = io.TextIOWrapper(io.BytesIO(self._body), "utf-8"), self._first_line
         rows = csv.reader(text, delimiter=self._separator, skipinitialspace=True, strict=strict)
         try:

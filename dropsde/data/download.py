@@ -1,11 +1,9 @@
-"""Fetching a named data set once, into the user's cache."""
+"""Downloading a named data set once, into the user's cache."""
 
 import os
 import sys
-import time
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import pooch
@@ -13,57 +11,52 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from dropsde.errors import InputError
-from dropsde.files import replacing
 
 _TIMEOUT_SECONDS = 30
-# The seconds to wait before each further attempt.
-_RETRY_PAUSES = (0.5, 2.0)
+# The time of the last change of each file whose checksum this process has found right.
+_checked: dict[Path, int] = {}
 
 
 @dataclass(frozen=True)
 class Remote:
+    """A file to download. Its `checksum` begins with the algorithm, as in "sha256:"."""
+
     url: str
     checksum: str
+    # Where it goes within the cache.
     subfolder: str = ""
 
 
 def fetch(remote: Remote) -> Path:
+    """Return the file's path in the cache. Download it first, unless a sound copy is there."""
     folder = Path(os.environ.get("DROPSDE_CACHE") or pooch.os_cache("dropsde")) / remote.subfolder
-    target = folder / remote.url.rpartition("/")[2]
-    if not (target.exists() and _matches(target, target.stat().st_mtime_ns, remote.checksum)):
-        try:
-            with replacing(target) as temporary:
-                _download(remote.url, temporary, target.name)
-                if not _matches(temporary, 0, remote.checksum):
-                    problem = f"{remote.url} has the wrong checksum, and may have been changed."
-                    raise InputError(f"{problem} Set data.path to a copy that you trust.")
-        except OSError as error:
-            remedy = f"Get {remote.url} yourself and put it at {target}, or set data.path to a copy"
-            raise InputError(f"Could not download ({type(error).__name__}). {remedy}.") from None
+    site, _, name = remote.url.rpartition("/")
+    target = folder / name
+    if target.exists() and _checked.get(target) == target.stat().st_mtime_ns:
+        return target
+    cache = pooch.Pooch(folder, f"{site}/", {name: remote.checksum}, retry_if_failed=2)
+    try:
+        cache.fetch(name, downloader=_download)
+    except OSError as error:
+        remedy = f"Get {remote.url} yourself and put it at {target}, or set data.path to a copy"
+        raise InputError(f"Could not download ({type(error).__name__}). {remedy}.") from None
+    except ValueError:
+        problem = f"{remote.url} has the wrong checksum, and may have been changed."
+        raise InputError(f"{problem} Set data.path to a copy that you trust.") from None
+    _checked[target] = target.stat().st_mtime_ns
     return target
 
 
-def _download(url: str, path: Path, name: str) -> None:
-    for pause in (*_RETRY_PAUSES, None):
-        try:
-            with closing(_Bar(name)) as bar:
-                downloader = pooch.HTTPDownloader(progressbar=bar, timeout=_TIMEOUT_SECONDS)
-                downloader(url, str(path), None)
-            return
-        except OSError:
-            if pause is None:
-                raise
-            time.sleep(pause)
-
-
-@cache
-def _matches(path: Path, modified: int, checksum: str) -> bool:
-    algorithm, _, expected = checksum.partition(":")
-    return pooch.file_hash(str(path), algorithm) == expected
+def _download(url: str, temporary: str, cache: pooch.Pooch) -> None:
+    """Make one of pooch's attempts, with a progress bar."""
+    # pooch's temporary file is private. A new one follows the umask, so a cache can be shared.
+    Path(temporary).unlink()
+    with closing(_Bar(url.rpartition("/")[2])) as bar:
+        pooch.HTTPDownloader(progressbar=bar, timeout=_TIMEOUT_SECONDS)(url, temporary, cache)
 
 
 class _Bar:
-    """The part of tqdm's interface that pooch uses."""
+    """A progress bar of rich, behind the part of tqdm's interface that pooch uses."""
 
     def __init__(self, name: str) -> None:
         self.total = 0

@@ -1,4 +1,4 @@
-"""Labelled images, whatever their file format."""
+"""Reading labelled images: the IDX files of MNIST and Fashion-MNIST, and CIFAR-10's batches."""
 
 import gzip
 import io
@@ -25,7 +25,7 @@ CLASSES = 10
 
 @dataclass(frozen=True, eq=False)
 class ImageSet(DataSet):
-    """Pixels are bytes, as (image, channel, row, column)."""
+    """Images, as bytes of (image, channel, row, column), and their class numbers, (image,)."""
 
     train_images: np.ndarray
     train_labels: np.ndarray
@@ -42,6 +42,7 @@ class ImageSet(DataSet):
 
 
 def _checked_labels(labels: np.ndarray, source: object) -> np.ndarray:
+    """Return labels as int64, or raise an error unless they are class numbers."""
     if not len(labels) or labels.min() < 0 or labels.max() >= CLASSES:
         raise InputError(
             f"{source} does not hold labels from 0 to {CLASSES - 1}. Get the file again."
@@ -80,14 +81,15 @@ _TORCHVISION_FOLDERS = {"fashion_mnist": "FashionMNIST", "mnist": "MNIST"}
 
 
 def load_idx(settings: Idx) -> ImageSet:
+    """Read the four IDX files of MNIST or Fashion-MNIST, from a folder or a download."""
     if settings.path is None:
         return _read_idx(tuple(map(fetch, IDX_REMOTES[settings.kind])))
     folder = existing(settings.path)
     # One of the four files, or its own folder, stands for the folder that holds them all.
     while folder.is_file() or re.match(r"(train|t10k).(images|labels).idx", folder.name):
         folder = folder.parent
-    if (own := folder / _TORCHVISION_FOLDERS[settings.kind]).is_dir():
-        folder = own
+    if (subfolder := folder / _TORCHVISION_FOLDERS[settings.kind]).is_dir():
+        folder = subfolder
     files = tuple(_find_idx(folder, stem) for stem in _IDX_STEMS)
     for kind, name in _TORCHVISION_FOLDERS.items():
         if kind != settings.kind and files[0].parent.parts[-2:] == (name, "raw"):
@@ -99,6 +101,7 @@ def load_idx(settings: Idx) -> ImageSet:
 
 
 def _find_idx(folder: Path, stem: str) -> Path:
+    """Find one of the four files, whose official name is `stem` and "-ubyte.gz"."""
     # Unpackers change the punctuation, and drop or keep the endings.
     part, contents, idx = stem.split("-")
     names = [
@@ -114,6 +117,7 @@ def _find_idx(folder: Path, stem: str) -> Path:
 
 @until_changed
 def _read_idx(files: tuple[Path, ...]) -> ImageSet:
+    """Read the training images and labels and the test images and labels, in that order."""
     parts = []
     for images_file, labels_file in (files[:2], files[2:]):
         images, labels = (
@@ -134,6 +138,7 @@ def _read_idx(files: tuple[Path, ...]) -> ImageSet:
 
 
 def _idx_array(path: Path, dimensions: int) -> np.ndarray:
+    """Read one IDX file of bytes, gzipped or not, which must have so many dimensions."""
     try:
         with path.open("rb") as raw:
             # Browsers unpack a file and keep its name, so only the content tells.
@@ -162,18 +167,20 @@ _CIFAR_SHAPE, _CIFAR_PIXELS = (3, 32, 32), 3072
 
 
 def load_cifar(settings: Cifar) -> ImageSet:
+    """Read CIFAR-10's binary or Python batches, from a folder, their archive or a download."""
     path = existing(settings.path) if settings.path else fetch(CIFAR_REMOTE)
     if path.is_file() and not _CIFAR_BATCH.fullmatch(path.name):
         return _read_cifar((path,))
     test = find_in(path if path.is_dir() else path.parent, ("test_batch.bin", "test_batch"))
     if not test:
         raise InputError(f"{path} has no test_batch.bin or test_batch. Check data.path.")
-    beside = (each for each in test.parent.iterdir() if _CIFAR_BATCH.fullmatch(each.name))
-    return _read_cifar(tuple(sorted(each for each in beside if each.suffix == test.suffix)))
+    beside = (file for file in test.parent.iterdir() if _CIFAR_BATCH.fullmatch(file.name))
+    return _read_cifar(tuple(sorted(file for file in beside if file.suffix == test.suffix)))
 
 
 @until_changed
 def _read_cifar(files: tuple[Path, ...]) -> ImageSet:
+    """Read the files of the batches, or the one archive that holds them."""
     if _CIFAR_BATCH.fullmatch(files[0].name):
         refuse_if_huge(files[0].parent, sum(file.stat().st_size for file in files))
         contents = {str(file): file.read_bytes() for file in files}
@@ -193,6 +200,7 @@ def _read_cifar(files: tuple[Path, ...]) -> ImageSet:
 
 
 def _batches_in_archive(path: Path) -> dict[str, bytes]:
+    """Return the bytes of each batch in a tar archive, by a name for error messages."""
     contents, size = {}, 0
     try:
         with tarfile.open(path) as archive:
@@ -218,6 +226,7 @@ def _batches_in_archive(path: Path) -> dict[str, bytes]:
 
 
 def _binary_batch(content: bytes, source: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the images and labels of a batch in which each image follows a byte with its label."""
     if len(content) % (1 + _CIFAR_PIXELS):
         raise InputError(f"{source} is truncated: it ends within an image. Get the file again.")
     records = np.frombuffer(content, np.uint8).reshape(-1, 1 + _CIFAR_PIXELS)
@@ -225,12 +234,13 @@ def _binary_batch(content: bytes, source: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _pickled_batch(content: bytes, source: str) -> tuple[np.ndarray, np.ndarray]:
-    """Reads the pickle's instructions as data, and carries none of them out.
+    """Return the images and labels of a pickled batch, without running any of its code.
 
-    The pixels are its longest string, and the labels the run of integers after the key `labels`.
+    The pickle's instructions are only read as data. The pixels are its longest string, and the
+    labels are the run of integers after the key `labels`.
     """
-    pixels, labels, collecting = b"", [], False
-    flag, by_column = False, False
+    pixels, labels, is_in_labels = b"", [], False
+    last_boolean, is_fortran_order = False, False
     try:
         for opcode, argument, _ in pickletools.genops(io.BytesIO(content)):
             if isinstance(argument, str | bytes | bytearray):
@@ -241,20 +251,20 @@ def _pickled_batch(content: bytes, source: str) -> tuple[np.ndarray, np.ndarray]
                 )
                 # NumPy notes Fortran order by a flag before the values, or by an F after them.
                 if len(text) > len(pixels):
-                    pixels, by_column = text, flag
-                by_column |= text == b"F"
-                collecting = text == b"labels" or (
-                    collecting and text in (b"latin1", b"_codecs encode")
+                    pixels, is_fortran_order = text, last_boolean
+                is_fortran_order |= text == b"F"
+                is_in_labels = text == b"labels" or (
+                    is_in_labels and text in (b"latin1", b"_codecs encode")
                 )
             elif opcode.name in ("NEWTRUE", "NEWFALSE") or isinstance(argument, bool):
-                flag = opcode.name == "NEWTRUE" or argument is True
-            elif collecting and opcode.name in ("BININT1", "INT"):
+                last_boolean = opcode.name == "NEWTRUE" or argument is True
+            elif is_in_labels and opcode.name in ("BININT1", "INT"):
                 labels.append(argument)
     except (ValueError, DeprecationWarning):  # The second is of a bad escape, under -W error.
         labels = []
     if not labels or len(pixels) != len(labels) * _CIFAR_PIXELS:
         raise InputError(f"{source} is truncated, or is not a CIFAR-10 batch. Get the file again.")
-    if by_column:
+    if is_fortran_order:
         remedy = "Save numpy.ascontiguousarray of them."
         raise InputError(f"{source} holds its pixels in Fortran order. {remedy}")
     return np.frombuffer(pixels, np.uint8).reshape(-1, *_CIFAR_SHAPE), _checked_labels(

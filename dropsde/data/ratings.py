@@ -1,4 +1,4 @@
-"""Ratings: every MovieLens layout, and a user's own table."""
+"""Reading ratings of items by users: MovieLens in any of its formats, or a user's own table."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,10 +33,13 @@ _HEADINGS = {
 
 @dataclass(frozen=True, eq=False)
 class RatingTable(DataSet):
-    """Users and items are numbered as they first appear, so their ids may be any text."""
+    """The known entries of a matrix of users by items, whose size is `shape`.
 
-    pairs: np.ndarray  # (rating, 2)
-    values: np.ndarray
+    Users and items are numbered from 0 as they first appear, so their ids may be any text.
+    """
+
+    pairs: np.ndarray  # (rating, 2): the user and the item
+    values: np.ndarray  # (rating,)
     shape: tuple[int, int]
     # The file's columns of users, items and ratings.
     names: tuple[str, ...] = field(default=tuple(_HEADINGS), compare=False)
@@ -59,6 +62,7 @@ class RatingTable(DataSet):
 
 
 def load_ratings(settings: Ratings) -> RatingTable:
+    """Read ratings from a file, a MovieLens folder or zip, or a download."""
     path = fetch(MOVIELENS[settings.name]) if settings.name else existing(settings.path or "")
     if path.is_dir() and (path := find_in(path, _FILE_NAMES) or path).is_dir():
         problem = f"holds none of {', '.join(_FILE_NAMES)}."
@@ -70,6 +74,7 @@ def load_ratings(settings: Ratings) -> RatingTable:
 
 @until_changed
 def _read(files: tuple[Path], settings: Ratings) -> RatingTable:
+    """Read the one file, which has a user, an item and a rating in each row."""
     path, columns = files[0], settings.columns
 
     def is_header(row: list[str]) -> bool:
@@ -106,14 +111,16 @@ def _one_for_each_pair(
 
 
 def _headings(columns: RatingColumns, role: str) -> set[str]:
-    given = getattr(columns, role)
-    return {simplified(given)} if isinstance(given, str) else _HEADINGS[role]
+    """Return the simplified names that the column of the users, items or ratings may have."""
+    column = getattr(columns, role)
+    return {simplified(column)} if isinstance(column, str) else _HEADINGS[role]
 
 
 def _position(table: Delimited, columns: RatingColumns, role: str) -> int:
+    """Find the column of a `role`: as the scenario says, by the header, or by position."""
     key = f"data.columns.{role}"
-    if (given := getattr(columns, role)) is not None:
-        return table.position(given, key)
+    if (column := getattr(columns, role)) is not None:
+        return table.position(column, key)
     if not table.header:
         return table.position(list(_HEADINGS).index(role) + 1, key)
     matches = [k for k, name in enumerate(table.header) if simplified(name) in _HEADINGS[role]]
@@ -124,9 +131,13 @@ def _position(table: Delimited, columns: RatingColumns, role: str) -> int:
 
 
 def _is_matrix(rows: list[list[str]]) -> bool:
-    """Tell whether the items are fractions, or the columns from there on all hold like values."""
+    """Tell whether rows without a header are those of a matrix, and not one rating each.
+
+    They are if the second column holds fractions, which no item's id is, or if all the columns from
+    there on hold similar values.
+    """
     width = min([20, *map(len, rows)])
-    texts = pd.DataFrame([[x.replace(",", ".") for x in row[1:width]] for row in rows])
+    texts = pd.DataFrame([[field.replace(",", ".") for field in row[1:width]] for row in rows])
     values = texts.apply(pd.to_numeric, errors="coerce").astype(float).clip(-1e99, 1e99)
     if values.empty or values[0].isna().all():
         return False

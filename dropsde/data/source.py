@@ -1,4 +1,4 @@
-"""Reading a data set once, and naming its contents."""
+"""What all readers share: finding a data set's files, unpacking them, and reading them once."""
 
 import bz2
 import gzip
@@ -25,11 +25,15 @@ MAX_FILE_BYTES = 2**32
 
 @dataclass(frozen=True, eq=False)
 class DataSet:
-    """Arrays as read from disk, before any split."""
+    """A data set's arrays as they were read, before any split into training and test examples."""
 
     @cached_property
     def checksum(self) -> str:
-        """Of the values, so that moving or saving the file another way keeps stored cells valid."""
+        """A SHA-256 of the parsed values, so that moving the file does not invalidate stored
+        results.
+
+        Fields with `compare=False` only describe the data, and are left out.
+        """
         digest = hashlib.sha256()
         for field in fields(self):
             if field.compare:
@@ -42,11 +46,12 @@ class DataSet:
 
 
 def load_data(settings: Data) -> Any:
+    """Return the `DataSet` that a scenario's `data` block describes, by the reader of its kind."""
     return load(DATA[settings.kind].reader)(settings)
 
 
 def until_changed(read: Callable[..., Any]) -> Callable[..., Any]:
-    """Remember `read(files, *options)` for as long as the files stay as they are."""
+    """Decorate `read(files, *options)`, so that it is called again only if a file has changed."""
     remembered = lru_cache(maxsize=4)(lambda stamps, *arguments: read(*arguments))
 
     @wraps(read)
@@ -58,13 +63,14 @@ def until_changed(read: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def existing(path: str, key: str = "data.path") -> Path:
+    """Return a path, or raise an error that names the scenario's `key` if nothing is there."""
     if not Path(path).exists():
         raise InputError(f"{path} does not exist. Check {key}.")
     return Path(path)
 
 
 def find_in(folder: Path, names: Iterable[str]) -> Path | None:
-    """The first of `names` in the folder or up to two levels below it, in any letter case."""
+    """Find the first of `names` in a folder or up to two levels below, in any letter case."""
     names = list(names)
     for pattern in ("*", "*/*", "*/*/*"):
         paths = [path for path in folder.glob(pattern) if path.name.lower() in names]
@@ -78,6 +84,7 @@ def find_in(folder: Path, names: Iterable[str]) -> Path | None:
 
 
 def refuse_if_huge(name: object, size: int) -> None:
+    """Raise an error if the file `name` takes more than `MAX_FILE_BYTES` when it is unpacked."""
     if size > MAX_FILE_BYTES:
         raise InputError(f"{name} is over 4 GiB unpacked, the limit for a data file. Use a subset.")
 
@@ -87,6 +94,7 @@ DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.error, zlib.error
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
 _AS_CSV = "Save the table as CSV in UTF-8."
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# What files of other formats begin with.
 _FORMATS = {
     rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types]|xl/|mimetype)": "a workbook or a document",
     rb"PAR1|ARROW1": "a Parquet or Feather file",
@@ -102,7 +110,11 @@ _FORMATS = {
 
 
 def read_text(path: Path, members: tuple[str, ...] = (), remedy: str = _AS_CSV) -> bytes:
-    """Return the text as UTF-8 with plain line ends. From a zip, prefer one of `members`."""
+    """Return a file's text as UTF-8 with Unix line ends, however it is packed and encoded.
+
+    Of a zip with several files, the one whose name is in `members` is read. `remedy` ends the error
+    for a file that is not text.
+    """
     refuse_if_huge(path, path.stat().st_size)
     try:
         content = _unpacked(path, members, remedy)
@@ -111,8 +123,8 @@ def read_text(path: Path, members: tuple[str, ...] = (), remedy: str = _AS_CSV) 
     except DAMAGE:
         raise InputError(f"{path} is damaged, encrypted or unreadable. Get it again.") from None
     _refuse_other_formats(path, content, remedy)
-    # The library would judge rows of digits and symbols as prose, and prefer a garbled reading.
-    # With so small a probe it takes the first encoding that decodes the whole file.
+    # We want the encoding of a byte-order mark, or else the first that decodes the whole file. So
+    # the library's test for plausible prose is off: it garbles or rejects rows of digits and signs.
     match = charset_normalizer.from_bytes(
         content,
         cp_isolation=_ENCODINGS,
@@ -128,6 +140,7 @@ def read_text(path: Path, members: tuple[str, ...] = (), remedy: str = _AS_CSV) 
 
 
 def _unpacked(path: Path, members: tuple[str, ...], remedy: str) -> bytes:
+    """Return a file's bytes, unpacked if its first bytes show gzip, bzip2, xz or zip."""
     with path.open("rb") as file:
         start = file.read(512)
     if opener := _OPENERS.get(start[:3]):
@@ -153,6 +166,7 @@ def _unpacked(path: Path, members: tuple[str, ...], remedy: str) -> bytes:
 
 
 def _refuse_other_formats(path: Path, content: bytes, remedy: str) -> None:
+    """Name the format of a file that is not text, which helps more than a parser's error would."""
     for pattern, name in _FORMATS.items():
         if re.match(pattern, content[:512], re.DOTALL):
             raise InputError(f"{path} is {name}, not plain text. {remedy}")

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import one_hot
 
 from dropsde.data.images import CLASSES
+from dropsde.data.rows import Rows
 from dropsde.data.source import load_data
-from dropsde.data.table import Rows
 from dropsde.errors import ScenarioError
 from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.sample import Examples, Sample, Shape

@@ -16,8 +16,8 @@ import numpy as np
 
 from dropsde.data.delimited import simplified
 from dropsde.data.leaks import RoundedHashes, row_hashes
+from dropsde.data.rows import Rows
 from dropsde.data.source import load_data, until_changed
-from dropsde.data.table import Rows
 from dropsde.errors import InputError, ScenarioError
 from dropsde.results.cells import read_arrays, write_arrays
 from dropsde.scenario import Cell

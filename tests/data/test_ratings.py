@@ -4,6 +4,7 @@ import http.server
 import os
 import threading
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -146,7 +147,7 @@ def server(tmp_path, monkeypatch):
         url = f"http://127.0.0.1:{running.server_port}/ml-1m.zip"
         monkeypatch.setitem(ratings.MOVIELENS, "ml-1m", Remote(url, f"sha256:{checksum}"))
         monkeypatch.setenv("DROPSDE_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr("dropsde.data.download._RETRY_PAUSES", (0, 0))
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield running
         running.shutdown()
