@@ -76,8 +76,10 @@ SCENARIOS = st.fixed_dictionaries(
     },
 )
 
-# The keys whose drawn values may not fit the rest of a scenario.
-EXPECTED_REFUSALS = r"\b(engine|noise\.per|dynamics\.(batch_size|max_norm)|model\.(dim|mirrored)): "
+# The drawn values that may not fit the rest of a scenario.
+EXPECTED_REFUSALS = (
+    "the population loss has no examples|mirrored units come in pairs|fused cannot run"
+)
 
 
 def refusal_of(document, folder):
