@@ -73,8 +73,8 @@ def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
         show(plan_text.describe_plan(plan))
         show(plan_text.describe_stability(plan))
         show(plan_text.describe_places(plan))
-        if declines := plan_text.describe_declines(plan):
-            show(declines)
+        if theories := plan_text.describe_theories(plan):
+            show(theories)
 
 
 @usual_settings()

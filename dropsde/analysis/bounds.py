@@ -1,86 +1,115 @@
-"""Each generalization bound that applies, beside the measured gap."""
+"""Does the generalization gap stay below each bound that applies?
+
+The gap is the final test loss less the final training loss. The bounds are those of Arora et al.,
+evaluated on each replica's own final measurements.
+"""
 
 import numpy as np
 import xarray as xr
 
-from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell, where_least
+from dropsde.analysis.base import Analysis, Experiments, Outcomes, finding, per_cell, where_least
+from dropsde.analysis.decision import Decision
+from dropsde.analysis.runs import FinishedRuns, is_sound
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.examples import averages_exactly
 from dropsde.objectives.optional import HasBounds
-from dropsde.results.statistics import Estimate, final, healthy, interval, named, student_interval
-from dropsde.results.tree import FINDING
-from dropsde.runner.plan import Plan
+from dropsde.results.statistics import Estimate, final, healthy, interval, named
+from dropsde.results.tree import scenario_of
+from dropsde.results.verdicts import Mark, Verdict
+from dropsde.scenario import Scenario
 from dropsde.scenario.sweep import Index
 from dropsde.theory import Bound
 from dropsde.wording import listed
 
+# The bounds of each path, by cell, replica and the bound's name.
+_PathBounds = dict[Index, dict[int, dict[str, Bound]]]
 
-def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
-    """`holds` is 1 where all replicas meet a hypothesis, 0 where one does not, and else NaN."""
-    runs, scenario = results.to_dataset(), plan.scenario
-    if "test_loss" not in runs:
-        return None
+
+def experiments(runs: FinishedRuns) -> Experiments:
+    """Evaluate the bounds of each sound path. They are formulas, so they need no job."""
+    recorded = runs.results.to_dataset()
+    if "test_loss" not in recorded:
+        return Experiments()
     ends = {
         str(name): (final(values) if "snapshot" in values.dims else values).values
-        for name, values in runs.data_vars.items()
+        for name, values in recorded.data_vars.items()
         if "snapshot" not in values.dims or values.dims[-1] == "snapshot"
     }
-    found: dict[Index, dict[int, dict[str, Bound]]] = {}
-    for at, cell in scenario.cells.items():
+    usable = np.isfinite(ends["test_loss"]) & is_sound(recorded).values
+    bounds: _PathBounds = {}
+    for at, cell in runs.plan.scenario.cells.items():
         objective = build_objective(cell, [0])
         # The bounds are about the squared loss, in terms of the units' R.
         if not (isinstance(objective, HasBounds) and averages_exactly(objective)):
             continue
-        usable = np.flatnonzero(np.isfinite(ends["test_loss"][at]) & ~ends["diverged"][at])
-        for replica in usable.tolist():
+        for replica in np.flatnonzero(usable[at]).tolist():
             measured = {name: values[at][replica].tolist() for name, values in ends.items()}
-            found.setdefault(at, {})[replica] = {
-                bound.name: bound for bound in objective.bounds(measured)
-            }
-    kinds = {
+            of_path = {bound.name: bound for bound in objective.bounds(measured)}
+            bounds.setdefault(at, {})[replica] = of_path
+    return Experiments(notes=bounds)
+
+
+def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
+    """Set each bound's `value` beside the `gap`.
+
+    Report "differs" only if a proven bound lies below the measured gap. One that holds only up to
+    constants, or that is known to be flawed, is listed but raises no alarm.
+    """
+    runs, scenario = results.to_dataset(), scenario_of(results)
+    bounds: _PathBounds = outcomes.notes
+    # One bound of each name, for what all paths share: its standing and its hypotheses' texts.
+    by_name = {
         name: bound
-        for paths in found.values()
-        for each in paths.values()
-        for name, bound in each.items()
+        for replicas in bounds.values()
+        for of_path in replicas.values()
+        for name, bound in of_path.items()
     }
-    if not kinds:
+    if not by_name:
         return None
 
-    hypotheses = [(name, text) for name, bound in kinds.items() for text in bound.hypotheses]
-    values, holds = {}, {}
-    for at, paths in found.items():
-        values[at] = np.full((len(kinds), scenario.replicas), np.nan)
-        answers = np.full((len(hypotheses), len(paths)), np.nan)
-        for column, (replica, each) in enumerate(paths.items()):
-            values[at][:, replica] = [
-                each[name].value if name in each else np.nan for name in kinds
-            ]
-            answers[:, column] = [
-                each[name].hypotheses[text] if name in each else None for name, text in hypotheses
-            ]
-        holds[at] = answers.min(1)
     gaps = final(healthy(runs, "test_loss") - healthy(runs, "loss"))
-    each_value = per_cell(scenario, values, ("bound", "replica")).assign_coords(bound=list(kinds))
-    gap, value = interval(gaps), interval(each_value)
-    met = per_cell(scenario, holds, ("hypothesis",)).assign_coords(
-        hypothesis=[": ".join(pair) for pair in hypotheses]
+    values, gap = _values(scenario, bounds, list(by_name)), interval(gaps)
+    estimates = named(gap=gap, value=interval(values)).assign(
+        holds=_hypotheses_met(scenario, bounds, by_name),
+        standing=("bound", [bound.standing for bound in by_name.values()]),
     )
-    estimates = named(gap=gap, value=value).assign(
-        holds=met, standing=("bound", [bound.standing for bound in kinds.values()])
+    decision = Decision.over_replicas(gaps - values, tolerance=0, resolution=0)
+    is_exceeded = decision.beyond & (decision.mean > 0)
+    exceeded = [bound for name, bound in by_name.items() if is_exceeded.sel(bound=name).any()]
+    names = listed([f"{bound.name} ({bound.standing})" for bound in exceeded]) or "none"
+    text = (
+        "The gap, which is the test loss less the training loss, is at most "
+        f"{Estimate.at(gap, where_least(-gap['mean']))}. Of the bounds on it after Arora et al., "
+        f"it clearly exceeds {names}."
     )
-
-    below = student_interval(gaps - each_value, value["mean"].size)["low"] > 0
-    widest = Estimate.at(gap, where_least(-gap["mean"]))
-    failing = [
-        f"{name} ({bound.standing})" for name, bound in kinds.items() if below.sel(bound=name).any()
-    ]
-    verdict = (
-        f"The test loss exceeds the training loss by up to {widest}. Of the bounds on that gap "
-        f"after Arora et al., it clearly exceeds {listed(failing) or 'none'}."
-    )
-    # Only a valid bound is held to its word.
-    broken = (below & (estimates["standing"] == "valid")).any()
-    return finding(estimates, "Bounds", "differs" if broken else FINDING, verdict)
+    is_broken = any(bound.standing == "valid" for bound in exceeded)
+    return finding(estimates, Verdict(Mark.DIFFERS if is_broken else Mark.FINDING, "Bounds", text))
 
 
-ANALYSIS = Analysis(judge)
+def _values(scenario: Scenario, bounds: _PathBounds, names: list[str]) -> xr.DataArray:
+    """Return the bounds' values as (*axes, bound, replica), with NaN where one does not apply."""
+    values = {at: np.full((len(names), scenario.replicas), np.nan) for at in bounds}
+    for at, replicas in bounds.items():
+        for replica, of_path in replicas.items():
+            for name, bound in of_path.items():
+                values[at][names.index(name), replica] = bound.value
+    return per_cell(scenario, values, ("bound", "replica")).assign_coords(bound=names)
+
+
+def _hypotheses_met(
+    scenario: Scenario, bounds: _PathBounds, by_name: dict[str, Bound]
+) -> xr.DataArray:
+    """Return (*axes, hypothesis): 1 if all replicas meet it, 0 if not, and NaN if it is unknown."""
+    hypotheses = [(name, text) for name, bound in by_name.items() for text in bound.hypotheses]
+    met = {}
+    for at, replicas in bounds.items():
+        answers = [
+            [path[name].hypotheses[text] if name in path else None for name, text in hypotheses]
+            for path in replicas.values()
+        ]
+        met[at] = np.array(answers, float).min(0)
+    labels = [f"{name}: {text}" for name, text in hypotheses]
+    return per_cell(scenario, met, ("hypothesis",)).assign_coords(hypothesis=labels)
+
+
+ANALYSIS = Analysis(judge, experiments)

@@ -1,48 +1,70 @@
 """Below which gamma do the weights follow the noise?
 
-`felt` is (E L(w, eta) - L) / vR over the last half of the run. It is +1 for noise that the weights
-cannot follow, and falls towards -1 as they do. The crossover is the gamma at which it is 0.
+    felt = (E L(w, eta) - L) / vR,  over the last half of the run
+
+It is +1 for noise that the weights cannot follow, and falls towards -1 as they do. The crossover
+is the gamma at which it is 0. It is measured along a sweep of gamma, and predicted by
+`theory.felt_ratio` from the curvatures at the runs' last weights. A setting is a group of cells
+that differ only in gamma, and has one crossover.
 """
 
 import math
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
 
 import numpy as np
+import torch
 import xarray as xr
+from torch import Tensor
 
-from dropsde.analysis.crossing import fastest_possible, rise, slowest_possible
-from dropsde.analysis.felt_spectrum import FeltSpectrum
-from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding, per_cell
-from dropsde.analysis.weights import last_state
+from dropsde.analysis.base import (
+    Analysis,
+    Experiments,
+    Outcome,
+    Outcomes,
+    Reasons,
+    finding,
+    of_cells,
+    per_cell,
+)
+from dropsde.analysis.decision import lies_beyond
+from dropsde.analysis.runs import FinishedRuns, is_sound, restored
+from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective, build_objective, main_sites
-from dropsde.objectives.optional import HasOutputs
+from dropsde.objectives.optional import HasOutputs, fitted_by, impurity_of
+from dropsde.objectives.regularizer import hadamard_row
 from dropsde.results import NOISY
-from dropsde.results.cells import CellStore
-from dropsde.results.statistics import healthy, named, spread_over
+from dropsde.results.cells import Arrays
+from dropsde.results.statistics import Estimate, healthy, named, spread_over
 from dropsde.results.tails import tail_interval, time_average
-from dropsde.results.tree import FINDING, NOT_JUDGED
+from dropsde.results.tree import scenario_of
+from dropsde.results.verdicts import Mark, Verdict
 from dropsde.runner.baselines.ranges import MAX_VARIANCE, SLOW_MASK, STRONG_NOISE, first_doubt
 from dropsde.runner.baselines.slow_flow import response_of
-from dropsde.runner.job import Job
+from dropsde.runner.job import Method, Simulate, Task, normalised
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support
 from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.sweep import Axis, Index
-from dropsde.theory import felt_ratio
-from dropsde.wording import label_text
+from dropsde.theory import felt_ratio, felt_spectrum
+from dropsde.theory.crossing import fastest_possible, rise, slowest_possible
+from dropsde.wording import capitalised, label_text
 
 MAX_CELLS = 32
-_PROBES, _COSTLY_PROBES, _COSTLY_WORK = 64, 4, 300_000
-_CURVE = np.geomspace(1e-6, 1e4, 201)
-_BINS = np.geomspace(1e-6, 1e4, 81)
-# Within its range, the predicted crossover is held to this factor.
+# Within its range, the predicted crossover must be right to this factor.
 TOLERANCE = 1.5
+# The gammas at which `felt` is predicted, and the edges of the bins of the modes' rates.
+CURVE_GAMMAS = np.geomspace(1e-6, 1e4, 201)
+_BINS = np.geomspace(1e-6, 1e4, 81)
+# A model is costly if its parameters times its examples exceed this. It gets fewer sign vectors.
+_COSTLY_WORK, _PROBES, _COSTLY_PROBES = 300_000, 64, 4
+_LANCZOS_STEPS, _EXAMPLES, _NUDGE = 14, 256, 1e-5
 # Few values of noise leave less room: each allows this much variance, up to MAX_VARIANCE.
 _VARIANCE_PER_VALUE = 1 / 160
 _FEWEST_CORRELATION_TIMES = 20
-_SHORT_RUN = f"the run lasts under {_FEWEST_CORRELATION_TIMES} correlation times at that gamma"
-_MEASURED = "measured", "measured_low", "measured_high"
+_SHORT_RUN = f"the run lasts under {_FEWEST_CORRELATION_TIMES} correlation times at the crossover"
 _NOT_ALONE = "it needs `noise` to be the only noise, and to act throughout the run"
+_TITLE = "Crossover"
 _IMPLEMENTS = (
     support.ANY_PROBLEM,
     support.ANY_PLACE,
@@ -53,229 +75,364 @@ _IMPLEMENTS = (
 )
 
 
-def applies_to(cell: Cell) -> bool:
-    return cell.noise.correlated and cell.noise.variance > 0 and cell.has_one_noise
+def felt(runs: xr.Dataset, scenario: Scenario) -> xr.Dataset:
+    """Return `felt` with its interval. It is NaN where `noise` is not the only noise throughout."""
+    loss, noisy, penalty = (healthy(runs, name) for name in ("loss", "noisy_loss", "penalty"))
+    scale = time_average(penalty).mean("replica")
+    usable = (scale > 0) & (of_cells(scenario, _has_one_noise) == 1)
+    return tail_interval((noisy - loss) / scale.where(usable))
 
 
 def objection(cell: Cell) -> str | None:
     """Say why the crossover of a cell with correlated noise will not be predicted."""
-    if not applies_to(cell):
-        return _NOT_ALONE if cell.noise.correlated and cell.noise.variance > 0 else None
+    if not _has_crossover(cell):
+        return _NOT_ALONE if _has_memory(cell) else None
     if reason := support.beyond_theory(cell, *_IMPLEMENTS):
         return reason
-    per_example = any(site.per_example for site in build_objective(cell, [0]).sites)
-    return "the theory is for noise that all examples share" if per_example else None
+    objective = build_objective(cell, [0])
+    if impurity := impurity_of(objective):
+        return impurity
+    if any(site.per_example for site in objective.sites):
+        return "the theory is for noise that all examples share"
+    return None
 
 
 def doubt(cell: Cell) -> str | None:
     """Say why the predicted crossover of a cell will be flagged, as far as its settings tell."""
-    if not applies_to(cell):
+    if not _has_crossover(cell):
         return None
-    objective, variance = build_objective(cell, [0]), cell.noise.variance
+    objective = build_objective(cell, [0])
     sites = main_sites(objective)
-    strongest = variance * max((site.unit_variance for site in sites), default=1)
+    variance = cell.noise.variance * max((site.unit_variance for site in sites), default=1)
     values = sum(site.place.width for site in sites)
+    has_no_outputs = not isinstance(objective, HasOutputs)
     return first_doubt(
         {
-            STRONG_NOISE: strongest > MAX_VARIANCE,
-            "the noise is too strong for so few units": strongest > _VARIANCE_PER_VALUE * values,
+            STRONG_NOISE: variance > MAX_VARIANCE,
+            "the noise is too strong for so few units": variance > _VARIANCE_PER_VALUE * values,
             SLOW_MASK: cell.noise.law == "two_point",
             "added noise has no scale by which it is weak": any(site.adds for site in sites),
             "batch norm absorbs a part of the noise": objective.model.mixes_examples,
-            "a plain loss has no outputs to linearize": _has_no_outputs(objective),
+            "a plain loss has no outputs to linearize": has_no_outputs,
         }
     )
 
 
-def _has_no_outputs(objective: Objective) -> bool:
-    return not isinstance(objective, HasOutputs)
+def _objections(plan: Plan) -> Reasons:
+    return {at: objection(job.cell) for at, job in plan.jobs[NOISY].items()}
 
 
-def felt(runs: xr.Dataset, plan: Plan) -> xr.Dataset:
-    """Return `felt` with its interval. It is NaN where `noise` is not the only noise throughout."""
-    loss, noisy, penalty = (healthy(runs, name) for name in ("loss", "noisy_loss", "penalty"))
-    scale = time_average(penalty).mean("replica")
-    alone = {at: job.cell.has_one_noise for at, job in plan.jobs[NOISY].items()}
-    usable = (scale > 0) & (per_cell(plan.scenario, alone) == 1)
-    return tail_interval((noisy - loss) / scale.where(usable))
+def _doubts(plan: Plan) -> Reasons:
+    return {at: doubt(job.cell) for at, job in plan.jobs[NOISY].items()}
 
 
-def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
-    runs, chosen = results.to_dataset(), {}
-    jobs = {at: job for at, job in plan.jobs[NOISY].items() if applies_to(job.cell)}
-    for at in spread_over(list(jobs), MAX_CELLS):
-        job, footprint = jobs[at], plan.footprints[jobs[at]]
-        if not objection(job.cell) and (state := last_state(runs, plan, store, at)):
-            costly = (
-                footprint.parameters * (footprint.timeline.examples_per_step or 1) > _COSTLY_WORK
+def _has_memory(cell: Cell) -> bool:
+    return cell.noise.correlated and cell.noise.variance > 0
+
+
+def _has_one_noise(cell: Cell) -> bool:
+    return normalised(cell).has_one_noise
+
+
+def _has_crossover(cell: Cell) -> bool:
+    return _has_memory(cell) and _has_one_noise(cell)
+
+
+def _gamma_axis(scenario: Scenario) -> Axis | None:
+    return next((axis for axis in scenario.axes if axis.key == "noise.gamma"), None)
+
+
+def _settings(scenario: Scenario) -> dict[Index, list[Index]]:
+    """Return each setting's cells, slowest noise first, by its index on the other axes."""
+    gamma_axis = _gamma_axis(scenario)
+    gammas = {at: c.noise.decay_rate for at, c in scenario.cells.items() if _has_crossover(c)}
+    settings: dict[Index, list[Index]] = {}
+    for at in sorted(gammas, key=gammas.__getitem__):
+        setting = tuple(k for axis, k in zip(scenario.axes, at, strict=True) if axis != gamma_axis)
+        settings.setdefault(setting, []).append(at)
+    return settings
+
+
+@dataclass(frozen=True)
+class FeltSpectrum(Method):
+    """Find the curvatures that the noise pushes on, at the last weights in `state`.
+
+    It stores the `curvatures` of the Gauss-Newton matrix, and the `shares` of the noise's effect
+    that lie in their modes, each as (job, replica, mode). `probes` vectors of signs stand for eta.
+    """
+
+    name = "felt spectrum"
+    most_replicas = 2
+
+    probes: int
+    state: Arrays = field(compare=False)
+
+    def run(self, task: Task, simulate: Simulate) -> Arrays:
+        paths = len(task.jobs), len(task.replicas)
+        spectra = np.full((2, *paths, self.probes * _LANCZOS_STEPS), np.nan)
+        for row, column in np.ndindex(paths):
+            job, replica = task.jobs[row], task.replicas[column]
+            state = cast(FeltSpectrum, job.method).state
+            if replica < len(state["_weights"]) and np.isfinite(state["_weights"][replica]).all():
+                cell = job.cell.but(precision="float64")
+                objective = build_objective(cell, [replica], cell.device)
+                weights, _ = restored(state, replica, objective)
+                spectra[:, row, column] = self._spectrum(objective, weights)
+        return {"curvatures": spectra[0], "shares": spectra[1]}
+
+    @torch.no_grad()
+    def _spectrum(
+        self, objective: Objective, weights: Tensor
+    ) -> tuple[np.ndarray, np.ndarray] | float:
+        """Return one path's curvatures and shares, or NaN if the noise has no effect on it.
+
+        Where the targets are the model's own outputs, the Hessian is the Gauss-Newton matrix. All
+        its products are then differences of gradients, so no second derivative is needed.
+        """
+        fitted, tensor = fitted_by(objective, weights, _EXAMPLES), objective.replicas.tensor
+        copies, signs, first = weights.expand(self.probes, -1, -1), [], 0
+        for site in main_sites(objective):
+            width = site.place.width
+            flips = objective.replicas.streams(Purpose.SIGNS, site.number)[0].signs(width)
+            rows = [flips * hadamard_row(k, first, width) for k in range(self.probes)]
+            signs.append(tensor(np.array(rows))[:, None, None])
+            first += width
+        at_rest, reach = fitted.gradient(weights), _NUDGE * float(weights.norm())
+
+        def product(directions: np.ndarray) -> np.ndarray:
+            change = fitted.gradient(weights + reach * tensor(directions)[:, None]) - at_rest
+            return change[:, 0].cpu().numpy() / reach
+
+        forces = (fitted.gradient(copies, [_NUDGE * eta for eta in signs]) - at_rest) / _NUDGE
+        rises = sum(fitted.loss(copies, [k * 1e-3 * eta for eta in signs]) for k in (1, -1))
+        regularizer = float((rises - 2 * fitted.loss(weights)).mean()) / 2e-6
+        if not (regularizer > 0 and forces.isfinite().all()):
+            return np.nan
+        return felt_spectrum(product, forces[:, 0].cpu().numpy(), regularizer, _LANCZOS_STEPS)
+
+
+class _Caveats(NamedTuple):
+    """Why a setting's prediction is declined, and why it is flagged."""
+
+    objection: str | None
+    doubt: str | None
+
+
+def experiments(runs: FinishedRuns) -> Experiments:
+    """Ask for the spectra of some cells, and note the caveats of each setting."""
+    spectra = {}
+    candidates = [at for at, job in runs.jobs.items() if _has_crossover(job.cell)]
+    for at in spread_over(candidates, MAX_CELLS):
+        job = runs.jobs[at]
+        footprint = runs.plan.footprints[job]
+        work = footprint.parameters * (footprint.timeline.examples_per_step or 1)
+        probes, replicas = (_COSTLY_PROBES, 1) if work > _COSTLY_WORK else (_PROBES, 2)
+        if not objection(job.cell) and (state := runs.last_state(at, most_replicas=replicas)):
+            spectra[at] = job.by(FeltSpectrum(probes, state))
+    caveats = {}
+    for setting, cells in _settings(runs.plan.scenario).items():
+        cell = runs.jobs[cells[0]].cell
+        caveats[setting] = _Caveats(objection(cell), doubt(cell))
+    return Experiments(spectra, caveats)
+
+
+@dataclass(frozen=True)
+class Crossover:
+    """One setting's crossover, as it is measured and as it is predicted.
+
+    The ends of `measured` are 0 and infinity on a side that the sweep does not bound. `curve` is
+    the predicted `felt` at `CURVE_GAMMAS`, and NaN without a prediction.
+    """
+
+    measured: Estimate
+    curve: np.ndarray
+    objection: str | None = None
+    doubt: str | None = None
+
+    @property
+    def predicted(self) -> float:
+        return rise(CURVE_GAMMAS, self.curve)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is neither a measurement nor a prediction."""
+        return bool(np.isnan([*self.measured, *self.curve]).all())
+
+    @property
+    def is_missed(self) -> bool:
+        """Whether an unflagged prediction lies beyond the tolerance of the measured interval."""
+        _, low, high = self.measured
+        if self.doubt or low > high:
+            return False
+        predicted = 0.0 if self._never_follows else self.predicted
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ends = np.log(np.array([low, high]) / predicted)
+        return bool(lies_beyond(ends[0], ends[1], math.log(TOLERANCE)))
+
+    @property
+    def measurement_in_words(self) -> str:
+        """A clause on what the runs show."""
+        mean, low, high = self.measured
+        if low > high:
+            return "`felt` changes its sign more than once, so there is no single crossover"
+        if low > 0 and high < math.inf:
+            if mean > 0:
+                ends = f"{low:.2g} to {high:.2g}"
+                return f"the weights follow the noise below a gamma of {mean:.2g} ({ends})"
+            return f"the weights stop following the noise between gamma {low:.2g} and {high:.2g}"
+        if low > 0:
+            return f"the weights follow the noise at gamma {low:.2g}, so the crossover is higher"
+        if high < math.inf:
+            return (
+                f"the weights do not follow the noise at gamma {high:.2g}, so the crossover is "
+                "lower, if there is one"
             )
-            # A costly model is probed in one replica only.
-            state = {name: each[: 1 if costly else None] for name, each in state.items()}
-            chosen[at] = job.by(FeltSpectrum(_COSTLY_PROBES if costly else _PROBES, state))
-    return chosen
+        if mean > 0 and math.isnan(low):
+            return f"the weights follow the noise below a gamma of {mean:.2g}, with no interval"
+        return "the run cannot tell below which gamma the weights follow the noise"
+
+    @property
+    def theory_in_words(self) -> str:
+        """A sentence on what theory says. It never quotes a flagged number."""
+        if np.isnan(self.curve).any():
+            reason = "the run diverged, is unstable, or was left out of a large sweep"
+            return f"The crossover is not predicted, because {self.objection or reason}."
+        if self.doubt:
+            return f"Theory is outside its range, because {self.doubt}."
+        subject = "Theory misses that, and" if self.is_missed else "Theory"
+        if math.isfinite(self.predicted):
+            return f"{subject} puts the crossover at {self.predicted:.2g}."
+        if self._never_follows:
+            return f"{subject} predicts that the weights follow this noise at no gamma."
+        return f"Theory gives no crossover up to a gamma of {CURVE_GAMMAS[-1]:g}."
+
+    @property
+    def _never_follows(self) -> bool:
+        return bool((self.curve > 0).all())
 
 
-def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
-    scenario, jobs = plan.scenario, plan.jobs[NOISY]
-    gammas = {at: job.cell.noise.decay_rate for at, job in jobs.items() if applies_to(job.cell)}
-    if not gammas and any(objection(job.cell) for job in jobs.values()):
-        return finding(
-            xr.Dataset(), "Crossover", NOT_JUDGED, f"Not measured, because {_NOT_ALONE}."
-        )
-    applies = per_cell(scenario, gammas).notnull()
-    ratio = felt(results.to_dataset(), plan).where(applies)
+def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
+    """Return `felt` for each cell, and for each setting the crossover and what predicts it."""
+    runs, scenario = results.to_dataset(), scenario_of(results)
+    settings, gamma_axis = _settings(scenario), _gamma_axis(scenario)
+    if not settings and any(map(_has_memory, scenario.cells.values())):
+        text = f"Not measured, because {_NOT_ALONE}."
+        return finding(xr.Dataset(), Verdict(Mark.NOT_JUDGED, _TITLE, text))
+    ratio = felt(runs, scenario).where(of_cells(scenario, _has_crossover) == 1)
     if ratio["mean"].isnull().all():
         return None
-    theory = {at: _theory(outcome, plan) for at, outcome in outcomes.items()}
-    axis = next((axis for axis in scenario.axes if axis.key == "noise.gamma"), None)
-    along = scenario.axes.index(axis) if axis else None
-    # A row holds the cells that differ only in gamma, from the slowest noise to the fastest.
-    rows: dict[Index, list[Index]] = {}
-    for at in sorted(gammas, key=gammas.__getitem__):
-        rows.setdefault(tuple(k for n, k in enumerate(at) if n != along), []).append(at)
 
-    found: dict[str, dict[Index, object]] = {}
-    doubts: dict[Index, str | None] = {}
-    for row, cells in rows.items():
-        moving = [at for at in cells if gammas[at] > 0]
-        x = np.array([gammas[at] for at in moving])
-        ends = [np.array([ratio[k].values[at] for at in moving]) for k in ("mean", "low", "high")]
-        known = [at for at in cells if at in theory]
-        curve = _blended([gammas[at] for at in known], [theory[at][0] for at in known])
-        values: dict[str, Any] = _measured(
-            x, ends, isinstance(jobs[cells[0]].cell.dynamics, Descent)
-        )
-        predicted, job = rise(_CURVE, curve), jobs[cells[0]]
-        is_short = predicted * plan.footprints[job].timeline.duration < _FEWEST_CORRELATION_TIMES
-        is_predicted = np.isfinite(curve).all()
-        doubts[row] = (
-            (doubt(job.cell) or first_doubt({_SHORT_RUN: is_short})) if is_predicted else None
-        )
-        values |= {
-            "predicted": predicted,
-            "flagged": doubts[row] is not None,
-            "felt_curve": curve,
-            "spectrum": sum((theory[at][1] / len(known) for at in known), np.zeros(len(_BINS) - 1)),
-        }
-        for name, value in values.items():
-            found.setdefault(name, {})[row] = value
-    own_dims = {"felt_curve": ("curve_gamma",), "spectrum": ("spectrum_rate",)}
+    crossovers, spectra, sound = {}, {}, is_sound(runs).values
+    for setting, cells in settings.items():
+        examined = [(outcomes.by_label[at], sound[at]) for at in cells if at in outcomes.by_label]
+        curve, spectra[setting] = _prediction(examined)
+        declined, flag = outcomes.notes[setting]
+        if np.isnan(curve).any():
+            flag = None
+        elif (
+            rise(CURVE_GAMMAS, curve) * examined[0][0].timeline.duration < _FEWEST_CORRELATION_TIMES
+        ):
+            flag = flag or _SHORT_RUN
+        crossovers[setting] = Crossover(_measured(ratio, scenario, cells), curve, declined, flag)
+
+    def laid_out(values: list, *dims: str) -> xr.DataArray:
+        return per_cell(scenario, dict(zip(settings, values, strict=True)), dims, gamma_axis)
+
+    in_order = crossovers.values()
     estimates = named(felt=ratio).assign(
-        {
-            name: per_cell(scenario, each, own_dims.get(name, ()), axis)
-            for name, each in found.items()
-        }
+        measured=laid_out([crossover.measured.mean for crossover in in_order]),
+        measured_low=laid_out([crossover.measured.low for crossover in in_order]),
+        measured_high=laid_out([crossover.measured.high for crossover in in_order]),
+        predicted=laid_out([crossover.predicted for crossover in in_order]),
+        flagged=laid_out([crossover.doubt is not None for crossover in in_order]),
+        felt_curve=laid_out([crossover.curve for crossover in in_order], "curve_gamma"),
+        spectrum=laid_out(list(spectra.values()), "spectrum_rate"),
     )
     estimates = estimates.assign_coords(
-        curve_gamma=_CURVE, spectrum_rate=np.sqrt(_BINS[1:] * _BINS[:-1])
+        curve_gamma=CURVE_GAMMAS, spectrum_rate=np.sqrt(_BINS[1:] * _BINS[:-1])
     )
-    examples = {row: jobs[cells[0]].cell for row, cells in rows.items()}
-    is_empty = estimates[[*_MEASURED, "felt_curve"]].isnull().all().to_array().all()
-    mark = NOT_JUDGED if is_empty else "differs" if _misses(estimates).any() else FINDING
-    verdict = _verdict(estimates, examples, doubts, scenario, axis)
-    return finding(estimates, "Crossover", mark, verdict)
+    return finding(estimates, _verdict(crossovers, scenario))
 
 
-def _theory(outcome: Outcome, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
-    """Return `felt` at every gamma of the curve, and the shares binned by their modes' rates."""
-    cell, timeline = outcome.job.cell, plan.footprint(outcome.job).timeline
-    curvatures, shares = outcome.arrays["curvatures"], outcome.arrays["shares"]
-    usable = np.isfinite(shares).all(1)
-    if not usable.any():
-        return np.full(len(_CURVE), np.nan), np.full(len(_BINS) - 1, np.nan)
+def _measured(ratio: xr.Dataset, scenario: Scenario, cells: list[Index]) -> Estimate:
+    """Return one setting's crossover and its interval, from the mean and the ends of `felt`."""
+    in_steps = isinstance(scenario.cells[cells[0]].dynamics, Descent)
+    cells = [at for at in cells if scenario.cells[at].noise.decay_rate > 0]
+    gammas = np.array([scenario.cells[at].noise.decay_rate for at in cells])
+    mean, low, high = (np.array([ratio[k].values[at] for at in cells]) for k in Estimate._fields)
+    # Under descent, exp(gamma) - 1 plays the part that gamma has in a flow.
+    rates = np.expm1(gammas.clip(max=50)) if in_steps else gammas
+    ends = rise(rates, mean), slowest_possible(rates, high), fastest_possible(rates, low)
+    return Estimate(*(np.log1p(ends) if in_steps else ends))
+
+
+def _prediction(examined: list[tuple[Outcome, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Return a setting's predicted curve of `felt`, and its shares binned by their modes' rates.
+
+    `examined` has each cell's spectrum, and which of its replicas are sound. A cell's curve holds
+    best at the gamma under which its weights were trained, so the curves are blended linearly in
+    log gamma.
+    """
+    gammas, curves, binned = [], [], []
+    for outcome, sound in examined:
+        is_finite = np.isfinite(outcome.arrays["shares"])
+        usable = is_finite.all(1) & sound[: len(is_finite)]
+        if usable.any():
+            curve, shares = _prediction_from(outcome, usable)
+            binned.append(shares)
+            if np.isfinite(curve).all():
+                gammas.append(max(outcome.job.cell.noise.decay_rate, CURVE_GAMMAS[0]))
+                curves.append(curve)
+    spectrum = sum((shares / len(binned) for shares in binned), np.zeros(len(_BINS) - 1))
+    if not curves:
+        return np.full(len(CURVE_GAMMAS), np.nan), spectrum
+    blend = [np.interp(np.log(CURVE_GAMMAS), np.log(gammas), hat) for hat in np.eye(len(curves))]
+    return (np.array(blend) * np.array(curves)).sum(0), spectrum
+
+
+def _prediction_from(outcome: Outcome, replicas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the same two arrays for one cell, from the replicas that the mask picks."""
+    cell, timeline = outcome.job.cell, outcome.timeline
+    curvatures = outcome.arrays["curvatures"][replicas].ravel()
+    shares = outcome.arrays["shares"][replicas].ravel() / replicas.sum()
     # The step size may have decayed by the last half of the run.
     late = timeline.first_step + np.linspace(timeline.steps // 2, timeline.steps - 1, 64).round()
     speed = cell.dynamics.speed * float(timeline.step_factors(late).mean())
     cell = cell.with_dynamics(**{cell.dynamics.speed_key: speed})
-    curvatures, shares = curvatures[usable].ravel(), shares[usable].ravel() / usable.sum()
     # Weight decay stiffens every mode, but adds no force.
     stiffer = curvatures + (cell.dynamics.weight_decay or 0)
-    curve = felt_ratio(
-        stiffer, shares * curvatures / stiffer, response_of(cell, timeline.dt, _CURVE)
-    )
+    response = response_of(cell, timeline.dt, CURVE_GAMMAS)
+    curve = felt_ratio(stiffer, shares * curvatures / stiffer, response)
     return curve, np.histogram(cell.dynamics.drift_speed * stiffer, _BINS, weights=shares)[0]
 
 
-def _blended(gammas: list[float], curves: list[np.ndarray]) -> np.ndarray:
-    """Join the cells' curves. Each holds best at its own gamma, where its weights were trained."""
-    finite = [k for k, curve in enumerate(curves) if np.isfinite(curve).all()]
-    if not finite:
-        return np.full(len(_CURVE), np.nan)
-    places = np.log(np.clip(np.array(gammas)[finite], _CURVE[0], None))
-    shares = (np.interp(np.log(_CURVE), places, own) for own in np.eye(len(finite)))
-    return np.sum([share * curves[k] for k, share in zip(finite, shares, strict=True)], axis=0)
+def _verdict(crossovers: dict[Index, Crossover], scenario: Scenario) -> Verdict:
+    """Quote one setting, and count the others. A miss comes first, then one within the range."""
 
+    def rank(setting: Index) -> tuple[bool, bool, bool, int]:
+        crossover = crossovers[setting]
+        unknown = math.isnan(crossover.predicted) + math.isnan(crossover.measured.mean)
+        return not crossover.is_missed, crossover.is_empty, bool(crossover.doubt), unknown
 
-def _measured(gammas: np.ndarray, ratio: list[np.ndarray], in_steps: bool) -> dict[str, float]:
-    """Return the crossover and its interval, from the mean and the ends of `felt`."""
-    # Under descent, exp(gamma) - 1 plays the part that gamma has in a flow.
-    rates = np.expm1(gammas.clip(max=50)) if in_steps else gammas
-    mean, low, high = ratio
-    ends = rise(rates, mean), slowest_possible(rates, high), fastest_possible(rates, low)
-    return dict(zip(_MEASURED, np.log1p(ends) if in_steps else ends, strict=True))
-
-
-def _misses(estimates: xr.Dataset) -> xr.DataArray:
-    """Tell where an unflagged prediction lies beyond the tolerance of the measured interval."""
-    never_follows = (estimates["felt_curve"] > 0).all("curve_gamma")
-    predicted = estimates["predicted"].where(~never_follows, 0)
-    too_low = predicted * TOLERANCE < estimates["measured_low"]
-    too_high = predicted / TOLERANCE > estimates["measured_high"]
-    return (too_low | too_high) & (estimates["flagged"] == 0)
-
-
-def _verdict(
-    estimates: xr.Dataset,
-    cells: dict[Index, Cell],
-    doubts: dict[Index, str | None],
-    scenario: Scenario,
-    axis: Axis | None,
-) -> str:
-    """Quote one row, and count the others. A miss comes first, and then a row within the range."""
-    misses, others = _misses(estimates).values, [each for each in scenario.axes if each != axis]
-    unknown = estimates[["predicted", "measured"]].isnull().to_array().sum("variable").values
-    quoted = min(cells, key=lambda row: (not misses[row], bool(doubts[row]), unknown[row]))
-    places = list(zip(others, quoted, strict=True))
-    row = estimates.isel({other.name: k for other, k in places})
-    where = ", ".join(f"{other.name}={label_text(other.labels[k])}" for other, k in places)
-    subject = f"At {where}, the" if where else "The"
-    measurement = _of_the_run(*(float(row[name]) for name in _MEASURED))
-    verdict = (
-        f"{subject} gamma below which the weights follow the noise {measurement}; "
-        f"{_of_theory(row, cells[quoted], doubts[quoted])}."
+    setting, gamma_axis = min(crossovers, key=rank), _gamma_axis(scenario)
+    quoted, axes = crossovers[setting], [axis for axis in scenario.axes if axis != gamma_axis]
+    where = ", ".join(
+        f"{axis.name}={label_text(axis.labels[k])}" for axis, k in zip(axes, setting, strict=True)
     )
+    clause = f"at {where}, {quoted.measurement_in_words}" if where else quoted.measurement_in_words
+    sentences = [f"{capitalised(clause)}.", quoted.theory_in_words]
+
     counts = []
-    if len(cells) > 1 and misses.any():
-        counts.append(f"misses {misses.sum()}")
-    if len(cells) > 1 and (outside := sum(map(bool, doubts.values()))):
+    if missed := sum(crossover.is_missed for crossover in crossovers.values()):
+        counts.append(f"misses in {missed}")
+    if outside := sum(bool(crossover.doubt) for crossover in crossovers.values()):
         counts.append(f"is outside its range in {outside}")
-    if counts:
-        return f"{verdict} Of {len(cells)} settings, theory {' and '.join(counts)}."
-    return verdict if axis else f"{verdict} Sweep noise.gamma to measure it."
+    if counts and len(crossovers) > 1:
+        sentences.append(f"Of {len(crossovers)} settings, theory {' and '.join(counts)}.")
+    if gamma_axis is None or len(gamma_axis.labels) < 2:
+        sentences.append("Sweep noise.gamma to measure the crossover.")
+    mark = Mark.DIFFERS if missed else Mark.NOT_JUDGED if quoted.is_empty else Mark.FINDING
+    return Verdict(mark, _TITLE, " ".join(sentences))
 
 
-def _of_the_run(measured: float, low: float, high: float) -> str:
-    if math.isnan(low):
-        return f"is {measured:.2g}, with no interval" if measured > 0 else "is not measured"
-    if low > 0 and high < math.inf:
-        interval = f"{low:.2g} to {high:.2g}"
-        return f"is {measured:.2g} ({interval})" if measured > 0 else f"lies within {interval}"
-    if low > 0 or high < math.inf:
-        return f"is above {low:.2g}" if low > 0 else f"is below {high:.2g}, if there is one"
-    return "cannot be told from this run"
-
-
-def _of_theory(row: xr.Dataset, cell: Cell, doubt: str | None) -> str:
-    if doubt:
-        return f"theory is outside its range, because {doubt}"
-    if math.isfinite(predicted := float(row["predicted"])):
-        return f"theory {'misses it, with' if _misses(row) else 'gives'} {predicted:.2g}"
-    if _misses(row):
-        return "theory misses it, and gives none"
-    if row["felt_curve"].min() > 0:
-        return "theory gives none, as the weights never follow enough of this noise"
-    reason = objection(cell) or "the run diverged, is unstable, or was left out of a large sweep"
-    return f"it is not predicted, because {reason}"
-
-
-ANALYSIS = Analysis(judge, experiments, objection)
+ANALYSIS = Analysis(judge, experiments, _objections, _doubts)

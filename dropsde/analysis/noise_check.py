@@ -8,16 +8,15 @@ import numpy as np
 import torch
 import xarray as xr
 
+from dropsde.analysis.base import Analysis, Experiments, Outcome, Outcomes, finding
 from dropsde.analysis.decision import Decision
-from dropsde.analysis.finding import Analysis, Outcome, Outcomes, finding
+from dropsde.analysis.runs import FinishedRuns
 from dropsde.noise.process import NoiseProcess
 from dropsde.noise.stream import Replicas
-from dropsde.results import NOISY
-from dropsde.results.cells import Arrays, CellStore
+from dropsde.results.cells import Arrays
 from dropsde.results.statistics import spread_over
-from dropsde.results.tree import CANNOT_TELL
+from dropsde.results.verdicts import Mark
 from dropsde.runner.job import Job, Method, Simulate, Task
-from dropsde.runner.plan import Plan
 
 MAX_PROCESSES = 6
 _UNITS, _REPLICAS = 2048, 2
@@ -68,23 +67,23 @@ class Autocorrelation(Method):
         return dict(zip(_MEASURED, map(np.array, (path, lags, products, changes)), strict=True))
 
 
-def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[int, Job]:
+def experiments(runs: FinishedRuns) -> Experiments:
     found = [
         (noise, job.by(Autocorrelation(key)))
-        for job in plan.jobs[NOISY].values()
+        for job in runs.jobs.values()
         for key, noise in job.cell.noises.items()
         if noise.variance > 0
     ]
     found.sort(key=lambda pair: (pair[0].decay_rate, pair[0].variance))
     # The variance only scales the noise, so the strongest stands for the rest.
     distinct = {(noise.kind, noise.decay_rate): job for noise, job in found}
-    return dict(enumerate(spread_over(list(distinct.values()), MAX_PROCESSES)))
+    return Experiments(dict(enumerate(spread_over(list(distinct.values()), MAX_PROCESSES))))
 
 
-def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
-    if not outcomes:
+def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
+    if not outcomes.by_label:
         return None
-    measured = [_beside_theory(outcome, plan) for outcome in outcomes.values()]
+    measured = [_beside_theory(outcome) for outcome in outcomes.by_label.values()]
     estimates = xr.concat(measured, "process", data_vars="all")
 
     ratio, error = estimates["ratio_to_theory"], estimates["error_of_ratio"]
@@ -93,21 +92,22 @@ def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | 
     decision = Decision((ratio - 1).where(usable), error, math.inf, TOLERANCE, RESOLUTION)
     quantity = "mean square change over time" if decision.worst[1] else "variance"
     worst = f"its {quantity} is {decision.at_worst.times(1, plus=1)} times the exact one"
-    if decision.alarm:
-        return finding(estimates, _TITLE, "warn", f"The generated noise is wrong: {worst}.")
-    if not decision.agrees:
-        verdict = f"Cannot tell, because the noise changes too rarely to be measured: {worst}."
-        return finding(estimates, _TITLE, CANNOT_TELL, verdict)
-    verdict = f"The generated noise has the right variance and correlation time. At worst, {worst}."
-    return finding(estimates, _TITLE, "pass", verdict)
+    verdict = decision.verdict(
+        _TITLE,
+        Mark.WARNING,
+        alarm=f"The generated noise is wrong: {worst}.",
+        undecided=f"Cannot tell, because the noise changes too rarely to be measured: {worst}.",
+        ok=f"The generated noise has the right variance and correlation time. At worst, {worst}.",
+    )
+    return finding(estimates, verdict)
 
 
-def _beside_theory(outcome: Outcome, plan: Plan) -> xr.Dataset:
+def _beside_theory(outcome: Outcome) -> xr.Dataset:
     job = outcome.job
     path, lags, products, changes = (outcome.arrays[name][0] for name in _MEASURED)
     noise, dt = (
         job.cell.noises[cast(Autocorrelation, job.method).noise_key],
-        plan.footprint(job).timeline.dt,
+        outcome.timeline.dt,
     )
     rho = math.exp(-noise.decay_rate * dt) ** lags
     if noise.law == "gaussian":

@@ -1,11 +1,28 @@
-"""Has each cell stopped moving, so that its values are those of the long run?"""
+"""Has each cell stopped moving, so that its values are those of the long run?
+
+    drift = (the mean over the tail's second half - the mean over its first) / the quantity's size
+
+This is measured for R, for L + vR and for the headline quantity, and in a form of its own for the
+weights. A cell "has not settled" only if such a drift is measured. A run that is short for its
+noise never counts as settled, but that alone is no evidence that it moves.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
 
+from dropsde.analysis.base import (
+    Analysis,
+    Outcomes,
+    at_cell,
+    finding,
+    largest_variance,
+    of_cells,
+    where_least,
+)
 from dropsde.analysis.decision import Decision
-from dropsde.analysis.finding import Analysis, Outcomes, finding, of_cells, place, strongest
-from dropsde.analysis.weights import positions
+from dropsde.analysis.runs import is_sound, positions
 from dropsde.results.statistics import final, healthy, named, student_interval
 from dropsde.results.tails import (
     HALF,
@@ -15,8 +32,8 @@ from dropsde.results.tails import (
     tail_start,
     time_average,
 )
-from dropsde.results.tree import CANNOT_TELL, FINDING, headline_of, measurement_of
-from dropsde.runner.plan import Plan
+from dropsde.results.tree import headline_of, measurement_of, scenario_of
+from dropsde.results.verdicts import Mark, Verdict
 from dropsde.scenario import Cell, Scenario
 from dropsde.wording import in_words, tail_in_words
 
@@ -31,7 +48,7 @@ _TITLE = "Settled"
 
 
 def drifts(results: xr.DataTree) -> xr.DataArray:
-    """Return each mean over the tail's second half less that over its first, over its size."""
+    """Return the drift of R, of L + vR and of the headline value: (*axes, quantity, replica)."""
     runs, start = results.to_dataset(), tail_start(results)
     middle = (start + 1) / 2
     quantities = {
@@ -60,6 +77,8 @@ def drift_of_weights(results: xr.DataTree, scenario: Scenario) -> xr.DataArray |
     this takes the mean weights a, b, c and d of four stretches of the tail. The inner product of
     b - a and d - c is the square of a steady drift, and on average at most 0 for jitter or a
     random walk. Its root keeps that sign. A cell whose mean is below 0 is moved up to 0.
+
+    The result is (*axes, replica), or None if no weights are recorded.
     """
     runs, start = results.to_dataset(), tail_start(results)
     cells = [dim for dim in runs["time"].dims if dim != "snapshot"]
@@ -83,89 +102,125 @@ def drift_of_weights(results: xr.DataTree, scenario: Scenario) -> xr.DataArray |
     return drift - drift.mean("replica").clip(max=0)
 
 
-def decide(changes: xr.DataArray, scenario: Scenario) -> Decision:
-    still = of_cells(scenario, lambda cell: not (strongest(cell) or cell.batch_size))
-    return Decision.over_replicas(changes, TOLERANCE, RESOLUTION, certain=still == 1)
+def has_steady_values(results: xr.DataTree) -> xr.DataArray:
+    """Tell in which cells the `drifts` are known to be small, whatever the weights do."""
+    return _decide(drifts(results), results).resolved.all("quantity")
 
 
-def too_short(results: xr.DataTree, scenario: Scenario) -> xr.DataArray:
-    time_scales = of_cells(scenario, _slowest_rate) * elapsed(results.to_dataset()).max("snapshot")
-    return (time_scales > 0) & (time_scales < _FEWEST_TIME_SCALES)
+def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
+    """Return each drift, and `settled`: 1 for yes, 0 for no, and NaN where that cannot be told.
 
-
-def _slowest_rate(cell: Cell) -> float:
-    """Slow noise delays its own effect, by about gamma / rate for curvatures of order 1."""
-    gamma = cell.noise.decay_rate
-    return min(gamma, cell.slow_rate * min(1, gamma / cell.dynamics.drift_speed))
-
-
-def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
-    """`slow_times` is rate * v * duration. `settled` is NaN for a cell that cannot be told."""
-    runs, scenario = results.to_dataset(), plan.scenario
-    start = tail_start(results)
-    tail = tail_in_words(start)
+    `slow_times` is the run's length in slow time, which is rate * v * duration.
+    """
+    runs, scenario, start = results.to_dataset(), scenario_of(results), tail_start(results)
     if final(healthy(runs, "loss")).isnull().all():
         return None
     slow_times = of_cells(scenario, lambda cell: cell.slow_rate) * elapsed(runs).max("snapshot")
-    snapshots = snapshots_in_tail(runs, start)
+    snapshots = xr.DataArray(snapshots_in_tail(runs, start))
     if (snapshots < 2).any():
-        verdict = f"Cannot tell: {tail} has one snapshot. Raise record.points."
-        return finding(xr.Dataset({"slow_times": slow_times}), _TITLE, CANNOT_TELL, verdict)
+        text = f"Cannot tell: {tail_in_words(start)} has one snapshot. Raise record.points."
+        verdict = Verdict(Mark.CANNOT_TELL, _TITLE, text)
+        return finding(xr.Dataset({"slow_times": slow_times}), verdict)
 
     changes = drifts(results)
     if (weights := drift_of_weights(results, scenario)) is not None:
         changes = xr.concat([changes, weights.expand_dims(quantity=["weights"])], "quantity")
         changes = changes.transpose(..., "quantity", "replica")
-    decision = decide(changes, scenario)
     # With fewer snapshots, a drift of the weights could go unseen.
-    is_seen = snapshots >= _STRETCHES
-    unsettled = decision.beyond.any("quantity") | too_short(results, scenario)
+    has_snapshots = snapshots >= _STRETCHES
+    decision = _decide(changes, results, has_snapshots)
     # A cell of another kind of model lacks some quantities, and is judged by the rest.
-    still = decision.resolved | (decision.mean.isnull() & decision.mean.notnull().any("quantity"))
-    each_drift = student_interval(changes)
+    is_lacking = decision.mean.isnull() & decision.mean.notnull().any("quantity")
+    is_still = (decision.resolved | is_lacking).all("quantity")
+    settled = is_still.where(is_still | decision.beyond.any("quantity"))
+
+    intervals, names = student_interval(changes), changes["quantity"].values
     estimates = named(
-        **{f"{k}_drift": each_drift.sel(quantity=k, drop=True) for k in changes["quantity"].values}
-    ).assign(
-        slow_times=slow_times,
-        settled=(~unsettled).where(unsettled | (still.all("quantity") & is_seen)),
+        **{f"{name}_drift": intervals.sel(quantity=name, drop=True) for name in names}
     )
-    *at, quantity = decision.worst
-    name = str(changes["quantity"].values[quantity])
-    span = "from the third quarter to the fourth" if start == HALF else f"within {tail}"
-    where = place(scenario, tuple(at))
-    drift = f"{_subject(runs, name)} by {decision.at_worst.as_percent()} {span}{where}"
-    if not unsettled.any():
-        if not is_seen.all():
-            verdict = f"Cannot tell: {tail} has too few snapshots. Raise record.points."
-            return finding(estimates, _TITLE, CANNOT_TELL, verdict)
-        if decision.agrees:
-            return finding(estimates, _TITLE, "pass", f"No drift is seen. At the most, {drift}.")
-        verdict = f"Cannot tell whether the run has settled: {drift}. Raise replicas."
-        return finding(estimates, _TITLE, CANNOT_TELL, verdict)
-
-    who = (
-        "The run has"
-        if unsettled.size == 1
-        else f"{int(unsettled.sum())} of {unsettled.size} cells have"
-    )
-    unknown = int(estimates["settled"].isnull().sum())
-    doubt = f", and {unknown} more may not have" * (unknown > 0)
-    cause = drift if decision.alarm else "the noise has not had the time for its full effect"
-    verdict = (
-        f"{who} not settled{doubt}: {cause}. So these values say how far training gets by the end "
-        f"of this run, and not where it would end. For that, raise "
-        f"dynamics.{scenario.cells[tuple(at)].dynamics.length_key}."
-    )
+    verdict = _verdict(decision, settled, results, bool(has_snapshots.all()))
     # Moving is no fault. But within one slow time, no noise at all shows much of its effect.
-    barely_begun = ((slow_times > 0) & (slow_times < 1) & unsettled).any()
-    return finding(estimates, _TITLE, "warn" if barely_begun else FINDING, verdict)
+    is_open = decision.beyond.any("quantity") | _is_short(results)
+    if (is_open & (slow_times > 0) & (slow_times < 1)).any():
+        verdict = replace(verdict, mark=Mark.WARNING)
+    return finding(estimates.assign(slow_times=slow_times, settled=settled), verdict)
 
 
-def _subject(runs: xr.Dataset, name: str) -> str:
-    if name == "weights":
+def _decide(
+    changes: xr.DataArray, results: xr.DataTree, can_agree: xr.DataArray | bool = True
+) -> Decision:
+    """Decide on drifts (*axes, quantity, replica). Without randomness, one replica is enough."""
+    is_random = of_cells(
+        scenario_of(results), lambda cell: bool(largest_variance(cell) or cell.batch_size)
+    )
+    decision = Decision.over_replicas(changes, TOLERANCE, RESOLUTION, certain=is_random == 0)
+    return replace(decision, can_agree=~_is_short(results) & can_agree)
+
+
+def _is_short(results: xr.DataTree) -> xr.DataArray:
+    """Tell which cells, of those that did not diverge, may be too short for their noise to act."""
+    runs = results.to_dataset()
+    time_scales = of_cells(scenario_of(results), _slowest_rate) * elapsed(runs).max("snapshot")
+    return (time_scales > 0) & (time_scales < _FEWEST_TIME_SCALES) & is_sound(runs).any("replica")
+
+
+def _slowest_rate(cell: Cell) -> float:
+    """Estimate the rate at which a cell settles: the least of gamma and the rate of its drift.
+
+    Slow noise delays its own effect, by about gamma / rate for curvatures of order 1.
+    """
+    gamma = cell.noise.decay_rate
+    return min(gamma, cell.slow_rate * min(1, gamma / cell.dynamics.drift_speed))
+
+
+def _verdict(
+    decision: Decision, settled: xr.DataArray, results: xr.DataTree, has_snapshots: bool
+) -> Verdict:
+    """Quote the largest drift. If the run cannot tell, say what it lacks."""
+    scenario, start = scenario_of(results), tail_start(results)
+    at, quantity = decision.worst[:-1], str(decision.mean["quantity"].values[decision.worst[-1]])
+    tail = tail_in_words(start)
+    span = "from the third quarter to the fourth" if start == HALF else f"within {tail}"
+    size = decision.at_worst.as_percent()
+    drift = f"{_subject(results, quantity)} by {size} {span}{at_cell(scenario, at)}"
+
+    moving, unknown, cells = int((settled == 0).sum()), int(settled.isnull().sum()), settled.size
+    opening = "The run has not settled"
+    if cells > 1:
+        opening = f"{moving} of {cells} cells {'has' if moving == 1 else 'have'} not settled"
+    if unknown:
+        opening += f", and {unknown} more may not have"
+
+    if (is_short := _is_short(results)).any():
+        where = f" in {int(is_short.sum())} of {cells} cells" if cells > 1 else ""
+        length_key = scenario.cells[where_least(~is_short)].dynamics.length_key
+        undecided = (
+            f"Cannot tell whether the run has settled. No drift is clear, but{where} it lasts "
+            f"under {_FEWEST_TIME_SCALES} times as long as the noise is expected to need for its "
+            f"effect. Raise dynamics.{length_key}."
+        )
+    elif not has_snapshots:
+        undecided = f"Cannot tell: {tail} has too few snapshots. Raise record.points."
+    else:
+        undecided = f"Cannot tell whether the run has settled: {drift}. Raise replicas."
+    return decision.verdict(
+        _TITLE,
+        Mark.FINDING,
+        alarm=f"{opening}: {drift}. So these values say how far training gets by the end of this "
+        "run, and not where it would end. For that, raise "
+        f"dynamics.{scenario.cells[at].dynamics.length_key}.",
+        undecided=undecided,
+        ok=f"No drift is seen. At the most, {drift}.",
+    )
+
+
+def _subject(results: xr.DataTree, quantity: str) -> str:
+    """Return the words with which a sentence on this quantity's drift begins."""
+    if quantity == "weights":
         return "the weights drift"
-    words = "L + vR" if name == "objective" else f"the {in_words(runs[name].attrs['long_name'])}"
-    return f"{words} changes"
+    if quantity == "objective":
+        return "L + vR changes"
+    return f"the {in_words(results[quantity].attrs['long_name'])} changes"
 
 
 ANALYSIS = Analysis(judge)

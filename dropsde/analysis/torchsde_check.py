@@ -1,30 +1,35 @@
-"""Does an independent integrator follow the same path?"""
+"""Does an independent integrator follow the same path?
 
+Each OU flow takes its first Euler steps on the run's own engine, and again through torchsde.
+
+    deviation = the distance between the two ends / the distance travelled
+"""
+
+import math
 from dataclasses import dataclass
 
 import xarray as xr
 
-from dropsde.analysis.finding import Analysis, Outcomes, finding, per_cell
+from dropsde.analysis.base import Analysis, Experiments, Outcomes, finding, per_cell
+from dropsde.analysis.decision import Decision
+from dropsde.analysis.runs import FinishedRuns
 from dropsde.engines.choice import probing_engine
 from dropsde.registry import ENGINES
-from dropsde.results import NOISY
-from dropsde.results.cells import Arrays, CellStore
-from dropsde.runner.job import Job, Method, Simulate, Task
-from dropsde.runner.plan import Plan
-from dropsde.scenario.sweep import Index
+from dropsde.results.cells import Arrays
+from dropsde.results.tree import scenario_of
+from dropsde.results.verdicts import Mark
+from dropsde.runner.job import Method, Simulate, Task
 
 STEPS = 50
-# Of a wide or costly model, fewer steps: the check should stay a small part of the run.
+# A short run gets fewer steps, so that the check stays a small part of it.
 _SHARE_OF_RUN = 0.02
 TOLERANCE = {"float32": 1e-3, "float64": 1e-8}
+_TITLE = "Agreement with torchsde"
 
 
 @dataclass(frozen=True)
 class BesideTorchsde(Method):
-    """Take the first Euler steps on the run's own engine, and again through torchsde.
-
-    The `deviation` is the distance between the two ends over the distance travelled.
-    """
+    """Take the first steps on both engines, and store the `deviation` as (job, replica)."""
 
     name = "beside torchsde"
     most_replicas = 1
@@ -41,45 +46,44 @@ class BesideTorchsde(Method):
         # A path that hardly moves is compared on the scale of its rounding.
         travelled = (ends[0] - start).norm(dim=-1) + 1e-3 * start.norm(dim=-1) + 1e-300
         deviation = (ends[1] - ends[0]).norm(dim=-1) / travelled
-        return {"deviation": deviation.nan_to_num(float("inf"), float("inf")).cpu().numpy()}
+        return {"deviation": deviation.nan_to_num(math.inf, math.inf).cpu().numpy()}
 
 
-def experiments(results: xr.DataTree, plan: Plan, store: CellStore) -> dict[Index, Job]:
-    return {
+def experiments(runs: FinishedRuns) -> Experiments:
+    """Ask for the comparison in each OU flow that torchsde can integrate."""
+    jobs = {
         at: job.by(BesideTorchsde())
-        for at, job in plan.jobs[NOISY].items()
+        for at, job in runs.jobs.items()
         if job.cell.is_ou_flow
         and not ENGINES["torchsde"].declines(job.cell.with_dynamics(method="euler"))
     }
+    return Experiments(jobs)
 
 
-def judge(results: xr.DataTree, plan: Plan, outcomes: Outcomes) -> xr.Dataset | None:
-    jobs = {at: each.job for at, each in outcomes.items()}
-    deviations = {at: each.arrays["deviation"][0] for at, each in outcomes.items()}
-    deviation = per_cell(plan.scenario, deviations)
+def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
+    """Judge each `deviation` by its cell's precision, unless the path diverged."""
+    scenario, by_cell = scenario_of(results), outcomes.by_label
+    deviation = per_cell(scenario, {at: by_cell[at].arrays["deviation"][0] for at in by_cell})
     deviation = deviation.where(~results["diverged"].isel(replica=0, drop=True))
     if deviation.isnull().all():
         return None
 
-    tolerance = per_cell(
-        plan.scenario, {at: TOLERANCE[job.cell.precision] for at, job in jobs.items()}
+    cells = {at: outcome.job.cell for at, outcome in by_cell.items()}
+    tolerance = per_cell(scenario, {at: TOLERANCE[cell.precision] for at, cell in cells.items()})
+    text = "Over the first steps, the independent solver torchsde "
+    if math.isfinite(largest := float(deviation.max())):
+        text += f"deviates by at most {largest:.0e} of the distance travelled"
+    else:
+        text += "or the run's own engine overflows"
+    if any(cell.uses_heun for cell in cells.values()):
+        text += " (with Euler in place of Heun, which torchsde cannot match)"
+    verdict = Decision.exact(deviation / tolerance, 1).verdict(
+        _TITLE,
+        Mark.WARNING,
+        alarm=f"{text}. Rounding is amplified: lower dynamics.dt or use precision: float64.",
+        ok=f"{text}.",
     )
-    agrees = not (deviation > tolerance).any()
-    verdict = (
-        "Over the first steps, the independent solver torchsde deviates by at most "
-        f"{float(deviation.max()):.0e} of the distance travelled"
-    )
-    if any(job.cell.uses_heun for job in jobs.values()):
-        verdict += " (with Euler in place of Heun, which torchsde cannot match)"
-    verdict += (
-        "." if agrees else ". Rounding is amplified: lower dynamics.dt or use precision: float64."
-    )
-    return finding(
-        xr.Dataset({"deviation": deviation}),
-        "Agreement with torchsde",
-        "pass" if agrees else "warn",
-        verdict,
-    )
+    return finding(xr.Dataset({"deviation": deviation}), verdict)
 
 
 ANALYSIS = Analysis(judge, experiments)

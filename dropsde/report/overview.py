@@ -18,17 +18,13 @@ from dropsde.results.headline import NOISELESS, Headline, Quantity
 from dropsde.results.statistics import Estimate, mostly_diverged
 from dropsde.results.tails import HALF, snapshots_in_tail
 from dropsde.results.tree import (
-    CANNOT_TELL,
-    CRASHED,
-    FINDING,
-    NOT_JUDGED,
-    Verdict,
     findings_of,
     flagged,
     measurement_of,
     prediction_of,
     verdicts_of,
 )
+from dropsde.results.verdicts import Mark, Verdict
 from dropsde.wording import capitalised, counted, label_text, listed, tail_in_words
 
 MAX_COLUMNS = 4
@@ -36,11 +32,11 @@ MAX_COLUMNS = 4
 _ENOUGH_SNAPSHOTS = 8
 # What the line on trust calls a verdict of each mark that asks for attention.
 _DOUBTS = {
-    "problem": "problem",
-    "warning": "warning",
-    "differs": "failed prediction",
-    CANNOT_TELL: "undecided check",
-    CRASHED: "crashed check",
+    Mark.PROBLEM: "problem",
+    Mark.WARNING: "warning",
+    Mark.DIFFERS: "failed prediction",
+    Mark.CANNOT_TELL: "undecided check",
+    Mark.CRASHED: "crashed check",
 }
 
 
@@ -121,13 +117,13 @@ class Overview:
         """What the analyses found, with nothing to pass or fail. `trust` covers settling."""
         analyses = findings_of(self.results)
         verdicts = [Verdict.of(analyses[name].attrs) for name in analyses if name != "settled"]
-        return [verdict for verdict in verdicts if verdict.mark == FINDING]
+        return [verdict for verdict in verdicts if verdict.mark == Mark.FINDING]
 
     @property
     def trust(self) -> str:
         """How far to trust the answer: its replicas, whether it has settled, and the checks."""
         replicas, marks = self.results.sizes["replica"], Counter(v.mark for v in self.verdicts)
-        counts = [counted(marks["ok"], "passed check")] if marks["ok"] else []
+        counts = [counted(marks[Mark.OK], "passed check")] if marks[Mark.OK] else []
         counts += [counted(marks[mark], noun) for mark, noun in _DOUBTS.items() if marks[mark]]
         basis = f"{replicas:,} replicas" if replicas > 1 else "only 1 replica"
         text = f"{self._settling()} The run has {listed([basis, *counts], most=len(_DOUBTS) + 2)}."
@@ -177,7 +173,7 @@ class Overview:
     def verdicts(self) -> list[Verdict]:
         """The stored verdicts, and those on lost replicas, the prediction and the figures."""
         misses = [
-            Verdict("differs", "Prediction", answer.of_miss(each, self._term(each.quantity)))
+            Verdict(Mark.DIFFERS, "Prediction", answer.of_miss(each, self._term(each.quantity)))
             for each in self.headline.accuracies
             if each.missed
         ]
@@ -186,13 +182,13 @@ class Overview:
     @property
     def doubts(self) -> list[Verdict]:
         """The verdicts that a reader should not miss."""
-        return [v for v in self.verdicts if v.mark not in ("ok", NOT_JUDGED, FINDING)]
+        return [v for v in self.verdicts if v.mark not in (Mark.OK, Mark.NOT_JUDGED, Mark.FINDING)]
 
     @property
     def checks(self) -> str:
         """The names of the verdicts that ask for no attention."""
         sentences = []
-        for mark, opening in (("ok", "These checks pass"), (NOT_JUDGED, "Not judged here")):
+        for mark, opening in ((Mark.OK, "These checks pass"), (Mark.NOT_JUDGED, "Not judged here")):
             if names := [verdict.in_a_list for verdict in self.verdicts if verdict.mark == mark]:
                 sentences.append(f"{opening}: {listed(names, most=len(names))}.")
         return " ".join(sentences)
@@ -270,4 +266,4 @@ class Overview:
             left = f"{'as few as ' if cells > 1 else ''}{fewest:,} of {replicas:,} replicas"
             words = capitalised(self._term(name).words)
             sentences.append(f"{words} is not always a number{within(cells)}, which leaves {left}.")
-        return [Verdict("warning", "Lost replicas", " ".join(sentences))] if sentences else []
+        return [Verdict(Mark.WARNING, "Lost replicas", " ".join(sentences))] if sentences else []

@@ -1,7 +1,6 @@
 """The plan, in words."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich.filesize import decimal
@@ -15,11 +14,14 @@ from dropsde.results.cells import CellStore
 from dropsde.runner.job import Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
+from dropsde.scenario import Scenario
 from dropsde.scenario.dynamics import Flow
+from dropsde.scenario.sweep import Index
 from dropsde.scenario.timeline import MAX_DECAY_PER_STEP
-from dropsde.wording import counted
+from dropsde.wording import counted, label_text
 
 _MARGIN = " " * 13
+_MOST_NAMES = 8
 
 
 def describe_plan(plan: Plan) -> str:
@@ -73,21 +75,53 @@ def describe_places(plan: Plan) -> str:
     return _listing("places", lines)
 
 
-def describe_declines(plan: Plan) -> str:
-    """Say which predictions are known beforehand to be declined, and why."""
-    objections = {}
+def describe_theories(plan: Plan) -> str:
+    """Say where each theory will be declined or flagged, and why, as far as the settings tell."""
+    objections, doubts = {}, {}
     for name in plan.scenario.baselines:
-        reasons = {job: job.method.objection(job) for job in set(plan.jobs[name].values())}
-        objections[name] = [reasons[job] for job in plan.jobs[name].values()]
+        jobs = plan.jobs[name]
+        # Many cells share one baseline, and a reason may take a while to find.
+        objected = {job: job.method.objection(job) for job in set(jobs.values())}
+        doubted = {job: job.method.doubt(job) for job, reason in objected.items() if not reason}
+        objections[name] = {at: objected[job] for at, job in jobs.items()}
+        doubts[name] = {at: doubted.get(job) for at, job in jobs.items()}
     for name in plan.scenario.analyses:
-        cells = (job.cell for job in plan.jobs[NOISY].values())
-        objections[f"the prediction of {name}"] = list(map(ANALYSES[name].objection, cells))
-    lines = [
-        f"{name}, in {count} of {len(each)} cells: {reason}"
-        for name, each in objections.items()
-        for reason, count in Counter(filter(None, each)).items()
-    ]
-    return _listing("declined", lines)
+        theory, declined = f"the prediction of {name}", ANALYSES[name].objections(plan)
+        objections[theory] = declined
+        doubts[theory] = {
+            at: reason for at, reason in ANALYSES[name].doubts(plan).items() if not declined.get(at)
+        }
+    listings = (
+        _listing("declined", _by_reason(plan.scenario, objections)),
+        _listing("flagged", _by_reason(plan.scenario, doubts)),
+    )
+    return "\n".join(filter(None, listings))
+
+
+def _by_reason(scenario: Scenario, theories: dict[str, dict[Index, str | None]]) -> list[str]:
+    """Return a line for each theory and reason, which counts and names the cells."""
+    lines, total = [], len(scenario.cells)
+    for theory, reasons in theories.items():
+        for reason in dict.fromkeys(filter(None, reasons.values())):
+            cells = [at for at in reasons if reasons[at] == reason]
+            names = f" ({_names_of(scenario, cells)})" if len(cells) < total else ""
+            lines.append(f"{theory}, in {len(cells)} of {total} cells{names}: {reason}")
+    return lines
+
+
+def _names_of(scenario: Scenario, cells: list[Index]) -> str:
+    """Name cells that fill a block of the sweep by its labels, and any others one by one."""
+    along_axes = [sorted(set(positions)) for positions in zip(*cells, strict=True)]
+    if math.prod(map(len, along_axes)) > len(cells):
+        names = [scenario.name_of(at) for at in cells[:_MOST_NAMES]]
+        if len(cells) > _MOST_NAMES:
+            names.append(f"and {len(cells) - _MOST_NAMES} more")
+        return "; ".join(names)
+    return ", ".join(
+        f"{axis.name}={' or '.join(label_text(axis.labels[k]) for k in positions)}"
+        for axis, positions in zip(scenario.axes, along_axes, strict=True)
+        if len(positions) < len(axis.labels)
+    )
 
 
 def describe_stability(plan: Plan) -> str:

@@ -15,7 +15,7 @@ from dropsde.report.publish import Publisher
 from dropsde.results import ownership
 from dropsde.results.folder import ResultsFolder
 from dropsde.results.netcdf import open_results
-from dropsde.results.tree import Verdict
+from dropsde.results.verdicts import Mark, Verdict
 
 
 def redraw(
@@ -50,5 +50,5 @@ def _report(verdicts: list[Verdict]) -> None:
     """Print the warnings, and end the command with status 1 if a figure could not be drawn."""
     for verdict in verdicts:
         click.echo(printable(str(verdict)), err=True)
-    if any(verdict.mark == "problem" for verdict in verdicts):
+    if any(verdict.mark == Mark.PROBLEM for verdict in verdicts):
         raise click.ClickException("Only the report and the other figures were written.")

@@ -1,14 +1,14 @@
 """Finding things in a tree of results."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
 from dropsde.results.statistics import interval
+from dropsde.results.verdicts import Mark, Verdict
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.loading import parse
 from dropsde.scenario.measurements import Measurement
@@ -17,35 +17,10 @@ from dropsde.scenario.sweep import Axis, Index
 ANALYSIS = "analysis"
 # The baseline that theory computes for each cell's own gamma and strength.
 PREDICTED = "predicted"
-# The status of an analysis that raised an exception, which is no verdict on the run.
-CRASHED = "error"
-# Marks that tell notes apart: a part of the answer, a check without the power to decide, and a
-# theory that does not apply.
-FINDING, CANNOT_TELL, NOT_JUDGED = "finding", "cannot tell", "not judged"
 # A group cannot have the name of a swept key, so then it gets this ending.
 _BESIDE_AN_AXIS = "_analysis"
 
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset, xr.DataTree)
-
-
-@dataclass(frozen=True)
-class Verdict:
-    mark: str
-    title: str
-    text: str
-
-    @classmethod
-    def of(cls, attrs: Mapping[Any, str]) -> Self:
-        usual = {"pass": "ok", "warn": "warning"}.get(attrs["status"], attrs["status"])
-        return cls(attrs.get("mark", usual), attrs["title"], attrs["verdict"])
-
-    @property
-    def in_a_list(self) -> str:
-        return self.title[0].lower() + self.title[1:]
-
-    def __str__(self) -> str:
-        mark = "" if self.text.lower().startswith(self.mark) else f" [{self.mark}]"
-        return f"{self.title}{mark}: {self.text}"
 
 
 def scenario_of(results: xr.DataTree) -> Scenario:
@@ -108,14 +83,14 @@ def verdicts_of(results: xr.DataTree) -> list[Verdict]:
     """List the problems, then the analyses, then the baselines that are declined or in doubt."""
     problems = results.attrs.get("problems", "").splitlines()
     return [
-        *(Verdict("problem", "Run", line) for line in problems),
+        *(Verdict(Mark.PROBLEM, "Run", line) for line in problems),
         *(Verdict.of(each.attrs) for each in findings_of(results).values()),
         *(
             Verdict(mark, f"The {name} baseline{part}", node.attrs[note])
             for name, node in results.children.items()
             for note, mark, part in (
-                ("declined", "note", ""),
-                ("flags", NOT_JUDGED, " in some cells"),
+                ("declined", Mark.NOTE, ""),
+                ("flags", Mark.NOT_JUDGED, " in some cells"),
             )
             if note in node.attrs
         ),

@@ -57,6 +57,10 @@ class Method(ABC):
         """Say why a theory will decline the job, as far as that is known before it runs."""
         return None
 
+    def doubt(self, job: "Job") -> str | None:
+        """Say why a theory's numbers will be flagged, as far as the job's settings tell."""
+        return None
+
     @abstractmethod
     def run(self, task: "Task", simulate: Simulate) -> Arrays:
         """Return named arrays of (job, replica, ...)."""

@@ -7,9 +7,10 @@ from torch import nn
 
 import dropsde
 from dropsde import theory
-from dropsde.analysis import crossing, crossover
+from dropsde.analysis import crossover
 from dropsde.results.tails import time_average
 from dropsde.runner.baselines.predicted import predicted as predicted_job
+from dropsde.theory import crossing
 from dropsde.theory.student_closure import gauss_newton_modes
 from tests.analysis.test_slow_flow import LABEL_NOISE
 from tests.helpers import (
@@ -182,7 +183,7 @@ def test_a_crossover_outside_the_sweep_is_bounded_and_not_made_up():
     result = found(**WIDE, replicas=8, dynamics=dynamics, sweep={"noise.gamma": [5, 10]})
     assert np.isnan(result["measured"])
     assert (result["measured_low"], result["measured_high"]) == (0, pytest.approx(5))
-    assert "is below 5, if there is one" in result.attrs["verdict"]
+    assert "at gamma 5, so the crossover is lower, if there is one" in result.attrs["verdict"]
 
 
 def test_one_mode_is_interpolated_exactly():
@@ -198,11 +199,11 @@ def test_a_crossover_that_cannot_be_measured_says_why():
 def test_a_crossover_outside_its_range_is_flagged_and_not_quoted():
     result = found(**WIDE, sweep={"noise.sigma": [0.25, 1]}, dynamics=FLOW | {"duration": 60})
     assert result["flagged"].values.tolist() == [0, 1]
-    assert result.attrs["verdict"].endswith("Of 2 settings, theory is outside its range in 1.")
-    assert f"theory gives {float(result['predicted'][0]):.2g}." in result.attrs["verdict"]
+    assert result.attrs["verdict"].count("Of 2 settings, theory is outside its range in 1.") == 1
+    assert f"puts the crossover at {float(result['predicted'][0]):.2g}." in result.attrs["verdict"]
     short = found(**WIDE, noise=OU | {"sigma": 0.25})
     assert short["flagged"] == 1
-    assert "theory gives" not in short.attrs["verdict"]
+    assert "puts the crossover" not in short.attrs["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -227,7 +228,7 @@ def test_a_crossover_that_misses_within_its_range_is_reported(monkeypatch):
     settings = {"noise": OU | {"sigma": 0.25}, "dynamics": FLOW | {"duration": 200}}
     result = found(**WIDE, **settings, replicas=16, sweep={"noise.gamma": [0.1, 0.5, 2]})
     assert result.attrs["status"] == "differs"
-    assert "theory misses it, with 5." in result.attrs["verdict"]
+    assert "Theory misses that, and puts the crossover at 5." in result.attrs["verdict"]
 
 
 SENSING_OU = {"kind": "matrix_sensing", "width": 8, "init": {"std": 0.3}} | {

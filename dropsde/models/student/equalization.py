@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from dropsde.analysis.rate import Probe, Rates
+from dropsde.analysis.rate import RateExperiment, Rates
 from dropsde.engines.choice import engine_of, probing_engine
 from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
@@ -35,7 +35,7 @@ _NORMS = Measurement("norms", lambda at: at.model.directions(at.weights)[0])
 
 
 @dataclass(frozen=True)
-class Equalization(Probe):
+class Equalization(RateExperiment):
     """Start on the teacher's rays with unequal norms, and fit the decay of the inequality.
 
     `unit` is the averaged flow's rate per step, which is rate * v * (beta / n)^2 * dt.

@@ -19,7 +19,8 @@ from dropsde.report.glossary import terms_in
 from dropsde.report.html.tables import tables_of
 from dropsde.report.overview import Overview
 from dropsde.results.folder import LOG_FILE, ResultsFolder
-from dropsde.results.tree import Verdict, scenario_of
+from dropsde.results.tree import scenario_of
+from dropsde.results.verdicts import Mark, Verdict
 from dropsde.scenario import Scenario
 from dropsde.scenario.paths import without_folders
 
@@ -93,7 +94,7 @@ def on_letters(missing: Iterable[str]) -> list[Verdict]:
         f"No font that matplotlib knows can draw the letters {letters[:_SHOWN_LETTERS]} there, so "
         "they show as boxes. Install one and clear matplotlib's cache, or choose other names."
     )
-    return [Verdict("warning", "Figures", text)]
+    return [Verdict(Mark.WARNING, "Figures", text)]
 
 
 def name_of(folder: Path) -> str:

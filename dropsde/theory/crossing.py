@@ -1,4 +1,7 @@
-"""Where a ratio that rises from -1 to +1 with gamma passes through 0."""
+"""Where a ratio that rises from -1 to +1 with the noise's decay rate passes through 0.
+
+All arrays are flat, and run from the slowest rate to the fastest.
+"""
 
 import math
 
@@ -25,7 +28,10 @@ def rise(rates: np.ndarray, values: np.ndarray) -> float:
 
 
 def slowest_possible(rates: np.ndarray, upper_ends: np.ndarray) -> float:
-    """Return the lower end of the zero's interval. Below it, the ratio is surely negative."""
+    """Return the lower end of the zero's interval, from the upper ends of the ratio's intervals.
+
+    It is the largest rate at which the ratio is surely negative, or 0 if there is none.
+    """
     if not np.isfinite(upper_ends).any():
         return math.nan
     if not (negative := np.flatnonzero(upper_ends < 0)).size:
