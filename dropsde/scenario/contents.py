@@ -1,8 +1,8 @@
-"""Looking into Python objects: what they hold, what they reach, and a digest of it all.
+"""Walking through all that a Python object holds and reads, to make a digest of it.
 
 The digest tells a user's objects apart, and names them in stored results. Pickles cannot serve for
 that, because they name an importable function and leave its code out. No walk sees all that code
-can read, so stored cells have further guards, in `runner/freshness.py`.
+can read, so the runner has further guards before it reuses stored cells.
 """
 
 import dis
@@ -27,6 +27,7 @@ _SYSTEM_FOLDERS = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
 _CLASS_RECORDS = re.compile(
     r"__(module|doc|dict|weakref|annotations|slotnames|firstlineno)__|_abc_impl"
 )
+# An object's label, and the objects that it holds.
 Parts = tuple[str, list[Any]]
 
 
@@ -171,10 +172,12 @@ def hooks_of(tensor: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _listed(part: Any) -> Any:
+    """Return a finite iterator, as `__reduce_ex__` gives for a container's items, as a list."""
     return list(part) if isinstance(part, Iterator) and hasattr(part, "__length_hint__") else part
 
 
 def _parts_of_tensor(tensor: Any) -> Parts:
+    """Label a tensor by its type and values. Its parts are its hooks."""
     if hasattr(tensor, "materialize") or tensor.is_meta:
         return "tensor without values", []
     values = tensor.dequantize() if tensor.is_quantized else tensor
@@ -185,6 +188,7 @@ def _parts_of_tensor(tensor: Any) -> Parts:
 
 
 def _parts_of_class(kind: type) -> Parts:
+    """Label a library's class by its name alone. A user's own counts with all its members."""
     if not is_users_class(kind):
         return f"{kind.__module__}.{kind.__qualname__}", []
     members = {name: item for name, item in vars(kind).items() if not _CLASS_RECORDS.match(name)}
@@ -192,6 +196,10 @@ def _parts_of_class(kind: type) -> Parts:
 
 
 def _parts_of_function(function: FunctionType, deep: bool) -> Parts:
+    """Return a function's code, defaults and closure, and if `deep` the globals that it reads.
+
+    A library's function counts only by its name and its closure.
+    """
     code, enclosed = function.__code__, []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has not been set yet.

@@ -1,4 +1,4 @@
-"""Where examples come from."""
+"""The `data` block: where the examples come from, and how they are split."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -24,13 +24,13 @@ Column = StrictInt | str
 Columns = Annotated[
     tuple[Column, ...],
     Field(min_length=1),
-    BeforeValidator(lambda given: [given] if isinstance(given, int | str) else given),
+    BeforeValidator(lambda typed: [typed] if isinstance(typed, int | str) else typed),
 ]
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "bar": "|"}
 
 
-def _as_separator(given: str) -> str:
-    separator = _SEPARATORS.get(given.lower(), given)
+def _as_separator(typed: str) -> str:
+    separator = _SEPARATORS.get(typed.lower(), typed)
     if not re.fullmatch(r"::|[\t -~]", separator) or re.match(r'[\w".+-]', separator):
         raise ScenarioError("needs comma, semicolon, tab, space, bar, '::' or one other symbol.")
     return separator
@@ -40,6 +40,8 @@ Separator = Annotated[str, AfterValidator(_as_separator)]
 
 
 class Data(Family):
+    """The keys that every kind of data has."""
+
     kinds = DATA_SETTINGS
 
     train_limit: Count | None = None
@@ -47,7 +49,7 @@ class Data(Family):
 
     @property
     def keys_covered_by_checksum(self) -> tuple[str, ...]:
-        """The keys that a job's name leaves out. The checksum stands for a file's layout."""
+        """The keys that a job's name leaves out, as the data's checksum covers what they change."""
         return "path", "name", "columns", "decimal", "separator", "header", "skip", "missing"
 
     @property
@@ -74,6 +76,8 @@ class SplitData(Data):
 
 
 class DelimitedData(SplitData):
+    """Data in a text table, with the keys that say how the file is written."""
+
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, where a value such as 1,250 leaves it open."""
     separator: Separator | None = None
@@ -87,6 +91,8 @@ class DelimitedData(SplitData):
 
 
 class RatingColumns(Settings):
+    """Which columns of a table hold the user, the item and the rating."""
+
     user: Column | None = None
     """The column of the users, by its name or its number from 1."""
     item: Column | None = None
@@ -96,6 +102,8 @@ class RatingColumns(Settings):
 
 
 class Ratings(DelimitedData):
+    """Ratings of items by users, which are the known entries of a matrix."""
+
     alternatives = ("path", "name")
 
     path: FilePath | None = None
@@ -125,7 +133,7 @@ class RowData(SplitData):
 
     @property
     def keys_covered_by_checksum(self) -> tuple[str, ...]:
-        # Cells that were stored before this key existed are those of `center: false`.
+        # `center: false` is the same job as one that does not centre by default.
         uncentered = () if self.center else ("center",)
         unused = ("test_path", "test_fraction") if self.has_test_set else ()
         return (*super().keys_covered_by_checksum, *uncentered, *unused, "repeats", "row_numbers")
@@ -140,7 +148,7 @@ class RowData(SplitData):
         return self
 
     def completed(self, classifies: bool) -> Self:
-        """Spell out that the targets are centred, if they are."""
+        """Return the settings with `center: true` spelled out, if the targets are centred."""
         if self.center and classifies:
             raise ScenarioError("classes have no mean to subtract. Remove it.", "center")
         by_default = self.center is None and self.standardize and not classifies
@@ -148,6 +156,8 @@ class RowData(SplitData):
 
 
 class Table(DelimitedData, RowData):
+    """Examples in the rows of a text table or an npz file."""
+
     path: FilePath
     """A text table or an npz file."""
     test_path: FilePath | None = None
@@ -219,6 +229,8 @@ class Text(SplitData):
 
 
 class Images(Data):
+    """Labelled images, which come with a test set of their own."""
+
     path: FilePath | None = None
     """Where the files are. Left out, they are downloaded."""
     test_limit: Count | None = None

@@ -1,4 +1,4 @@
-"""Reading a scenario file, with errors that name the file and the line."""
+"""Reading a scenario file, a user's own or a bundled one, with errors that name the line."""
 
 import os
 import re
@@ -36,6 +36,7 @@ def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
 def parse(
     text: bytes | str, source: str, overrides: Mapping[str, Any], folder: Path = Path()
 ) -> Scenario:
+    """Validate a scenario's text. `source` names it in errors, and its paths start at `folder`."""
     document = Document(text, source)
     if not isinstance(document.value, dict):
         remedy = "`dropsde scenarios student_teacher` writes an example."
@@ -54,7 +55,7 @@ def parse(
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """The overrides meant by `--set KEY=VALUE` options."""
+    """Return the overrides that the texts of `--set KEY=VALUE` options stand for."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -73,7 +74,7 @@ BUNDLED_FOLDER = (_PACKAGE if (_PACKAGE / "scenarios").is_dir() else _PACKAGE.pa
 
 
 def descriptions() -> dict[str, str]:
-    """Each scenario's name and its first comment line."""
+    """Return the first comment line of each bundled scenario, by its name."""
     return {
         path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
         for path in sorted(BUNDLED_FOLDER.glob("*.yaml"))
@@ -81,6 +82,7 @@ def descriptions() -> dict[str, str]:
 
 
 def copy_here(name: str) -> Path:
+    """Copy a bundled scenario into the working folder, and never over a file that differs."""
     name = name.lower().removesuffix(".yaml")
     if name not in descriptions():
         raise InputError(f"no bundled scenario is called '{name}'. {suggest(name, descriptions())}")

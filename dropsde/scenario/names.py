@@ -1,4 +1,4 @@
-"""The names that results use, and how those of a sweep and of users' measurements keep clear."""
+"""Keeping the names of axes and of users' measurements apart from those that results use."""
 
 import re
 from collections import Counter
@@ -16,6 +16,7 @@ _KEYWORDS_OF_SAVEZ = "file allow_pickle"
 # The columns of summary.csv and of comparison.csv that are not named after a variable.
 _COLUMNS = "replicas tail_from first second difference"
 _KEYWORDS_OF_TRAINED_MODULE = "results baseline allow_code"
+# The variables and dimensions that analyses store.
 _IN_ANALYSES = """
     applies autocorrelation best_iterate bound change curvatures curve_gamma decay_rate deviation
     e_foldings eigenvalue error_of_ratio excess felt felt_curve flat gap high holds hypothesis lag

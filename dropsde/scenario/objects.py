@@ -1,8 +1,8 @@
-"""Python objects in a scenario: a user's module, functions or arrays.
+"""Python values in a scenario: how they are made plain, and how objects are kept.
 
-Settings hold only text, so that they can be compared, stored and printed. An object therefore
-stands in them as a name made from its contents, and that name carries a private copy of it.
-The copy lives as long as some settings hold the name.
+Settings hold only what a file could, so that they can be compared, stored and printed. A user's
+module, function or array therefore stands in them as a name made from its contents, and that name
+carries a private copy of it. The copy lives as long as some settings hold the name.
 """
 
 import copy
@@ -23,7 +23,7 @@ _PREFIX = "python-object-"
 
 
 class NamedObject(str):
-    """The name of an object, with a copy of that object."""
+    """A string that names a Python object by its contents, and has a copy of it as `value`."""
 
     value: Any
     is_data: bool
@@ -36,15 +36,15 @@ class NamedObject(str):
     def of(cls, value: Any, key: str = "", is_data: bool = False) -> Self:
         """Copy an object that was given under `key`. Data is named by its values alone."""
         try:
-            held = cls(_PREFIX + (digest_of_arrays if is_data else digest_of)(value))
-            held.value = copy_of(dict(value) if is_data and isinstance(value, Mapping) else value)
+            named = cls(_PREFIX + (digest_of_arrays if is_data else digest_of)(value))
+            named.value = copy_of(dict(value) if is_data and isinstance(value, Mapping) else value)
         except (TypeError, ValueError, RuntimeError, RecursionError) as error:
             remedy = "Give an array, a function, or a function that builds the object."
             raise ScenarioError(f"cannot be copied ({error}). {remedy}", key) from None
-        held._code_digest = digest_of(held.value) if callable(value) else None
-        held.is_data, held.derived = is_data, {}
-        _alive[id(held)] = held
-        return held
+        named._code_digest = digest_of(named.value) if callable(value) else None
+        named.is_data, named.derived = is_data, {}
+        _alive[id(named)] = named
+        return named
 
     def up_to_date(self) -> Self:
         """Return itself, or a new name if what its code reads has changed since it was given."""
@@ -56,7 +56,7 @@ class NamedObject(str):
 
 
 class LiveObjects(tuple[NamedObject, ...]):
-    """Keeps objects alive in this process, and goes without them when it is pickled."""
+    """A tuple that keeps objects alive in this process, and is empty once it is pickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LiveObjects, ()
@@ -69,6 +69,7 @@ _alive: WeakValueDictionary[int, NamedObject] = WeakValueDictionary()
 
 
 def is_object(name: str) -> bool:
+    """Tell whether a setting names a Python object, and not a file."""
     return name.startswith(_PREFIX)
 
 
@@ -76,13 +77,14 @@ def find_object(name: str) -> NamedObject:
     """Find the object behind a name, which may have been read back from stored results."""
     if isinstance(name, NamedObject):
         return name
-    for held in given_objects():
-        if held == name:
-            return held
+    for named in given_objects():
+        if named == name:
+            return named
     raise InputError(f"{name} was given from Python and is not stored. Pass it again from there.")
 
 
 def object_called(name: str) -> Any:
+    """Return the copy of the object that has this name."""
     return find_object(name).value
 
 
@@ -186,9 +188,11 @@ _CHOSEN_NAME = re.compile(r"^cases\.[^.]*$|\bmeasure\.[^.]+$|(?<=\barguments\.).
 
 
 def plain(value: Any, path: str = "") -> Any:
-    """Return plain lists and dicts, in which any other object is `NamedObject`.
+    """Return a scenario's values as the lists and dicts that a file would give.
 
-    Keys go into lower case, unless they name a case, a measurement or a builder's argument.
+    Code, data and other objects become `NamedObject`s. Keys go into lower case, unless they name a
+    case, a measurement or a builder's argument. `path` is the dotted key of `value`, with a dot at
+    its end.
     """
     is_axis = path.startswith("sweep.") and _is_list(value)
     if value is None or isinstance(value, str):
@@ -212,8 +216,8 @@ def plain(value: Any, path: str = "") -> Any:
         value = value.model_dump(exclude_none=True)
     if isinstance(value, Mapping):
         return _plain_block(value, path)
-    is_object = is_argument and not isinstance(value, int | float)
-    return NamedObject.of(value, path.removesuffix(".")) if is_object else value
+    is_other_type = is_argument and not isinstance(value, int | float)
+    return NamedObject.of(value, path.removesuffix(".")) if is_other_type else value
 
 
 def _would_change(argument: Any, is_swept: bool) -> bool:
@@ -227,9 +231,9 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _plain_block(given: Mapping[Any, Any], path: str) -> Block:
+def _plain_block(mapping: Mapping[Any, Any], path: str) -> Block:
     block: Block = {}
-    for typed, item in given.items():
+    for typed, item in mapping.items():
         key = str(typed)
         if not key.startswith("cases."):
             chosen = _CHOSEN_NAME.search(path + key)

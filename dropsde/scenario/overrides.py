@@ -1,4 +1,4 @@
-"""What `--set KEY=VALUE` does: it overrides the file, its cases and its sweep."""
+"""Applying `--set KEY=VALUE`, which overrides a scenario's file, its cases and its sweep."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +21,7 @@ _SCENARIO_KEYS = ("replicas", "baselines", "analyses", "sweep", "cases")
 
 
 def overridden(document: Block, changes: Mapping[str, Any]) -> Block:
+    """Return a scenario that is not yet validated, with each dotted key of `changes` set."""
     document = plain(document)
     with explained():
         for key, value in plain(dict(changes)).items():
@@ -29,11 +30,12 @@ def overridden(document: Block, changes: Mapping[str, Any]) -> Block:
 
 
 def _set(document: Block, key: str, value: Any) -> Block:
+    """Apply one override, which may name an axis, a case, a whole block or a single setting."""
     if key in _SCENARIO_KEYS:
         return document | {key: value}
-    grid = Sweep.of(document)
-    sweep: Block = dict(grid.sweep)
-    cases = dict(grid.cases)
+    axes_and_cases = Sweep.of(document)
+    sweep: Block = dict(axes_and_cases.sweep)
+    cases = dict(axes_and_cases.cases)
     section, _, rest = key.partition(".")
     if section == "sweep":
         axes = sweep | {rest: value}
@@ -53,15 +55,16 @@ def _set(document: Block, key: str, value: Any) -> Block:
     if isinstance(value, dict) and value and key not in sweep:
         # A block is its keys one by one, after its kind has replaced any block of another.
         if "kind" in value:
-            document = _set_one(document, key, {"kind": value["kind"]}, grid)
+            document = _set_one(document, key, {"kind": value["kind"]}, axes_and_cases)
         for inner, item in value.items():
             document = _set(document, f"{key}.{inner}", item)
         return document
-    return _set_one(document, key, value, grid)
+    return _set_one(document, key, value, axes_and_cases)
 
 
-def _set_one(document: Block, key: str, value: Any, grid: Sweep) -> Block:
-    sweep, cases = dict(grid.sweep), dict(grid.cases)
+def _set_one(document: Block, key: str, value: Any, axes_and_cases: Sweep) -> Block:
+    """Set one setting everywhere: in the base, in the cases that would undo it, and on its axis."""
+    sweep, cases = dict(axes_and_cases.sweep), dict(axes_and_cases.cases)
     blocks = {name: merged(Cell, document, case) for name, case in cases.items()}
     if key in sweep:
         sweep[key] = (value,)
@@ -71,12 +74,12 @@ def _set_one(document: Block, key: str, value: Any, grid: Sweep) -> Block:
             raise ScenarioError(f"the sweep over {swept} would undo this. {remedy}", key)
 
     # A case may lack the key, as it may lack a swept one.
-    takers = [name for name, block in blocks.items() if accepts(Cell, block, key)]
-    for name in takers:
+    cases_with_key = [name for name, block in blocks.items() if accepts(Cell, block, key)]
+    for name in cases_with_key:
         if any(is_within(typed, key.partition(".")[0]) for typed in cases[name]):
             kept = {typed: old for typed, old in cases[name].items() if typed != key}
             cases[name] = kept | {key: value}
-    if accepts(Cell, document, key) or not (takers or key in sweep):
+    if accepts(Cell, document, key) or not (cases_with_key or key in sweep):
         known = [name for block in (document, *blocks.values()) for name in known_keys(Cell, block)]
         if key not in known and (meant := [name for name in known if name.endswith(f".{key}")]):
             raise ScenarioError(f"unknown key. Did you mean '{meant[0]}'?", key)
@@ -85,7 +88,7 @@ def _set_one(document: Block, key: str, value: Any, grid: Sweep) -> Block:
 
 
 def _displaces(document: Block, swept: str, key: str) -> bool:
-    """Whether setting `swept` drops `key`, as `steps` drops `epochs`."""
+    """Tell whether setting `swept` drops `key`, as `steps` drops `epochs`."""
     with_key = merged(Cell, document, {key: 0})
     alternatives = swept.rpartition(".")[0] == key.rpartition(".")[0] and not swept.endswith("kind")
     return (

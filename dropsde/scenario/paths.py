@@ -1,7 +1,7 @@
-"""The paths in a scenario.
+"""Making a scenario's paths absolute when it is read, and relative when it is stored.
 
 In memory they are absolute, so that a scenario runs from anywhere. What is stored or passed on must
-not name the user's folders: a results folder holds them relative to itself, and pages and labels
+not name the user's folders: a results folder holds paths relative to itself, and pages and labels
 hold only the files' names.
 """
 
@@ -25,7 +25,10 @@ def names_file(key: str, value: Any) -> bool:
 
 
 def absolute(path: str, folder: Path = Path()) -> str:
-    """Return a path from `folder` as an absolute one without `..`, which keeps its later links."""
+    """Return a path that starts at `folder` as an absolute one without `..`.
+
+    Symbolic links are resolved only up to the last `..`, where they decide its meaning.
+    """
     parts = (folder / os.path.expanduser(path)).absolute().parts  # noqa: PTH111
     climbs = max((k + 1 for k, part in enumerate(parts) if part == ".."), default=1)
     return str(Path(os.path.realpath(Path(*parts[:climbs])), *parts[climbs:]))
@@ -89,6 +92,7 @@ def _seen_from(folder: Path, path: Path) -> str:
 
 
 def _rewritten(text: str, change: Callable[[str], str]) -> str:
+    """Return a scenario's text with `change` applied to its paths, or as it is if none changes."""
     document = yaml_text.Document(text, "the stored scenario").value
     changed = map_paths(document, change)
     return text if changed == document else yaml_text.write(changed)

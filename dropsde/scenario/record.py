@@ -1,4 +1,4 @@
-"""When a run is recorded, and what is kept beyond the model's own measurements."""
+"""The `record` block: when snapshots are taken, and what else is kept at them."""
 
 from typing import Annotated, Literal
 
@@ -10,10 +10,14 @@ from dropsde.scenario.settings import Named, Settings, Whole
 
 
 class Functions(Named):
+    """A user's own measurements: code by name."""
+
     __pydantic_extra__: dict[str, Code]
 
 
 class Record(Settings):
+    """When a run is recorded, and what is kept beyond the model's own measurements."""
+
     points: Annotated[Whole, Field(ge=2, le=10**6)] = 200
     """The largest number of snapshots, with the start and the end among them."""
     spacing: Literal["log", "linear"] = "log"

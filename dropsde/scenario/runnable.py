@@ -1,7 +1,7 @@
-"""What a scenario must satisfy to be run, beyond what it needs to be read.
+"""Checks that a scenario must pass to be run, beyond those that it needs to be read.
 
-A results folder holds its scenario, which is read whenever the folder is opened. So a rule that
-an earlier release did not have belongs here, where it cannot lock anyone out of stored results.
+A results folder holds its scenario, which is read whenever the folder is opened. A rule that may
+become stricter therefore belongs here, where it cannot lock anyone out of stored results.
 """
 
 import re
@@ -31,6 +31,7 @@ def check_runnable(scenario: Scenario) -> None:
 
 
 def _check_noises(cell: Cell) -> None:
+    """Refuse too many noises, and slow time where there is no single variance to define it."""
     if (count := len(cell.noises) - 1) > MAX_EXTRA_NOISES:
         problem = f"has {count:,} noises; the limit is {MAX_EXTRA_NOISES}."
         raise ScenarioError(f"{problem} One noise can act at a list of places.", "extra_noise")

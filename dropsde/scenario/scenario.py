@@ -1,4 +1,4 @@
-"""A whole experiment: a grid of cells, with its replicas, baselines and analyses."""
+"""A whole experiment: the cells of a sweep, with their replicas, baselines and analyses."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
@@ -23,6 +23,8 @@ _BLOCKS = ("model", "data", "criterion", "noise", "extra_noise", "dynamics")
 
 
 def _words(options: Collection[str]) -> BeforeValidator:
+    """Return a validator for one word or a list of words from the options."""
+
     def read(words: object) -> object:
         words = [words] if isinstance(words, str) else words
         if not isinstance(words, list | tuple):
@@ -48,7 +50,9 @@ class Scenario(Cell):
 
     _axes: tuple[Axis, ...] = PrivateAttr()
     _cells: dict[Index, Cell] = PrivateAttr()
+    # The blocks as they were typed, if only the cases or the sweep make them valid.
     _incomplete: Block = PrivateAttr()
+    # What the cells were made from, by which a later change is noticed.
     _expanded_from: Block = PrivateAttr()
     _locations: KeyLocations = PrivateAttr(default_factory=KeyLocations)
 
@@ -56,25 +60,26 @@ class Scenario(Cell):
         document = map_paths(plain(document), absolute)
         with explained():
             self.refuse_unknown_keys(document)
-            grid = Sweep.of(document)
-            axes, cells = grid.expand(_cell_keys(document))
-            base, incomplete = _with_swept_keys(document, grid), {}
+            sweep = Sweep.of(document)
+            axes, cells = sweep.expand(_cell_keys(document))
+            base, incomplete = _with_swept_keys(document, sweep), {}
             try:
                 Cell.model_validate(_cell_keys(base))
             except ValidationError:
-                if not grid.cases and not any("." not in key for key in grid.sweep):
+                if not sweep.cases and not any("." not in key for key in sweep.sweep):
                     raise
                 # Only the cases complete it. The first cell stands in, but is never written out.
                 incomplete = {key: document.get(key) for key in _BLOCKS}
                 first = next(iter(cells.values()))
                 base |= {key: getattr(first, key) for key in _BLOCKS}
-            super().__init__(**base | dict(grid))
+            super().__init__(**base | dict(sweep))
         self._axes = tuple(map(_labelled_by_name, axes))
         self._cells, self._incomplete = cells, incomplete
         self._expanded_from = self._document()
 
     @property
     def axes(self) -> tuple[Axis, ...]:
+        """The dimensions of the results: one for each swept key, and then one for the cases."""
         return self._axes
 
     @property
@@ -83,7 +88,7 @@ class Scenario(Cell):
         return self._cells
 
     def name_of(self, at: Index) -> str:
-        """A cell as it is named in messages: gamma=0.1, sigma=0.5."""
+        """Return a cell's name for messages, such as "gamma=0.1, sigma=0.5"."""
         labels = (axis.labels[position] for axis, position in zip(self.axes, at, strict=True))
         return ", ".join(
             f"{axis.name}={label:g}"
@@ -93,7 +98,7 @@ class Scenario(Cell):
         )
 
     def index_of(self, labels: Mapping[str, Any]) -> Index:
-        """The cell with these labels. An axis of length one may be left out."""
+        """Find the cell with these labels. An axis of length 1 may be left out."""
         names = [axis.name for axis in self.axes]
         for name in labels.keys() - set(names):
             raise ScenarioError(f"is not an axis. {suggest(name, names)}", name)
@@ -107,7 +112,7 @@ class Scenario(Cell):
         return tuple(at)
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with dotted keys set, as `--set` sets them."""
+        """Return a copy with dotted keys set, as `--set` sets them."""
         changed = type(self)(**overridden(self._document(), changes))
         changed._locations = KeyLocations(files=self._locations.files)
         return changed
@@ -126,21 +131,24 @@ class Scenario(Cell):
 
     def was_read_from(self, path: Path) -> bool:
         """Tell whether this scenario, or the one that it overrides, came from that file."""
-        return path.exists() and any(f.exists() and path.samefile(f) for f in self._locations.files)
+        return path.exists() and any(
+            file.exists() and path.samefile(file) for file in self._locations.files
+        )
 
     def given_code(self) -> list[NamedObject]:
         """Return the modules and functions that were given from Python."""
-        return [held for held in objects_in(self._document()) if not held.is_data]
+        return [named for named in objects_in(self._document()) if not named.is_data]
 
     def locating_errors(self) -> AbstractContextManager[None]:
         """Within this, an error about a key gains the file and line that the key came from."""
         return self._locations.locating_errors()
 
     def to_yaml(self) -> str:
-        """The scenario with every default and range written out."""
+        """Return the scenario as text, with every default and range written out."""
         return yaml_text.write(_map_objects(self._document(), str))
 
     def _document(self) -> Block:
+        """Return the plain dicts from which this scenario can be built again."""
         # A null inside a case or a sweep is an override, and stays.
         grid = {"sweep": self.sweep, "cases": self.cases}
         document = self.model_dump(exclude_none=True, warnings=False) | self._incomplete | grid
@@ -148,6 +156,7 @@ class Scenario(Cell):
 
 
 def _map_objects(value: Any, change: Callable[[NamedObject], str]) -> Any:
+    """Return nested lists and dicts with `change` applied to each Python object in them."""
     if isinstance(value, dict):
         return {key: _map_objects(item, change) for key, item in value.items()}
     if isinstance(value, list):
@@ -163,12 +172,13 @@ def _labelled_by_name(axis: Axis) -> Axis:
 
 
 def _cell_keys(document: Block) -> Block:
+    """Return a scenario's keys without those that belong to no single cell, such as `sweep`."""
     return {key: value for key, value in document.items() if key in Cell.model_fields}
 
 
-def _with_swept_keys(document: Block, grid: Sweep) -> Block:
+def _with_swept_keys(document: Block, axes: Sweep) -> Block:
     """Fill in what only the sweep gives, so that nobody has to type it twice."""
-    for key, values in grid.sweep.items():
+    for key, values in axes.sweep.items():
         if "." in key and accepts(Cell, document, key) and key not in leaves(document):
             document = merged(Cell, document, {key: values[0]})
     return document

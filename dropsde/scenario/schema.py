@@ -13,7 +13,7 @@ _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", 
 
 
 def json_schema() -> dict[str, Any]:
-    """No key but `kind` is required, since the sweep or the cases may give it."""
+    """Return the schema. It requires no key but `kind`, since a sweep or a case may give any."""
     schema = _block(Scenario)
     for key, words in {"baselines": BASELINES, "analyses": ANALYSES}.items():
         schema["properties"][key]["items"] = {"enum": list(words)}
@@ -26,7 +26,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def all_settings(settings: type[Settings] = Scenario) -> Iterator[type[Settings]]:
-    """Every class that a block of a scenario can have."""
+    """Yield every class that a block of a scenario can have."""
     for variant in settings.kinds.values() if issubclass(settings, Family) else [settings]:
         yield variant
         for nested in filter(None, map(variant.nested, variant.model_fields)):
@@ -34,6 +34,7 @@ def all_settings(settings: type[Settings] = Scenario) -> Iterator[type[Settings]
 
 
 def _block(settings: type[Settings]) -> dict[str, Any]:
+    """Return the schema of a block with one class."""
     if issubclass(settings, Named):
         values = _any_kind(settings.block) if settings.block else {"type": "string"}
         return {"type": "object", "additionalProperties": settings.takes_any_key or values}
@@ -52,6 +53,7 @@ def _block(settings: type[Settings]) -> dict[str, Any]:
 
 
 def _any_kind(settings: type[Settings]) -> dict[str, Any]:
+    """Return the schema of a block that may be any kind of its family, or that kind's bare name."""
     if not issubclass(settings, Family):
         return _block(settings)
     blocks = list(map(_block, settings.kinds.values()))
@@ -65,7 +67,7 @@ def _any_kind(settings: type[Settings]) -> dict[str, Any]:
 
 
 def _with_standard_bounds(schema: Any) -> Any:
-    """Behind a validator of ours, pydantic leaves its own names for the bounds."""
+    """Give bounds their standard names. Behind a validator, pydantic leaves its own, as `ge`."""
     if isinstance(schema, dict):
         return {
             _BOUNDS.get(key, key): _with_standard_bounds(value) for key, value in schema.items()

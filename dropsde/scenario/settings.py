@@ -1,4 +1,8 @@
-"""The base of all settings, and the value types that they share."""
+"""The base classes of all settings, and what can be done with them before validation.
+
+A block is a dict of keys as the user typed them, and a `Settings` class validates it. The functions
+at the end set and look up dotted keys, such as noise.sigma, in blocks that are not yet validated.
+"""
 
 import re
 import reprlib
@@ -25,6 +29,7 @@ Block = dict[str, Any]
 
 
 def _as_number(value: object) -> object:
+    """Refuse true and false as numbers, and read a decimal comma where it is unambiguous."""
     if isinstance(value, bool):
         raise ScenarioError(f"needs a number, not {str(value).lower()}.")
     if isinstance(value, str) and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", value):
@@ -53,7 +58,7 @@ Matrix = Annotated[tuple[tuple[Number, ...], ...], AfterValidator(_rectangular)]
 
 
 class Settings(BaseModel):
-    """One block of a scenario."""
+    """One validated block of a scenario. It is frozen, and refuses keys that it does not know."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -74,31 +79,34 @@ class Settings(BaseModel):
 
     @classmethod
     def variant(cls, block: Block) -> type[Self]:
-        """The class that will read `block`."""
+        """Return the class that will read `block`, which in a `Family` depends on its kind."""
         return cls
 
     @classmethod
     def keys_of(cls, block: Block) -> Iterable[str]:
-        """The keys that `block` may have."""
+        """Return the keys that `block` may have."""
         return cls.model_fields
 
     @classmethod
     def types_of(cls, key: str) -> list[Any]:
-        """The types that `key` may have."""
+        """Return the types that `key` may have, without their annotations."""
         annotation = cls.model_fields[key].annotation if key in cls.model_fields else None
         options = (
             get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
         )
-        return [get_args(each)[0] if get_origin(each) is Annotated else each for each in options]
+        return [
+            get_args(option)[0] if get_origin(option) is Annotated else option for option in options
+        ]
 
     @classmethod
     def nested(cls, key: str) -> "type[Settings] | None":
-        """The class of the block under `key`, if a block belongs there."""
-        classes = (each for each in cls.types_of(key) if isinstance(each, type))
-        return next((each for each in classes if issubclass(each, Settings)), None)
+        """Return the class of the block under `key`, or None if no block belongs there."""
+        classes = (option for option in cls.types_of(key) if isinstance(option, type))
+        return next((option for option in classes if issubclass(option, Settings)), None)
 
     @classmethod
     def refuse_unknown_keys(cls, block: Block) -> None:
+        """Raise an error at the first unknown key, with the slip that may have caused it."""
         for key, value in block.items():
             if key in cls.model_fields:
                 continue
@@ -110,32 +118,34 @@ class Settings(BaseModel):
 
     @classmethod
     def _unknown(cls, key: str, block: Block) -> str:
+        """Return the message for an unknown key."""
         return f"unknown key. {suggest(key, cls.model_fields)}"
 
     @model_validator(mode="before")
     @classmethod
     def _read_words(cls, block: object) -> object:
+        """Check the keys, and accept the values of each `Literal` in any letter case."""
         if not isinstance(block, dict):
             return block
         cls.refuse_unknown_keys(block)
         block = dict(block)
         for key, value in block.items():
-            words = [each for each in cls.types_of(key) if get_origin(each) is Literal]
+            words = [option for option in cls.types_of(key) if get_origin(option) is Literal]
             if words and value is not None and not {float, bool} & set(cls.types_of(key)):
                 block[key] = read_word(value, get_args(words[0]), key)
         return block
 
     @model_validator(mode="after")
     def _has_one_alternative(self) -> Self:
-        given = [key for key in self.alternatives if getattr(self, key) is not None]
-        if self.alternatives and len(given) != 1:
+        present = [key for key in self.alternatives if getattr(self, key) is not None]
+        if self.alternatives and len(present) != 1:
             keys = ", ".join(self.alternatives)
-            raise ScenarioError(f"give exactly one of: {keys}.", given[-1] if given else "")
+            raise ScenarioError(f"give exactly one of: {keys}.", present[-1] if present else "")
         return self
 
 
 class Family(Settings):
-    """A block whose `kind` chooses its class."""
+    """A block whose `kind` chooses its class among `kinds`, as a noise's or a model's does."""
 
     kinds: ClassVar[Mapping[str, Any]]
 
@@ -156,6 +166,7 @@ class Family(Settings):
 
     @classmethod
     def read(cls, value: object) -> object:
+        """Validate a block with the class of its kind. A bare word stands for {kind: word}."""
         block = {"kind": value} if isinstance(value, str) else value
         if not isinstance(block, dict):
             return block
@@ -200,11 +211,12 @@ class Named(Settings):
 
 
 def word_from(options: Iterable[str]) -> BeforeValidator:
+    """Return a validator that accepts one of the options, in any letter case."""
     return BeforeValidator(lambda value: read_word(value, tuple(options)))
 
 
 def read_word(value: object, options: tuple[str, ...], key: str = "") -> str:
-    """One of `options`, in any letter case."""
+    """Return a value in lower case, or raise an error unless it is one of the options."""
     word = str(value).lower()
     if word not in options:
         raise ScenarioError(f"unknown value '{value}'. {suggest(word, options)}", key)
@@ -225,36 +237,41 @@ _NEEDS = {
 
 @contextmanager
 def explained() -> Iterator[None]:
+    """Within this, an error of pydantic becomes a `ScenarioError`: one sentence about one key."""
     try:
         yield
     except ValidationError as error:
         raise _explain(error.errors()[0]) from None
 
 
-def _explain(finding: ErrorDetails) -> ScenarioError:
-    path = [str(part) for part in finding["loc"]]
-    cause = finding.get("ctx", {}).get("error")
+def _explain(details: ErrorDetails) -> ScenarioError:
+    path = [str(part) for part in details["loc"]]
+    cause = details.get("ctx", {}).get("error")
     if isinstance(cause, ScenarioError):
         return ScenarioError(cause.problem, ".".join(filter(None, [*path, cause.key])))
 
-    given = "an empty value" if finding["input"] is None else reprlib.repr(finding["input"])
-    if finding["type"] == "missing":
+    typed = "an empty value" if details["input"] is None else reprlib.repr(details["input"])
+    if details["type"] == "missing":
         problem = "is missing. Add it."
-    elif finding["type"] == "too_short":
+    elif details["type"] == "too_short":
         problem = "has too few values. Add some."
-    elif finding["type"] == "too_long":
-        problem = f"has too many values. Give at most {finding['ctx']['max_length']:,}."
-    elif needed := _NEEDS.get(finding["type"].partition("_")[0]):
-        problem = f"needs {needed}, not {given}."
-        if isinstance(finding["input"], list) and "number" in needed:
+    elif details["type"] == "too_long":
+        problem = f"has too many values. Give at most {details['ctx']['max_length']:,}."
+    elif needed := _NEEDS.get(details["type"].partition("_")[0]):
+        problem = f"needs {needed}, not {typed}."
+        if isinstance(details["input"], list) and "number" in needed:
             problem += " To run several values, put the key under sweep."
     else:
-        problem = f"{finding['msg'].replace('Input should', 'must')}, not {given}."
+        problem = f"{details['msg'].replace('Input should', 'must')}, not {typed}."
     return ScenarioError(problem, ".".join(path))
 
 
 def merged(family: type[Settings], block: Block, changes: Block) -> Block:
-    """`block` with `changes` applied. Unknown keys are kept, for validation to refuse."""
+    """Return `block` with `changes`, whose keys may be dotted. `family` is the block's class.
+
+    A change also drops what it makes obsolete: its alternatives, and the keys that only the former
+    kind had. Unknown keys are kept, for validation to refuse.
+    """
     settings = family.variant(block | changes)
     displaced: set[str] = set()
     if any(key.partition(".")[0] in settings.alternatives for key in changes):
@@ -282,7 +299,7 @@ def merged(family: type[Settings], block: Block, changes: Block) -> Block:
 
 
 def accepts(family: type[Settings], block: Block, key: str) -> bool:
-    """Whether the kinds chosen in `block` have a setting called `key`."""
+    """Tell whether the kinds chosen in `block` have a setting with this dotted key."""
     settings = family.variant(block)
     name, _, rest = key.partition(".")
     if rest and (nested := settings.nested(name)):
@@ -291,6 +308,7 @@ def accepts(family: type[Settings], block: Block, key: str) -> bool:
 
 
 def known_keys(family: type[Settings], block: Block) -> Iterator[str]:
+    """Yield every dotted key that the kinds chosen in `block` have."""
     settings = family.variant(block)
     for name in settings.keys_of(block):
         yield name
@@ -300,6 +318,7 @@ def known_keys(family: type[Settings], block: Block) -> Iterator[str]:
 
 
 def takes_whole_numbers(family: type[Settings], block: Block, key: str) -> bool:
+    """Tell whether the setting with this dotted key is an integer."""
     settings = family.variant(block)
     name, _, rest = key.partition(".")
     if rest and (nested := settings.nested(name)):
@@ -308,17 +327,18 @@ def takes_whole_numbers(family: type[Settings], block: Block, key: str) -> bool:
 
 
 def leaves(block: Block) -> Block:
-    """The values of a nested block by their dotted keys."""
-    found: Block = {}
+    """Return the values of a nested block by their dotted keys."""
+    values: Block = {}
     for key, value in block.items():
         if isinstance(value, dict):
-            found |= {f"{key}.{inner}": leaf for inner, leaf in leaves(value).items()}
+            values |= {f"{key}.{inner}": leaf for inner, leaf in leaves(value).items()}
         else:
-            found[key] = value
-    return found
+            values[key] = value
+    return values
 
 
 def is_within(key: str, outer: str) -> bool:
+    """Tell whether a dotted key is `outer`, or lies in the block of that name."""
     return f"{key}.".startswith(f"{outer}.")
 
 

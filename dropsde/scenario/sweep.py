@@ -1,4 +1,4 @@
-"""The sweep and the cases, and their expansion into cells."""
+"""A scenario's sweep and cases, and their expansion into one cell for each combination."""
 
 import itertools
 import json
@@ -30,6 +30,7 @@ from dropsde.scenario.settings import (
 MAX_CELLS = 20_000
 
 Label = bool | float | int | str
+# A cell's position along each axis.
 Index = tuple[int, ...]
 
 
@@ -55,6 +56,8 @@ class Axis:
 
 
 class Range(Settings):
+    """Evenly spaced values for an axis, typed as {from, to, points, spacing}."""
+
     start: Number
     to: Number
     points: Annotated[Whole, Field(ge=2, le=MAX_CELLS)]
@@ -77,10 +80,12 @@ class Range(Settings):
 
 
 def is_range(value: object) -> bool:
+    """Tell whether a value of a sweep was typed as a `Range`."""
     return isinstance(value, dict) and bool(value.keys() & {"from", "to", "points"})
 
 
 def _read_axis(values: Any) -> object:
+    """Return the values of an axis that was typed as a range, a list or a single value."""
     if is_range(values):
         if "from" not in values:
             raise ScenarioError("is missing. A range is {from, to, points, spacing}.", "from")
@@ -91,24 +96,28 @@ def _read_axis(values: Any) -> object:
 
 
 class Sweep(Settings):
+    """The values of each swept key, and the named cases, which form one more axis."""
+
     sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1), BeforeValidator(_read_axis)]]
     cases: dict[str, Annotated[Block, BeforeValidator(lambda case: {} if case is None else case)]]
 
     @classmethod
     def of(cls, document: Block) -> Self:
+        """Read both from a whole scenario. A range for a key that takes integers is rounded."""
         blocks: Block = {
             key: {} if document.get(key) is None else document[key] for key in cls.model_fields
         }
-        grid = cls.model_validate(blocks)
-        cells = [merged(Cell, document, case) for case in grid.cases.values()] or [document]
+        axes = cls.model_validate(blocks)
+        cells = [merged(Cell, document, case) for case in axes.cases.values()] or [document]
         for key, values in blocks["sweep"].items():
             if is_range(values) and any(takes_whole_numbers(Cell, cell, key) for cell in cells):
-                grid.sweep[key] = tuple(dict.fromkeys(map(round, grid.sweep[key])))
-        return grid
+                axes.sweep[key] = tuple(dict.fromkeys(map(round, axes.sweep[key])))
+        return axes
 
     @field_validator("sweep", mode="before")
     @classmethod
     def _flatten_nested_keys(cls, sweep: object) -> object:
+        """Read {noise: {gamma: [1, 2]}} as {noise.gamma: [1, 2]}."""
         if not isinstance(sweep, dict):
             return sweep
         flat: Block = {}
@@ -132,7 +141,10 @@ class Sweep(Settings):
         return self
 
     def expand(self, base: Block) -> tuple[tuple[Axis, ...], dict[Index, Cell]]:
-        """The axes of the results, and the cell at each position along them."""
+        """Return the axes of the results, and the validated cell at each position along them.
+
+        `base` holds the settings that all cells start from.
+        """
         cells: dict[Index, Cell] = {}
         # As validated, so that 1e3 labels a width as 1000 and OU a kind as ou.
         values: dict[str, dict[int, Any]] = {key: {} for key in self.sweep}
@@ -162,7 +174,10 @@ class Sweep(Settings):
     def at(
         self, base: Block, case: str | None, positions: dict[str, int]
     ) -> tuple[Block, list[str]]:
-        """One cell's settings, and the swept keys that it has."""
+        """Return one cell's block, and those of the swept keys that its kinds have.
+
+        `positions` gives the place along each swept key's axis.
+        """
         block = base if case is None else merged(Cell, base, self.cases[case])
         swept = []
         # Whole blocks and kinds come first, because they decide which other keys exist.
@@ -173,7 +188,7 @@ class Sweep(Settings):
         return block, swept
 
     def _validated(self, block: Block, case: str | None, swept: list[str]) -> Cell:
-        """The cell, or an error that points to where the faulty value was typed."""
+        """Return the cell, or raise an error that points to where the faulty value was typed."""
         try:
             with explained():
                 return Cell.model_validate(block)
@@ -191,6 +206,7 @@ class Sweep(Settings):
             raise ScenarioError(f"{error.problem} (In case {case}.)", error.key) from None
 
     def _unknown_key(self, base: Block, key: str) -> ScenarioError:
+        """Return the error for a swept key that no cell has, with the key that may be meant."""
         blocks = [merged(Cell, base, case) for case in self.cases.values()] or [base]
         known = dict.fromkeys(name for block in blocks for name in known_keys(Cell, block))
         parent, _, name = key.rpartition(".")
@@ -202,6 +218,7 @@ class Sweep(Settings):
         return ScenarioError(f"no cell has this setting to sweep. {remedy}", f"sweep.{key}")
 
     def _labels(self, key: str, validated: dict[int, Any]) -> tuple[Label, ...]:
+        """Return an axis's labels, which are text unless one array can hold its values."""
         labels: list[Any] = [
             typed if isinstance(validated[position], Settings) else validated[position]
             for position, typed in enumerate(self.sweep[key])

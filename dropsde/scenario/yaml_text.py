@@ -1,4 +1,4 @@
-"""YAML text to plain values with their line numbers, and back."""
+"""Reading YAML into plain values with the line of each key, and writing it again."""
 
 import io
 import itertools
@@ -51,6 +51,7 @@ class Document:
         self.value: Any = None if root is None else self._read(root, ())
 
     def _read(self, node: Node, path: tuple[str, ...]) -> Any:
+        """Return a node's value. Only plain types are allowed, so that no tag can run code."""
         # Aliases can nest and multiply far beyond the size of the text.
         self._values_read += 1
         if self._values_read > MAX_VALUES:
@@ -77,6 +78,7 @@ class Document:
             raise self._error(node.start_mark, f"is not a valid {tag}. Retype it.", path) from None
 
     def _read_block(self, node: MappingNode, path: tuple[str, ...]) -> dict[str, Any]:
+        """Return a mapping, with the keys that `<<` brings in, and note the line of each key."""
         inherited: dict[str, Any] = {}
         block: dict[str, Any] = {}
         for key_node, value_node in node.value:
@@ -98,7 +100,11 @@ class Document:
     def _refuse_decimal_commas(self, node: SequenceNode, path: tuple[str, ...]) -> None:
         """[0,5, 1] is valid YAML for three numbers, but whoever spaced it so meant two."""
         pairs = list(itertools.pairwise(node.value))
-        tight = [(a, b) for a, b in pairs if b.start_mark.index == a.end_mark.index + 1]
+        tight = [
+            (left, right)
+            for left, right in pairs
+            if right.start_mark.index == left.end_mark.index + 1
+        ]
         for left, right in tight:
             whole = str(left.value).lstrip("-").isdigit() and str(right.value).isdigit()
             if whole and len(tight) < len(pairs):
@@ -133,6 +139,7 @@ class Document:
 
 
 def write(document: dict[str, Any]) -> str:
+    """Return a scenario's dicts as YAML, with the keys in the order that they have."""
     yaml = YAML(typ="safe", pure=True)
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.width = 100
@@ -143,15 +150,21 @@ def write(document: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class KeyLocations:
-    """It takes no part in comparisons: the same settings are the same scenario."""
+    """The file and line of each key, for error messages.
+
+    It is ignored when scenarios are compared.
+    """
 
     source: str = field(default="", compare=False)
     lines: dict[str, int] = field(default_factory=dict, compare=False)
+    # The keys that were set by overrides, and so have no line.
     overridden: tuple[str, ...] = field(default=(), compare=False)
+    # The file that was read, if there was one.
     files: tuple[Path, ...] = field(default=(), compare=False)
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
+        """Within this, an error about a key gains the place where that key was typed."""
         try:
             yield
         except ScenarioError as error:
@@ -161,7 +174,7 @@ class KeyLocations:
             raise located from error.__cause__
 
     def _place_of(self, key: str) -> str:
-        """The line of `key`, or of the nearest block around it."""
+        """Return the file and the line of `key`, or of the nearest block around it."""
         key = key.lower()
         for changed in self.overridden:
             if f".{changed}." in f".{key}." or (key not in self.lines and changed.startswith(key)):
