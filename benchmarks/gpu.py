@@ -51,7 +51,7 @@ def stepping(task: Task, steps: int, graphs: bool, noise_kernel: bool):
     """Return a function that takes a batch's steps, and waits until the device has done them."""
     engine = TorchEngine(task.batch())
     engine.uses_graphs &= graphs
-    for process in () if noise_kernel else engine.batch.processes:
+    for process in () if noise_kernel else engine.batch.samplers:
         process.device_kernel = None
 
     def run() -> float:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dropsde.engines.batch import Batch
+from dropsde.noise.laws import MaskProcess
 
 # JAX's default generator, and XLA's own. Which is faster depends on the size of a draw.
 GENERATORS = "threefry2x32", "rbg"
@@ -29,7 +30,7 @@ class Sweep:
     @classmethod
     def like(cls, batch: Batch, loss: Callable, constants: Callable) -> "Sweep":
         """Take the start, the data and the noise levels from one of the product's batches."""
-        noises, (process,), dt = [c.noise for c in batch.cells], batch.processes, batch.timeline.dt
+        noises, (process,), dt = [c.noise for c in batch.cells], batch.samplers, batch.timeline.dt
         start, replicas = batch.model.unpack(batch.model.initial_weights()), batch.shape[1]
         return cls(
             loss,
@@ -38,7 +39,7 @@ class Sweep:
                 name: each.float().expand(replicas, *each.shape[1:]).numpy()
                 for name, each in constants(batch.objective).items()
             },
-            process.law == "two_point",
+            process.process_type is MaskProcess,
             (process.masks, process.width),
             np.float32([noise.variance for noise in noises]),
             np.exp([-each.gamma * dt for each in noises], dtype="f")

@@ -149,10 +149,8 @@ registry.PLACES.add(
     dropout=":dropout",
 )
 registry.DYNAMICS.add("scenario.dynamics", flow=":Flow", descent=":Descent")
-registry.METHODS.add("engines.optimizers", euler=".sgd:Euler", heun=".heun:Heun")
-registry.OPTIMIZERS.add(
-    "engines.optimizers", sgd=".sgd:SGD", adam=".adam:Adam", adamw=".adam:AdamW"
-)
+registry.METHODS.add("engines.optimizers", euler=":Euler", heun=":Heun")
+registry.OPTIMIZERS.add("engines.optimizers", sgd=":SGD", adam=":Adam", adamw=":AdamW")
 registry.ENGINES.add(
     "engines", torch=".torch_engine:TorchEngine", torchsde=".torchsde_engine:TorchsdeEngine"
 )

@@ -29,6 +29,7 @@ from dropsde.analysis.base import (
 )
 from dropsde.analysis.decision import lies_beyond
 from dropsde.analysis.runs import FinishedRuns, is_sound, restored
+from dropsde.noise.laws import MaskProcess
 from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective, build_objective, main_sites
 from dropsde.objectives.optional import HasOutputs, fitted_by, impurity_of
@@ -44,7 +45,6 @@ from dropsde.runner.baselines.slow_flow import response_of
 from dropsde.runner.job import Method, Simulate, Task, normalised
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support
-from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.sweep import Axis, Index
 from dropsde.theory import felt_ratio, felt_spectrum
 from dropsde.theory.crossing import fastest_possible, rise, slowest_possible
@@ -68,6 +68,7 @@ _TITLE = "Crossover"
 _IMPLEMENTS = (
     support.ANY_PROBLEM,
     support.ANY_PLACE,
+    support.GAUSSIAN_OR_MASK,
     support.PLAIN_STEPS,
     support.STEP_SCHEDULE,
     support.MINIBATCHES,
@@ -110,7 +111,7 @@ def doubt(cell: Cell) -> str | None:
         {
             STRONG_NOISE: variance > MAX_VARIANCE,
             "the noise is too strong for so few units": variance > _VARIANCE_PER_VALUE * values,
-            SLOW_MASK: cell.noise.law == "two_point",
+            SLOW_MASK: isinstance(cell.noise.process, MaskProcess),
             "added noise has no scale by which it is weak": any(site.adds for site in sites),
             "batch norm absorbs a part of the noise": objective.model.mixes_examples,
             "a plain loss has no outputs to linearize": has_no_outputs,
@@ -356,7 +357,7 @@ def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
 
 def _measured(ratio: xr.Dataset, scenario: Scenario, cells: list[Index]) -> Estimate:
     """Return one setting's crossover and its interval, from the mean and the ends of `felt`."""
-    in_steps = isinstance(scenario.cells[cells[0]].dynamics, Descent)
+    in_steps = not scenario.cells[cells[0]].dynamics.is_continuous
     cells = [at for at in cells if scenario.cells[at].noise.decay_rate > 0]
     gammas = np.array([scenario.cells[at].noise.decay_rate for at in cells])
     mean, low, high = (np.array([ratio[k].values[at] for at in cells]) for k in Estimate._fields)

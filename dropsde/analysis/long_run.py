@@ -48,6 +48,7 @@ _TITLE = "Optimum of L + vR"
 # The settings under which a run that has settled should be at a minimum of L + vR.
 _IMPLEMENTS = (
     support.ANY_PROBLEM,
+    support.ANY_PROCESS,
     support.PLAIN_STEPS,
     support.STEP_SCHEDULE,
     support.MINIBATCHES,

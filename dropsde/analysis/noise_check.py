@@ -11,7 +11,8 @@ import xarray as xr
 from dropsde.analysis.base import Analysis, Experiments, Outcome, Outcomes, finding
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.runs import FinishedRuns
-from dropsde.noise.process import NoiseProcess
+from dropsde.noise.laws import GaussianProcess
+from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import Replicas
 from dropsde.results.cells import Arrays
 from dropsde.results.statistics import spread_over
@@ -50,10 +51,10 @@ class Autocorrelation(Method):
         lags = np.append(0, np.geomspace(1, longest, _LAGS - 1).round().astype(int))
         dtype = getattr(torch, job.cell.precision)
         replicas = Replicas(job.cell.seed, range(_REPLICAS), dtype, torch.device("cpu"))
-        process = NoiseProcess([noise], timeline.dt, replicas, _UNITS)
+        process = NoiseSampler([noise.process], timeline.dt, replicas, _UNITS)
 
         start = process.draw()
-        few = NoiseProcess([noise], timeline.dt, replicas, _SHOWN_UNITS)
+        few = NoiseSampler([noise.process], timeline.dt, replicas, _SHOWN_UNITS)
         shown = few.block(few.draw() if noise.correlated else None, 0, _SHOWN_STEPS)
         path = shown[0, 0, :_SHOWN_STEPS, 0, :_SHOWN_UNITS].numpy().copy()
         eta, step, products, changes = start.clone(), 0, [], []
@@ -110,7 +111,7 @@ def _beside_theory(outcome: Outcome) -> xr.Dataset:
         outcome.timeline.dt,
     )
     rho = math.exp(-noise.decay_rate * dt) ** lags
-    if noise.law == "gaussian":
+    if isinstance(noise.process, GaussianProcess):
         spread, change_spread = 1 + rho**2, np.full(len(rho), 2.0)
     else:
         kurtosis = noise.variance + 1 / noise.variance - 1

@@ -106,7 +106,7 @@ def _sampled_ratio(
     for first in range(0, draws, at_once):
         numbers = range(first, min(draws, first + at_once))
         streams = Replicas(replicas.seed, numbers, replicas.dtype, replicas.device)
-        eta = [site.process([noise], 1, streams).draw().transpose(0, 1) for site in sites]
+        eta = [site.sampler([noise], 1, streams).draw().transpose(0, 1) for site in sites]
         # The term that is linear in eta has the mean zero but a large scatter, so it is taken out.
         if averages_exactly(objective):
             rises.append((loss(eta, 1) + loss(eta, -1)) / 2 - clean)
@@ -117,8 +117,7 @@ def _sampled_ratio(
     ratios = torch.cat(rises) / penalty
     rounding = 10 * torch.finfo(replicas.dtype).eps * float(1 + clean / penalty.abs())
     # Rare drops may not occur among the draws at all, and then their scatter says nothing.
-    variance = noise.variance
-    heavy_tail = max(0, variance + 1 / variance - 10) if noise.law == "two_point" else 0
+    heavy_tail = max(0, noise.process.kurtosis - 9)
     return float(ratios.mean()), math.sqrt(max(float(ratios.var()), heavy_tail) / draws) + rounding
 
 

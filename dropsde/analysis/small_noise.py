@@ -25,6 +25,7 @@ _SHARES = np.linspace(0.25, 1, 16)
 _TITLE = "Small-noise limit"
 _IMPLEMENTS = (
     support.ANY_PROBLEM,
+    support.ANY_PROCESS,
     support.PLAIN_STEPS,
     support.STEP_SCHEDULE,
     support.MINIBATCHES,

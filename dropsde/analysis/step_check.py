@@ -32,7 +32,8 @@ from dropsde.analysis.runs import FinishedRuns
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import engine_of, probing_engine
 from dropsde.noise.halving import Bridged, HeldOver
-from dropsde.noise.process import NoiseProcess
+from dropsde.noise.laws import GaussianProcess
+from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import SITES
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays
@@ -41,9 +42,7 @@ from dropsde.results.tree import scenario_of
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.runner.job import Job, Method, Simulate, Simulation, Task
 from dropsde.runner.recording import BLOW_UP, Recording
-from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.measurements import COMMON
-from dropsde.scenario.noise import Gaussian
 from dropsde.scenario.sweep import Index
 
 MAX_CELLS = 32
@@ -56,7 +55,6 @@ _FUSED_WORK, _TORCH_WORK, _MOST_TORCH_STEPS, _FEWEST_STEPS = 3e8, 3e9, 1000, 8
 _FEWEST_STOPS, _MOST_STOPS = 3, 16
 # The variables that are compared, with their symbols.
 _QUANTITIES = {"loss": "L", "regularizer": "R"}
-_STANDARD_NORMAL = cast(Gaussian, Gaussian.read({"kind": "gaussian", "sigma": 1}))
 
 MAX_ROUNDING_JOBS = 8
 # The share of the weights' norm that rounding may cost a whole run.
@@ -99,7 +97,7 @@ class CutSteps(Method):
         state = task.start(coarse)
         if self.pieces == 2:
             batch = self._batch(task, 2)
-            batch.processes[:] = [_halved(coarse, k) for k in range(len(coarse.processes))]
+            batch.samplers[:] = [_halved(coarse, k) for k in range(len(coarse.samplers))]
             state.step = batch.timeline.first_step
         recording = Recording(batch, {name: COMMON[name] for name in _QUANTITIES})
         return simulate(probing_engine(batch.cell)(batch), state, recording)
@@ -116,15 +114,15 @@ class CutSteps(Method):
         return task.batch(timeline=timeline)
 
 
-def _halved(coarse: Batch, number: int) -> Any:
+def _halved(coarse: Batch, number: int) -> NoiseSampler:
     """Return one of a batch's noises at half its step, with the same values at the whole steps."""
-    process = coarse.processes[number]
-    if not process.correlated:
-        return HeldOver(process, 2)
+    sampler = coarse.samplers[number]
+    if not sampler.correlated:
+        return HeldOver(sampler, 2)
     # The last site numbers are free, so these normals are independent of every noise.
-    address = process.width, process.masks, SITES - 1 - number
-    normals = NoiseProcess([_STANDARD_NORMAL], 1, coarse.replicas, *address)
-    return Bridged(process, normals, coarse.timeline.dt)
+    address = sampler.width, sampler.masks, SITES - 1 - number
+    normals = NoiseSampler([GaussianProcess(1.0)], 1, coarse.replicas, *address)
+    return Bridged(sampler, normals)
 
 
 @dataclass(frozen=True)
@@ -167,7 +165,7 @@ def experiments(runs: FinishedRuns) -> Experiments:
 def _halving_jobs(runs: FinishedRuns) -> dict[Any, Job]:
     """Ask for some flows at dt / 2, and at dt unless the run itself has snapshots at the stops."""
     plan = runs.plan
-    flows = {at: job for at, job in runs.jobs.items() if isinstance(job.cell.dynamics, Flow)}
+    flows = {at: job for at, job in runs.jobs.items() if job.cell.dynamics.is_continuous}
     chosen = spread_over(list(dict.fromkeys(flows.values())), MAX_CELLS)
     replicas = tuple(range(plan.scenario.replicas)[: CutSteps.most_replicas])
     tasks = plan.batched(dict.fromkeys(chosen, replicas))

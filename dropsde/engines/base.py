@@ -1,12 +1,14 @@
 """The interface of an engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from functools import cached_property
 from typing import ClassVar
 
 from dropsde.engines.batch import Batch, State
+from dropsde.noise.process import Process
 from dropsde.scenario import Cell
-from dropsde.scenario.support import unimplemented
+from dropsde.scenario.support import ANY_PROCESS, unimplemented
 from dropsde.simd.vector import padded
 
 # A block of noise should stay in the processor's cache. A large mask comes one step at a time.
@@ -16,8 +18,9 @@ _BLOCK_VALUES, _BLOCK_VALUES_ON_A_GPU, _BLOCK_STEPS = 2**21, 2**25, 2**14
 class Engine(ABC):
     # The settings that it implements, as `scenario.support` reads them.
     implements: ClassVar[tuple[str, ...]]
-    # Whether it makes fresh per-example masks as it goes, so that no block has to hold them.
-    draws_own_masks: ClassVar[bool] = False
+    # The processes whose fresh masks for each example it draws as it goes, so that no block has to
+    # hold them. If there are any, it declines such masks of all other processes.
+    draws_own_masks: ClassVar[Collection[type[Process]]] = ()
     # Whether it steps the noise itself, so that a batch cannot give it another.
     integrates_noise: ClassVar[bool] = False
     # Whether it is compiled code that gives each thread whole paths.
@@ -29,8 +32,16 @@ class Engine(ABC):
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
         """Say why this engine cannot run `cell`, or return None if it can."""
-        key = unimplemented(cell, *cls.implements)
-        return key and f"it does not implement this {key}"
+        if key := unimplemented(cell, ANY_PROCESS, *cls.implemented_for(cell)):
+            return f"it does not implement this {key}"
+        if cls._draws_masks_of(cell) and type(cell.noise.process) not in cls.draws_own_masks:
+            return f"its kernel cannot draw {cell.noise.kind} noise for each example"
+        return None
+
+    @classmethod
+    def implemented_for(cls, cell: Cell) -> tuple[str, ...]:
+        """Return `implements`, and any further settings that depend on the cell."""
+        return cls.implements
 
     @classmethod
     def fails_on(cls, cell: Cell, device: str) -> str | None:
@@ -51,15 +62,19 @@ class Engine(ABC):
     @cached_property
     def makes_masks(self) -> bool:
         """Whether the masks of this batch are among those that the engine draws itself."""
-        cell = self.batch.cell
-        return self.draws_own_masks and cell.per_example(cell.noise) and not cell.noise.correlated
+        return self._draws_masks_of(self.batch.cell)
+
+    @classmethod
+    def _draws_masks_of(cls, cell: Cell) -> bool:
+        is_fresh_per_example = cell.per_example(cell.noise) and not cell.noise.correlated
+        return bool(cls.draws_own_masks) and is_fresh_per_example
 
     @cached_property
     def longest_block(self) -> int:
         batch, (cells, replicas) = self.batch, self.batch.shape
         values = sum(
-            (1 if self.makes_masks else process.masks) * padded(process.width)
-            for process in batch.processes
+            (1 if self.makes_masks else sampler.masks) * padded(sampler.width)
+            for sampler in batch.samplers
         )
         per_step = replicas * (cells * values + (batch.cell.batch_size or 0)) or 1
         room = _BLOCK_VALUES_ON_A_GPU if batch.replicas.device.type == "cuda" else _BLOCK_VALUES

@@ -4,22 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import numpy as np
 from torch import Tensor
 
 from dropsde.engines.devices import noise_kernel
-from dropsde.engines.optimizers.wrappers import Clipped, MaxNorm, SparingUnused
+from dropsde.engines.optimizers import Clipped, MaxNorm, SparingUnused, make_optimizer
 from dropsde.noise.halving import HeldOver
 from dropsde.noise.minibatches import Minibatches
-from dropsde.noise.process import NoiseProcess
+from dropsde.noise.sampler import NoiseSampler
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.model import Tensors, incoming_weights
 from dropsde.objectives.optional import RunsModules
 from dropsde.objectives.sites import Eta, Site
 from dropsde.scenario import Cell
 from dropsde.scenario.timeline import Timeline
+from dropsde.schedules import Window
 
 
 @dataclass
@@ -94,8 +94,8 @@ class Batch:
         self.objective = objective = build_objective(self.cell, replicas, device)
         self.model, self.replicas = objective.model, objective.replicas
         self.timeline = timeline or Timeline.of(self.cell, objective.examples)
-        self.processes = [self._process(site) for site in objective.sites]
-        self.optimizer = self.cell.dynamics.make_optimizer()
+        self.samplers = [self._sampler(site) for site in objective.sites]
+        self.optimizer = make_optimizer(self.cell.dynamics)
         if isinstance(objective, RunsModules) and not self.optimizer.rests_without_gradient:
             sizes = map(math.prod, self.model.layout.values())
             self.optimizer = SparingUnused(self.optimizer, list(sizes), objective.skipped)
@@ -105,8 +105,9 @@ class Batch:
             self.optimizer = MaxNorm(self.optimizer, partial(incoming_weights, self.model))
         self.variances = np.array(variances or [0.0] * len(cells))
         self.speeds = np.array([each.dynamics.speed for each in cells])
+        # When each noise acts, in steps of the clock.
         self._windows = {
-            key: tuple(map(self.timeline.step_at, noise.window))
+            key: Window(*map(self.timeline.step_at, noise.window))
             for key, noise in self.cell.noises.items()
         }
         examples, size = objective.examples, self.cell.batch_size
@@ -117,8 +118,8 @@ class Batch:
     def start(self) -> State:
         """Return the initial weights, and noise from its stationary law."""
         (weights, buffers), step = self.objective.init(self.shape[0]), self.timeline.first_step
-        sites = zip(self.objective.sites, self.processes, strict=True)
-        eta = {site.name: process.draw(step) for site, process in sites if process.correlated}
+        sites = zip(self.objective.sites, self.samplers, strict=True)
+        eta = {site.name: sampler.draw(step) for site, sampler in sites if sampler.correlated}
         return State(weights, eta, buffers, self.optimizer.init(weights), step)
 
     def next_switch(self, step: int) -> float:
@@ -130,9 +131,9 @@ class Batch:
         """Return the next `count` steps, and move the state's noise and step past them."""
         first, timeline = state.step, self.timeline
         eta, active = [], []
-        for site, process in zip(self.objective.sites, self.processes, strict=True):
-            eta.append(process.block(state.eta.get(site.name), first, count, masks))
-            active.append(process.law != "zero" and self._acts(site.key, first))
+        for site, sampler in zip(self.objective.sites, self.samplers, strict=True):
+            eta.append(sampler.block(state.eta.get(site.name), first, count, masks))
+            active.append(not sampler.is_silent and self._acts(site.key, first))
             if not self._acts(site.key, first):
                 eta[-1].zero_()
         state.step += count
@@ -151,29 +152,29 @@ class Batch:
         the step's first mask stands for all.
         """
         eta: list[Tensor | None] = []
-        for site, process in zip(self.objective.sites, self.processes, strict=True):
-            if process.law == "zero" or self.draws > 1 or not self._acts(site.key, state.step):
+        for site, sampler in zip(self.objective.sites, self.samplers, strict=True):
+            if sampler.is_silent or self.draws > 1 or not self._acts(site.key, state.step):
                 eta.append(None)
-            elif not process.correlated:
+            elif not sampler.correlated:
                 has_own = site.per_example and site.place.role == "labels"
                 masks = self.objective.examples if has_own else 1
-                eta.append(process.draw(state.step, masks))
+                eta.append(sampler.draw(state.step, masks))
             else:
-                covers_all = process.masks == self.objective.examples
+                covers_all = sampler.masks == self.objective.examples
                 eta.append(state.eta[site.name][:, :, : None if covers_all else 1])
         return eta
 
     def _acts(self, key: str, step: int) -> bool:
-        return self._windows[key][0] <= step < self._windows[key][1]
+        return bool(self._windows[key](step))
 
-    def _process(self, site: Site) -> NoiseProcess:
-        noises, timeline = [each.noises[site.key] for each in self.cells], self.timeline
+    def _sampler(self, site: Site) -> NoiseSampler:
+        noises, timeline = [cell.noises[site.key] for cell in self.cells], self.timeline
         masks = self.draws * masks_of(site, self.objective.examples, timeline)
-        process = site.process(noises, timeline.dt, self.replicas, masks)
-        process.device_kernel = noise_kernel(str(self.replicas.device))
+        sampler = site.sampler(noises, timeline.dt, self.replicas, masks)
+        sampler.device_kernel = noise_kernel(str(self.replicas.device))
         # Redrawn at each sub-step, a fresh noise would weaken as another noise's gamma grows.
-        is_held = timeline.substeps > 1 and self.cell.mixes_memories and not process.correlated
-        return cast(NoiseProcess, HeldOver(process, timeline.substeps)) if is_held else process
+        is_held = timeline.substeps > 1 and self.cell.mixes_memories and not sampler.correlated
+        return HeldOver(sampler, timeline.substeps) if is_held else sampler
 
 
 def masks_of(site: Site, examples: int | None, timeline: Timeline) -> int:

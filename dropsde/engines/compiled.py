@@ -127,8 +127,8 @@ class LoopKernel(CpuKernel):
         ]
         return Rule(
             cell.uses_heun,
-            float(getattr(cell.dynamics, "momentum", 0)),
-            getattr(cell.dynamics, "nesterov", False),
+            float(cell.dynamics.momentum),
+            cell.dynamics.nesterov,
             float(cell.dynamics.weight_decay or 0),
             float(cell.max_norm or 0),
             np.array(limited, np.int64).reshape(-1, 3),

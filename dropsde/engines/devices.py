@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn.functional import conv2d
 
 from dropsde.errors import Failure
-from dropsde.noise.process import NoiseProcess
+from dropsde.noise.sampler import COMPILED_PROCESSES, NoiseSampler
 from dropsde.noise.stream import Replicas
 from dropsde.runtime.threads import SharedSetting
-from dropsde.scenario.noise import OrnsteinUhlenbeck, Telegraph
 
 # Room for the blocks of noise and the libraries' workspaces, whatever the model.
 LEAST_FREE_BYTES = 2**29
@@ -104,11 +103,8 @@ def _arithmetic(device: str) -> Tensor:
 def _noise(device: str, kernel: Callable[..., None] | None) -> Tensor:
     """Return a first draw and a few steps of each law."""
     replicas, paths = Replicas(2**40 + 1, [0, 3], torch.float32, torch.device(device)), []
-    for noise in (
-        OrnsteinUhlenbeck(kind="ou", gamma=0.5, sigma=0.5),
-        Telegraph(kind="telegraph", gamma=0.5, p=0.3),
-    ):
-        process = NoiseProcess([noise], 1.0, replicas, width=40)
-        process.device_kernel = kernel
-        paths.append(process.block(process.draw(), 0, 3))
+    for process_type in COMPILED_PROCESSES:
+        sampler = NoiseSampler([process_type(0.25, decay_rate=0.5)], 1.0, replicas, width=40)
+        sampler.device_kernel = kernel
+        paths.append(sampler.block(sampler.draw(), 0, 3))
     return torch.stack(paths)

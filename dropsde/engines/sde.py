@@ -32,7 +32,7 @@ class DropoutSDE:
     def __init__(self, batch: Batch, speed: Tensor, decay: Tensor, scale: Tensor) -> None:
         """`speed`, `decay` and `scale` are per cell: rate, gamma and the factor of dB."""
         self._batch = batch
-        self._widths = [process.width for process in batch.processes]
+        self._widths = [sampler.width for sampler in batch.samplers]
         self._speed, self._decay, self._scale = (
             each[:, None, None] for each in (speed, decay, scale)
         )

@@ -35,10 +35,8 @@ class TorchEngine(Engine):
     )
 
     @classmethod
-    def declines(cls, cell: Cell) -> str | None:
-        read = " ".join(f"dynamics.{key}" for key in cell.dynamics.make_optimizer().takes)
-        key = support.unimplemented(cell, *cls.implements, read)
-        return key and f"it does not implement this {key}"
+    def implemented_for(cls, cell: Cell) -> tuple[str, ...]:
+        return *cls.implements, *(f"dynamics.{key}" for key in cell.dynamics.optimizer_class.takes)
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
@@ -64,7 +62,7 @@ class TorchEngine(Engine):
             span = slice(first, first + GRAPH_STEPS)
             eta = [
                 path[:, :, first : span.stop + each.correlated, :, : each.width] if on else None
-                for path, on, each in zip(block.eta, block.active, batch.processes, strict=True)
+                for path, on, each in zip(block.eta, block.active, batch.samplers, strict=True)
             ]
             given = [
                 step_sizes[:, :, span],
@@ -168,7 +166,7 @@ class StepGradient:
     def _noise(self, at_end: bool, draw: int) -> list[Tensor | None]:
         batch, eta = self.batch, []
         for steps, site, each in zip(
-            self.noise, batch.objective.sites, batch.processes, strict=True
+            self.noise, batch.objective.sites, batch.samplers, strict=True
         ):
             masks = None if steps is None else steps[self.step + (at_end and each.correlated)]
             if masks is not None and each.masks > 1:
@@ -198,8 +196,8 @@ def next_gradient(batch: Batch, state: State) -> StepGradient:
     """Return the gradient of the step that starts at `state`, and move its noise past that step."""
     step, block, tensor = state.step, batch.take(state, 1), batch.replicas.tensor
     eta = [
-        path[..., : process.width].unbind(2)
-        for path, process in zip(block.eta, batch.processes, strict=True)
+        path[..., : sampler.width].unbind(2)
+        for path, sampler in zip(block.eta, batch.samplers, strict=True)
     ]
     rows = None
     if block.rows is not None:

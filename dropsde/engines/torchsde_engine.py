@@ -35,7 +35,7 @@ class TorchsdeEngine(Engine):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         tensor = batch.replicas.tensor
-        leak, kick, _ = tensor(batch.processes[0].transition)
+        leak, kick, _ = tensor(batch.samplers[0].step_table)
         sde = DropoutSDE(batch, tensor(batch.speeds * batch.timeline.dt), leak, kick)
         self._split = sde.split
         # As diagonal noise. An additive `g` would hold parameters x units values, and torchsde
@@ -65,13 +65,13 @@ class TorchsdeEngine(Engine):
     @torch.no_grad()
     def advance_block(self, state: State, count: int) -> None:
         batch, start = self.batch, joined(state)
-        normals = torch.cat([each.normals(state.step + 1, count) for each in batch.processes], -1)
+        normals = torch.cat([each.normals(state.step + 1, count) for each in batch.samplers], -1)
         # On the CPU, or every comparison of times would wait for the device.
         times = torch.tensor([0, count], dtype=torch.float64)
         brownian = _StreamIncrements(normals, batch.shape[0], batch.model.size)
         end = torchsde.sdeint(self._sde, start, times, brownian, method="euler", dt=1.0)[-1]
         weights, eta = self._split(end.unflatten(0, batch.shape))
-        parts = eta[:, :, None].split([each.width for each in batch.processes], dim=-1)
+        parts = eta[:, :, None].split([each.width for each in batch.samplers], dim=-1)
         for own, new in zip([state.weights, *state.eta.values()], [weights, *parts], strict=True):
             own.copy_(new)
         state.step += count

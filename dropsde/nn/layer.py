@@ -15,12 +15,15 @@ from dropsde.nn import operators
 from dropsde.nn.dropouts import Dropout, scaled, unintercepted
 from dropsde.nn.operators import PATIENCE_AT_FIRST, PATIENCE_ONCE_DRIVEN, UNCOUNTED
 from dropsde.nn.state import NO_SEED, NoiseState
+from dropsde.noise.laws import GaussianProcess, MaskProcess, ZeroProcess
 from dropsde.scenario.noise import Noise
 from dropsde.scenario.settings import explained
 
 STATE = "noise_state"
 _FORMER_STATE = "_extra_state"
 _IDLE_CALLS = 100
+# A layer draws without the sampler, and so implements only these.
+_PROCESSES = GaussianProcess, MaskProcess, ZeroProcess
 
 
 class NoiseLayer(nn.Module):
@@ -110,7 +113,10 @@ class NoiseLayer(nn.Module):
     def noise(self, noise: Noise) -> None:
         # What a forward pass reads is also kept as plain values, which `torch.compile` can trace.
         self._noise, self._p = noise, noise.strength
-        self._is_gaussian, self.is_correlated = noise.law == "gaussian", noise.correlated
+        self._is_gaussian, self.is_correlated = (
+            isinstance(noise.process, GaussianProcess),
+            noise.correlated,
+        )
         self._per_entry = not noise.correlated and noise.per != "batch"
         self.is_torchs = self._per_entry and not self._is_gaussian
         self.has_strength = noise.strength is not None
@@ -271,10 +277,13 @@ def read_noise(kind: str, settings: dict[str, Any], seed: int | None = None) -> 
         noise = cast(Noise, Noise.read({"kind": kind, **settings}))
     for key in settings.keys() & noise.placement.keys() - {"per"}:
         raise ScenarioError("is a key of scenarios, which a layer does not take.", key)
+    if type(noise.process) not in _PROCESSES:
+        problem = f"a layer cannot draw {noise.kind} noise. Use it in a scenario, or another kind."
+        raise ScenarioError(problem, "kind")
     if noise.correlated and noise.per == "example":
         problem = "a layer's correlated noise has one value per unit. Use per='batch'."
         raise ScenarioError(problem, "per")
-    if seed is not None and noise.law != "zero" and not noise.correlated:
+    if seed is not None and not noise.is_none and not noise.correlated:
         problem = f"'{noise.kind}' noise is drawn from torch's generator, as nn.Dropout's is."
         raise ScenarioError(f"{problem} Leave seed out, and call torch.manual_seed.", "seed")
     return noise
@@ -283,9 +292,9 @@ def read_noise(kind: str, settings: dict[str, Any], seed: int | None = None) -> 
 def with_p(noise: Noise, p: float) -> Noise:
     """Return the noise with the variance of a dropout that has this p."""
     dropout = read_noise("bernoulli", {"p": p})
-    if noise.law == "gaussian":
+    if isinstance(noise.process, GaussianProcess):
         return _changed(noise, sigma=math.sqrt(dropout.variance))
-    return _changed(noise, p=p) if p or noise.law != "zero" else noise
+    return _changed(noise, p=p) if p or not noise.is_none else noise
 
 
 def _changed(noise: Noise, **changes: float | None) -> Noise:

@@ -179,7 +179,7 @@ def _outermost(part: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module
 
 def _take_over(layer: Any, noise: Noise, dim: int | None) -> None:
     vars(layer).setdefault("before_replacement", dict(vars(layer)))
-    is_resting = isinstance(layer, NoiseLayer) and layer.noise.law == "zero"
+    is_resting = isinstance(layer, NoiseLayer) and layer.noise.is_none
     layer.resting_p = layer.resting_p if is_resting else layer.p
     noise = with_p(noise, layer.resting_p) if noise.strength is None else noise
     if not isinstance(layer, NoiseLayer):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dropsde.nn.clock import FORGOTTEN, levels_at, normals_at
-from dropsde.noise.process import NoiseProcess
+from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.registry import NOISES
 from dropsde.scenario.noise import Noise
@@ -107,7 +107,7 @@ def _after_lead_in(
 ) -> Tensor:
     """Run the recursion from a step that is remembered, or from one that no longer matters."""
     replica = Replicas(seed, [0], dtype, torch.device("cpu"))
-    process = NoiseProcess([settings.noise()], 1, replica, width)
+    process = NoiseSampler([settings.noise().process], 1, replica, width)
     remembered = _lead_in(seed, settings, width, dtype)
     steps = max(steps, 0) if settings.gamma else 0
     step = int(max(0, steps - FORGOTTEN / settings.gamma)) if settings.gamma else 0

@@ -1,146 +1,139 @@
-"""Blocks of noise for cells that advance together."""
+"""The protocol of a noise process: how eta is drawn, and what theory may know about it.
+
+Reading a scenario imports this module and the processes, so they must not import torch or numba.
+They call the methods of the tensors that they are given.
+"""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from numpy.typing import ArrayLike
 
-from dropsde.noise.philox import tensor_normals, tensor_words
-from dropsde.noise.stream import Purpose, Replicas, at_site
-from dropsde.noise.transition import CHUNK, MaskSource, coefficients, fill_paths, tensor_step
-from dropsde.scenario.noise import Noise
-from dropsde.simd.kernel import aligned, share_out
-from dropsde.simd.vector import padded
+from dropsde.schedules import CONSTANT, Schedule
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class NoiseProcess:
-    """The noise of several cells at one site. Within a replica, they share their random numbers.
+class Draws(Protocol):
+    """The random numbers of one step, with one number for each value of eta.
 
-    Each step has `masks` independent masks of `width` values, and eta is (cell, replica, mask,
-    unit). The process keeps no position: the caller holds eta and the step.
-
-    A relative noise has `unit_variance` times its variance, and its eta is in units of the root.
+    Each call returns new, independent numbers. They are a function of the seed, the site, the
+    replica, the step and the order of the calls, so all cells of a sweep get the same ones.
     """
 
-    def __init__(
-        self,
-        noises: Sequence[Noise],
-        dt: float,
-        replicas: Replicas,
-        width: int,
-        masks: int = 1,
-        site: int = 0,
-        unit_variance: float = 1.0,
-    ) -> None:
-        self.correlated = noises[0].correlated
-        self.law = noises[0].law
-        self.width, self.masks = width, masks
-        # Set by an engine that has checked such a kernel on its device.
-        self.device_kernel: Callable[..., None] | None = None
-        numbers = np.array(replicas.numbers, np.int64)
-        self._address = replicas.seed, at_site(Purpose.NOISE, site), numbers
-        self._shape = len(noises), len(replicas)
-        self._buffer = self._like = replicas.tensor([])
-        # A Gaussian keeps its shape at any variance. A mask does not, and is drawn at its own p.
-        self.unit = 1.0
-        if self.law == "two_point" and unit_variance != 1:
-            self.unit = math.sqrt(unit_variance)
-            variances = [noise.variance * unit_variance for noise in noises]
-            noises = [
-                noise.model_copy(update={"p": variance / (1 + variance)})
-                for noise, variance in zip(noises, variances, strict=True)
-            ]
-        # As they are drawn, before eta is divided by the unit.
-        self.noises = noises
-        # Coefficients as (coefficient, cell), for one step and for an independent draw.
-        self.transition = np.array([coefficients(noise, dt) for noise in noises], float).T.copy()
-        self._fresh = np.array([coefficients(noise, math.inf) for noise in noises], float).T.copy()
+    def uniform(self) -> Tensor:
+        """Return uniform numbers between 0 and 1, in float64."""
 
-    def draw(self, step: int = 0, masks: int | None = None) -> Tensor:
-        """Return the independent draw from the stationary law that belongs to a step."""
-        path = self._like.new_zeros((*self._shape, 1, masks or self.masks, padded(self.width)))
-        self._fill(path.flatten(3), step, correlated=False)
-        return path[:, :, 0, :, : self.width].contiguous()
+    def normal(self) -> Tensor:
+        """Return standard normal numbers, in the run's precision."""
 
-    def block(self, eta: Tensor | None, step: int, count: int, masks: int | None = None) -> Tensor:
-        """Return the noise of `count` steps from `step`, which is valid until the next call.
+    def words(self) -> Tensor:
+        """Return integers that are uniform on [-2^31, 2^31)."""
 
-        It is (cell, replica, step, mask, unit), with units padded to whole vectors. Correlated
-        noise goes on from `eta`, has the step after the block as an extra entry, and leaves that
-        entry in `eta`. Fresh noise needs no `eta`.
+
+@dataclass(frozen=True)
+class Process(ABC):
+    """A stationary random process eta with mean 0. Each unit has an independent copy of it.
+
+    Engines get eta from `init` and `advance`, which work entry by entry on tensors of any shape.
+    Theory asks for `variance`, `correlation` and `transform`. The noise check compares what is
+    drawn with those, and with `cdf`.
+
+    A new process defines `init`, `advance`, `cdf` and `kurtosis`. If its correlation is not
+    exp(-decay_rate * lag), it defines `correlation` and `transform` too.
+    """
+
+    # The variance of the values that are drawn, which is that of the noise while it acts.
+    peak_variance: float
+    # The rate at which the process forgets: infinite for fresh noise, and 0 for frozen noise.
+    decay_rate: float = math.inf
+    # The factor of the variance at each time. The process runs on while the factor is 0.
+    schedule: Schedule = CONSTANT
+
+    # What declarations and stored states call the process. By default, its class's name.
+    name: ClassVar[str]
+    # Whether another variance only multiplies the values, and leaves the law's shape as it is.
+    variance_only_scales: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        # Not inherited, or a subclass with another law would pass for its parent.
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    @abstractmethod
+    def init(self, draws: Draws) -> Tensor:
+        """Return values from the stationary law. Fresh noise takes these at every step."""
+
+    @abstractmethod
+    def advance(self, eta: Tensor, draws: Draws, dt: float) -> Tensor:
+        """Return the values a time `dt` after `eta`. This must be exact in law at any `dt`."""
+
+    def variance(self, time: float) -> float:
+        """Return the variance with which the noise acts at a time."""
+        return self.peak_variance * self.schedule(time)
+
+    def correlation(self, lag: ArrayLike) -> np.ndarray:
+        """Return the correlation C of two values that are a time `lag` apart."""
+        lag = np.abs(lag)
+        # Fresh noise at no lag would give infinity times 0.
+        return np.exp(-np.where(lag > 0, self.decay_rate, 0.0) * lag)
+
+    def transform(self, rate: float, dt: float = 0.0) -> float:
+        """Return the Laplace transform of the correlation: the integral of C(t) exp(-rate t).
+
+        It says how far a mode of the weights that relaxes at `rate` follows the noise. At the rate
+        0 it is the correlation time. With `dt`, the integral becomes the sum over whole steps
+        k >= 1 of dt C(k dt) exp(-rate (k - 1) dt).
         """
-        shape = (*self._shape, count + self.correlated, masks or self.masks, padded(self.width))
-        if self._buffer.numel() < math.prod(shape):
-            self._buffer = self._like.new_zeros(math.prod(shape))
-        path = self._buffer[: math.prod(shape)].view(shape)
-        if eta is not None:
-            path[:, :, 0] = pad(eta, (0, padded(self.width) - self.width))
-        self._fill(path.flatten(3), step, self.correlated)
-        if eta is not None:
-            eta.copy_(path[:, :, -1, :, : self.width])
-        return path
+        total_rate = self.decay_rate + rate
+        if not total_rate:
+            return math.inf
+        if not dt:
+            return 1 / total_rate
+        return dt * math.exp(-self.decay_rate * dt) / -math.expm1(-total_rate * dt)
 
-    def mask_source(self) -> MaskSource:
-        return MaskSource(self.law == "gaussian", self._fresh, *self._address)
+    @abstractmethod
+    def cdf(self, values: np.ndarray) -> np.ndarray:
+        """Return the chance that eta is at most each of `values`, under the stationary law."""
 
-    def normals(self, step: int, count: int) -> Tensor:
-        """Return the standard normals (replica, step, unit) behind Gaussian noise's first mask."""
-        words = self._words(step, count, self.width)
-        return tensor_normals(words, self._like.dtype)[..., : self.width]
+    @property
+    @abstractmethod
+    def kurtosis(self) -> float:
+        """The fourth moment over the squared variance. It sets the error bars of checks."""
 
-    def _fill(self, path: Tensor, step: int, correlated: bool) -> None:
-        table, gaussian = self.transition if correlated else self._fresh, self.law == "gaussian"
-        if self.law == "zero":
-            return
-        if self.device_kernel:
-            self.device_kernel(path, gaussian, correlated, table, *self._address, step)
-        else:
-            (self._fill_on_cpu if path.is_cpu else self._fill_with_tensors)(
-                path, step, correlated, table
-            )
-        if self.unit != 1 and not correlated:
-            path /= self.unit
-        elif self.unit != 1:
-            # Set anew and not divided, since correlated values have been through here before.
-            kept = self._like.new_tensor(table[2] / self.unit).view(-1, 1, 1, 1)
-            torch.where(path < 0, path.new_tensor(-1 / self.unit), kept, out=path)
+    @property
+    def correlated(self) -> bool:
+        """Whether a value depends on the one before it, so that a run has to carry eta along."""
+        return math.isfinite(self.decay_rate)
 
-    def _fill_on_cpu(self, path: Tensor, step: int, correlated: bool, table: np.ndarray) -> None:
-        values = path.numpy()
-        _, replicas, steps, _ = values.shape
-        indivisible = steps if correlated else 1
+    def sampling_variances(self, lag: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return how much two statistics of values x and y, a time `lag` apart, scatter.
 
-        def fill(start: int, stop: int) -> None:
-            scratch = aligned((CHUNK,), np.int32), aligned((CHUNK,), values.dtype)
-            law = self.law == "gaussian", correlated, table
-            share = start * indivisible, stop * indivisible
-            fill_paths(values, *law, *self._address, step, *scratch, *share)
+        The first is the variance of x y over the squared variance of eta. The second is the
+        variance of (y - x)^2 over its squared mean. These formulas are exact for a process that
+        either keeps its value or redraws it. One that moves in small steps scatters less.
+        """
+        kept = self.correlation(lag)
+        of_product = kept * self.kurtosis + 1 - kept - kept**2
+        return of_product, (self.kurtosis + 3) / (2 * (1 - kept)).clip(1e-200) - 1
 
-        shares = replicas * steps // indivisible
-        # Waking a thread costs more than a small draw.
-        if values.size > 100_000:
-            share_out(fill, shares)
-        else:
-            fill(0, shares)
+    def with_variance(self, variance: float) -> Self:
+        """Return the same kind of process with another peak variance."""
+        return replace(self, peak_variance=variance)
 
-    def _fill_with_tensors(
-        self, path: Tensor, step: int, correlated: bool, table: np.ndarray
-    ) -> None:
-        gaussian = self.law == "gaussian"
-        words = self._words(step, path.shape[2], path.shape[3])
-        draws = (tensor_normals(words, path.dtype) if gaussian else words)[..., : path.shape[3]]
-        per_cell = torch.as_tensor(table, device=path.device)[:, :, None, None]
-        if not correlated:
-            path.copy_(tensor_step(gaussian, path.new_zeros(()), draws, per_cell[..., None]))
-            return
-        for k in range(1, path.shape[2]):
-            path[:, :, k] = tensor_step(gaussian, path[:, :, k - 1], draws[:, k], per_cell)
+    def factor_from(self, name: str, variance: float) -> float | None:
+        """Return the factor that turns stored values of another process into values of this one.
 
-    def _words(self, step: int, count: int, size: int) -> Tensor:
-        seed, purpose, numbers = self._address
-        replicas = torch.as_tensor(numbers, device=self._like.device)
-        steps = torch.arange(step, step + count, device=self._like.device)
-        return tensor_words(seed, purpose, replicas, steps, size)
+        `name` and `variance` describe the other process. None means that there is no such factor.
+        """
+        if name != self.name:
+            return None
+        if variance == self.peak_variance:
+            return 1.0
+        can_rescale = self.variance_only_scales and variance > 0
+        return math.sqrt(self.peak_variance / variance) if can_rescale else None

@@ -28,6 +28,8 @@ class Purpose(IntEnum):
     SKETCH = 8
     SIGNS = 9
     MODULE = 10
+    # This and the numbers above it, up to 255, serve a process that draws several times a step.
+    FURTHER_NOISE = 128
 
 
 # A site's number goes into the counter above the purpose and the step's high bits.

@@ -1,4 +1,4 @@
-"""`transition.fill_paths` for a GPU: the same words, normals and steps, in one launch."""
+"""`cpu_paths.fill_paths` for a GPU: the same words, normals and steps, in one launch."""
 
 import numpy as np
 import torch

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from dropsde.errors import ScenarioError, suggest
-from dropsde.noise.process import NoiseProcess
+from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import SITES, Replicas
 from dropsde.objectives.places import UNITS, Place, dropout, of_dropout, of_weights
 from dropsde.registry import PLACES
@@ -45,12 +45,20 @@ class Site:
     def scales_units(self) -> bool:
         return self.place.name == UNITS and not self.adds
 
-    def process(
+    def sampler(
         self, noises: Sequence[Noise], dt: float, replicas: Replicas, masks: int = 1
-    ) -> NoiseProcess:
-        """Return the process that draws this site's eta for several cells."""
+    ) -> NoiseSampler:
+        """Return the sampler that draws this site's eta for several cells."""
         width = self.place.width
-        return NoiseProcess(noises, dt, replicas, width, masks, self.number, self.unit_variance)
+        return NoiseSampler(
+            [noise.process for noise in noises],
+            dt,
+            replicas,
+            width,
+            masks,
+            self.number,
+            self.unit_variance,
+        )
 
     def apply(self, values: Tensor, eta: Tensor) -> Tensor:
         if self.place.role == "weights":
@@ -98,7 +106,7 @@ def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
                 problem = "all examples of a batch share the weights. Use per: batch."
                 raise ScenarioError(problem, f"{key}.per")
             per_example = noise.per != "batch" if on_labels else cell.per_example(noise)
-            per_example &= place.role != "weights" and noise.law != "zero"
+            per_example &= place.role != "weights" and not noise.is_none
             number = _number(key, place, {site.number for site in sites})
             adds = noise.acts == "add" if noise.acts else on_labels
             follows_examples = on_labels and per_example and noise.correlated
@@ -111,7 +119,7 @@ def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
 
 def _as_masked(place: Place, noise: Noise, per_example: bool, key: str) -> Place:
     """Return a dropout's place with the shape of the noise's mask, if it can have such a mask."""
-    acts = noise.law != "zero"
+    acts = not noise.is_none
     if place.varies and acts and (per_example or noise.mask != "unit"):
         problem = f"{place.name} does not grow in step with the batch, so its entries have no"
         remedy = "fixed number. Use per: batch, or name the other dropouts by their paths."
@@ -136,7 +144,7 @@ def _places_of(key: str, noise: Noise, default: str, offered: list[Place]) -> li
     found: list[Place] = []
     for word in noise.words or [default]:
         places = _dropouts(word, noise, offered) or _others(word, offered)
-        if not places and (noise.at or noise.law != "zero"):
+        if not places and (noise.at or not noise.is_none):
             raise ScenarioError(_no_place(word, noise, offered), f"{key}.at")
         for place in places:
             if place.objection:
@@ -155,7 +163,7 @@ def _with_own_variance(
     key: str, noise: Noise, found: list[Place], others: list[Place]
 ) -> list[Place]:
     places = [place for place in dict.fromkeys(found) if place.p]
-    if others or not (places or noise.law == "zero"):
+    if others or not (places or noise.is_none):
         reason = f"{others[0].name} is no dropout" if others else "the dropouts all have p = 0"
         if noise.strength is None:
             raise ScenarioError(f"is missing, and {reason}. Add it.", f"{key}.{noise.strength_key}")

@@ -15,9 +15,8 @@ from dropsde.runner.job import Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.scenario import Scenario
-from dropsde.scenario.dynamics import Flow
+from dropsde.scenario.dynamics import MAX_DECAY_PER_STEP
 from dropsde.scenario.sweep import Index
-from dropsde.scenario.timeline import MAX_DECAY_PER_STEP
 from dropsde.wording import counted, label_text
 
 _MARGIN = " " * 13
@@ -134,7 +133,7 @@ def describe_stability(plan: Plan) -> str:
         return aligned({"stability": "these steps have no limit that the curvature would set"})
     steps = {
         job: plan.footprints[job].timeline.dt
-        if isinstance(job.cell.dynamics, Flow)
+        if job.cell.dynamics.is_continuous
         else job.cell.dynamics.speed
         for job in limits
     }
@@ -165,7 +164,7 @@ def _steps(plan: Plan) -> str:
     shrunk = [
         each.dt * each.substeps
         for flow, each in flows
-        if isinstance(flow, Flow) and each.dt * each.substeps < flow.dt * (1 - 1e-9)
+        if each.dt * each.substeps < flow.longest_step(0) * (1 - 1e-9)
     ]
     if shrunk:
         text += f"; dt shrinks to {span(shrunk, '.4g')} to divide the duration"

@@ -21,6 +21,7 @@ from dropsde.objectives.measurements import measurements_of
 from dropsde.objectives.model import incoming_weights
 from dropsde.objectives.optional import RunsModules, working_values
 from dropsde.objectives.sample import Shape
+from dropsde.registry import ENGINES
 from dropsde.results.cells import Arrays
 from dropsde.runner.memory import refuse_over_half_the_memory
 from dropsde.runner.recording import Recording
@@ -170,7 +171,9 @@ def digest(value: object) -> str:
 
 def _simplest(noise: Noise, cell: Cell) -> Noise:
     """Return the plainest way to write a noise, so that equal runs are one job."""
-    if noise.variance == 0 and not noise.correlated:
+    # An engine that integrates the noise itself needs one to integrate, however weak.
+    needs_noise = cell.engine in ENGINES and ENGINES[cell.engine].integrates_noise
+    if noise.variance == 0 and not needs_noise:
         return noise.silenced()
     by_default = noise.model_copy(update={"per": "auto"})
     same = noise.at is None and cell.per_example(by_default) == cell.per_example(noise)

@@ -24,7 +24,6 @@ from dropsde.runner.memory import (
 )
 from dropsde.runner.start import origins_of
 from dropsde.scenario import Cell, Scenario
-from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.measurements import Measurement
 from dropsde.scenario.runnable import check_runnable
 from dropsde.scenario.sweep import Index
@@ -221,7 +220,7 @@ class Plan:
             noise=None, extra_noise=None
         )
         noises = tuple(
-            (key, noise.law, noise.correlated, *noise.placement.values())
+            (key, type(noise.process), noise.correlated, *noise.placement.values())
             for key, noise in cell.noises.items()
         )
         return rest, noises, self.footprint(job).timeline, job.variance > 0, job.method
@@ -256,7 +255,7 @@ class Plan:
 
 def _beside(cell: Cell, job: Job) -> Job:
     """Give a simulated baseline the sub-steps that the noise makes its cell take."""
-    if not (isinstance(job.method, Simulation) and isinstance(cell.dynamics, Flow)):
+    if not (isinstance(job.method, Simulation) and cell.dynamics.is_continuous):
         return job
     substeps = Timeline.of(cell, None).substeps
     is_coarser = substeps > 1 and Timeline.of(job.cell, None).substeps < substeps

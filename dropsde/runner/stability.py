@@ -30,4 +30,4 @@ def stable_step(job: Job, footprint: Footprint, replica: int = 0) -> float:
 
     curvature = largest_eigenvalue(curve, batch.model.size, 0.02) + (dynamics.weight_decay or 0)
     limit = edge / curvature if curvature else np.inf
-    return limit if dynamics.step_key == dynamics.speed_key else limit / dynamics.speed
+    return limit / dynamics.step_scale

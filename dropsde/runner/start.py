@@ -5,7 +5,6 @@ which stored cell belongs to which labels.
 """
 
 import json
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -64,7 +63,10 @@ def end_of(batch: Batch, state: State, origins: Sequence[Origin | None]) -> Arra
             "step": timeline.first_step + timeline.steps,
             "time": timeline.times[-1],
             "shapes": _shapes(batch.model),
-            "laws": {s.name: [cell.noises[s.key].law, cell.noises[s.key].variance] for s in sites},
+            "laws": {
+                s.name: [cell.noises[s.key].process.name, cell.noises[s.key].variance]
+                for s in sites
+            },
             "seen_before": origin.seen.notes if origin else [],
         }
         for cell, origin in zip(batch.cells, origins, strict=True)
@@ -97,12 +99,10 @@ def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
     for site in batch.objective.sites:
         noise, name = batch.cells[position].noises[site.key], stored_name("eta", site.name)
         law, variance = laws.get(site.name, (None, 0))
-        if name in ends and (law, variance) != (noise.law, noise.variance):
-            # A Gaussian value can be rescaled to another strength. A mask of another p cannot.
-            if law == noise.law == "gaussian" and variance:
-                ends[name] = ends[name] * math.sqrt(noise.variance / variance)
-            else:
-                del ends[name]
+        if name in ends and (factor := noise.process.factor_from(law, variance)) is not None:
+            ends[name] = ends[name] * factor
+        else:
+            ends.pop(name, None)
     for name, tensor in state.tensors().items():
         if name in ends and ends[name].shape == tensor.shape[1:]:
             tensor[position] = torch.as_tensor(ends[name]).to(tensor)

@@ -15,15 +15,19 @@ from pydantic import (
 )
 
 from dropsde.errors import ScenarioError
+from dropsde.noise.laws import GaussianProcess
 from dropsde.scenario.criterion import SQUARED, Criterion
 from dropsde.scenario.data import Data, FilePath, RowData
-from dropsde.scenario.dynamics import MAX_STEPS, Descent, Dynamics, Flow
+from dropsde.scenario.dynamics import MAX_STEPS, Dynamics
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.noise import DROPOUT, NO_NOISE, AnyNoise, ExtraNoise, Noise
 from dropsde.scenario.objects import file_of
-from dropsde.scenario.precision import lost_to_float32
 from dropsde.scenario.record import Record
 from dropsde.scenario.settings import Settings, Whole
+
+# float32 resolves a change of 6e-8 of a weight. The noise's drift is known only to its order of
+# magnitude, and so needs a wider margin than the step size or the weight decay.
+_LEAST_DRIFT, _LEAST_CHANGE = 1e-5, 1e-6
 
 
 class Cell(Settings):
@@ -72,42 +76,71 @@ class Cell(Settings):
 
     @property
     def batch_size(self) -> int | None:
-        return self.dynamics.batch_size if isinstance(self.dynamics, Descent) else None
+        return self.dynamics.batch_size
 
     @property
     def max_norm(self) -> float | None:
-        return self.dynamics.max_norm if isinstance(self.dynamics, Descent) else None
+        return self.dynamics.max_norm
 
     @property
     def clip(self) -> float | None:
-        return self.dynamics.clip if isinstance(self.dynamics, Descent) else None
+        return self.dynamics.clip
 
     @property
     def uses_heun(self) -> bool:
-        return isinstance(self.dynamics, Flow) and self.dynamics.method == "heun"
+        return self.dynamics.uses_heun
+
+    @property
+    def decay_rates(self) -> dict[str, float]:
+        """The rates of the correlated noises that the steps have to resolve, by the noises' keys.
+
+        A noise of variance 0 is left out: its gamma must not change the steps, or the result.
+        """
+        return {
+            key: noise.decay_rate
+            for key, noise in self.noises.items()
+            if noise.correlated and noise.variance
+        }
+
+    @property
+    def has_fresh_noise(self) -> bool:
+        """Whether some noise of a variance above 0 is drawn afresh at each step."""
+        return any(noise.variance and not noise.correlated for noise in self.noises.values())
 
     @property
     def holds_fresh_noise(self) -> bool:
         """Whether a fresh value serves both stages of a Heun step, which no theory here covers."""
-        noises = self.noises.values()
-        return self.uses_heun and any(each.variance and not each.correlated for each in noises)
+        return self.uses_heun and self.has_fresh_noise
 
     @property
     def mixes_memories(self) -> bool:
         """Whether a fresh noise acts beside a correlated one, whose sub-steps it must outlast."""
-        noises = self.noises.values()
-        is_fresh = any(noise.variance and not noise.correlated for noise in noises)
-        return is_fresh and any(noise.correlated for noise in noises)
+        return self.has_fresh_noise and bool(self.decay_rates)
 
     @property
     def lost_to_float32(self) -> str:
-        """The change that each step makes and that float32 would round away, if there is one."""
-        return lost_to_float32(self.model, self.noises.values(), self.dynamics)
+        """The change that each step makes and that float32 would round away, if there is one.
+
+        Where there is one, `precision: auto` chooses float64.
+        """
+        dynamics, fastest = self.dynamics, max(self.decay_rates.values(), default=0.0)
+        step = dynamics.drift_speed * dynamics.longest_step(fastest)
+        if step < _LEAST_CHANGE:
+            return f"steps of {step:.1g}"
+        # While the weights keep moving, the rounding has no direction.
+        if dynamics.keeps_moving:
+            return ""
+        if 0 < (decay := step * (dynamics.weight_decay or 0)) < _LEAST_CHANGE:
+            return f"a weight decay of {decay:.1g} a step"
+        variance = max(noise.variance for noise in self.noises.values())
+        drift = step * self.model.drift_scale * variance
+        return f"a drift of about {drift:.1g} a step" if 0 < drift < _LEAST_DRIFT else ""
 
     @property
     def is_ou_flow(self) -> bool:
-        is_ou = self.noise.law == "gaussian" and self.noise.correlated
-        return is_ou and isinstance(self.dynamics, Flow)
+        """Whether the weights and `noise` together follow an SDE that torchsde can integrate."""
+        is_ou = type(self.noise.process) is GaussianProcess and self.noise.correlated
+        return is_ou and self.dynamics.is_continuous
 
     @property
     def slow_rate(self) -> float:
@@ -135,7 +168,7 @@ class Cell(Settings):
         blocks = {"model": self.model.idle_keys(self)}
         blocks["data"] = self.data.idle_keys if self.data else {}
         for key, noise in self.noises.items():
-            if noise.law == "zero":
+            if noise.is_none:
                 names = self._unused_without_noise(noise) if key == "noise" else [*noise.placement]
                 blocks[key] = dict.fromkeys(names, f"{key} has the kind none. Remove it.")
         return {f"{block}.{key}": why for block in blocks for key, why in blocks[block].items()}
@@ -147,7 +180,7 @@ class Cell(Settings):
 
     def per_example(self, noise: Noise) -> bool:
         """Whether a noise on a layer's outputs gives each example of a batch its own values."""
-        if noise.law == "zero":
+        if noise.is_none:
             return False
         if noise.per == "auto":
             at_dropouts = completed(noise, self.model).mask != "auto"
@@ -180,9 +213,7 @@ class Cell(Settings):
         if self.dynamics.slow_duration is None:
             return self
         length = self.dynamics.slow_duration / self.slow_rate
-        if isinstance(self.dynamics, Flow):
-            return self.with_dynamics(slow_duration=None, duration=length)
-        return self.with_dynamics(slow_duration=None, steps=max(1, round(length)))
+        return self.but(dynamics=self.dynamics.with_length(length))
 
     @field_validator("device", mode="before")
     @classmethod
@@ -228,7 +259,7 @@ class Cell(Settings):
             raise ScenarioError(f"this {self.model.kind} has its own loss. {remedy}", "criterion")
         needs_examples = {
             "dynamics.batch_size": self.batch_size,
-            "dynamics.epochs": isinstance(self.dynamics, Descent) and self.dynamics.epochs,
+            "dynamics.epochs": self.dynamics.epochs,
             **{f"{key}.per": self.per_example(noise) for key, noise in self.noises.items()},
         }
         for key, needed in needs_examples.items():
@@ -242,16 +273,7 @@ class Cell(Settings):
         if (slow := self.dynamics.slow_duration) and self.slow_rate * MAX_STEPS < slow:
             problem = "slow time needs noise with a variance well above 0. Give the real length."
             raise ScenarioError(problem, "dynamics.slow_duration")
-        if isinstance(flow := self.in_real_time().dynamics, Flow):
-            rates = {"dynamics.dt": 1 / flow.dt} | {
-                f"{key}.gamma": 2 * noise.decay_rate
-                for key, noise in self.noises.items()
-                if noise.correlated
-            }
-            for key, steps_per_time in rates.items():
-                if (flow.duration or 0) * steps_per_time > MAX_STEPS:
-                    problem = f"this needs over {MAX_STEPS:.0e} steps. Shorten dynamics.duration."
-                    raise ScenarioError(problem, key)
+        self.in_real_time().dynamics.refuse_endless_run(self.decay_rates)
         return self
 
     @model_validator(mode="after")
@@ -268,7 +290,7 @@ def completed(noise: Noise, model: ModelSettings) -> Noise:
     """
     relative = noise.relative or noise.strength is None
     named = not noise.words or any(word.partition(":")[0] == DROPOUT for word in noise.words)
-    scales = noise.law != "zero" and noise.acts != "add"
+    scales = not noise.is_none and noise.acts != "add"
     if model.default_place != DROPOUT or not (relative or (named and scales)):
         return noise
     by_example = noise.per == "example" or (noise.per == "auto" and not noise.correlated)

@@ -1,6 +1,7 @@
-"""Noise settings. A noise has a law, which says how it moves, and a place where it acts."""
+"""The settings of a noise: which random process it is, and where and when it acts."""
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -13,10 +14,12 @@ from pydantic import (
 )
 
 from dropsde.errors import ScenarioError
+from dropsde.noise.laws import GaussianProcess, MaskProcess, ZeroProcess
+from dropsde.noise.process import Process
 from dropsde.registry import NOISES, PLACES
 from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Positive
+from dropsde.schedules import Window
 
-Law = Literal["zero", "gaussian", "two_point"]
 # The word for a module's own dropouts. With a colon and a path, it names some of them.
 DROPOUT = "dropout"
 
@@ -31,8 +34,11 @@ else:
 
 
 class Noise(_WithFrom):
+    """One noise of a scenario. A kind adds the keys of its process, and `make_process`."""
+
     kinds = NOISES
-    law: ClassVar[Law]
+    # Whether this is the kind none, which only names a place at which R is measured.
+    is_none: ClassVar[bool] = False
     # The key that sets the variance, if the noise has any.
     strength_key: ClassVar[str] = ""
 
@@ -59,31 +65,43 @@ class Noise(_WithFrom):
         """The places as they were named."""
         return self.at if isinstance(self.at, tuple) else (self.at,) if self.at else ()
 
-    @property
-    def variance(self) -> float:
+    def make_process(self) -> Process:
+        """Return the process that this kind's own keys describe."""
         raise NotImplementedError
 
     @property
+    def process(self) -> Process:
+        """The random process eta, with the times at which it acts."""
+        process = self.make_process()
+        return process if self.acts_throughout else replace(process, schedule=self.window)
+
+    @property
+    def variance(self) -> float:
+        """The process's peak variance. `process.variance(time)` gives that at one time."""
+        return self.make_process().peak_variance
+
+    @property
     def decay_rate(self) -> float:
-        """The rate at which the autocorrelation decays: infinite for fresh noise."""
-        return math.inf
+        """The rate at which the process forgets, which is infinite for fresh noise."""
+        return self.make_process().decay_rate
 
     @property
     def correlated(self) -> bool:
-        return math.isfinite(self.decay_rate)
+        """Whether the process has a memory."""
+        return self.make_process().correlated
 
     @property
-    def window(self) -> tuple[float, float]:
-        """The times between which the noise acts."""
-        return getattr(self, "from"), self.until or math.inf
+    def window(self) -> Window:
+        """The keys `from` and `until`, as a schedule."""
+        return Window(getattr(self, "from"), self.until or math.inf)
 
     @property
     def acts_throughout(self) -> bool:
-        return self.window == (0, math.inf)
+        return self.window == Window()
 
     @property
     def placement(self) -> dict[str, Any]:
-        """The keys that say where and when the noise acts, as opposed to those of its law."""
+        """The keys that say where and when the noise acts, as opposed to those of its process."""
         return {key: getattr(self, key) for key in Noise.model_fields if key != "kind"}
 
     def silenced(self, *kept: str) -> "Noise":
@@ -94,10 +112,12 @@ class Noise(_WithFrom):
 
     def refreshed(self) -> "Noise":
         """Return the noise with the same values that is drawn afresh at each step."""
-        if self.law == "two_point":
-            chance = self.variance / (1 + self.variance)
-            return Bernoulli(kind="bernoulli", p=chance, **self.placement)
-        return Gaussian(kind="gaussian", sigma=self.variance**0.5, **self.placement)
+        process = self.process
+        if type(process) is MaskProcess:
+            return Bernoulli(kind="bernoulli", p=process.drop_chance, **self.placement)
+        if type(process) is GaussianProcess:
+            return Gaussian(kind="gaussian", sigma=self.variance**0.5, **self.placement)
+        return _Refreshed(kind=self.kind, source=self, **self.placement)
 
     @field_validator("at", mode="before")
     @classmethod
@@ -116,7 +136,7 @@ class Noise(_WithFrom):
 
     @model_validator(mode="after")
     def _acts_for_some_time(self) -> Self:
-        if self.window[0] >= self.window[1]:
+        if self.window.start >= self.window.stop:
             raise ScenarioError("must come after `from`, or the noise never acts.", "until")
         return self
 
@@ -124,41 +144,36 @@ class Noise(_WithFrom):
 class NoNoise(Noise):
     """Training has no noise."""
 
-    law = "zero"
+    is_none = True
     # Switching a noise off by its kind drops the keys that only a noise which acts can use.
     displaces: ClassVar[dict[str, str]] = {"kind": "from until per"}
 
-    @property
-    def variance(self) -> float:
-        return 0.0
+    def make_process(self) -> Process:
+        return ZeroProcess(0.0)
 
 
 class Bernoulli(Noise):
     """Standard dropout: a mask of zeros that is drawn afresh at each step."""
 
-    law = "two_point"
     strength_key = "p"
 
     p: Fraction | None = None
     """The chance that a unit is dropped. A module's dropouts keep their own if it is left out."""
 
-    @property
-    def variance(self) -> float:
-        return 1.0 if self.p is None else self.p / (1 - self.p)
+    def make_process(self) -> Process:
+        return MaskProcess(1.0 if self.p is None else self.p / (1 - self.p))
 
 
 class Gaussian(Noise):
     """Gaussian noise that is drawn afresh at each step."""
 
-    law = "gaussian"
     strength_key = "sigma"
 
     sigma: Annotated[NonNegative, Field(le=1e6)] | None = None
     """The standard deviation of eta. A module's dropouts keep their own if it is left out."""
 
-    @property
-    def variance(self) -> float:
-        return 1.0 if self.sigma is None else self.sigma**2
+    def make_process(self) -> Process:
+        return GaussianProcess(1.0 if self.sigma is None else self.sigma**2)
 
 
 class OrnsteinUhlenbeck(Gaussian):
@@ -167,9 +182,8 @@ class OrnsteinUhlenbeck(Gaussian):
     gamma: NonNegative
     """The rate at which the noise forgets. At 0 it is frozen."""
 
-    @property
-    def decay_rate(self) -> float:
-        return self.gamma
+    def make_process(self) -> Process:
+        return replace(super().make_process(), decay_rate=self.gamma)
 
 
 class Telegraph(Bernoulli):
@@ -178,9 +192,17 @@ class Telegraph(Bernoulli):
     gamma: NonNegative
     """The rate at which each unit's mask is redrawn. At 0 it is frozen."""
 
-    @property
-    def decay_rate(self) -> float:
-        return self.gamma
+    def make_process(self) -> Process:
+        return replace(super().make_process(), decay_rate=self.gamma)
+
+
+class _Refreshed(Noise):
+    """Another noise without its memory, for a law that has no fresh kind of its own."""
+
+    source: SerializeAsAny[Noise]
+
+    def make_process(self) -> Process:
+        return replace(self.source.make_process(), decay_rate=math.inf)
 
 
 AnyNoise = Annotated[SerializeAsAny[Noise], BeforeValidator(Noise.read)]
@@ -188,6 +210,8 @@ NO_NOISE = NoNoise(kind="none")
 
 
 class ExtraNoise(Named):
+    """The block `extra_noise`: further noises by their names."""
+
     block = Noise
     bare_kinds = ("none",)
 

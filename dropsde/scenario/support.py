@@ -1,12 +1,14 @@
 """Which settings an engine or a theory implements. It declines every other one.
 
 A declaration is a list of dotted keys, separated by spaces. `key` allows any value, `key=value`
-allows one, and `block.*` allows a whole block. So a key that is added later is declined until
-someone has declared it.
+allows one, and `block.*` allows a whole block. `process=NAME` allows the noise process of that
+name, and `process` allows any. So a key or a process that is added later is declined until someone
+has declared it.
 """
 
 from functools import cache
 
+from dropsde.noise.laws import GaussianProcess, MaskProcess
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.settings import leaves
 
@@ -22,6 +24,10 @@ ON_UNITS = "noise.at=units noise.acts=scale noise.per=batch"
 ANY_PLACE = "noise.at noise.acts noise.mask noise.relative"
 WINDOW = "noise.from noise.until"
 ANY_PROBLEM = "model.* data.*"
+# For what gets eta as numbers, or needs only its variance.
+ANY_PROCESS = "process"
+# The processes for which the theories of correlated noise were derived, and their ranges measured.
+GAUSSIAN_OR_MASK = f"process={GaussianProcess.name} process={MaskProcess.name}"
 
 # They do not change the steps, or the runner deals with them.
 _BOOKKEEPING = {"seed", "start", "record", "precision", "tf32", "engine", "device"}
@@ -30,7 +36,7 @@ _BOOKKEEPING = {"seed", "start", "record", "precision", "tf32", "engine", "devic
 def unimplemented(cell: Cell, *declared: str) -> str | None:
     """Return the first key that the cell sets and that is not declared, or None.
 
-    The keys of a noise's law never count, since engines and theories get the law as numbers.
+    The keys of a noise's kind count only through the process that they describe.
     """
     allowed = _words(declared)
     wanted = {
@@ -40,11 +46,14 @@ def unimplemented(cell: Cell, *declared: str) -> str | None:
     if "noise" in settings:
         placement = cell.noise.placement
         settings["noise"] = {
-            key: each for key, each in settings["noise"].items() if key in placement
+            key: value for key, value in settings["noise"].items() if key in placement
         }
     for key, value in leaves(settings).items():
         if allowed.isdisjoint([key, f"{key}={value}", f"{key.rpartition('.')[0]}.*"]):
             return "extra_noise" if key.startswith("extra_noise") else key.removesuffix(".kind")
+    for key, noise in cell.noises.items():
+        if not noise.is_none and allowed.isdisjoint([ANY_PROCESS, f"process={noise.process.name}"]):
+            return f"{key}.kind"
     return None
 
 

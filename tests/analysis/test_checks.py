@@ -1,7 +1,7 @@
 import pytest
 
 from dropsde.engines.sde import DropoutSDE
-from dropsde.noise import process
+from dropsde.noise.laws import GaussianProcess
 from tests.helpers import BERNOULLI, FLOW, NOISES, run
 
 
@@ -25,6 +25,6 @@ def test_the_torchsde_check_notices_another_path(monkeypatch):
 def test_the_noise_check_passes_each_noise_and_notices_a_wrong_one(monkeypatch):
     cases = {noise["kind"]: {"noise": noise} for noise in NOISES}
     assert run(analyses=["noise"], cases=cases)["analysis/noise"].attrs["status"] == "pass"
-    exact = process.coefficients
-    monkeypatch.setattr(process, "coefficients", lambda noise, dt: exact(noise, 2 * dt))
+    exact = GaussianProcess.coefficients
+    monkeypatch.setattr(GaussianProcess, "coefficients", lambda noise, dt: exact(noise, 2 * dt))
     assert run(analyses=["noise"])["analysis/noise"].attrs["status"] == "warn"

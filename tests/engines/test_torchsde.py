@@ -26,7 +26,7 @@ def drift_calls(monkeypatch):
 
 @pytest.mark.parametrize("decay", [0.1, 1, 2.5, 100])
 def test_the_noise_keeps_its_variance_at_any_step(decay, monkeypatch):
-    monkeypatch.setattr("dropsde.scenario.timeline.MAX_DECAY_PER_STEP", math.inf)
+    monkeypatch.setattr("dropsde.scenario.dynamics.MAX_DECAY_PER_STEP", math.inf)
     cell = scenario(model=student(width=20_000, samples=1), noise=OU | {"gamma": decay / 0.05})
     assert Timeline.of(cell, 1).substeps == 1
     assert float(advanced("torchsde", cell).noise.var()) == pytest.approx(0.25, rel=0.025)

@@ -43,7 +43,7 @@ CELLS = [
 def assert_follows_the_torch_engine(settings, device):
     cell = scenario(**settings)
     batch = Batch([cell, cell], range(2), device, [0, 0.3])
-    batch.processes[0].device_kernel = triton_paths.fill_paths
+    batch.samplers[0].device_kernel = triton_paths.fill_paths
     engine, state = FusedTriton(batch), batch.start()
     for count in (1, 2):
         engine.advance(state, count)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dropsde import InputError, NoiseLayer
 from dropsde.nn import state as noise_state
-from dropsde.noise.process import NoiseProcess
+from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import Replicas
 from tests.helpers import NOISES, assert_close
 from tests.released import stored
@@ -100,7 +100,7 @@ def test_copies_differ_and_a_checkpointed_backward_pass_sees_the_same_mask(noise
 def recursion(layer, width, steps):
     """The values that the runner's process gives, step by step, under the layer's seed."""
     replica = Replicas(layer.seed, [0], torch.float32, torch.device("cpu"))
-    process = NoiseProcess([layer.noise], 1, replica, width)
+    process = NoiseSampler([layer.noise.process], 1, replica, width)
     return process.block(process.draw(), 0, steps - 1)[0, 0, :, 0, :width].clone()
 
 

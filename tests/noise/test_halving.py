@@ -20,7 +20,7 @@ def test_fresh_noise_is_held_over_both_halves():
 def test_a_bridge_passes_through_the_runs_noise_with_the_law_of_the_half_step(noise):
     coarse, normals = process(noise), process({"kind": "gaussian", "sigma": 1}, site=7)
     whole = coarse.block(coarse.draw(), 0, 2).clone()
-    bridged = Bridged(coarse, normals, dt=1)
+    bridged = Bridged(coarse, normals)
     path = bridged.block(coarse.draw(), 0, 4)
     assert torch.equal(path[:, :, ::2], whole)
     lags = (torch.arange(5) - torch.arange(5)[:, None]).abs()
@@ -34,7 +34,7 @@ def test_a_bridge_passes_through_the_runs_noise_with_the_law_of_the_half_step(no
 def test_a_relative_mask_is_bridged_at_its_dropouts_own_p():
     """At a quarter of the variance of p = 0.5, the mask has p = 0.2, and eta is in halves."""
     coarse = process({"kind": "telegraph", "gamma": 1, "p": 0.5}, unit_variance=0.25)
-    bridged = Bridged(coarse, process({"kind": "gaussian", "sigma": 1}, site=7), dt=1)
+    bridged = Bridged(coarse, process({"kind": "gaussian", "sigma": 1}, site=7))
     middle = bridged.block(coarse.draw(), 0, 2)[0, 0, 1, 0]
     assert middle.unique().tolist() == pytest.approx([-2, 0.5])
     assert (middle < 0).double().mean().item() == pytest.approx(0.2, abs=0.005)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from dropsde.noise.process import NoiseProcess
+from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import Replicas
 from dropsde.scenario.noise import Noise
 from tests.helpers import NOISES, assert_close
@@ -13,7 +13,7 @@ UNITS = 100_000
 
 def process(noise, dt=1.0, dtype=torch.float64, width=UNITS, **more):
     replica = Replicas(0, [0], dtype, torch.device("cpu"))
-    return NoiseProcess([Noise.read(noise)], dt, replica, width, **more)
+    return NoiseSampler([Noise.read(noise).process], dt, replica, width, **more)
 
 
 def path_of(noise, steps, **settings):
@@ -52,7 +52,7 @@ def test_slow_ou_noise_still_decays_in_float32():
 @pytest.mark.parametrize("noise", NOISES[1:], ids=lambda noise: noise["kind"])
 def test_the_tensor_code_for_other_devices_gives_the_kernels_noise(noise, monkeypatch):
     expected = path_of(noise, 5, width=1100)
-    monkeypatch.setattr(NoiseProcess, "_fill_on_cpu", NoiseProcess._fill_with_tensors)
+    monkeypatch.setattr(NoiseSampler, "_fill_on_cpu", NoiseSampler._fill_with_tensors)
     assert_close(path_of(noise, 5, width=1100), expected)
 
 

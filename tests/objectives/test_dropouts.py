@@ -52,7 +52,7 @@ def first_losses(cell, replicas):
     """Each replica's loss under the masks of its first step."""
     batch = Batch([cell], range(replicas))
     state = batch.start()
-    blocks = zip(batch.take(state, 1).eta, batch.processes, strict=True)
+    blocks = zip(batch.take(state, 1).eta, batch.samplers, strict=True)
     eta = [path[:, :, 0, :, : each.width] for path, each in blocks]
     return batch.objective.loss(state.weights, eta)[0].detach().numpy()
 

@@ -59,9 +59,9 @@ def test_each_place_is_disturbed_as_a_plain_formula_has_it():
 def test_places_have_independent_noise_that_does_not_depend_on_the_others():
     model = {"kind": "mlp", "depth": 2, "width": 3000, "samples": 2, "teacher": {"dim": 1}}
     both = batch_of(model=model, noise=OU | {"at": "hidden"}, extra_noise={"more": OU})
-    draws = torch.stack([each.draw().flatten() for each in both.processes])
+    draws = torch.stack([each.draw().flatten() for each in both.samplers])
     assert_close(draws.corrcoef(), torch.eye(3), 0.05)
-    assert torch.equal(batch_of(model=model).processes[0].draw().flatten(), draws[1])
+    assert torch.equal(batch_of(model=model).samplers[0].draw().flatten(), draws[1])
 
 
 def test_a_glob_picks_the_outermost_submodules_and_check_lists_their_shapes(capsys):
@@ -223,7 +223,7 @@ def test_a_large_mask_is_drawn_one_step_at_a_time():
     model = {"kind": "mlp", "depth": 2, "width": 1100, "samples": 2, "test_samples": 1}
     batch = batch_of(model=model, noise=BERNOULLI | {"at": "weights"}, dynamics=DESCENT)
     TorchEngine(batch).advance(batch.start(), 3)
-    assert sum(each._buffer.numel() for each in batch.processes) < 1.01 * 2 * batch.model.size
+    assert sum(each._buffer.numel() for each in batch.samplers) < 1.01 * 2 * batch.model.size
 
 
 def test_an_extra_noise_can_be_swept_and_at_zero_changes_nothing():

@@ -219,7 +219,7 @@ def test_another_versions_numbers_are_not_replaced_without_overwrite(tmp_path, m
     monkeypatch.setattr("dropsde.results.folder.source_digest", lambda: "a later version")
     assert run(tmp_path, **settings, replicas=3)["loss"][:, :2].equals(first["loss"])
     shutil.rmtree(tmp_path / "cells")
-    monkeypatch.setattr("dropsde.scenario.timeline.Timeline.step_factors", lambda _, k: 0 * k + 0.5)
+    monkeypatch.setattr("dropsde.schedules.Product.__call__", lambda _, k: 0 * k + 0.5)
     with pytest.raises(dropsde.InputError, match=r"stored other numbers for the run.*--overwrite"):
         run(tmp_path, **settings, replicas=3)
     assert dropsde.open_results(tmp_path)["loss"][:, :2].equals(first["loss"])

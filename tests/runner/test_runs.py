@@ -84,3 +84,19 @@ def test_a_failed_cell_is_named_and_the_others_are_kept(monkeypatch):
 def test_a_run_that_cannot_fit_in_memory_is_refused(settings, remedy):
     with pytest.raises(dropsde.InputError, match=remedy):
         run(**settings)
+
+
+@pytest.mark.parametrize(
+    "noise", [{"kind": "ou", "sigma": 0}, {"kind": "telegraph", "p": 0}], ids=["ou", "telegraph"]
+)
+def test_a_noise_of_variance_zero_gives_the_noiseless_numbers_at_any_gamma(noise):
+    """At gamma = 100 a noise that acts takes ten sub-steps, which have a smaller solver error."""
+    expected = run(noise="none")["loss"].values
+    found = run(noise=noise, sweep={"noise.gamma": [0.1, 100]}, baselines=["noiseless"])
+    for losses in (*found["loss"].values, *found["noiseless/loss"].values.reshape(-1, 2, 5)):
+        assert (losses == expected).all()
+
+
+def test_a_noise_of_variance_zero_takes_no_substeps_on_torchsde():
+    found = run(noise={"kind": "ou", "sigma": 0, "gamma": 100}, engine="torchsde")
+    assert found["loss"].values == pytest.approx(run(noise="none")["loss"].values, rel=1e-9)

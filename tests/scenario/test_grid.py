@@ -116,7 +116,8 @@ def test_decay_counts_in_the_unit_of_the_runs_length():
         "decay": {"factor": 0.1, "every": 2},
     }
     timeline = Timeline.of(scenario(model=student(samples=10), dynamics=descent), 10)
-    assert (timeline.steps, timeline.decay_every) == (9, 6)
+    assert timeline.steps == 9
+    assert [timeline.step_factors(step) for step in (0, 5, 6, 8)] == [1, 1, 0.1, 0.1]
 
 
 def test_a_block_override_sets_each_of_its_keys():

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dropsde.engines.step_loop import Steps, batch_at
+from dropsde.noise.cpu_paths import MaskSource
 from dropsde.noise.philox import GROUP, fill_words, in_groups, words_to_normals
-from dropsde.noise.transition import MaskSource
 from dropsde.simd.kernel import aligned, inline, kernel
 from dropsde.simd.rows import load_row, row_total, store_row
 from dropsde.simd.vector import LANES, prefetch, where

@@ -20,6 +20,7 @@ from dropsde.models.factorization.model import Factors
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.models.network import dense_kernel
 from dropsde.models.network.fused import DenseEngine
+from dropsde.noise.laws import GaussianProcess, MaskProcess
 from dropsde.scenario import Cell, support
 from dropsde.simd.kernel import aligned
 from dropsde.simd.vector import LANES, WIDE, padded
@@ -104,7 +105,7 @@ class FusedCompletion(CpuKernel):
         "dynamics.max_norm data.* model.kind model.width model.target.* model.init.*",
         "model.samples model.label_noise model.sampling.*",
     )
-    draws_own_masks = True
+    draws_own_masks = (GaussianProcess, MaskProcess)
 
     def __new__(cls, batch: Batch) -> Any:
         # Over the population, completion is sensing with a weight on each entry.
@@ -125,7 +126,7 @@ class FusedCompletion(CpuKernel):
             padded(model.size + LANES, WIDE),
             batch.cell.max_norm or 0.0,
             batch.timeline.first_step,
-            batch.processes[0].mask_source(),
+            batch.samplers[0].mask_source(),
             self.makes_masks,
         )
         slots = (FIRST_USER_SLOT + min(self._examples // 2, model.shape[0])) * self._units

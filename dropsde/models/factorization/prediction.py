@@ -12,6 +12,7 @@ from torch.linalg import matrix_norm
 from dropsde.engines.batch import Batch
 from dropsde.models.factorization.model import Factors
 from dropsde.models.factorization.settings import Factorization
+from dropsde.noise.laws import MaskProcess
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.runner.baselines.predicted import Predicted, Prediction
 from dropsde.runner.baselines.ranges import (
@@ -24,7 +25,6 @@ from dropsde.runner.baselines.ranges import (
 )
 from dropsde.runner.job import Job
 from dropsde.scenario import support
-from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.timeline import Timeline
 from dropsde.theory import DescentResponse, FlowResponse
 from dropsde.theory.factorization_flow import MAX_ENTRIES, predict_factorization
@@ -47,6 +47,7 @@ class EffectiveFlow(Predicted):
     name = "effective flow"
     former_names = ("predicted",)
     implements = (
+        support.GAUSSIAN_OR_MASK,
         support.PLAIN_STEPS,
         support.ON_UNITS,
         "dynamics.method=heun model.kind model.width model.target.* model.init.* model.samples",
@@ -84,7 +85,7 @@ class EffectiveFlow(Predicted):
         model, timeline, speeds = cast(Factors, batch.model), batch.timeline, batch.speeds[:, None]
         variances, rates = np.array([[c.noise.variance, c.noise.decay_rate] for c in batch.cells]).T
         response: FlowResponse | DescentResponse
-        if batch.cell.noise.correlated and isinstance(batch.cell.dynamics, Flow):
+        if batch.cell.noise.correlated and batch.cell.dynamics.is_continuous:
             response = FlowResponse(rates[:, None], speeds)
         else:
             response = DescentResponse(speeds * timeline.dt, np.exp(-rates * timeline.dt)[:, None])
@@ -97,7 +98,7 @@ class EffectiveFlow(Predicted):
             variance=variances[:, None],
             times=speeds[..., None] * timeline.times,
             response=response,
-            masks=batch.cell.noise.law == "two_point",
+            masks=isinstance(batch.cell.noise.process, MaskProcess),
         )
         return Prediction({"loss": found.loss, "regularizer": found.regularizer}, found.flags)
 

@@ -49,7 +49,7 @@ class Problem(NamedTuple):
     rows: int  # of all layers' units and biases, and of the outputs
     draws: int  # of the noise, over which the loss is averaged
     masks: int  # in each draw
-    levels: np.ndarray  # (coefficient, cell), as `noise.transition.coefficients` gives them
+    levels: np.ndarray  # (coefficient, cell), as `TabulatedProcess.coefficients` gives them
     seed: int
     replicas: np.ndarray
 

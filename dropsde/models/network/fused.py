@@ -15,6 +15,7 @@ from dropsde.models.network import cnn_kernel, dense_kernel
 from dropsde.models.network.cnn_kernel import SIDE, STRIDE
 from dropsde.models.network.convolutional import CNN
 from dropsde.models.network.dense import DenseNetwork
+from dropsde.noise.laws import GaussianProcess, MaskProcess
 from dropsde.noise.philox import GROUP, in_groups
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.pieces import as_taken
@@ -44,7 +45,7 @@ class DenseEngine(LoopKernel):
         RULES,
         "model.kind model.width",
     )
-    draws_own_masks = True
+    draws_own_masks = (GaussianProcess, MaskProcess)
     largest_tile = 128
 
     def layers(self, widths: Sequence[int], bias: bool, sites: dict[int, Site]) -> np.recarray:
@@ -55,16 +56,16 @@ class DenseEngine(LoopKernel):
         layers.weights[1:] = ((units + bias) * outputs).cumsum()[:-1]
         layers.row[1:] = (units + 1).cumsum()[:-1]
         position = 0
-        for (k, site), process in zip(sites.items(), self.batch.processes, strict=True):
+        for (k, site), sampler in zip(sites.items(), self.batch.samplers, strict=True):
             mask = dense_kernel.EXAMPLE_MASKS if site.per_example else dense_kernel.BATCH_MASK
             if self.makes_masks:
                 mask = (
                     dense_kernel.DRAWN_NORMALS
-                    if process.law == "gaussian"
+                    if sampler.mask_source().gaussian
                     else dense_kernel.DRAWN_WORDS
                 )
             layers.mask[k], layers.eta[k] = mask, position
-            layers.purpose[k] = process.mask_source().purpose
+            layers.purpose[k] = sampler.mask_source().purpose
             position += padded(site.place.width)
         return layers
 
@@ -83,7 +84,7 @@ class DenseEngine(LoopKernel):
         inputs = self.inputs(sample.train.inputs)
         targets = sample.train.targets.reshape(*inputs.shape[:2], -1).to(inputs.dtype)
         examples = batch.timeline.examples_per_step or 0
-        source = batch.processes[0].mask_source() if batch.processes else None
+        source = batch.samplers[0].mask_source() if batch.samplers else None
         return dense_kernel.Problem(
             inputs.contiguous().numpy(),
             targets.contiguous().numpy(),

@@ -15,13 +15,13 @@ from dropsde.runner.baselines.ranges import MAX_VARIANCE, SLOW_NOISE, STRONG_NOI
 from dropsde.runner.job import Job, Simulate, Task
 from dropsde.runner.recording import Recording
 from dropsde.scenario import support
-from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.measurements import COMMON, Measurement
 from dropsde.scenario.timeline import Timeline
 from dropsde.theory.equalization import cluster_spectrum, descent_slowdown, flow_slowdown
 
 # What the student's theory covers.
 IMPLEMENTS = (
+    support.GAUSSIAN_OR_MASK,
     support.PLAIN_STEPS,
     support.ON_UNITS,
     "dynamics.method=heun model.kind model.width model.dim model.beta model.teacher.* model.init.*",
@@ -100,7 +100,7 @@ def equalization_job(job: Job, timeline: Timeline) -> Job | None:
     norms = (lengths / teachers / counts / gain)[clusters] * unequal
 
     (curvatures, shares), speed = cluster_spectrum(rays, counts, gain), cell.dynamics.speed
-    if isinstance(cell.dynamics, Flow) and cell.noise.correlated:
+    if cell.dynamics.is_continuous and cell.noise.correlated:
         predicted = flow_slowdown(curvatures, shares, speed, cell.noise.decay_rate)
     else:
         persistence = np.exp(-cell.noise.decay_rate * timeline.dt)

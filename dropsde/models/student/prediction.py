@@ -9,10 +9,10 @@ from dropsde.engines.batch import Batch
 from dropsde.models.student.equalization import IMPLEMENTS
 from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
+from dropsde.noise.laws import MaskProcess
 from dropsde.runner.baselines.predicted import Predicted, Prediction
 from dropsde.runner.baselines.ranges import first_doubt
 from dropsde.runner.job import Job
-from dropsde.scenario.dynamics import Flow
 from dropsde.scenario.timeline import Timeline
 from dropsde.theory import student_closure
 
@@ -36,14 +36,14 @@ class StudentClosure(Predicted):
             return objection
         if (size := cell.model.width * cast(StudentTeacher, cell.model).dim) > most:
             return f"{size:,} weights are too many; the limit is {most}"
-        if cell.noise.correlated and not isinstance(cell.dynamics, Flow):
+        if cell.noise.correlated and not cell.dynamics.is_continuous:
             return "for correlated noise the theory needs a flow"
         return None
 
     def doubt(self, job: Job) -> str | None:
         noise = job.cell.noise
         redraws = noise.decay_rate * Timeline.of(job.cell, None).duration
-        is_mask = noise.law == "two_point" and noise.variance > 0
+        is_mask = isinstance(noise.process, MaskProcess) and noise.variance > 0
         return first_doubt(
             {
                 _SLOW_MASK: is_mask and redraws < _FEWEST_REDRAWS,

@@ -26,7 +26,6 @@ from dropsde.results.tree import (
     selected,
 )
 from dropsde.scenario import Cell
-from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.sweep import Axis
 from dropsde.wording import tail_in_words
 
@@ -171,7 +170,8 @@ class Page:
 
     @property
     def time_label(self) -> str:
-        return "step" if all(isinstance(cell.dynamics, Descent) for cell in self.cells) else "time"
+        names = {cell.dynamics.time_name for cell in self.cells}
+        return names.pop() if len(names) == 1 else "time"
 
     @property
     def cells(self) -> list[Cell]:

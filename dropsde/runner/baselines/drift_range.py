@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.linalg import norm
 
+from dropsde.engines.optimizers import make_optimizer
 from dropsde.runner.baselines.ranges import (
     MAX_VARIANCE,
     SLOW_MASK,
@@ -19,7 +20,6 @@ from dropsde.runner.baselines.ranges import (
 )
 from dropsde.runner.job import Footprint, Job
 from dropsde.runner.stability import stable_step
-from dropsde.scenario.dynamics import Flow
 from dropsde.theory.manifold import Declined, Manifold, Response
 from dropsde.theory.manifold.derivatives import magnitude
 from dropsde.theory.manifold.drift import SlowLaw
@@ -51,10 +51,8 @@ def doubt_from_settings(job: Job, memories: Mapping[str, Memory], needs_fast: bo
     )
     if doubt or not (needs_fast or any(memory.is_mask for memory in acting)):
         return doubt
-    stable_move = stable_step(job, footprint) * (
-        dynamics.speed if isinstance(dynamics, Flow) else 1
-    )
-    curvature = dynamics.make_optimizer().stability_edge / stable_move
+    stable_move = stable_step(job, footprint) * dynamics.step_scale
+    curvature = make_optimizer(dynamics).stability_edge / stable_move
     lags = [memory.lag(dynamics, curvature) for memory in acting]
     return first_doubt(
         {

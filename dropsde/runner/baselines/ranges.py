@@ -10,8 +10,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from dropsde.noise.laws import MaskProcess
 from dropsde.results.cells import Arrays
-from dropsde.scenario.dynamics import Dynamics, Flow
+from dropsde.scenario.dynamics import Dynamics
 from dropsde.scenario.noise import Noise
 
 # Up to this variance, a theory of first order in it holds for noise that has a memory.
@@ -31,7 +32,7 @@ class Memory(NamedTuple):
 
     @classmethod
     def of(cls, noise: Noise) -> Self:
-        return cls(noise.law == "two_point", noise.decay_rate)
+        return cls(isinstance(noise.process, MaskProcess), noise.decay_rate)
 
     def lag(self, dynamics: Dynamics, curvature: float) -> float:
         """Return how long the noise remembers, over the time in which the weights follow it.
@@ -41,7 +42,7 @@ class Memory(NamedTuple):
         if not self.decay_rate:
             return math.inf
         rate = self.decay_rate
-        if not isinstance(dynamics, Flow) and rate < math.inf:
+        if not dynamics.is_continuous and rate < math.inf:
             rate = math.expm1(min(rate, 50))
         return dynamics.drift_speed * curvature / rate
 

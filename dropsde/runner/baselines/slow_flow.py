@@ -24,7 +24,6 @@ from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.recording import Recording
 from dropsde.runner.start import end_of
 from dropsde.scenario import Cell, support
-from dropsde.scenario.dynamics import Descent
 from dropsde.scenario.noise import Gaussian, Noise
 from dropsde.scenario.timeline import Timeline
 from dropsde.theory import manifold
@@ -57,6 +56,7 @@ class SlowFlow(Method):
     implements: ClassVar[tuple[str, ...]] = (
         support.ANY_PROBLEM,
         support.ANY_PLACE,
+        support.GAUSSIAN_OR_MASK,
         support.PLAIN_STEPS,
         "criterion.* extra_noise.* noise.per dynamics.method=heun dynamics.weight_decay",
         "dynamics.momentum dynamics.nesterov dynamics.batch_size",
@@ -220,14 +220,12 @@ def in_float64(cell: Cell) -> Cell:
 def response_of(cell: Cell, dt: float, decay_rates: np.ndarray) -> manifold.Response:
     """Return how a cell's weights answer noise with these decay rates."""
     dynamics, persistence = cell.dynamics, np.exp(-decay_rates * dt)
-    if isinstance(dynamics, Descent):
-        return manifold.DescentResponse(
-            dynamics.lr, persistence, dynamics.momentum, dynamics.nesterov
-        )
-    if np.isfinite(decay_rates).all():
+    if dynamics.is_continuous and np.isfinite(decay_rates).all():
         return manifold.FlowResponse(decay_rates, dynamics.speed)
     # Fresh noise has no limit in continuous time, so its flow is descent with the step rate * dt.
-    return manifold.DescentResponse(dynamics.speed * dt, persistence)
+    return manifold.DescentResponse(
+        dynamics.speed * dt, persistence, dynamics.momentum, dynamics.nesterov
+    )
 
 
 def flat_loss(objective: Objective, shapes: list[tuple[int, int]]) -> Callable[..., Tensor]:

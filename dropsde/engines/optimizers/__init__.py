@@ -1,1 +1,0 @@
-"""Optimizers: the rules that turn gradients into steps. They need no import of torch."""
