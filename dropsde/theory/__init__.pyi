@@ -1,3 +1,4 @@
+from .arguments import Declined as Declined
 from .bounds import Bound as Bound
 from .bounds import completion_bound as completion_bound
 from .factorization import equalized_factors as equalized_factors
@@ -6,9 +7,8 @@ from .factorization import shrinkage_optimum as shrinkage_optimum
 from .factorization_flow import predict_factorization as predict_factorization
 from .felt import felt_ratio as felt_ratio
 from .felt import felt_spectrum as felt_spectrum
-from .manifold import Declined as Declined
-from .manifold import DescentResponse as DescentResponse
-from .manifold import FlowResponse as FlowResponse
 from .manifold import slow_flow as slow_flow
+from .response import DescentResponse as DescentResponse
+from .response import FlowResponse as FlowResponse
 from .student_closure import predict_student_descent as predict_student_descent
 from .student_closure import predict_student_flow as predict_student_flow

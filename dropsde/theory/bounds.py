@@ -1,4 +1,8 @@
-"""Generalization bounds, each with how far it can be trusted. R is free of the variance."""
+"""Generalization bounds, each with how far it can be trusted.
+
+`regularizer` is always R, without the noise's variance, and `examples` is the size of the training
+set. A bound holds with the probability 1 - `delta`.
+"""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +18,10 @@ Standing = Literal["valid", "up to constants", "as stated, known to fail"]
 
 @dataclass(frozen=True)
 class Bound:
-    """`hypotheses` says which of them hold: None where that cannot be told."""
+    """A bound as a sum of named `terms`, and whether it is proven.
+
+    `hypotheses` says of each whether it holds for the run, or None where that cannot be told.
+    """
 
     name: str
     standing: Standing
@@ -38,9 +45,11 @@ def completion_bound(
     target_norm: float | None = None,
     delta: float = 0.05,
 ) -> Bound:
-    """Theorem 1 of Arora, Bartlett, Mianjy and Srebro, with the constants that its proof gives.
+    """Bound the generalization gap of matrix completion with dropout.
 
-    `least_frequency` is the least p_i q_j, and `target_norm` the target's spectral norm.
+    This is Theorem 1 of Arora, Bartlett, Mianjy and Srebro, with the constants that its proof
+    gives. `shape` is the matrix's, `least_frequency` is the least probability p_i q_j of an entry,
+    and `target_norm` is the target's spectral norm.
     """
     numbers = regularizer, width, examples, largest_row_norm, least_frequency, target_norm, delta
     if np.shape(shape) != (2,) or any(np.ndim(number) for number in numbers):  # type: ignore[arg-type]
@@ -65,11 +74,15 @@ def completion_bound(
 
 
 def _confidence(examples: int, delta: float) -> float:
+    """Return Hoeffding's term, sqrt(log(2 / delta) / 2n)."""
     return math.sqrt(math.log(2 / delta) / (2 * examples))
 
 
 def rademacher_as_stated(*, regularizer: float, width: int, examples: int, outputs: int) -> Bound:
-    """Lemma 1 of the same paper. Its proof swaps a supremum and an expectation."""
+    """Bound a network's Rademacher complexity as Lemma 1 of the same paper does.
+
+    The lemma is known to fail, since its proof swaps a supremum and an expectation.
+    """
     terms = {"complexity": math.sqrt(width * regularizer / examples)}
     return Bound(
         "Lemma 1", "as stated, known to fail", terms, {"there is one output": outputs == 1}
@@ -85,7 +98,7 @@ def network_bound(
     largest_label: float,
     delta: float = 0.05,
 ) -> Bound:
-    """Theorem 2 of the same paper, which rests on Lemma 1."""
+    """Bound a network's generalization gap by Theorem 2 of that paper, which rests on Lemma 1."""
     capacity = 2 * regularizer * width
     scale = 1 + math.sqrt(capacity)
     return Bound(
@@ -108,9 +121,10 @@ def two_layer_bound(
     symmetric_inputs: bool | None,
     delta: float = 0.05,
 ) -> Bound:
-    """For a two-layer ReLU network with one output and no biases, clipped to [-1, 1].
+    """Bound the gap of a two-layer ReLU network with no biases and one output, clipped to [-1, 1].
 
-    `amplitude_sum` is the sum of the units' root mean square outputs.
+    `amplitude_sum` is the sum of the units' root mean square outputs. `whitened_input_norm` is the
+    root of sum_i x_i' C^+ x_i, where C is the inputs' second moment.
     """
     complexity = 16 * math.sqrt(2) * amplitude_sum * whitened_input_norm / examples
     return Bound(
@@ -132,7 +146,10 @@ def relu_network_bounds(
     largest_label: float,
     symmetric_inputs: bool | None,
 ) -> list[Bound]:
-    """Those that apply to one path's measurements. Only two-layer networks have whitened inputs."""
+    """Return the bounds that apply to a ReLU network, from one path's final measurements.
+
+    The two-layer bound is among them only if `whitened_input_norm` was measured.
+    """
     examples = round(measured["examples"])
     shared = {
         "regularizer": measured["regularizer"],

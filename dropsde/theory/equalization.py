@@ -6,9 +6,10 @@ import numpy as np
 def cluster_spectrum(
     rays: np.ndarray, counts: np.ndarray, gain: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The Hessian's non-zero eigenvalues, and each one's share in the equalization.
+    """Return the Hessian's non-zero eigenvalues h_k, and each one's share c_k in the equalization.
 
-    `counts[k]` units of output weight `gain` lie on the unit vector `rays[k]`, at zero loss.
+    `rays` is (teacher, dim). `counts[k]` units of output weight `gain` lie on the unit vector
+    `rays[k]`, at zero loss. Both results are (teacher x dim), and the shares sum to 1.
     """
     teachers, dim = rays.shape
     cosines = (rays @ rays.T).clip(-1, 1)
@@ -27,12 +28,18 @@ def cluster_spectrum(
 
 
 def flow_slowdown(curvatures: np.ndarray, shares: np.ndarray, rate: float, gamma: float) -> float:
-    """The rate of equalization over rate * v * gain^2, which is that of the averaged flow."""
+    """Return a flow's rate of equalization, relative to the averaged flow's rate * v * gain^2.
+
+    That is sum_k c_k gamma / (gamma + rate h_k), with h and c from `cluster_spectrum`.
+    """
     return float(shares @ (gamma / (gamma + rate * curvatures)))
 
 
 def descent_slowdown(
     curvatures: np.ndarray, shares: np.ndarray, step: float, persistence: float
 ) -> float:
-    """The same for steps of finite size. Each mode follows the noise by a factor of its own."""
+    """Return the same for steps of the size `step`, under noise with a lag-one correlation.
+
+    With rho for that `persistence`, it is sum_k c_k (1 - rho) / (1 - rho (1 - step h_k)).
+    """
     return float(shares @ ((1 - persistence) / (1 - persistence * (1 - step * curvatures))))

@@ -8,9 +8,10 @@ from dropsde.theory.arguments import checked_array, checked_number
 
 
 def equalized_factors(matrix: ArrayLike, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """U and V with U V' = `matrix` and the least regularizer, |matrix|_*^2 / width.
+    """Return U (row, width) and V (column, width) with U V' = `matrix` and the least R.
 
-    The factors are balanced first and then rotated. A rotation alone cannot equalize them.
+    That R is the squared trace norm over the width. The factors are balanced first and then
+    rotated. A rotation alone cannot equalize them.
     """
     matrix = checked_array("matrix", matrix, axes=2)
     checked_number("width", width)
@@ -39,7 +40,7 @@ def equalized_factors(matrix: ArrayLike, width: int) -> tuple[np.ndarray, np.nda
 
 
 def optimal_spectrum(singular_values: ArrayLike, width: int, variance: float) -> np.ndarray:
-    """The singular values, largest first, of the minimiser of |M - U V'|^2 + variance * R.
+    """Return the singular values, largest first, of the minimiser of |M - U V'|^2 + variance * R.
 
     All that survive shrink by the same amount (Mianjy, Arora and Vidal, 2018).
     """
@@ -53,7 +54,7 @@ def optimal_spectrum(singular_values: ArrayLike, width: int, variance: float) ->
 
 
 def shrinkage_optimum(matrix: ArrayLike, width: int, variance: float) -> np.ndarray:
-    """The product U V' that minimises |matrix - U V'|^2 + variance * R."""
+    """Return the product U V' (row, column) that minimises |matrix - U V'|^2 + variance * R."""
     matrix = checked_array("matrix", matrix, axes=2)
     left, spectrum, right = np.linalg.svd(matrix, full_matrices=False)
     return left * optimal_spectrum(spectrum, width, variance) @ right

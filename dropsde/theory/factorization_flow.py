@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.linalg import norm
 from numpy.typing import ArrayLike
-from threadpoolctl import threadpool_limits
 
 from dropsde.errors import InputError
-from dropsde.theory.arguments import shape_of_paths
-from dropsde.theory.manifold import Declined, DescentResponse, Response
-from dropsde.theory.manifold.factorization import Jitter, Problems
+from dropsde.runtime.threads import one_blas_thread
+from dropsde.theory.arguments import Declined, shape_of_paths
+from dropsde.theory.factorization_jitter import Jitter, Problems
+from dropsde.theory.response import DescentResponse, Response
 
 # The largest rows x columns. A step diagonalizes a matrix with that many rows.
 MAX_ENTRIES = 400
@@ -69,7 +69,7 @@ def predict_factorization(
 
     Raises `Declined` above MAX_ENTRIES entries, and for momentum.
     """
-    u, v, gram, moment, times = (np.asarray(each, float) for each in (u, v, gram, moment, times))
+    u, v, gram, moment, times = (np.asarray(array, float) for array in (u, v, gram, moment, times))
     if min(u.ndim, v.ndim) < 2 or u.shape[-1] != v.shape[-1]:
         raise InputError("u and v must be matrices with the same number of columns.")
     entries = u.shape[-2] * v.shape[-2]
@@ -96,22 +96,28 @@ def predict_factorization(
 
     names = ("lr", "persistence") if isinstance(response, DescentResponse) else ("gamma", "rate")
     numbers = [constant, variance, *(getattr(response, name) for name in names)]
-    given = [(u, 2), (v, 2), (times, 1), (gram, 2), (moment, 1)]
-    given += [(np.asarray(each, float)[..., None, None], 2) for each in numbers]
-    if not all(np.isfinite(each).all() for each, _ in given[:-2]):
+    # Each argument, with the number of its last axes that do not count paths.
+    arguments = [(u, 2), (v, 2), (times, 1), (gram, 2), (moment, 1)]
+    arguments += [(np.asarray(array, float)[..., None, None], 2) for array in numbers]
+    if not all(np.isfinite(array).all() for array, _ in arguments[:-2]):
         raise InputError("the factors, the loss and the variance must be finite.")
     labels = "u", "v", "times", "gram", "moment", "constant", "variance", *names
     shape = shape_of_paths(
-        **{label: array.shape[:-axes] for label, (array, axes) in zip(labels, given, strict=True)}
+        **{
+            label: array.shape[:-axes]
+            for label, (array, axes) in zip(labels, arguments, strict=True)
+        }
     )
-    arrays = [np.broadcast_to(each, (1, *shape, *each.shape[-axes:])) for each, axes in given]
+    arrays = [
+        np.broadcast_to(array, (1, *shape, *array.shape[-axes:])) for array, axes in arguments
+    ]
 
     paths, count, groups = int(np.prod(shape)), max(1, _GROUP_SIZE // entries**2), []
-    with threadpool_limits(1, "blas"):
+    with one_blas_thread():
         for first in range(0, paths, count):
             chosen = np.unravel_index(np.arange(first, min(first + count, paths)), (1, *shape))
             left, right, clocks, grams, moments, constants, variances, *settings = (
-                each[chosen] for each in arrays
+                array[chosen] for array in arrays
             )
             responses = type(response)(settings[0], settings[1])
             problems = Problems.of(
@@ -139,34 +145,35 @@ def _integrate(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the weights and `Jitter.observables` at the times, and which paths became unstable.
 
-    This is the exponential Runge-Kutta method of second order (Cox and Matthews's ETD2RK), with G
-    as its linear part. G holds all the stiffness, and the drift has diagonalized it already.
+    `weights` is (path, row of U and then of V, unit), and `times` is (path, time). This is the
+    exponential Runge-Kutta method of second order (Cox and Matthews's ETD2RK), with G as its linear
+    part. G holds all the stiffness, and the drift has diagonalized it already.
     """
     paths, count = times.shape
     recorded = np.full((paths, count, *weights.shape[1:]), np.nan)
     observed, unstable = np.full((paths, count, 3), np.nan), np.zeros(paths, bool)
     now, filled, steps = np.zeros(paths), np.zeros(paths, int), np.full(paths, np.inf)
-    going = np.arange(paths)
+    running = np.arange(paths)
     for _ in range(_MAX_STEPS + count):
         jitter = Jitter(problems, weights)
-        unstable[going] = jitter.unstable
-        due = (times[going] == now[going, None]) & (np.arange(count) >= filled[going, None])
+        unstable[running] = jitter.unstable
+        due = (times[running] == now[running, None]) & (np.arange(count) >= filled[running, None])
         due &= ~jitter.unstable[:, None]
         if due.any():
             path, time = due.nonzero()
-            recorded[going[path], time] = weights[path]
-            observed[going[path], time] = jitter.observables()[path]
-            filled[going] += due.sum(1)
-        kept = (filled[going] < count) & ~jitter.unstable
-        if not kept.any():
+            recorded[running[path], time] = weights[path]
+            observed[running[path], time] = jitter.observables()[path]
+            filled[running] += due.sum(1)
+        continues = (filled[running] < count) & ~jitter.unstable
+        if not continues.any():
             break
 
         velocity, length = jitter.drift(), norm(weights, axis=(1, 2)) + 1e-100
-        goal = times[going, np.minimum(filled[going], count - 1)]
+        goal = times[running, np.minimum(filled[running], count - 1)]
         # The weights move by at most their own length, so that a trial step cannot overflow.
-        longest = np.minimum(steps[going], length / (norm(velocity, axis=(1, 2)) + 1e-200))
-        pieces = np.maximum(1, np.ceil((goal - now[going]) / longest))
-        step = (goal - now[going]) / pieces
+        longest = np.minimum(steps[running], length / (norm(velocity, axis=(1, 2)) + 1e-200))
+        pieces = np.maximum(1, np.ceil((goal - now[running]) / longest))
+        step = (goal - now[running]) / pieces
         move = jitter.relaxed(velocity, step, 1)
         change = Jitter(problems, weights + move).drift() - velocity + jitter.times_g(move)
         correction = jitter.relaxed(change, step, 2)
@@ -174,8 +181,14 @@ def _integrate(
         error = norm(correction, axis=(1, 2)) / (_TOLERANCE * length)
         accepted = error <= 1
         weights = np.where(accepted[:, None, None], weights + move + correction, weights)
-        now[going] = np.where(accepted, np.where(pieces == 1, goal, now[going] + step), now[going])
-        steps[going] = np.where(step > 0, step, 1) * np.clip(0.8 / np.sqrt(error + 1e-9), 0.2, 5)
-        if not kept.all():
-            going, weights, problems = going[kept], weights[kept], problems.only(kept)
+        now[running] = np.where(
+            accepted, np.where(pieces == 1, goal, now[running] + step), now[running]
+        )
+        steps[running] = np.where(step > 0, step, 1) * np.clip(0.8 / np.sqrt(error + 1e-9), 0.2, 5)
+        if not continues.all():
+            running, weights, problems = (
+                running[continues],
+                weights[continues],
+                problems.only(continues),
+            )
     return recorded, observed, unstable

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dropsde.errors import InputError
-from dropsde.theory.manifold.response import Response
+from dropsde.theory.response import Response
 
 # Below this share of the largest, a curvature or a remainder is only the products' rounding.
 _NEGLIGIBLE = 1e-5
@@ -27,10 +27,10 @@ def felt_spectrum(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return curvatures h_k and their shares c_k, by Lanczos iteration from each force.
 
-    `forces` is (probe, parameter): the derivative of the gradient along some random signs of eta,
-    without the residual's term. `regularizer` is R, as the same signs estimate it. `product`
-    multiplies each row of such an array by G. Both results are flat, with `steps` entries for each
-    probe, and the shares sum to at most 1.
+    `forces` is (probe, parameter). A probe is a vector of random signs of eta, and its force is the
+    derivative of the gradient along it, without the residual's term. `regularizer` is R, as the
+    same signs estimate it. `product` multiplies each row of such an array by G. Both results are
+    flat, with `steps` entries for each probe, and the shares sum to at most 1.
     """
     forces = np.asarray(forces, float)
     if forces.ndim != 2 or not np.isfinite(forces).all():

@@ -15,8 +15,8 @@ from dropsde.theory.factorization_flow import (
     UNSTABLE,
     predict_factorization,
 )
+from dropsde.theory.factorization_jitter import Jitter, Problems
 from dropsde.theory.manifold import Declined, DescentResponse, FlowResponse, slow_drift
-from dropsde.theory.manifold.factorization import Jitter, Problems
 from tests.helpers import assert_close, run
 
 RANDOM = np.random.default_rng(0)

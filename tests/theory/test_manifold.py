@@ -17,7 +17,7 @@ from dropsde.theory.manifold import (
     slow_drift,
     slow_flow,
 )
-from dropsde.theory.manifold.plain_operations import plain_operations
+from dropsde.theory.manifold.derivatives import plain_operations
 from tests.helpers import assert_close
 
 

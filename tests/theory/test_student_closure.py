@@ -19,8 +19,12 @@ from dropsde.theory.student_closure import (
     predict_student_flow,
 )
 from dropsde.theory.student_closure.flow import FlowClosure
-from dropsde.theory.student_closure.integration import NARROW_STUDENT, STRONG_NOISE, UNSTABLE
-from dropsde.theory.student_closure.observables import observe
+from dropsde.theory.student_closure.integration import (
+    NARROW_STUDENT,
+    STRONG_NOISE,
+    UNSTABLE,
+    observe,
+)
 
 ANGLES = [20, 80, 150]
 TEACHER = np.stack([np.cos(np.radians(ANGLES)), np.sin(np.radians(ANGLES))], axis=1)

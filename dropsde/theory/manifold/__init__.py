@@ -1,11 +1,10 @@
 """The drift of the weights along a manifold of minima under small noise, for any smooth loss."""
 
-from dropsde.theory.manifold.declined import Declined
+from dropsde.theory.arguments import Declined
 from dropsde.theory.manifold.drift import MAX_DECAY, slow_drift
-from dropsde.theory.manifold.geometry import Manifold
+from dropsde.theory.manifold.geometry import MAX_RANK, Manifold
 from dropsde.theory.manifold.path import SlowPath, slow_flow
-from dropsde.theory.manifold.response import DescentResponse, FlowResponse, Response
-from dropsde.theory.manifold.spectrum import MAX_RANK
+from dropsde.theory.response import DescentResponse, FlowResponse, Response
 
 __all__ = [
     "MAX_DECAY",

@@ -1,21 +1,26 @@
 """The first three derivatives of a loss, as products with directions and never as matrices.
 
 A point or a direction is a row that holds the weights and then the noise. A row that ends after the
-weights has zero noise.
+weights has zero noise. Some of torch's fused operations have wrong or no higher derivatives, so the
+loss is evaluated with plain ones in their place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.linalg import norm
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from dropsde.errors import InputError
-from dropsde.theory.manifold.declined import Declined
-from dropsde.theory.manifold.plain_operations import plain_operations
+from dropsde.runtime.torch_settings import plain_attention
+from dropsde.theory.arguments import Declined
 
 # How many directions share one pass through the loss. It bounds the memory.
 BLOCK = 32
@@ -31,7 +36,7 @@ def as_array(values: ArrayLike | Tensor) -> np.ndarray:
 
 
 def magnitude(weights: np.ndarray) -> float:
-    """The length against which distances count as small: that of the weights, or 1 at zero."""
+    """Return the length against which distances count as small: the weights', or 1 at zero."""
     return float(norm(weights)) or 1.0
 
 
@@ -69,9 +74,11 @@ class Expansion:
         self.gradients = self._gradients.detach().numpy()
 
     def second(self, directions: np.ndarray) -> np.ndarray:
-        """Multiply each direction by the Hessian in the weights and the noise."""
-        products = [self._pull_back(self._gradients, each) for each in self._blocks(directions)]
-        return np.concatenate([each.numpy() for each in products])[: len(directions)]
+        """Multiply `directions` (count, weights and noise) by the Hessian in the weights and
+        noise.
+        """
+        products = [self._pull_back(self._gradients, block) for block in self._blocks(directions)]
+        return np.concatenate([block.numpy() for block in products])[: len(directions)]
 
     def third(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """Return the gradient of sum_i left_i' Hessian right_i, with the directions held fixed."""
@@ -82,6 +89,7 @@ class Expansion:
         return total
 
     def _pull_back(self, values: Tensor, directions: Tensor, keep_graph: bool = False) -> Tensor:
+        """Return the gradient of sum(values * directions) in the points, by one backward pass."""
         if not values.requires_grad:
             return torch.zeros_like(self._points)
         try:
@@ -99,10 +107,12 @@ class Expansion:
         return torch.zeros_like(self._points) if pulled is None else pulled
 
     def _blocks(self, rows: np.ndarray) -> list[Tensor]:
+        """Cut any number of directions into blocks of the points' shape."""
         count = self._shape[0]
         return [self._padded(rows[first : first + count]) for first in range(0, len(rows), count)]
 
     def _padded(self, rows: np.ndarray) -> Tensor:
+        """Fill rows up with zeros to the points' shape."""
         padded = np.zeros(self._shape)
         padded[: len(rows), : rows.shape[1]] = rows
         return torch.from_numpy(padded)
@@ -119,7 +129,7 @@ def check_derivatives(loss: NoisyLoss, weights: np.ndarray) -> None:
     point = np.concatenate([weights, np.zeros_like(loss.deviations)])
     scales = np.ones_like(point)
     scales[: loss.size] = magnitude(weights) / loss.size**0.5
-    along, probe = scales * np.random.default_rng(0).normal(size=(2, len(point)))
+    along, direction = scales * np.random.default_rng(0).normal(size=(2, len(point)))
     steps = _DIFFERENCE_STEPS[:, None]
     points = point + np.concatenate([[[0]], steps, -steps]) * along
     expansion = Expansion(loss, points)
@@ -131,8 +141,8 @@ def check_derivatives(loss: NoisyLoss, weights: np.ndarray) -> None:
         return (ahead - behind) / (2 * steps)
 
     second = expansion.second(along[None])[0]
-    products = expansion.second(np.broadcast_to(probe, points.shape))
-    third = expansion.third(along[None], probe[None])
+    products = expansion.second(np.broadcast_to(direction, points.shape))
+    third = expansion.third(along[None], direction[None])
     # At a minimum the gradient is zero, so the losses check it through their second difference.
     rises = np.split(expansion.losses[1:] - expansion.losses[0], 2)
     bends = (rises[0] + rises[1]) / _DIFFERENCE_STEPS**2
@@ -147,3 +157,88 @@ def check_derivatives(loss: NoisyLoss, weights: np.ndarray) -> None:
                 "the loss has no third derivative, or torch computes a wrong one: its "
                 f"{order} derivative disagrees with finite differences"
             )
+
+
+@contextmanager
+def plain_operations() -> Iterator[None]:
+    """Within this context, normalizations and attention are built from elementary operations."""
+    with plain_attention(), _PlainNormalizations():
+        yield
+
+
+class _PlainNormalizations(TorchFunctionMode):
+    """Redirects torch's layer, batch and instance norms to the functions below."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None
+    ) -> Any:
+        return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+
+
+def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    centred = x - x.mean(tuple(axes), keepdim=True)
+    return centred * (centred.square().mean(tuple(axes), keepdim=True) + eps).rsqrt()
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _affine_by_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return _affine(x.movedim(1, -1), weight, bias).movedim(-1, 1)
+
+
+# The arguments keep torch's names, because callers may pass them by keyword.
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    return _affine(_standardize(input, range(-len(normalized_shape), 0), eps), weight, bias)
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize as torch does, but leave the running statistics as they are."""
+    if training or running_mean is None or running_var is None:
+        x = _standardize(input, [0, *range(2, input.ndim)], eps)
+    else:
+        scale = (running_var + eps).rsqrt()
+        x = _affine_by_channel(input, scale, -running_mean * scale)
+    return _affine_by_channel(x, weight, bias)
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if use_input_stats:
+        return _affine_by_channel(_standardize(input, range(2, input.ndim), eps), weight, bias)
+    return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+
+
+# Group norm and RMS norm have correct third derivatives as they are.
+_REPLACEMENTS: dict[Callable, Callable] = {
+    functional.layer_norm: _layer_norm,
+    torch.layer_norm: _layer_norm,
+    functional.batch_norm: _batch_norm,
+    functional.instance_norm: _instance_norm,
+}

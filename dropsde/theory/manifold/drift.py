@@ -4,18 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.linalg import norm
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dropsde.errors import InputError
-from dropsde.theory.arguments import checked_number
-from dropsde.theory.manifold.declined import Declined
+from dropsde.theory.arguments import Declined, checked_number
 from dropsde.theory.manifold.derivatives import NoisyLoss, as_array, magnitude
-from dropsde.theory.manifold.geometry import NO_MANIFOLD, Manifold
-from dropsde.theory.manifold.lengths import check_lengths
-from dropsde.theory.manifold.response import Response
-from dropsde.theory.manifold.spectrum import spanning_rows
+from dropsde.theory.manifold.geometry import NO_MANIFOLD, Manifold, spanning_rows
+from dropsde.theory.response import Response
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -23,6 +21,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 # off the manifold by up to that share of their length.
 MAX_DECAY = 0.05
 _NEGLIGIBLE = 1e-6
+# Longer arguments are tried up to this many more entries, or as many as there are weights.
+_LEAST_REACH = 1024
 
 
 def slow_drift(
@@ -117,11 +117,15 @@ class SlowLaw:
 
     @staticmethod
     def check_noise(manifold: Manifold) -> None:
-        """Test with a random probe two things that hold wherever every example is fitted."""
+        """Decline unless two things hold, as they do wherever every example is fitted.
+
+        The noise's first-order force must be normal to the manifold, and `_noise_directions` must
+        give the whole gradient of R. Both are tested along one random direction of the noise.
+        """
         size, expansion = manifold.loss.size, manifold.expansion
-        probe = np.random.default_rng(1).normal(size=(1, size + len(manifold.loss.deviations)))
-        probe[:, :size] = 0
-        force = expansion.second(probe)[0, :size]
+        direction = np.random.default_rng(1).normal(size=(1, size + len(manifold.loss.deviations)))
+        direction[:, :size] = 0
+        force = expansion.second(direction)[0, :size]
         rounding = _NEGLIGIBLE * manifold.curvatures[-1] * magnitude(manifold.point)
         rounding *= manifold.loss.deviations.max(initial=0)
         if not norm(manifold.tangent(force)) <= _NEGLIGIBLE * (norm(force) + rounding):
@@ -131,9 +135,9 @@ class SlowLaw:
             )
         directions = _noise_directions(manifold)
         if len(directions) < len(manifold.loss.deviations):
-            rest = probe - probe @ directions.T @ directions
+            rest = direction - direction @ directions.T @ directions
             missed = manifold.tangent(expansion.third(rest, rest)[:size])
-            if not norm(missed) <= _NEGLIGIBLE * norm(expansion.third(probe, probe)[:size]):
+            if not norm(missed) <= _NEGLIGIBLE * norm(expansion.third(direction, direction)[:size]):
                 raise Declined("the second derivative in eta changes its rank along the manifold")
 
 
@@ -158,3 +162,63 @@ def _noise_directions(manifold: Manifold) -> np.ndarray:
             len(manifold.curvatures),
         )
     )
+
+
+def check_lengths(
+    loss: Callable[[Tensor, Tensor], Tensor], start: np.ndarray, components: int
+) -> None:
+    """Refuse lengths of w and eta at which a user's loss fails, or which it only broadcasts.
+
+    A plain function does not state the lengths that it is written for, and torch stretches a single
+    entry to fit any length. One variance for a loss with two noises would so give the path of one
+    shared noise.
+    """
+    weights, random = len(start), np.random.default_rng(0)
+    reach = max(_LEAST_REACH, weights)
+    w = torch.from_numpy(np.append(start, random.random(reach)))
+    eta = torch.from_numpy(random.random(components + reach) / 10)
+    arguments = f"{weights} weights and an eta of length {components}, one entry for each variance"
+    try:
+        with torch.no_grad():
+            loss(w[:weights].clone(), eta[:components].clone())
+    except (IndexError, RuntimeError, ValueError) as error:
+        first_line = str(error).partition("\n")[0]
+        raise InputError(f"the loss fails on {arguments} ({first_line}).") from error
+
+    def of_eta(length: int) -> Tensor:
+        return loss(w[:weights].clone(), eta[:length].clone())
+
+    def of_weights(length: int) -> Tensor:
+        return loss(w[:length].clone(), eta[:components].clone())
+
+    for name, value_at, length in ("eta", of_eta, components), ("w", of_weights, weights):
+        if full_length := _full_length(value_at, length, reach):
+            raise InputError(
+                f"the loss got {arguments}, but it takes {full_length} entries of {name} and would "
+                f"repeat one of them. Give {full_length}. If one entry is meant to be shared, "
+                f"pick it by its index, as in {name}[0]."
+            )
+
+
+@torch.no_grad()
+def _full_length(value_at: Callable[[int], Tensor], length: int, reach: int) -> int | None:
+    """Return the greater length that a loss is written for, if there is one.
+
+    A loss that broadcasts has exactly one other value at greater lengths. One that picks its
+    entries has no other value, and one that suits any length has many.
+    """
+
+    def tried(length: int) -> str | None:
+        try:
+            # As text, so that NaN equals itself and the order of a sum makes no difference.
+            return f"{value_at(length).item():.10g}"
+        except Exception:  # A loss may reject a length in any way.
+            return None
+
+    value, first_lengths = tried(length), dict[str, int]()
+    for longer in range(length + 1, length + reach + 1):
+        if (other := tried(longer)) is not None:
+            first_lengths.setdefault(other, longer)
+            if other == value or len(first_lengths) > 1:
+                return None
+    return next(iter(first_lengths.values()), None)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from dropsde.errors import InputError
 from dropsde.runtime.threads import one_blas_thread
-from dropsde.theory.manifold.declined import Declined
+from dropsde.theory.arguments import Declined
 from dropsde.theory.manifold.derivatives import as_array, check_derivatives, magnitude
 from dropsde.theory.manifold.drift import Loss, SlowLaw
 from dropsde.theory.manifold.geometry import CORNER, Manifold
-from dropsde.theory.manifold.response import Response
+from dropsde.theory.response import Response
 
 _TOLERANCE = 1e-5
 _MAX_EVALUATIONS = 3000
@@ -78,7 +78,11 @@ def slow_flow(
 
 
 class _Field:
-    """The drift, extended off the manifold by first returning to it along `anchor`'s normals."""
+    """The drift as the ODE solver sees it, at points that lie slightly off the manifold.
+
+    Such a point is first returned to the manifold along the normals of `anchor`, which is the end
+    of the last accepted step. `velocity` is the drift at the anchor.
+    """
 
     def __init__(self, law: SlowLaw, manifold: Manifold) -> None:
         self.law, self.evaluations, self.latest_time = law, 0, 0.0
@@ -110,9 +114,9 @@ def _check_smooth_between(before: Manifold, after: Manifold) -> None:
     gives closely. The solver's error estimate can miss a path that zigzags over a corner.
     """
     size, move = before.loss.size, (after.point - before.point)[None]
-    probe = np.random.default_rng(0).normal(size=(1, size))
-    first, last = (each.expansion.second(probe)[0, :size] for each in (before, after))
-    changes = np.array([each.expansion.third(move, probe)[:size] for each in (before, after)])
+    direction = np.random.default_rng(0).normal(size=(1, size))
+    first, last = (end.expansion.second(direction)[0, :size] for end in (before, after))
+    changes = np.array([end.expansion.third(move, direction)[:size] for end in (before, after)])
     if norm(last - first - changes.mean(0)) > 0.1 * norm(changes) + _TOLERANCE * norm(first):
         raise Declined(CORNER)
 

@@ -9,7 +9,7 @@ linearizing the network's response to the noise, which is accurate for a wide st
 from dropsde.theory.student_closure.descent import predict_student_descent
 from dropsde.theory.student_closure.flow import predict_student_flow
 from dropsde.theory.student_closure.gauss_newton import MAX_STUDENT_WEIGHTS, gauss_newton_modes
-from dropsde.theory.student_closure.observables import StudentPrediction
+from dropsde.theory.student_closure.integration import StudentPrediction
 
 __all__ = [
     "MAX_STUDENT_WEIGHTS",

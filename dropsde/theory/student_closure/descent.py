@@ -16,7 +16,7 @@ from dropsde.theory.student_closure.gauss_newton import (
     leading_modes,
     norms_of,
 )
-from dropsde.theory.student_closure.observables import (
+from dropsde.theory.student_closure.integration import (
     Fluctuations,
     StudentPrediction,
     fluctuations_of,
@@ -75,6 +75,8 @@ def predict_student_descent(
 
 
 class Coefficients(NamedTuple):
+    """The coefficients of the steps of m and V, which stay fixed between two refreshes."""
+
     gain: float
     lr: float
     variance: np.ndarray  # v: (path)
@@ -85,7 +87,7 @@ class Coefficients(NamedTuple):
 
 
 class DescentClosure:
-    """A batch of paths with one step size."""
+    """The `Closure` of a batch of paths of descent with one step size."""
 
     def __init__(
         self, weights: np.ndarray, teacher: np.ndarray, gain: float, variance: np.ndarray, lr: float
@@ -182,6 +184,7 @@ def _stride(
     """Take several steps with one gradient, as if the Hessian of L were G. One step is exact.
 
     Along a mode of curvature c = h + v a^2, they move by lr sum_i (1 - lr c)^i times the gradient.
+    All weights first move as if h were 0, and `shortfalls` (mode) then corrects each mode of G.
     """
     gain, lr, v = coefficients.gain, coefficients.lr, coefficients.variance[path]
     curvatures, vectors = coefficients.modes.curvatures[path], coefficients.modes.vectors[path]
@@ -221,4 +224,5 @@ def _stride(
 
 @inline
 def _geometric_sum(ratio: float, terms: int) -> float:
+    """Return 1 + ratio + ratio^2 + ..., with so many terms."""
     return terms if terms == 1 or abs(1 - ratio) < 1e-10 else (1 - ratio**terms) / (1 - ratio)

@@ -89,12 +89,16 @@ def directions_of(rows: np.ndarray) -> np.ndarray:
 
 
 def norms_of(rows: np.ndarray) -> np.ndarray:
+    """Return the norms along the last axis, quicker than NumPy's norm does for a short one."""
     return np.sqrt(np.einsum("...d,...d->...", rows, rows))
 
 
 @kernel
 def _fill_blocks(directions: Any, scale: float, matrix: Any) -> None:
-    """Fill in the blocks of one unit p with eight units q at a time."""
+    """Fill `matrix` (path, dim, unit, dim, padded unit) from `directions` (path, dim, padded unit).
+
+    `gauss_newton_modes` has the formula. One unit p is paired with eight units q at a time.
+    """
     for path in range(len(matrix)):
         units, dim = directions[path], directions.shape[1]
         for i in range(matrix.shape[2]):

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from dropsde.errors import InputError
-from dropsde.theory.manifold.response import Response
+from dropsde.theory.response import Response
 
 # A curvature below this share of the largest is rounding.
 _ZERO = 1e-12
@@ -16,7 +16,8 @@ _ZERO = 1e-12
 class Problems:
     """The loss m' gram m - 2 moment . m + constant and the noise of each path in a group.
 
-    Every array has the path as its first axis. Single numbers are (path, 1, 1).
+    m holds the entries of U V', row by row. `gram` is (path, entry, entry), `moment` is (path,
+    entry), and single numbers are (path, 1, 1). `rows` is the number of U's rows.
     """
 
     rows: int
@@ -40,7 +41,9 @@ class Problems:
         response: Response,
         masks: bool = False,
     ) -> "Problems":
-        """Check gram, and take its square root."""
+        """Check that each gram is symmetric and positive semi-definite, and take its square
+        root.
+        """
         values, vectors = np.linalg.eigh(gram)
         # The margin allows for a gram that was summed in float32.
         margin = 1e-5 * abs(gram).max((1, 2), keepdims=True)
@@ -55,7 +58,7 @@ class Problems:
 
         def chosen(holder: "Problems | Response") -> dict:
             values = {field.name: getattr(holder, field.name) for field in fields(holder)}
-            return {name: each[paths] for name, each in values.items() if np.ndim(each)}
+            return {name: value[paths] for name, value in values.items() if np.ndim(value)}
 
         return replace(
             self, **chosen(self), response=replace(self.response, **chosen(self.response))
@@ -135,12 +138,12 @@ class Jitter:
         return forces * np.sqrt(curvatures / (curvatures + of_penalty))
 
     def drift(self) -> np.ndarray:
-        """Return dw/dtau."""
+        """Return dw/dtau, in the shape of the weights."""
         problems, u, v, modes = self._problems, self._u, self._v, self._modes
         (paths, rows, width), variance = u.shape, problems.variance
-        own = (modes @ self._following.mT[..., None])[..., 0].mT
+        followed = (modes @ self._following.mT[..., None])[..., 0].mT
         noisy_product = self._mean_product + variance * (
-            own[:, :rows] @ v.mT + u @ own[:, rows:].mT
+            followed[:, :rows] @ v.mT + u @ followed[:, rows:].mT
         )
         residual = _apply(problems.gram, noisy_product.reshape(paths, -1)) - problems.moment
 
@@ -193,6 +196,9 @@ class Jitter:
         return step[:, None, None] / order * (force + self._scale_modes(force, shares - 1))
 
     def _scale_modes(self, vector: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """Multiply a change of the weights by `factors` (path, mode) in G's modes, and by 0
+        across.
+        """
         amounts = _apply(self._flat_modes.mT, vector.mT.reshape(len(vector), -1))
         return _apply(self._flat_modes, factors * amounts).reshape(vector.mT.shape).mT
 
@@ -209,16 +215,18 @@ def _modes(problems: Problems, u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray
         (of_u, left), (of_v, right) = np.linalg.eigh(u @ u.mT), np.linalg.eigh(v @ v.mT)
         values = 2 * scale * (of_u[..., None] + of_v[:, None])
         return values.reshape(paths, entries), _kronecker(np.sqrt(scale) * left, right)
-    rows, columns = (np.eye(each.shape[1])[None] for each in (u, v))
+    rows, columns = (np.eye(factor.shape[1])[None] for factor in (u, v))
     kernel = _kronecker(u @ u.mT, columns) + _kronecker(rows, v @ v.mT)
     values, vectors = np.linalg.eigh(problems.root @ kernel @ problems.root)
     return 2 * values, problems.root @ vectors
 
 
 def _kronecker(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return each path's Kronecker product of two square matrices."""
     entries = left.shape[1] * right.shape[1]
     return (left[:, :, None, :, None] * right[:, None, :, None, :]).reshape(-1, entries, entries)
 
 
 def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Multiply each path's matrix by its vector."""
     return (matrices @ vectors[..., None])[..., 0]
