@@ -42,7 +42,7 @@ def checked_weights(name: str, argument: ArrayLike) -> np.ndarray:
     weights = _finite(name, argument)
     if weights.ndim < 2 or 0 in weights.shape[-2:]:
         raise InputError(
-            f"{name} has the shape {weights.shape}. Give one row for values unit: (..., unit, dim)."
+            f"{name} has the shape {weights.shape}. Give one row for each unit: (..., unit, dim)."
         )
     return weights
 
@@ -100,7 +100,7 @@ def shape_of_paths(**shapes: tuple[int, ...]) -> tuple[int, ...]:
 def broadcast_paths(
     weights: np.ndarray, **settings: np.ndarray
 ) -> tuple[tuple[int, ...], list[np.ndarray]]:
-    """Return the paths' common shape, then the weights and values setting along one path axis."""
+    """Return the paths' common shape, then the weights and each setting along one path axis."""
     shapes = {name: values.shape for name, values in settings.items()}
     shape = shape_of_paths(initial_weights=weights.shape[:-2], **shapes)
     rows = weights.shape[-2:]

@@ -52,12 +52,14 @@ class FusedSensing(DenseEngine):
             self.kernel = sensing_kernel.advance_on_samples
             by_unit = self.network(layers, False)
             networks = by_unit, by_unit._replace(layers=summed)
-            self.problem = sensing_kernel.Sampled(*networks, self._affine(by_unit), *model.shape)
+            self.problem = sensing_kernel.SampleProblem(
+                *networks, self._affine(by_unit), *model.shape
+            )
         else:
             self.kernel, self.across_lanes = sensing_kernel.advance_on_population, True
             tensors = model.target[0] @ model.target[1].mT, torch.cat(model.frequencies, 1).ravel()
             target, frequencies = (batch.replicas.tensor(each).numpy() for each in tensors)
-            self.problem = sensing_kernel.Population(target, frequencies, model.width)
+            self.problem = sensing_kernel.PopulationProblem(target, frequencies, model.width)
         self.template = np.zeros(sum(model.shape) * row, batch.cell.precision)
         self.slots = np.arange(self.template.size).reshape(-1, row)[:, : model.width].ravel()
 
@@ -79,7 +81,7 @@ class FusedSensing(DenseEngine):
             affine[..., :entries] = np.dstack([inputs, -sample.targets]).mT @ inputs * 2 / examples
         return affine
 
-    def workspace(self) -> sensing_kernel.PopulationWorkspace | sensing_kernel.SampledWorkspace:
+    def workspace(self) -> sensing_kernel.PopulationWorkspace | sensing_kernel.SampleWorkspace:
         width, size, dtype = self.batch.model.width, self.template.size, self.template.dtype
         if self.across_lanes:
             vectors = padded(width), size, self._entries
@@ -90,7 +92,7 @@ class FusedSensing(DenseEngine):
         by_unit = (self._entries + 1) * row
         lengths = by_unit, padded(self._entries + 1, WIDE), by_unit + WIDE, size
         tiles = self.network_workspace(self.problem.by_unit)
-        work = sensing_kernel.SampledWorkspace(tiles, *(aligned((n,), dtype) for n in lengths))
+        work = sensing_kernel.SampleWorkspace(tiles, *(aligned((n,), dtype) for n in lengths))
         work.weights[-row:] = 1
         return work
 

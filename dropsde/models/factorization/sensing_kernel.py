@@ -1,4 +1,8 @@
-"""Gradients of matrix sensing, and of any population. The weights are U's rows and then V's."""
+"""The CPU kernels of matrix sensing, one of which also serves completion's population loss.
+
+A path's weights are the rows of U and then those of V. Each kernel descends on L + v R, where v is
+0 except in the `averaged` baseline. `simd.matrices` explains the operands of the products.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,27 +15,42 @@ from dropsde.simd.matrices import add_inner_products, multiply, multiply_by_lane
 from dropsde.simd.vector import LANES, WIDE, full_wide, load, load_wide, store
 
 
-class Population(NamedTuple):
+class PopulationProblem(NamedTuple):
+    """What stays fixed while factors descend on the population loss."""
+
     target: np.ndarray  # (row, column)
-    frequencies: np.ndarray  # of each row and then of each column, which weight the entries
+    frequencies: np.ndarray  # (row + column): the weights p of the rows, then q of the columns
     width: int
 
 
 class PopulationWorkspace(NamedTuple):
-    gains: np.ndarray  # (padded unit x path)
-    scaled: np.ndarray  # the weights times the gains
+    """One thread's working memory. Each value is a vector of sixteen paths."""
+
+    gains: np.ndarray  # (padded unit x path): 1 + eta
+    scaled: np.ndarray  # (row + column) x unit x path: the factors times the gains
     residual: np.ndarray  # (row x column x path)
 
 
 @inline
 def population_gradient(
-    problem: Population, work: PopulationWorkspace, steps: Steps, at: Any, weights: Any, out: Any
+    problem: PopulationProblem,
+    work: PopulationWorkspace,
+    steps: Steps,
+    at: Any,
+    weights: Any,
+    out: Any,
 ) -> None:
-    """Differentiate |U diag(1 + eta) V' - M|^2 + variance * R, with a path in each lane."""
+    """Overwrite `out` with the gradient of the population loss, for a path in each of the lanes.
+
+    With G = diag(1 + eta), the loss is sum_ab p_a q_b (U G V' - M)_ab^2. Its residual is E_ab = 2
+    p_a q_b (U G V' - M)_ab, and its gradients in U and V are E V G and E' U G. The regularizer is R
+    = sum_j (p . u_j^2) (q . v_j^2).
+    """
     (rows, columns), width, (gains, scaled, residual) = problem.target.shape, problem.width, work
     row, path = width * WIDE, at[1] * WIDE
-    v, end = rows * row, (rows + columns) * row
+    v_start, end = rows * row, (rows + columns) * row
     cells, replicas, length, _, values = steps.eta.shape
+    # Bring the sixteen paths' eta into the lanes, and scale both factors by 1 + eta.
     for unit in range(0, width, LANES):
         eta = steps.eta, (path * length + at[3]) * values + unit, length * values
         transpose((gains, unit * WIDE, WIDE), eta, cells * replicas - path)
@@ -40,40 +59,47 @@ def population_gradient(
         for i in range(unit, end, row):
             store(scaled, i, load_wide(weights, i) * gain)
 
+    # The residual E, weighted and doubled.
     line = columns * WIDE
-    factors = (scaled, 0, row, WIDE), (weights, v, row, WIDE)
-    multiply_by_lane((residual, 0, line), *factors, (rows, columns, width))
+    operands = (scaled, 0, row, WIDE), (weights, v_start, row, WIDE)
+    multiply_by_lane((residual, 0, line), *operands, (rows, columns, width))
     for a in range(rows):
         for b in range(columns):
             i = a * line + b * WIDE
             weight = problem.frequencies[a] * problem.frequencies[rows + b]
             store(residual, i, (load_wide(residual, i) - problem.target[a, b]) * (weight + weight))
-    for own, other, along, across, count, terms in (
-        (0, v, line, WIDE, rows, columns),
-        (v, 0, WIDE, line, columns, rows),
+    # The gradient in U, and then with E transposed that in V.
+    for factor, other, along, across, count, terms in (
+        (0, v_start, line, WIDE, rows, columns),
+        (v_start, 0, WIDE, line, columns, rows),
     ):
-        factors = (residual, 0, along, across), (scaled, other, WIDE, row)
-        multiply_by_lane((out, own, row), *factors, (count, width, terms))
+        operands = (residual, 0, along, across), (scaled, other, WIDE, row)
+        multiply_by_lane((out, factor, row), *operands, (count, width, terms))
 
     if steps.is_averaged:
-        variance, both = 2 * load_wide(steps.variances, path), rows + columns
+        variance, all_rows = 2 * load_wide(steps.variances, path), rows + columns
         for unit in range(0, row, WIDE):
-            for own, own_end, other, other_end in ((0, rows, rows, both), (rows, both, 0, rows)):
+            for factor, factor_end, other, other_end in (
+                (0, rows, rows, all_rows),
+                (rows, all_rows, 0, rows),
+            ):
                 square = full_wide(out, 0)
                 for a in range(other, other_end):
                     value = load_wide(weights, a * row + unit)
                     square += value * value * problem.frequencies[a]
-                for a in range(own, own_end):
+                for a in range(factor, factor_end):
                     i, pull = a * row + unit, variance * square * problem.frequencies[a]
                     store(out, i, load_wide(out, i) + pull * load_wide(weights, i))
 
 
-class Sampled(NamedTuple):
-    """A measurement <A, U V'> is a linear network on the entries of A.
+class SampleProblem(NamedTuple):
+    """A sample of measurements, as two equivalent linear networks on the entries of A.
 
-    Its units are <A, u_j v_j'>, and its readout is their sum. Unless the units are needed one by
-    one, the single layer U diag(1 + eta) V' does the same with far less work. On the whole sample,
-    its gradient is also an affine function of its weights, whatever the number of examples.
+    A measurement is <A, U V'>. In the network `by_unit`, the units are <A, u_j v_j'> and the
+    readout is their sum. It is needed for R, and for a mask that differs between examples.
+    Otherwise `summed`, the single layer U diag(1 + eta) V', does the same with far less work. On
+    the whole sample, its gradient is an `affine` function of its weights, at a cost that does not
+    grow with the examples.
     """
 
     by_unit: dense_kernel.Problem
@@ -83,63 +109,75 @@ class Sampled(NamedTuple):
     columns: int
 
 
-class SampledWorkspace(NamedTuple):
+class SampleWorkspace(NamedTuple):
+    """One thread's working memory."""
+
     tiles: dense_kernel.Workspace
-    weights: np.ndarray  # of the network by unit
-    product: np.ndarray  # the weights of the single layer
-    gradient: np.ndarray  # in either of those
-    scaled: np.ndarray  # the factors times the gains
+    weights: (
+        np.ndarray
+    )  # (entry + 1) x padded unit: of the network by unit, and its readout of ones
+    product: np.ndarray  # (padded entry): the weights of the single layer
+    gradient: np.ndarray  # the gradient in either of those
+    scaled: np.ndarray  # the factors times 1 + eta
 
 
 @inline
 def _prepare(
-    problem: Sampled, work: SampledWorkspace, steps: Steps, replica: int, step: int
+    problem: SampleProblem, work: SampleWorkspace, steps: Steps, replica: int, step: int
 ) -> None:
     dense_kernel.prepare(problem.by_unit, work.tiles, steps, replica, step)
 
 
 @inline
 def sampled_gradient(
-    problem: Sampled, work: SampledWorkspace, steps: Steps, at: Any, weights: Any, out: Any
+    problem: SampleProblem, work: SampleWorkspace, steps: Steps, at: Any, weights: Any, out: Any
 ) -> None:
-    """Differentiate the loss on a batch. Each row of a factor is padded to wide vectors."""
+    """Overwrite `out` with the gradient on the step's measurements.
+
+    Each row of a factor is padded to whole wide vectors, with the units along the lanes.
+    """
     rows, columns, net = problem.rows, problem.columns, problem.by_unit
     row, gradient, scaled = net.layers[0].stride, work.gradient, work.scaled
-    v, end = rows * row, (rows + columns) * row
+    v_start, end = rows * row, (rows + columns) * row
     by_unit = net.layers[1].mask > dense_kernel.BATCH_MASK or steps.variances[at[0]] > 0
+    # Turn the factors into the weights of one of the two networks.
     if by_unit:
-        inner = work.weights
+        net_weights = work.weights
         for a in range(rows):
             for b in range(columns):
                 for unit in range(0, row, WIDE):
                     left = load_wide(weights, a * row + unit)
-                    right = load_wide(weights, v + b * row + unit)
-                    store(inner, (a * columns + b) * row + unit, left * right)
+                    right = load_wide(weights, v_start + b * row + unit)
+                    store(net_weights, (a * columns + b) * row + unit, left * right)
     else:
-        inner, net, eta = work.product, problem.summed, steps.eta[at[0], at[1], at[3], 0]
+        net_weights, net, eta = work.product, problem.summed, steps.eta[at[0], at[1], at[3], 0]
         for unit in range(0, len(eta), LANES):
             for i in range(unit, end, row):
                 store(scaled, i, load(weights, i) * (1 + load(eta, unit)))
-        clear(inner)
-        factors = (scaled, 0, row, WIDE), (weights, v, row, WIDE)
-        add_inner_products((inner, 0, columns), *factors, (rows, columns, row // WIDE))
+        clear(net_weights)
+        operands = (scaled, 0, row, WIDE), (weights, v_start, row, WIDE)
+        add_inner_products((net_weights, 0, columns), *operands, (rows, columns, row // WIDE))
 
+    # The gradient in those weights.
     if by_unit or not len(problem.affine):
-        dense_kernel.dense_gradient(net, work.tiles, steps, at, inner, gradient[: len(inner)])
+        dense_kernel.dense_gradient(
+            net, work.tiles, steps, at, net_weights, gradient[: len(net_weights)]
+        )
     else:
         affine = problem.affine[at[1]]
         terms, length = affine.shape
-        inner[terms - 1] = 1
-        factors = (inner, 0, 0, 1), (affine, 0, WIDE, length)
-        multiply((gradient, 0, 0), *factors, (1, length // WIDE, terms))
+        net_weights[terms - 1] = 1
+        operands = (net_weights, 0, 0, 1), (affine, 0, WIDE, length)
+        multiply((gradient, 0, 0), *operands, (1, length // WIDE, terms))
 
-    for own, other, along, across, count, terms in (
-        (0, v, columns, 1, rows, columns),
-        (v, 0, 1, columns, columns, rows),
+    # The chain rule back to U, and then to V.
+    for factor, other, along, across, count, terms in (
+        (0, v_start, columns, 1, rows, columns),
+        (v_start, 0, 1, columns, columns, rows),
     ):
         if not by_unit:
-            factors = (gradient, 0, along, across), (scaled, other, WIDE, row)
-            multiply((out, own, row), *factors, (count, row // WIDE, terms))
+            operands = (gradient, 0, along, across), (scaled, other, WIDE, row)
+            multiply((out, factor, row), *operands, (count, row // WIDE, terms))
             continue
         for a in range(count):
             for unit in range(0, row, WIDE):
@@ -147,7 +185,7 @@ def sampled_gradient(
                 for b in range(terms):
                     entry = load_wide(gradient, (a * along + b * across) * row + unit)
                     pull += entry * load_wide(weights, other + b * row + unit)
-                store(out, own + a * row + unit, pull)
+                store(out, factor + a * row + unit, pull)
 
 
 advance_on_population = step_loop(population_gradient, across_lanes=True)

@@ -1,7 +1,11 @@
 """The gradient of the small convolutional network, with its sixteen filters along the lanes.
 
 A tile of examples goes through the convolution and the hidden layer strip by strip, a strip being
-one row of the convolution's output. The readout is a dense network on the hidden layer's drives.
+one row of the convolution's output. The readout is a network of `dense_kernel`, whose inputs are
+the hidden layer's pre-activations. It applies their ReLU and the noise.
+
+A path's weights are, in this order: the filters as (tap, filter), their biases, the hidden layer as
+(unit, position, filter), its biases, and the readout.
 """
 
 from typing import Any, NamedTuple
@@ -20,28 +24,36 @@ from dropsde.simd.matrices import (
 )
 from dropsde.simd.vector import WIDE, full_wide, load_wide, store, total, where
 
+# The geometry of the convolution. A tap is one weight of a filter: (column, row, channel).
 SIDE, STRIDE, PADDING = 5, 2, 2
 
 
 class Problem(NamedTuple):
-    """The weights are (tap, filter), a bias, (unit, position, filter), a bias, and the readout."""
+    """What stays fixed during a run."""
 
     readout: dense_kernel.Problem
-    pixels: np.ndarray  # (example, channel, row, column)
-    levels: np.ndarray  # the number that each byte stands for
+    pixels: np.ndarray  # (example, channel, row, column), as bytes
+    levels: np.ndarray  # (256): the number that each byte stands for
 
 
 class Workspace(NamedTuple):
+    """One thread's working memory, for one tile of examples."""
+
     tiles: dense_kernel.Workspace
-    # (strip, example, padded column, row of the filter, channel). A patch is one run of it.
+    # (strip, example, padded column x row of the filter x channel). In this order the pixels under
+    # a filter, its patch, lie side by side, and neighbouring patches overlap with no copy.
     patches: np.ndarray
-    features: np.ndarray  # (strip, example, position x filter)
-    pulls: np.ndarray  # the derivative in one strip's features
-    errors: np.ndarray  # (unit x example): the derivative in the hidden layer's drives
+    features: np.ndarray  # (strip, example, position x filter): the convolution after its ReLU
+    feature_errors: np.ndarray  # (example x position x filter): the derivative in one strip's
+    errors: np.ndarray  # (unit x example): the derivative in the hidden layer's pre-activations
 
 
 @inline
 def _prepare(problem: Problem, work: Workspace, steps: Steps, replica: int, step: int) -> None:
+    """Lay out a step's targets and random numbers, and its patches if they fit in one tile.
+
+    The cells of a replica then share them. Those of a larger batch are cut anew for each tile.
+    """
     dense_kernel.prepare(problem.readout, work.tiles, steps, replica, step)
     if steps.sizes[step] <= problem.readout.tile:
         _cut_patches(problem, steps.rows[batch_at(steps, replica, step)], work.patches)
@@ -49,78 +61,107 @@ def _prepare(problem: Problem, work: Workspace, steps: Steps, replica: int, step
 
 @inline
 def _cut_patches(problem: Problem, examples: Any, patches: Any) -> None:
+    """Copy the images of `examples` into `patches`, whose padding stays zero."""
     _, channels, rows, columns = problem.pixels.shape
     for position, example in enumerate(examples):
         for strip in range(len(patches)):
             out, top = patches[strip, position], STRIDE * strip - PADDING
             for row in range(max(0, top), min(rows, top + SIDE)):
                 for channel in range(channels):
-                    line, at = (
+                    line, offset = (
                         problem.pixels[example, channel, row],
                         (row - top) * channels + channel,
                     )
                     for column in range(columns):
-                        place = np.uint64(at + (PADDING + column) * SIDE * channels)
-                        out[place] = problem.levels[line[column]]
+                        index = np.uint64(offset + (PADDING + column) * SIDE * channels)
+                        out[index] = problem.levels[line[column]]
 
 
 @inline
 def convolutional_gradient(
     problem: Problem, work: Workspace, steps: Steps, at: Any, weights: Any, out: Any
 ) -> None:
-    readout, (tiles, patches, features, pulls, errors) = problem.readout, work
+    """Overwrite `out` with the gradient of L + v R on the step's batch."""
+    readout, (tiles, patches, features, feature_errors, errors) = problem.readout, work
     memory, tile, width = tiles.memory, readout.tile, readout.layers[0].units
     (strips, _, length), line = features.shape, patches.shape[2]
+    # `hop` is the distance between two patches. `hidden` and `biases` are where the hidden layer's
+    # weights and biases start.
     taps, hop = SIDE * SIDE * problem.pixels.shape[1], STRIDE * SIDE * problem.pixels.shape[1]
     hidden, inputs = (taps + 1) * WIDE, strips * length
     biases, examples = hidden + width * inputs, steps.rows[batch_at(steps, at[1], at[2])]
     zero = full_wide(out, 0)
     clear(out)
-    for number in range(dense_kernel.tiles_in(readout, len(examples))):
-        own, drives = examples[number * tile :][:tile], dense_kernel.tile_start(readout, number)
+    for tile_number in range(dense_kernel.tiles_in(readout, len(examples))):
+        tile_examples, preactivations = (
+            examples[tile_number * tile :][:tile],
+            dense_kernel.tile_start(readout, tile_number),
+        )
         if len(examples) > tile:
-            _cut_patches(problem, own, patches)
+            _cut_patches(problem, tile_examples, patches)
+        # Forward: the hidden layer starts from its biases, and each strip adds its part.
         for unit in range(width):
             for i in range(0, tile, WIDE):
-                store(memory, drives + unit * tile + i, zero + weights[biases + unit])
+                store(memory, preactivations + unit * tile + i, zero + weights[biases + unit])
         for strip in range(strips):
-            cut, found = patches[strip], features[strip]
+            strip_patches, strip_features = patches[strip], features[strip]
             for i in range(0, length, WIDE):
-                factors = (cut, i // WIDE * hop, line, 1), (weights, 0, 0, WIDE)
-                multiply_column((found, i, length), *factors, (len(own), 1, taps))
+                factors = (strip_patches, i // WIDE * hop, line, 1), (weights, 0, 0, WIDE)
+                multiply_column(
+                    (strip_features, i, length), *factors, (len(tile_examples), 1, taps)
+                )
             bias = load_wide(weights, taps * WIDE)
-            for i in range(0, len(own) * length, WIDE):
-                drive = load_wide(found, (0, i)) + bias
-                store(found, (0, i), where(drive < 0, 0, drive))
-            factors = (weights, hidden + strip * length, inputs, WIDE), (found, 0, length, WIDE)
-            add_inner_products((memory, drives, tile), *factors, (width, len(own), length // WIDE))
+            for i in range(0, len(tile_examples) * length, WIDE):
+                preactivation = load_wide(strip_features, (0, i)) + bias
+                store(strip_features, (0, i), where(preactivation < 0, 0, preactivation))
+            factors = (
+                (weights, hidden + strip * length, inputs, WIDE),
+                (strip_features, 0, length, WIDE),
+            )
+            add_inner_products(
+                (memory, preactivations, tile),
+                *factors,
+                (width, len(tile_examples), length // WIDE),
+            )
 
+        # The readout, forward and backward, once for each draw of the noise.
         clear(errors)
         for draw in range(readout.draws):
-            dense_kernel.add_tile_gradient(readout, tiles, steps, at, (draw, number), weights, out)
+            dense_kernel.add_tile_gradient(
+                readout, tiles, steps, at, (draw, tile_number), weights, out
+            )
             for unit in range(width):
                 summed = zero
-                for i in range(unit * tile, unit * tile + len(own), WIDE):
-                    error = load_wide(memory, dense_kernel.slope_rows(readout) + i)
+                for i in range(unit * tile, unit * tile + len(tile_examples), WIDE):
+                    error = load_wide(memory, dense_kernel.slopes_start(readout) + i)
                     store(errors, i, load_wide(errors, i) + error)
                     summed += error
                 out[biases + unit] += total(summed)
 
+        # Backward, starting with the strip that is still in cache.
         for strip in range(strips - 1, -1, -1):
-            cut, found, first = patches[strip], features[strip], hidden + strip * length
+            strip_patches, strip_features, first = (
+                patches[strip],
+                features[strip],
+                hidden + strip * length,
+            )
             factors = (errors, 0, 1, tile), (weights, first, WIDE, inputs)
-            multiply((pulls, 0, length), *factors, (len(own), length // WIDE, width))
+            multiply(
+                (feature_errors, 0, length), *factors, (len(tile_examples), length // WIDE, width)
+            )
             summed = load_wide(out, taps * WIDE)
-            for i in range(0, len(own) * length, WIDE):
-                pull = where(load_wide(found, (0, i)) > 0, load_wide(pulls, i), 0)
-                store(pulls, i, pull)
-                summed += pull
+            for i in range(0, len(tile_examples) * length, WIDE):
+                feature_error = where(
+                    load_wide(strip_features, (0, i)) > 0, load_wide(feature_errors, i), 0
+                )
+                store(feature_errors, i, feature_error)
+                summed += feature_error
             store(out, taps * WIDE, summed)
-            factors = (errors, 0, tile, 1), (found, 0, WIDE, length)
-            add_product((out, first, inputs), *factors, (width, length // WIDE, len(own)))
+            factors = (errors, 0, tile, 1), (strip_features, 0, WIDE, length)
+            add_product((out, first, inputs), *factors, (width, length // WIDE, len(tile_examples)))
             for i in range(0, length, WIDE):
-                factors = (cut, i // WIDE * hop, 1, line), (pulls, i, 0, length)
-                add_to_column((out, 0, WIDE), *factors, (taps, 1, len(own)))
+                factors = (strip_patches, i // WIDE * hop, 1, line), (feature_errors, i, 0, length)
+                add_to_column((out, 0, WIDE), *factors, (taps, 1, len(tile_examples)))
 
 
 advance_networks = step_loop(convolutional_gradient, _prepare)

@@ -1,8 +1,13 @@
 """The gradient of one small dense network, with the examples along the vector lanes.
 
-A layer's weights are (input, output), and its bias is the weight of an input that is always 1.
-A batch is cut into tiles that stay in cache. Each quantity is a row of a tile: one unit's value
-for all of the tile's examples. The cells of a replica share the tiles of examples and of draws.
+This is backpropagation on L + v R, where v is 0 except in the `averaged` baseline. A layer's
+weights are (input, output), and its bias is the weight of an input that is always 1.
+
+A batch is cut into tiles, which are runs of examples few enough to stay in cache. Each quantity is
+a row of a tile: one unit's value for all of the tile's examples. The cells of a replica share the
+tiles of examples and of random numbers, which `prepare` lays out once for each step.
+`engines.step_loop` explains the arguments `steps` and `at`, and `simd.matrices` the operands of the
+products.
 """
 
 from typing import Any, NamedTuple
@@ -17,21 +22,22 @@ from dropsde.simd.matrices import add_inner_products, multiply, scale_by_product
 from dropsde.simd.vector import LANES, WIDE, full_wide, load_wide, store, total, where
 
 LINEAR, RELU, TANH = range(3)
-# Where a layer's masks come from: the block of noise, or draws that the kernel makes.
+# Where a layer's masks come from. The block of eta holds either one for the whole batch or one for
+# each example. Or the kernel draws them itself: as random words for dropout, or as normals.
 NO_MASK, BATCH_MASK, EXAMPLE_MASKS, DRAWN_WORDS, DRAWN_NORMALS = range(5)
-# A layer of weights, together with the units that it reads.
+# The description of one layer of weights, together with the units that it reads.
 LAYER = np.dtype(
     [
         (name, np.int64)
         for name in (
-            "units",
+            "units",  # how many it reads, without the bias
             "outputs",
-            "activation",  # of the units
-            "weights",  # the first one's position
-            "stride",  # between the weights of two units
-            "row",  # of the first unit
-            "mask",
-            "eta",  # the position of the first unit's noise
+            "activation",  # what turns the units' pre-activations into their values
+            "weights",  # the position of its first weight
+            "stride",  # the distance between the weights of two units
+            "row",  # the first unit's row in a tile
+            "mask",  # where the units' masks come from
+            "eta",  # the position of the first unit's noise within a mask
             "purpose",  # the noise's address in the random stream
         )
     ]
@@ -39,28 +45,38 @@ LAYER = np.dtype(
 
 
 class Problem(NamedTuple):
+    """What stays fixed during a run: the examples, the layers and the source of the masks."""
+
     inputs: np.ndarray  # (replica or 1, example, input)
     targets: np.ndarray  # (replica or 1, example, output), or one class for each example
-    bias: int  # 1 or 0
-    classifies: bool
-    smoothing: float
-    layers: np.ndarray
-    tile: int  # its examples, in whole wide vectors
-    rows: int  # of all layers' units and biases, and of the outputs
-    draws: int  # of the noise, over which the loss is averaged
-    masks: int  # in each draw
-    levels: np.ndarray  # (coefficient, cell), as `TabulatedProcess.coefficients` gives them
+    bias: int  # 1 if the layers have biases, and else 0
+    classifies: bool  # whether the criterion is cross-entropy, and not the squared loss
+    smoothing: float  # of the labels
+    layers: np.ndarray  # (layer), of the type LAYER
+    tile: int  # the number of examples in a tile, which fills whole wide vectors
+    rows: int  # the number of rows for all layers' units and biases, and for the outputs
+    draws: int  # the number of draws of the noise, over which the loss is averaged
+    masks_per_draw: int  # the number of examples in a full batch
+    # (3, cell): the word below which a unit is dropped, a normal's factor, and a kept unit's eta.
+    coefficients: np.ndarray
     seed: int
-    replicas: np.ndarray
+    replicas: np.ndarray  # (replica): their numbers, which address the random stream
 
 
 class Workspace(NamedTuple):
-    # The rows of the values, then those of their derivatives and of R's, and then the batch. Each
-    # tile of that has the inputs, ones, the targets, and each example's share of the loss.
+    """One thread's working memory.
+
+    `memory` is flat, and holds rows as long as a tile. It starts with three sections of
+    `Problem.rows` rows each: the units' values, their slopes, and the derivatives of v R. A slope
+    is first the derivative of a unit's value in its pre-activation, and after the backward pass
+    that of the loss. The batch follows, tile by tile. Each tile has rows for the inputs, a row of
+    ones, rows for the targets, and a row with each example's share of the loss.
+    """
+
     memory: np.ndarray
-    words: np.ndarray  # (draw x tile, value of eta, example)
-    normals: np.ndarray  # the same
-    # Sixteen examples' draws in the order of the random stream.
+    words: np.ndarray  # (draw x tile, value of eta, example): random words, for dropout
+    normals: np.ndarray  # the same shape: normals, or the masks from the block of eta
+    # Sixteen examples' draws in the order of the random stream, before they are transposed.
     fresh_words: np.ndarray
     fresh_normals: np.ndarray
 
@@ -77,105 +93,136 @@ def prepare(problem: Problem, work: Workspace, steps: Steps, replica: int, step:
 
 @inline
 def tiles_in(problem: Problem, examples: int) -> int:
+    """Return the number of tiles that so many examples fill."""
     return (examples + problem.tile - 1) // problem.tile
 
 
 @inline
-def slope_rows(problem: Problem) -> int:
+def slopes_start(problem: Problem) -> int:
+    """Return where in the memory the section of the slopes starts."""
     return problem.rows * problem.tile
 
 
 @inline
-def tile_start(problem: Problem, number: int) -> int:
+def tile_start(problem: Problem, tile_number: int) -> int:
+    """Return where in the memory a tile of the batch starts."""
     height = problem.layers[0].units + problem.layers[-1].outputs + 2
-    return (3 * problem.rows + number * height) * problem.tile
+    return (3 * problem.rows + tile_number * height) * problem.tile
 
 
 @inline
 def _gather(problem: Problem, memory: Any, examples: Any, replica: int) -> None:
-    tile, count, own = problem.tile, len(examples), min(replica, len(problem.inputs) - 1)
+    """Copy the inputs and targets of `examples` into the batch's tiles.
+
+    Classes become one-hot targets, and all targets are smoothed.
+    """
+    tile, count, source = problem.tile, len(examples), min(replica, len(problem.inputs) - 1)
     inputs, outputs = problem.layers[0].units, problem.layers[-1].outputs
     has_classes = problem.targets.shape[2] < outputs
-    # The last example fills its vector up, with no share of the loss.
+    # Copies of the last example fill up the last vector, and have no share of the loss.
     for position in range((count + WIDE - 1) // WIDE * WIDE):
         example = examples[min(position, count - 1)]
-        at = tile_start(problem, position // tile) + position % tile
+        start = tile_start(problem, position // tile) + position % tile
         for k in range(problem.inputs.shape[2]):
-            memory[np.uint64(at + k * tile)] = problem.inputs[own, np.uint64(example), k]
-        memory[at + inputs * tile] = 1
-        at += (inputs + 1) * tile
+            memory[np.uint64(start + k * tile)] = problem.inputs[source, np.uint64(example), k]
+        memory[start + inputs * tile] = 1
+        start += (inputs + 1) * tile
         for k in range(outputs):
-            target = problem.targets[own, example, 0 if has_classes else k]
+            target = problem.targets[source, example, 0 if has_classes else k]
             target = (1.0 if target == k else 0.0) if has_classes else target
-            memory[at + k * tile] = target * (1 - problem.smoothing) + problem.smoothing / outputs
-        memory[at + outputs * tile] = (position < count) / (count * problem.draws)
+            memory[start + k * tile] = (
+                target * (1 - problem.smoothing) + problem.smoothing / outputs
+            )
+        memory[start + outputs * tile] = (position < count) / (count * problem.draws)
 
 
 @inline
 def _draw(
     problem: Problem, work: Workspace, layer: Any, replica: int, step: int, count: int
 ) -> None:
+    """Draw one layer's random numbers for the `count` examples of a step, into tiles.
+
+    The stream has them example by example, as the torch engine reads them, so each sixteen examples
+    are transposed. The stream comes in whole groups, of which `skipped` words are an earlier
+    example's.
+    """
     tile, values = problem.tile, work.words.shape[1]
-    width, number = (layer.units + LANES - 1) // LANES * LANES, 0
+    width, tile_number = (layer.units + LANES - 1) // LANES * LANES, 0
     for draw in range(problem.draws):
         for first in range(0, count, tile):
             for column in range(0, min(tile, count - first), WIDE):
-                position = (draw * problem.masks + first + column) * width
-                skipped, left = position % GROUP, min(WIDE, count - first - column)
-                words = work.fresh_words[: in_groups(skipped + left * width)]
-                own = problem.replicas[replica]
-                fill_words(words, problem.seed, layer.purpose, own, step, position - skipped)
+                position = (draw * problem.masks_per_draw + first + column) * width
+                skipped, remaining = position % GROUP, min(WIDE, count - first - column)
+                words = work.fresh_words[: in_groups(skipped + remaining * width)]
+                replica_number = problem.replicas[replica]
+                fill_words(
+                    words, problem.seed, layer.purpose, replica_number, step, position - skipped
+                )
                 if layer.mask == DRAWN_NORMALS:
                     words_to_normals(words, work.fresh_normals)
                 for unit in range(0, width, LANES):
-                    at = (number * values + layer.eta + unit) * tile + column
+                    start = (tile_number * values + layer.eta + unit) * tile + column
                     if layer.mask == DRAWN_NORMALS:
                         source = work.fresh_normals, skipped + unit, width
-                        transpose((work.normals, at, tile), source, left)
+                        transpose((work.normals, start, tile), source, remaining)
                     else:
-                        transpose((work.words, at, tile), (words, skipped + unit, width), left)
-            number += 1
+                        transpose(
+                            (work.words, start, tile), (words, skipped + unit, width), remaining
+                        )
+            tile_number += 1
 
 
 @inline
 def add_tile_gradient(
     problem: Problem, work: Workspace, steps: Steps, at: Any, part: Any, weights: Any, out: Any
 ) -> None:
-    """Add to `out` the gradient of L + variance * R on one `part`: a draw and a tile.
+    """Add to `out` the gradient of L + v R on one `part`: the numbers of a draw and of a tile.
 
-    Where the inputs have an activation, the derivative in them is left in their `slope_rows`.
+    If the inputs have an activation, the derivative in them is left at `slopes_start`, from where a
+    caller can carry the backward pass on.
     """
-    (draw, number), memory, tile, layers = part, work.memory, problem.tile, problem.layers
+    (draw, tile_number), memory, tile, layers = part, work.memory, problem.tile, problem.layers
     count, variance, top = steps.sizes[at[2]], steps.variances[at[0]], len(layers) - 1
-    batch, size = tile_start(problem, number), min(tile, count - number * tile)
-    vectors, slopes = (size + WIDE - 1) // WIDE, slope_rows(problem)
-    masks = draw * tiles_in(problem, count) + number, draw * problem.masks + number * tile, size
-    last, targets = slopes - layers[top].outputs * tile, batch + (layers[0].units + 1) * tile
+    batch_rows, size = tile_start(problem, tile_number), min(tile, count - tile_number * tile)
+    vectors, slopes = (size + WIDE - 1) // WIDE, slopes_start(problem)
+    mask_span = (
+        draw * tiles_in(problem, count) + tile_number,
+        draw * problem.masks_per_draw + tile_number * tile,
+        size,
+    )
+    output_rows, targets = (
+        slopes - layers[top].outputs * tile,
+        batch_rows + (layers[0].units + 1) * tile,
+    )
     shares = targets + layers[top].outputs * tile
-    # Inputs that stay as they are, are read where they lie.
+    # Inputs with neither a mask nor an activation are read from the batch, and not copied.
     is_masked = steps.is_noisy and layers[0].mask != NO_MASK
-    lowest = 0 if is_masked or layers[0].activation != LINEAR else batch
+    input_rows = 0 if is_masked or layers[0].activation != LINEAR else batch_rows
 
+    # Forward: activate and mask a layer's units in place, and multiply them into the next rows.
     for k in range(top + 1):
         layer = layers[k]
-        rows = layer.row * tile if k else lowest
-        span = rows if k else batch, vectors
+        rows = layer.row * tile if k else input_rows
+        span = rows if k else batch_rows, vectors
         if k == top and variance > 0:
-            _penalize(problem, memory, layer, span, shares, variance, weights, out)
-        if k or lowest != batch:
-            _activate(problem, work, steps, at, layer, span, masks)
+            _add_penalty(problem, memory, layer, span, shares, variance, weights, out)
+        if k or input_rows != batch_rows:
+            _activate(problem, work, steps, at, layer, span, mask_span)
         multiply(
-            (memory, layers[k + 1].row * tile if k < top else last, tile),
+            (memory, layers[k + 1].row * tile if k < top else output_rows, tile),
             (weights, layer.weights, 1, layer.stride),
             (memory, rows, WIDE, tile),
             (layer.outputs, vectors, layer.units + problem.bias),
         )
 
-    errors = slopes + last
-    _errors(problem, memory, (errors, last, targets, shares), layers[top].outputs, vectors)
+    # Backward: `errors` is where the loss's derivative in the current layer's outputs starts.
+    errors = slopes + output_rows
+    _store_errors(
+        problem, memory, (errors, output_rows, targets, shares), layers[top].outputs, vectors
+    )
     for k in range(top, -1, -1):
         layer = layers[k]
-        rows = layer.row * tile if k else lowest
+        rows = layer.row * tile if k else input_rows
         add_inner_products(
             (out, layer.weights, layer.stride),
             (memory, rows, tile, WIDE),
@@ -192,54 +239,76 @@ def add_tile_gradient(
         )
         errors = slopes + rows
         if k == top and variance > 0:
+            # v R's derivative in the top units lies one section further on.
             for row in range(errors, errors + layer.units * tile, tile):
                 for i in range(row, row + vectors * WIDE, WIDE):
                     store(memory, i, load_wide(memory, i) + load_wide(memory, slopes + i))
 
 
 @inline
-def _activation(kind: int, drive: Any, one: Any) -> tuple[Any, Any]:
-    """Return the value and the derivative."""
+def _activation(kind: int, preactivation: Any, one: Any) -> tuple[Any, Any]:
+    """Return the activation's value and its derivative. `one` is a vector of ones."""
     if kind == RELU:
-        return where(drive < 0, 0, drive), where(drive > 0, one, 0)
+        return where(preactivation < 0, 0, preactivation), where(preactivation > 0, one, 0)
     if kind == TANH:
-        value = tanh(drive)
+        value = tanh(preactivation)
         return value, one - value * value
-    return drive, one
+    return preactivation, one
 
 
 @inline
 def _activate(
-    problem: Problem, work: Workspace, steps: Steps, at: Any, layer: Any, span: Any, masks: Any
+    problem: Problem, work: Workspace, steps: Steps, at: Any, layer: Any, span: Any, mask_span: Any
 ) -> None:
-    """Write a layer's units and their derivatives, both times the mask."""
+    """Write a layer's units and their slopes, both times the gain 1 + eta.
+
+    `span` is where the pre-activations start, and the number of vectors in each row. `mask_span` is
+    the tile's number among those of all draws, its first mask in the block of eta, and its number
+    of examples.
+    """
     memory, tile, one = work.memory, problem.tile, full_wide(work.memory, 1)
-    (cell, replica, _, step), (source, vectors), (number, first, size) = at, span, masks
+    (cell, replica, _, noise_step), (source, vectors), (tile_number, first, size) = (
+        at,
+        span,
+        mask_span,
+    )
     mask, kind = layer.mask if steps.is_noisy else NO_MASK, layer.activation
-    eta, levels = steps.eta[cell, replica, step], problem.levels
-    drop_below, kept = full_wide(work.words, levels[0, cell]), one + levels[2, cell]
-    kick = full_wide(memory, levels[1, cell] if mask == DRAWN_NORMALS else 1.0)
-    drawn = (number * work.words.shape[1] + layer.eta) * tile
+    eta, coefficients = steps.eta[cell, replica, noise_step], problem.coefficients
+    drop_below, kept = full_wide(work.words, coefficients[0, cell]), one + coefficients[2, cell]
+    amplitude = full_wide(memory, coefficients[1, cell] if mask == DRAWN_NORMALS else 1.0)
+    drawn = (tile_number * work.words.shape[1] + layer.eta) * tile
     if mask == EXAMPLE_MASKS:
         for column in range(0, size, WIDE):
             for unit in range(0, layer.units, LANES):
-                given = eta, (first + column) * eta.shape[1] + layer.eta + unit, eta.shape[1]
-                transpose((work.normals, drawn + unit * tile + column, tile), given, size - column)
+                masks_of_examples = (
+                    eta,
+                    (first + column) * eta.shape[1] + layer.eta + unit,
+                    eta.shape[1],
+                )
+                transpose(
+                    (work.normals, drawn + unit * tile + column, tile),
+                    masks_of_examples,
+                    size - column,
+                )
     values, slopes = layer.row * tile, (layer.row + problem.rows) * tile
     for unit in range(layer.units):
-        gain = one + eta[first // problem.masks, layer.eta + unit] if mask == BATCH_MASK else one
+        gain = (
+            one + eta[first // problem.masks_per_draw, layer.eta + unit]
+            if mask == BATCH_MASK
+            else one
+        )
         for i in range(unit * tile, unit * tile + vectors * WIDE, WIDE):
             if mask == DRAWN_WORDS:
                 gain = where(load_wide(work.words, (0, 0, drawn + i)) < drop_below, 0, kept)
             elif mask >= EXAMPLE_MASKS:
-                gain = one + kick * load_wide(work.normals, (0, 0, drawn + i))
+                gain = one + amplitude * load_wide(work.normals, (0, 0, drawn + i))
             value, slope = _activation(kind, load_wide(memory, source + i), one)
             store(memory, values + i, value * gain)
             store(memory, slopes + i, slope * gain)
 
 
 @inline
-def _penalize(
+def _add_penalty(
     problem: Problem,
     memory: Any,
     layer: Any,
@@ -249,46 +318,51 @@ def _penalize(
     weights: Any,
     out: Any,
 ) -> None:
-    """Add variance * R's gradient in the readout, and store its derivative in the units' drives.
+    """Add v R's gradient in the readout to `out`, and store its derivative in the top units.
 
-    R is the sum over the units of their mean square times their squared outgoing weights.
+    With h_j a unit's value without noise and W_j its outgoing weights, R = sum_j mean(h_j^2)
+    |W_j|^2. The stored derivative is the one in the pre-activations.
     """
     (source, vectors), tile, one = span, problem.tile, full_wide(memory, 1)
-    pulls = (layer.row + 2 * problem.rows) * tile
+    derivatives = (layer.row + 2 * problem.rows) * tile
     for unit in range(layer.units):
         first, square, energy = layer.weights + unit * layer.stride, 0.0, full_wide(memory, 0)
         for k in range(first, first + layer.outputs):
             square += weights[k] * weights[k]
         for i in range(0, vectors * WIDE, WIDE):
-            drive = load_wide(memory, source + unit * tile + i)
-            value, slope = _activation(layer.activation, drive, one)
+            preactivation = load_wide(memory, source + unit * tile + i)
+            value, slope = _activation(layer.activation, preactivation, one)
             weighted = value * load_wide(memory, shares + i) * (2 * variance)
             energy += weighted * value
-            store(memory, pulls + unit * tile + i, weighted * slope * square)
+            store(memory, derivatives + unit * tile + i, weighted * slope * square)
         for k in range(first, first + layer.outputs):
             out[k] += total(energy) * weights[k]
 
 
 @inline
-def _errors(problem: Problem, memory: Any, starts: Any, outputs: int, vectors: int) -> None:
-    """Store the loss's derivative in each output."""
+def _store_errors(problem: Problem, memory: Any, starts: Any, outputs: int, vectors: int) -> None:
+    """Store the loss's derivative in each output, times the example's share of the loss.
+
+    That is 2 (output - target) for the squared loss, and softmax(output) sum(target) - target for
+    cross-entropy. `starts` holds where the errors, the outputs, the targets and the shares start.
+    """
     (errors, values, targets, shares), tile = starts, problem.tile
     for column in range(0, vectors * WIDE, WIDE):
-        share, own = load_wide(memory, shares + column), range(column, outputs * tile, tile)
+        share, entries = load_wide(memory, shares + column), range(column, outputs * tile, tile)
         scale = full_wide(memory, 1)
         if problem.classifies:
-            largest, mass, wanted = load_wide(memory, values + column), scale * 0, scale * 0
-            for i in own:
+            largest, mass, target_mass = load_wide(memory, values + column), scale * 0, scale * 0
+            for i in entries:
                 logit = load_wide(memory, values + i)
                 largest = where(logit > largest, logit, largest)
-            for i in own:
+            for i in entries:
                 odds = exp(load_wide(memory, values + i) - largest)
                 store(memory, values + i, odds)
-                mass, wanted = mass + odds, wanted + load_wide(memory, targets + i)
-            scale = wanted / mass
+                mass, target_mass = mass + odds, target_mass + load_wide(memory, targets + i)
+            scale = target_mass / mass
         else:
             share += share
-        for i in own:
+        for i in entries:
             error = load_wide(memory, values + i) * scale - load_wide(memory, targets + i)
             store(memory, errors + i, error * share)
 
@@ -297,10 +371,11 @@ def _errors(problem: Problem, memory: Any, starts: Any, outputs: int, vectors: i
 def dense_gradient(
     problem: Problem, work: Workspace, steps: Steps, at: Any, weights: Any, out: Any
 ) -> None:
+    """Overwrite `out` with the gradient on the step's batch, as a mean over the noise's draws."""
     clear(out)
     for draw in range(problem.draws):
-        for number in range(tiles_in(problem, steps.sizes[at[2]])):
-            add_tile_gradient(problem, work, steps, at, (draw, number), weights, out)
+        for tile_number in range(tiles_in(problem, steps.sizes[at[2]])):
+            add_tile_gradient(problem, work, steps, at, (draw, tile_number), weights, out)
 
 
 advance_networks = step_loop(dense_gradient, prepare)

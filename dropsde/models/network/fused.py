@@ -103,7 +103,7 @@ class DenseEngine(LoopKernel):
 
     def network_workspace(self, problem: dense_kernel.Problem) -> dense_kernel.Workspace:
         layers, tile, dtype = problem.layers, problem.tile, problem.inputs.dtype
-        tiles = math.ceil(problem.masks / tile)
+        tiles = math.ceil(problem.masks_per_draw / tile)
         height = int(layers["units"][0] + layers["outputs"][-1]) + 2
         memory = aligned((3 * problem.rows + tiles * height, tile), dtype)
         memory[layers["row"] + layers["units"]] = 1

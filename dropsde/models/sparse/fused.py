@@ -1,4 +1,4 @@
-"""Sparse regression on its CPU kernel, with the inputs along the vector lanes."""
+"""The fused CPU kernel of sparse regression, with the inputs along the vector lanes."""
 
 from typing import Any, NamedTuple
 
@@ -15,16 +15,20 @@ from dropsde.simd.vector import LANES, WIDE, load, load_wide, padded, store
 
 
 class Problem(NamedTuple):
+    """What stays fixed during a run."""
+
     inputs: np.ndarray  # (replica, example, padded input)
     labels: np.ndarray  # (replica, example)
-    mean_squares: np.ndarray  # (replica, padded input)
-    on_labels: bool  # whether the noise is there, or on the units
-    draws: int
+    mean_squares: np.ndarray  # (replica, padded input): each input's mean square over the examples
+    on_labels: bool  # whether the noise is on the labels, and not on the units
+    draws: int  # the number of draws of the noise, over which the loss is averaged
 
 
 class Workspace(NamedTuple):
-    gains: np.ndarray  # (padded input)
-    coefficients: np.ndarray  # the same
+    """One thread's working memory."""
+
+    gains: np.ndarray  # (padded input): 1 + eta
+    coefficients: np.ndarray  # (padded input): (1 + eta) v^2
     residuals: np.ndarray  # (example)
 
 
@@ -32,9 +36,17 @@ class Workspace(NamedTuple):
 def _gradient(
     problem: Problem, work: Workspace, steps: Steps, at: Any, weights: Any, out: Any
 ) -> None:
-    (cell, replica, _, step), (gains, coefficients, residuals) = at, work
-    inputs, eta = problem.inputs[replica], steps.eta[cell, replica, step]
-    (count, row), masks = inputs.shape, len(eta) // problem.draws
+    """Overwrite `out` (padded input) with the gradient of L + variance * R on the whole sample.
+
+    With the residual r = sum_j (1 + eta_j) v_j^2 x_j - y, the gradient in v_j is
+
+        4 v_j ((1 + eta_j) mean(r x_j) + variance v_j^2 mean(x_j^2)).
+
+    Noise on the labels is added to y, and leaves the factors 1 + eta_j at 1.
+    """
+    (cell, replica, _, noise_step), (gains, coefficients, residuals) = at, work
+    inputs, eta = problem.inputs[replica], steps.eta[cell, replica, noise_step]
+    (count, length), masks = inputs.shape, len(eta) // problem.draws
     for example in range(count):
         residuals[example] = -problem.labels[replica, example]
     if problem.on_labels:
@@ -46,20 +58,26 @@ def _gradient(
     else:
         for i in range(0, eta.shape[1], LANES):
             store(gains, i, 1 + load(eta, (0, i)))
-    for i in range(0, row, WIDE):
+    for i in range(0, length, WIDE):
         v = load_wide(weights, i)
         store(coefficients, i, v * v * load_wide(gains, i))
-    factors = (inputs, 0, row, WIDE), (coefficients, 0, 0, WIDE)
-    add_inner_products((residuals, 0, 1), *factors, (count, 1, row // WIDE))
-    multiply((out, 0, 0), (residuals, 0, 0, 1), (inputs, 0, WIDE, row), (1, row // WIDE, count))
-    for i in range(0, row, WIDE):
-        v, pull = load_wide(weights, i), load_wide(out, i) * load_wide(gains, i) * (1 / count)
+    operands = (inputs, 0, length, WIDE), (coefficients, 0, 0, WIDE)
+    add_inner_products((residuals, 0, 1), *operands, (count, 1, length // WIDE))
+    multiply(
+        (out, 0, 0), (residuals, 0, 0, 1), (inputs, 0, WIDE, length), (1, length // WIDE, count)
+    )
+    for i in range(0, length, WIDE):
+        v, gradient = load_wide(weights, i), load_wide(out, i) * load_wide(gains, i) * (1 / count)
         if steps.is_averaged:
-            pull += v * v * load_wide(problem.mean_squares, (replica, i)) * steps.variances[cell]
-        store(out, i, 4 * v * pull)
+            gradient += (
+                v * v * load_wide(problem.mean_squares, (replica, i)) * steps.variances[cell]
+            )
+        store(out, i, 4 * v * gradient)
 
 
 class FusedSparse(LoopKernel):
+    """The engine that runs sparse regression on that kernel."""
+
     implements = (
         support.PLAIN_STEPS,
         support.STEP_SCHEDULE,

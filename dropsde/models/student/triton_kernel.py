@@ -1,14 +1,18 @@
-"""Many steps of one student-teacher path per program, in tiles of a fixed size.
+"""The student's GPU kernel, in which each program takes many steps of one path.
 
-`theory.relu_kernel` has the formulas. A stage of a step has two passes. The first writes down what
-each row of the student and the teacher contributes as a source. The second sums the sources' pull
-on a tile of the student's rows at a time, and moves those rows. So a thread's registers hold one
-tile at any width, and widths are no part of what is compiled. Tiles are padded with rows of zeros.
+`kernel_gradients` has the formulas. A row's gradient is its gain over pi times a sum over all rows
+of the student and the teacher. Here that sum is called the pull, and the rows in it the sources.
+
+A stage of a step has two passes. The first writes down a few numbers, the fields, of each source.
+The second sums the sources' pull on a tile of the student's rows at a time, and moves those rows.
+So a thread's registers hold one tile at any width, and widths are no part of what is compiled.
+Tiles are padded with rows of zeros.
 """
 
 import triton
 import triton.language as tl
 
+# Triton would otherwise compile the kernel anew for values of these that are 1 or multiples of 16.
 _SIZES = [
     "replicas",
     "steps",
@@ -47,6 +51,11 @@ def advance_kernel(
     dim_tile: tl.constexpr,
     degree: tl.constexpr,
 ) -> None:
+    """Take `steps` steps of Euler's or Heun's method, and update `weights` in place.
+
+    Heun's first stage stores the trial point in `ahead`, and each of its stages moves the weights
+    by half a step. The second reads the noise `lookahead` steps later.
+    """
     path, count = tl.program_id(0).to(tl.int64), width + teachers
     weights += path * width * dim
     ahead += path * width * dim
@@ -57,22 +66,23 @@ def advance_kernel(
     pi = tl.full((), 3.141592653589793, weights.dtype.element_ty)
     axes = tl.arange(0, dim_tile)[None, :]
 
-    turn = 0
-    while turn < steps * stages:
-        step, stage = turn // stages, turn % stages
+    stage_count = 0
+    while stage_count < steps * stages:
+        step, stage = stage_count // stages, stage_count % stages
         masks, step_size = eta + (step + stage * lookahead) * eta_stride, tl.load(step_sizes + step)
         point = weights
         if stage == 1:
             point = ahead
 
+        # First pass: write down each source. `linear` is the planar pull's part that all share.
         first, linear = 0, tl.zeros((dim_tile,), pi.dtype)
         while first < count:
             units = first + tl.arange(0, row_tile)
-            own, taught = units < width, (units >= width) & (units < count)
-            place = units[:, None] * dim + axes
-            rows = tl.load(point + place, own[:, None] & (axes < dim), 0)
-            rows += tl.load(teacher + place - width * dim, taught[:, None] & (axes < dim), 0)
-            gains = _gains(readout, masks, units, width) - taught.to(rows.dtype) / teachers
+            is_student, is_teacher = units < width, (units >= width) & (units < count)
+            index = units[:, None] * dim + axes
+            rows = tl.load(point + index, is_student[:, None] & (axes < dim), 0)
+            rows += tl.load(teacher + index - width * dim, is_teacher[:, None] & (axes < dim), 0)
+            gains = _gains(readout, masks, units, width) - is_teacher.to(rows.dtype) / teachers
             if dim_tile == 2:
                 _write_planar(sources, units, count, rows, gains, series, degree)
                 linear += pi / 2 * tl.sum(gains[:, None] * rows, 0)
@@ -82,6 +92,7 @@ def advance_kernel(
         # Threads read what other threads wrote.
         tl.debug_barrier()
 
+        # Second pass: move each tile of the student's rows.
         first = 0
         while first < width:
             units = first + tl.arange(0, row_tile)
@@ -91,28 +102,30 @@ def advance_kernel(
                 pull = _pairwise_pull(
                     sources, units, count, dim, pi, series, degree, source_tile, dim_tile
                 )
-            place, inside = units[:, None] * dim + axes, (units < width)[:, None] & (axes < dim)
+            index, inside = units[:, None] * dim + axes, (units < width)[:, None] & (axes < dim)
             gradient = (_gains(readout, masks, units, width) / pi)[:, None] * pull
-            move = step_size * (gradient + shrinkage * tl.load(point + place, inside, 0))
-            rows = tl.load(weights + place, inside, 0)
+            move = step_size * (gradient + shrinkage * tl.load(point + index, inside, 0))
+            rows = tl.load(weights + index, inside, 0)
             # Several threads may hold one value, and all must read it before one writes it.
             tl.debug_barrier()
             if stage + 1 < stages:
-                tl.store(ahead + place, rows - move, inside)
-            tl.store(weights + place, rows - move / stages, inside)
+                tl.store(ahead + index, rows - move, inside)
+            tl.store(weights + index, rows - move / stages, inside)
             first += row_tile
         tl.debug_barrier()
-        turn += 1
+        stage_count += 1
 
 
 @triton.jit
 def _gains(readout: tl.tensor, masks: tl.tensor, units: tl.tensor, width: int) -> tl.tensor:
+    """Return readout * (1 + eta) for a tile of units, and 0 beyond the student's."""
     live = units < width
     return tl.load(readout + units, live, 0) * (1 + tl.load(masks + units, live, 0))
 
 
 @triton.jit
 def _field(sources: tl.tensor, field: tl.tensor, units: tl.tensor, count: int) -> tl.tensor:
+    """Load one field of a tile of sources, and 0 beyond the last."""
     return tl.load(sources + field * count + units, units < count, 0)
 
 
@@ -126,7 +139,11 @@ def _write_planar(
     series: tl.tensor,
     degree: tl.constexpr,
 ) -> None:
-    """Fold each row into the right half-plane, and write six fields of it."""
+    """Fold each row into the right half-plane, and write six fields of it.
+
+    They are its angle t, both coordinates of p = side * gain * row, its side, and both coordinates
+    of its folded direction.
+    """
     x, y = tl.split(rows)
     norm = tl.sqrt(x * x + y * y)
     side = tl.where(norm > 0, tl.where(x < 0, -1, 1), 0).to(rows.dtype)
@@ -141,7 +158,11 @@ def _write_planar(
 def _planar_pull(
     sources: tl.tensor, units: tl.tensor, count: int, pi: tl.tensor, source_tile: tl.constexpr
 ) -> tl.tensor:
-    """Return the pull without its linear part. A pair costs a comparison and five multiply-adds."""
+    """Return the pull (tile, 2) on `units`, without the part that all rows share.
+
+    The balances and moments are summed pair by pair, with no sort. A pair costs a comparison and
+    five multiply-adds.
+    """
     angle = _field(sources, 0, units, count)
     zero = tl.zeros_like(angle)
     balance_x, balance_y, moment_x, moment_y = zero, zero, zero, zero
@@ -171,7 +192,7 @@ def _planar_pull(
 def _write_pairwise(
     sources: tl.tensor, units: tl.tensor, count: int, dim: int, rows: tl.tensor, gains: tl.tensor
 ) -> None:
-    """The fields are the coordinates of the row's direction, and gain * norm."""
+    """Write the fields for any dimension: the coordinates of the direction, and gain * norm."""
     norms, axes = tl.sqrt(tl.sum(rows * rows, 1)), tl.arange(0, rows.shape[1])[None, :]
     directions = rows / tl.where(norms > 0, norms, 1)[:, None]
     inside = (units < count)[:, None] & (axes < dim)
@@ -183,6 +204,7 @@ def _write_pairwise(
 def _directions(
     sources: tl.tensor, units: tl.tensor, axes: tl.tensor, count: int, dim: int
 ) -> tl.tensor:
+    """Load those coordinates for a grid of units and axes, and 0 beyond the last of either."""
     return tl.load(sources + axes * count + units, (units < count) & (axes < dim), 0)
 
 
@@ -198,6 +220,7 @@ def _pairwise_pull(
     source_tile: tl.constexpr,
     dim_tile: tl.constexpr,
 ) -> tl.tensor:
+    """Return the pull (tile, padded dim) on `units`, from two matrix products around the angles."""
     dtype: tl.constexpr = sources.dtype.element_ty
     axes = tl.arange(0, dim_tile)[None, :]
     pull = tl.zeros((units.shape[0], dim_tile), dtype)
@@ -208,9 +231,9 @@ def _pairwise_pull(
         cosine = tl.zeros((units.shape[0], source_tile), dtype)
         axis = 0
         while axis < dim:
-            some = axis + tl.arange(0, 16)
-            left = _directions(sources, units[:, None], some[None, :], count, dim)
-            right = _directions(sources, others[None, :], some[:, None], count, dim)
+            sixteen_axes = axis + tl.arange(0, 16)
+            left = _directions(sources, units[:, None], sixteen_axes[None, :], count, dim)
+            right = _directions(sources, others[None, :], sixteen_axes[:, None], count, dim)
             cosine = tl.dot(left, right, cosine, input_precision="ieee", out_dtype=dtype)
             axis += 16
         sine = tl.sqrt(tl.abs(1 - cosine * cosine))
@@ -221,12 +244,13 @@ def _pairwise_pull(
         towards = _directions(sources, others[:, None], axes, count, dim)
         pull = tl.dot(weighted, towards, pull, input_precision="ieee", out_dtype=dtype)
         first += source_tile
-    own = _directions(sources, units[:, None], axes, count, dim)
-    return pull + tl.sum(radial, 1)[:, None] * own
+    directions = _directions(sources, units[:, None], axes, count, dim)
+    return pull + tl.sum(radial, 1)[:, None] * directions
 
 
 @triton.jit
 def _angle_over_sine(cosine: tl.tensor, series: tl.tensor, degree: tl.constexpr) -> tl.tensor:
+    """Return t / sin t from cos t in [0, 1], by Horner's scheme."""
     value = tl.zeros_like(cosine)
     for power in tl.static_range(degree + 1):
         value = value * (2 * cosine - 1) + tl.load(series + degree - power)
