@@ -1,8 +1,9 @@
 """torch's two attention functions, with a given factor on the weights in place of their dropout.
 
-torch draws attention's mask inside these functions, where an `Interception` cannot reach it.
-Redispatching into them with the interception still active would spare this file, but gives wrong
-results under `torch.compile`. So they are written out here, and tested against torch's.
+torch draws attention's mask inside these functions, where an `Interception` cannot reach it. It may
+seem that this file could go: one could redispatch to torch's own attention with the interception
+still active, and catch the dropout within. But that gives wrong results under `torch.compile`. So
+both functions are written out here, and tested against torch's.
 """
 
 import math
@@ -23,7 +24,11 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Compute `scaled_dot_product_attention`."""
+    """Compute `scaled_dot_product_attention`, with `factor` on the attention weights.
+
+    The first three arguments are (..., position, feature), and the result is (..., query, feature).
+    `factor` and `mask` broadcast to (..., query, key).
+    """
     # A factor that all keys share can wait for the output, so that torch's fused kernel serves.
     # That has no second derivative, though, and on a CPU torch's attention with dropout has one.
     if factor is None or (factor.shape[-1] == 1 and not (query.is_cpu and torch.is_grad_enabled())):
@@ -77,7 +82,12 @@ def multi_head_attention(
     static_v: Tensor | None = None,
     average_attn_weights: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    """Compute `multi_head_attention_forward`, whose inputs are (position, example, feature)."""
+    """Compute `multi_head_attention_forward`, with `factor` on the attention weights.
+
+    The other arguments are torch's, in its order, and `p` and `training` are ignored. The inputs
+    are (position, example, feature), or lack the examples. `factor` broadcasts to (example, head,
+    query, key).
+    """
     if is_causal and attn_mask is None:
         raise RuntimeError("is_causal is only a hint about attn_mask. Give that mask too.")
     examples = query.shape[1] if query.dim() == 3 else 1
@@ -86,6 +96,10 @@ def multi_head_attention(
     biases = (None, None, None) if in_bias is None else in_bias.chunk(3)
 
     def by_head(part: int, inputs: Tensor, last: Tensor | None, fixed: Tensor | None) -> Tensor:
+        """Project the queries (part 0), keys or values to (example, head, position, feature).
+
+        `last` is one more position to append, and `fixed` takes the place of the projection.
+        """
         if fixed is not None:
             return fixed.unflatten(0, (examples, heads))
         projected = linear(inputs, matrices[part], biases[part]).reshape(-1, examples, width)
@@ -122,6 +136,7 @@ def multi_head_attention(
 def _weights(
     query: Tensor, key: Tensor, factor: Tensor | None, bias: Tensor | None, scale: float | None
 ) -> Tensor:
+    """Return softmax(scale * query @ key.T + bias) * factor, as (..., query, key)."""
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
     weights = (scores if bias is None else scores + bias).softmax(-1)
     return (weights if factor is None else weights * factor).to(scores.dtype)

@@ -50,39 +50,44 @@ def _has_axes(value: Any) -> bool:
 
 
 def _note(name: str, operands: list[Tensor], result: Tensor) -> None:
+    """Record the axis of the units of `result`, which the function `name` made from `operands`."""
     if result.requires_grad and not any(operand in _noted for operand in operands):
         return
     if name == "matmul" and operands and operands[-1].dim() == 2:
         name = "linear"
-    axis = _made(name, result.shape)
+    axis = _axis_made_by(name, result.shape)
     for operand in () if _MIXING.fullmatch(name) else operands:
         if axis or not (source := _axis_of(operand)):
             continue
         if _TRANSPOSE.fullmatch(name):
-            layout = operand.shape[source], operand.stride(source)
+            size_and_stride = operand.shape[source], operand.stride(source)
             axes = range(-result.dim(), 0)
-            axis = next((k for k in axes if (result.shape[k], result.stride(k)) == layout), 0)
+            axis = next(
+                (k for k in axes if (result.shape[k], result.stride(k)) == size_and_stride), 0
+            )
         else:
-            axis = _followed(source, operand.shape, result.shape)
+            axis = _axis_after_reshape(source, operand.shape, result.shape)
         axis = 0 if _is_among_examples(source, axis, operand.shape, result.shape) else axis
     if axis:
         _noted[result] = axis
 
 
 def _axis_of(tensor: Tensor) -> int:
+    """Return the noted axis, or else search autograd's graph backwards for a layer."""
+
     @cache
     def of_output(node: Any, number: int, depth: int) -> int:
         if node is None or depth > _MOST_NODES_BACK:
             return 0
         name, shape = node.name().partition("Backward")[0].lower(), _shape(node, number)
-        if (axis := _made(name, shape)) or _MIXING.fullmatch(name):
+        if (axis := _axis_made_by(name, shape)) or _MIXING.fullmatch(name):
             return axis
         for edge in node.next_functions:
             if source := of_output(*edge, depth + 1):
                 if _TRANSPOSE.fullmatch(name):
-                    axis = _transposed(source, node, len(shape))
+                    axis = _axis_after_transpose(source, node, len(shape))
                 else:
-                    axis = _followed(source, _shape(*edge), shape)
+                    axis = _axis_after_reshape(source, _shape(*edge), shape)
                 if axis and not _is_among_examples(source, axis, _shape(*edge), shape):
                     return axis
         return 0
@@ -91,10 +96,11 @@ def _axis_of(tensor: Tensor) -> int:
 
 
 def _shape(node: Any, number: int) -> list[int]:
+    """Return the shape of the output with this number of a node in autograd's graph."""
     return node._input_metadata[number].shape
 
 
-def _made(name: str, shape: Sequence[int]) -> int:
+def _axis_made_by(name: str, shape: Sequence[int]) -> int:
     """Return the axis of the units that a function makes, if it is a layer's."""
     if _CONVOLUTION.fullmatch(name):
         # A function has the number of its axes of positions in its name. A node has a batch.
@@ -102,7 +108,7 @@ def _made(name: str, shape: Sequence[int]) -> int:
     return -1 if _LINEAR.fullmatch(name) else 0
 
 
-def _transposed(axis: int, node: Any, rank: int) -> int:
+def _axis_after_transpose(axis: int, node: Any, rank: int) -> int:
     """Return the place to which a node that permutes axes has moved one."""
     swapped = getattr(node, "_saved_dim0", 0), getattr(node, "_saved_dim1", 1)
     # torch hands negative axes out as unsigned numbers.
@@ -112,7 +118,7 @@ def _transposed(axis: int, node: Any, rank: int) -> int:
     return sum(axes) - axis if axis in axes else axis
 
 
-def _followed(axis: int, before: Sequence[int], after: Sequence[int]) -> int:
+def _axis_after_reshape(axis: int, before: Sequence[int], after: Sequence[int]) -> int:
     """Return the place of an axis after a function that has turned one shape into another."""
     before, after = tuple(before), tuple(after)
     if before[axis:] == after[axis:]:

@@ -31,8 +31,8 @@ ARGUMENT_P: dict[Any, tuple[int, str]] = dict.fromkeys(_FUNCTIONS, (1, "p")) | {
 }
 
 
-class Dropout(NamedTuple):
-    """One call of a dropout."""
+class DropoutCall(NamedTuple):
+    """A description of one call of a dropout: its p, and the shape of the mask that it needs."""
 
     p: float
     # Whether torch would drop anything at a p above 0. In eval mode it would not.
@@ -48,7 +48,9 @@ class Dropout(NamedTuple):
     is_plain: bool = False
 
     @classmethod
-    def of(cls, function: Callable[..., Tensor], inputs: Tensor, p: float, acts: bool) -> "Dropout":
+    def of(
+        cls, function: Callable[..., Tensor], inputs: Tensor, p: float, acts: bool
+    ) -> "DropoutCall":
         """Describe a call of a dropout function, from the shape of its input alone."""
         shape = tuple(inputs.shape) or (1,)
         if function in _OF_ENTRIES:
@@ -62,7 +64,7 @@ class Dropout(NamedTuple):
         entries = shape[: axis + 1] + (1,) * (len(shape) - axis - 1)
         return cls(p, acts, entries, axis, "channel", inputs)
 
-    def along(self, axis: int) -> "Dropout":
+    def along(self, axis: int) -> "DropoutCall":
         """Return the same call with its units along another axis."""
         axis %= len(self.entries)
         unit = "feature" if axis == len(self.entries) - 1 else "channel"
@@ -80,14 +82,17 @@ class Dropout(NamedTuple):
 
 
 class Interception(TorchFunctionMode):
-    """Within this, each dropout multiplies by what `factor` returns, and draws nothing itself."""
+    """A context in which each dropout multiplies by what `factor` returns, and draws nothing.
+
+    A subclass defines `factor`. It sees dropout layers, dropout functions and attention alike.
+    """
 
     # Whether a plain dropout's axis follows the layer that made its input. That takes time.
     finds_axes = False
     # In eval mode, attention is called with a dropout_p of 0. Set this where it means only 0.
     zero_p_acts = False
 
-    def factor(self, dropout: Dropout) -> Tensor | None:
+    def factor(self, dropout: DropoutCall) -> Tensor | None:
         """Return a tensor that broadcasts to the dropout's entries, or None for no noise."""
         raise NotImplementedError
 
@@ -113,7 +118,8 @@ class Interception(TorchFunctionMode):
             return self._dropout(function, *arguments, **options)
         return self.other(function, arguments, options)
 
-    def _factor(self, dropout: Dropout) -> Tensor | None:
+    def _factor(self, dropout: DropoutCall) -> Tensor | None:
+        """Deal with a p of 1 or out of range, and otherwise ask `factor`."""
         if not 0 <= dropout.p <= 1:
             raise ValueError(f"a dropout's p must lie between 0 and 1, not {dropout.p}")
         if dropout.p == 1:  # Dropping everything is not random.
@@ -129,7 +135,8 @@ class Interception(TorchFunctionMode):
         inplace: bool = False,
         train: bool = True,
     ) -> Tensor:
-        dropout = Dropout.of(function, input, p, training and train)
+        """Stand in for a dropout function. The arguments have torch's names."""
+        dropout = DropoutCall.of(function, input, p, training and train)
         if self.finds_axes and (axis := dropout.found_axis()) is not None:
             dropout = dropout.along(axis)
         factor = self._factor(dropout)
@@ -145,22 +152,26 @@ class Interception(TorchFunctionMode):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
+        """Stand in for `scaled_dot_product_attention`, whose units are its heads."""
         # With grouped queries, the keys have fewer heads.
         keys = (*key.shape[:-3], 1, 1, 1) if key.dim() > 2 and query.dim() > 2 else (1,)
         scores = (*query.shape[:-1], key.shape[-2])
         entries = tuple(torch.broadcast_shapes(scores, keys))
         axis, unit = (len(entries) - 3, "head") if len(entries) > 3 else (len(entries) - 1, "key")
         acts = dropout_p is not None and (dropout_p > 0 or self.zero_p_acts)
-        factor = self._factor(Dropout(dropout_p or 0.0, acts, entries, axis, unit, query))
+        factor = self._factor(DropoutCall(dropout_p or 0.0, acts, entries, axis, unit, query))
         return attend(query, key, value, factor, attn_mask, is_causal, **options)
 
     def _multi_head_attention(self, arguments: Any, options: dict[str, Any]) -> Any:
+        """Stand in for `multi_head_attention_forward`, whose units are its heads."""
         # torch passes the first thirteen by position, and the others by name.
         query, key, _, _, heads, _, _, bias_k, _, adds_zero, p, *_ = arguments
         fixed = options.get("static_k")
         keys = (len(key) + (bias_k is not None) if fixed is None else fixed.shape[1]) + adds_zero
         entries = (query.shape[1] if query.dim() == 3 else 1, heads, len(query), keys)
-        factor = self._factor(Dropout(p, options.get("training", True), entries, 1, "head", query))
+        factor = self._factor(
+            DropoutCall(p, options.get("training", True), entries, 1, "head", query)
+        )
         if factor is None:
             in_eval_mode: Any = options | {"training": False}
             return functional.multi_head_attention_forward(*arguments, **in_eval_mode)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dropsde.errors import InputError, ScenarioError
 from dropsde.nn import operators
-from dropsde.nn.dropouts import Dropout, scaled, unintercepted
+from dropsde.nn.dropouts import DropoutCall, scaled, unintercepted
 from dropsde.nn.operators import PATIENCE_AT_FIRST, PATIENCE_ONCE_DRIVEN, UNCOUNTED
 from dropsde.nn.state import NO_SEED, NoiseState
 from dropsde.noise.laws import GaussianProcess, MaskProcess, ZeroProcess
@@ -52,6 +52,7 @@ class NoiseLayer(nn.Module):
     # The p that it had before it was given the noise "none".
     resting_p = 0.0
     _patience: float = PATIENCE_AT_FIRST
+    # The number of units in the latest call, and of deep copies that have been made.
     _width = _copies = 0
 
     def __init__(
@@ -72,14 +73,14 @@ class NoiseLayer(nn.Module):
         self.register_buffer(STATE, state.tensor(), persistent=noise.correlated)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.is_torchs:
+        if self.is_torch_dropout:
             return unintercepted(self.function, inputs, self._p, self.training, self.inplace)
         if not self.training or not inputs.numel():
             return inputs
-        factor = self.factor(Dropout.of(self.function, inputs, 0.0, True))
+        factor = self.factor(DropoutCall.of(self.function, inputs, 0.0, True))
         return inputs if factor is None else scaled(inputs, factor, self.inplace)
 
-    def factor(self, dropout: Dropout, name: str = "", call: int = UNCOUNTED) -> Tensor | None:
+    def factor(self, dropout: DropoutCall, name: str = "", call: int = UNCOUNTED) -> Tensor | None:
         """Return 1 + eta for one call, in a shape that broadcasts to its entries. None means 1."""
         shape = dropout.entries if self._per_entry else self._units(dropout, name, call)
         if not self.is_correlated:
@@ -107,18 +108,18 @@ class NoiseLayer(nn.Module):
 
     @property
     def noise(self) -> Noise:
+        """The settings of the noise. Setting them keeps the state."""
         return self._noise
 
     @noise.setter
     def noise(self, noise: Noise) -> None:
         # What a forward pass reads is also kept as plain values, which `torch.compile` can trace.
         self._noise, self._p = noise, noise.strength
-        self._is_gaussian, self.is_correlated = (
-            isinstance(noise.process, GaussianProcess),
-            noise.correlated,
-        )
+        self._is_gaussian = isinstance(noise.process, GaussianProcess)
+        self.is_correlated = noise.correlated
         self._per_entry = not noise.correlated and noise.per != "batch"
-        self.is_torchs = self._per_entry and not self._is_gaussian
+        # A fresh mask for each entry is what torch's own function draws.
+        self.is_torch_dropout = self._per_entry and not self._is_gaussian
         self.has_strength = noise.strength is not None
         if self._is_gaussian and self.has_strength:
             self._p = noise.variance / (1 + noise.variance)
@@ -228,7 +229,8 @@ class NoiseLayer(nn.Module):
                 )
         return state.tensor()
 
-    def _fresh_factor(self, dropout: Dropout, shape: tuple[int, ...]) -> Tensor | None:
+    def _fresh_factor(self, dropout: DropoutCall, shape: tuple[int, ...]) -> Tensor | None:
+        """Draw 1 + eta from torch's generator, with the layer's p or else the call's own."""
         if not (p := dropout.p if self._p is None else self._p):
             return None
         dtype = torch.promote_types(dropout.like.dtype, torch.float32)
@@ -238,7 +240,7 @@ class NoiseLayer(nn.Module):
         ones = torch.ones(shape, dtype=dtype, device=dropout.like.device)
         return unintercepted(nn.functional.dropout, ones, p)
 
-    def _units(self, dropout: Dropout, name: str, call: int) -> tuple[int, ...]:
+    def _units(self, dropout: DropoutCall, name: str, call: int) -> tuple[int, ...]:
         """Return the shape of a mask with one value for each unit."""
         entries, where = dropout.entries, f"{name or 'A dropout'} has inputs of shape"
         if dropout.unit == "head":
@@ -298,6 +300,7 @@ def with_p(noise: Noise, p: float) -> Noise:
 
 
 def _changed(noise: Noise, **changes: float | None) -> Noise:
+    """Return the noise with some keys changed, and validated again."""
     for key in (key for key, value in changes.items() if value is None):
         raise InputError(f"{key} needs a number, not None.")
     return read_noise(

@@ -1,7 +1,7 @@
 """A layer's correlated noise as torch operators, which `torch.compile` and `torch.func` take whole.
 
-`state` is a `NoiseState` as a tensor. `settings` holds the three `Settings` and then the layer's
-patience, as a tensor, so that changing them compiles nothing again.
+`state` is a `NoiseState` as a tensor. `settings` holds the three `NoiseParameters` and then the
+layer's patience. It is a tensor too, so that changing them compiles nothing again.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from dropsde.errors import InputError
-from dropsde.nn.state import NO_SEED, NoiseState, Settings
+from dropsde.nn.state import NO_SEED, NoiseParameters, NoiseState
 
 # The number of a call that no enclosing module has counted.
 UNCOUNTED = -1
@@ -34,21 +34,23 @@ _shapes: set[tuple[int, ...]] = set()
 _tracker = ModuleTracker()
 
 
-def read_settings(settings: Tensor, call_p: float = 0.0) -> Settings:
+def read_settings(settings: Tensor, call_p: float = 0.0) -> NoiseParameters:
     """Read the settings. Where they have no strength, take that of a dropout with `call_p`."""
     gaussian, strength, gamma, _ = settings.tolist()
     if math.isnan(strength):
         strength = math.sqrt(call_p / (1 - call_p)) if gaussian else call_p
-    return Settings(bool(gaussian), strength, gamma)
+    return NoiseParameters(bool(gaussian), strength, gamma)
 
 
 @torch.library.custom_op("dropsde::factor", mutates_args=())
 def factor(
     like: Tensor, state: Tensor, settings: Tensor, shape: list[int], p: float, name: str, call: int
 ) -> Tensor:
-    """Return 1 + eta. Each `name`, and each further `call` under it, has a process of its own.
+    """Return 1 + eta in this `shape`. Each `name`, and each further `call` under it, is
+    independent.
 
-    `like` is an empty tensor with the inputs' precision, device and vmapped axes.
+    `like` is an empty tensor with the inputs' precision, device and vmapped axes. `p` is the
+    dropout's own, which counts if the settings have no strength.
     """
     noise = NoiseState.read(state)
     if _tracker.is_bw and (noise.seed, *shape) not in _shapes:
@@ -128,6 +130,7 @@ def _(info: Any, axes: Any, state: Tensor, stepped: Tensor) -> tuple[None, None]
 
 
 def _repeated(latest: NoiseState, token: int) -> NoiseState:
+    """Return the state of the call that is being recomputed, which drew the same `token`."""
     original, candidates = _calls.get((latest.seed, token)), _unrepeated.pop(latest.seed, 0)
     if original is None and candidates > 1:
         raise InputError(

@@ -17,9 +17,9 @@ from dropsde.nn.layer import STATE, NoiseLayer, read_noise, with_p
 from dropsde.nn.operators import PATIENCE_ONCE_DRIVEN
 from dropsde.nn.state import NO_SEED, NoiseState
 from dropsde.nn.subclasses import (
-    Context,
     FunctionNoise,
     Replaced,
+    ScopeContext,
     function_noises,
     give_subclass,
     scoped_methods,
@@ -72,13 +72,13 @@ def replace_dropout(
     functions = _function_noise(callers, noise) if callers else None
     for path, layer in layers.items():
         _take_over(layer, noise, dim)
-        _start(layer, seed, path)
+        _seed_layer(layer, seed, path)
     if functions:
         functions.noise, functions.dim, functions.quiet = noise, dim, quiet
-        _start(functions, seed, "")
+        _seed_layer(functions, seed, "")
     outermost = {} if noise.kind == "bernoulli" and noise.per != "batch" else _outermost(module)
     for path, part in (dict(outermost) | callers).items():
-        give_subclass(part).dropout_context = Context(path, functions)
+        give_subclass(part).dropout_context = ScopeContext(path, functions)
     replaced = _replaced_in(module)
     # DistributedDataParallel wants buffers where the parameters are.
     device = next((weight.device for weight in module.parameters() if not weight.is_meta), None)
@@ -141,7 +141,10 @@ def with_torch_dropouts(module: AnyModule) -> AnyModule:
 
 
 def _survey(module: nn.Module) -> tuple[Parts, Parts, list[str]]:
-    """Return the dropout layers, the parts that may call a dropout function, and what is left."""
+    """Sort a module's parts into dropout layers and those that may call a dropout function.
+
+    Both are returned by their paths, with a sentence on each dropout that cannot be replaced.
+    """
     layers, callers, refusals = {}, {}, []
     for name, part in module.named_modules():
         path = name or type(module).__name__
@@ -178,6 +181,7 @@ def _outermost(part: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module
 
 
 def _take_over(layer: Any, noise: Noise, dim: int | None) -> None:
+    """Make a dropout layer a `NoiseLayer` that the optimizer advances, and note how to undo it."""
     vars(layer).setdefault("before_replacement", dict(vars(layer)))
     is_resting = isinstance(layer, NoiseLayer) and layer.noise.is_none
     layer.resting_p = layer.resting_p if is_resting else layer.p
@@ -189,7 +193,7 @@ def _take_over(layer: Any, noise: Noise, dim: int | None) -> None:
     layer.dim = layer.dim if dim is None else dim
 
 
-def _start(layer: Any, seed: int | None, path: str) -> None:
+def _seed_layer(layer: Any, seed: int | None, path: str) -> None:
     """Give a layer's correlated noise its first state, unless it has begun already."""
     state = NoiseState.read(layer.noise_state)
     if layer.is_correlated and seed is not None:
@@ -199,19 +203,23 @@ def _start(layer: Any, seed: int | None, path: str) -> None:
 
 
 def _function_noise(callers: Parts, noise: Noise) -> FunctionNoise:
-    """Find it, or add it to the first caller that would not take a new child for a layer."""
+    """Return the noise that these callers' dropout functions share.
+
+    A new one is added to the first caller that would not take a new child for one of its layers.
+    """
     host = next(part for part in callers.values() if not isinstance(part, _CONTAINERS))
-    held = function_noises(host)
+    existing = function_noises(host)
     # One that serves more callers belongs to a larger module, whose other parts must keep it.
-    functions = next((part for part in held.values() if part.callers <= len(callers)), None)
+    functions = next((part for part in existing.values() if part.callers <= len(callers)), None)
     if functions is None:
         functions = FunctionNoise(noise)
-        host.add_module(f"dropout_noise{len(held) or ''}", functions)
+        host.add_module(f"dropout_noise{len(existing) or ''}", functions)
     functions.callers = len(callers)
     return functions
 
 
 def _replaced_in(module: nn.Module) -> dict[str, NoiseLayer]:
+    """Return each layer of noise that `replace_dropout` has set up in a module, by its path."""
     paths: dict[NoiseLayer, str] = {}
     for path, part in module.named_modules():
         # The noise of a part's functions may lie outside that part.
@@ -252,6 +260,7 @@ class _OptimizerHooks:
 
     @property
     def layers(self) -> dict[str, NoiseLayer]:
+        """The layers with correlated noise that no other optimizer has taken over since."""
         driven = {
             path: layer for path, layer in self._layers.items() if vars(layer).get("driver") is self
         }
@@ -295,10 +304,15 @@ def _is_empty_step(optimizer: Optimizer) -> bool:
     groups = optimizer.param_groups
     if any(group.get("lr", 1) != 0 for group in groups):
         return False
-    return not any(w.grad is not None and w.grad.any() for group in groups for w in group["params"])
+    return not any(
+        weight.grad is not None and weight.grad.any()
+        for group in groups
+        for weight in group["params"]
+    )
 
 
 def _summary(noise: Noise, layers: Parts, callers: Parts) -> str:
+    """Say which dropouts were replaced."""
     attention = [path for path, part in callers.items() if isinstance(part, nn.MultiheadAttention)]
     sentences = []
     if names := [*layers, *attention]:

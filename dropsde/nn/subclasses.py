@@ -21,7 +21,7 @@ from dropsde.nn import operators
 from dropsde.nn.axes import note_axes
 from dropsde.nn.dropouts import (
     ARGUMENT_P,
-    Dropout,
+    DropoutCall,
     Interception,
     function_of,
     is_checkpointed,
@@ -67,8 +67,12 @@ class FunctionNoise(NoiseLayer):
 
 
 @dataclass
-class Context:
-    """What a module's scopes need. `noise` would be the module's child if it held that itself."""
+class ScopeContext:
+    """What each `Scope` of one module needs: the module's name, and the noise of its functions.
+
+    The noise is kept here because torch would make it a child of the module, if that held it
+    itself.
+    """
 
     path: str
     noise: FunctionNoise | None
@@ -77,10 +81,10 @@ class Context:
 
 
 class Scope(Interception):
-    """One call of a module. It numbers the dropouts that this call reaches by itself.
+    """The interception of one call of a module, which numbers the dropouts that it reaches itself.
 
-    The numbers begin again in every call, so that recomputing any module gives the same masks.
-    The outermost scope sees every function, so it notes axes and checks that the noise moves.
+    The numbers begin again in every call, so that recomputing any module gives the same masks. The
+    outermost scope sees every function, so it notes axes and checks that the noise moves.
     """
 
     def __init__(self, module: Any, method: str, is_outermost: bool) -> None:
@@ -97,14 +101,14 @@ class Scope(Interception):
         self.is_checked = not is_outermost
 
     def call(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
-        if function in ARGUMENT_P and (self.noise is None or self.noise.is_torchs):
-            return self._torchs_dropout(function, list(arguments), dict(options))
+        if function in ARGUMENT_P and (self.noise is None or self.noise.is_torch_dropout):
+            return self._call_torch_dropout(function, list(arguments), dict(options))
         result = super().call(function, arguments, options)
         if self.is_outermost:
             note_axes(getattr(function, "__name__", ""), arguments, result)
         return result
 
-    def factor(self, dropout: Dropout) -> Tensor | None:
+    def factor(self, dropout: DropoutCall) -> Tensor | None:
         if not dropout.acts or self.noise is None:
             return None
         if not (self.is_forward or torch.compiler.is_compiling()) and self.step != self.noise.step:
@@ -121,6 +125,7 @@ class Scope(Interception):
         return self.noise.factor(dropout, self.path, self.functions - 1)
 
     def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        """Number the repeated calls of a layer, and warn of masks that are drawn by hand."""
         if function is torch.ops.dropsde.factor.default:
             _, state, settings, *_, call = arguments
             self._refuse_standstill(state, settings)
@@ -136,7 +141,7 @@ class Scope(Interception):
             warnings.warn(f"{problem} it has not been replaced.", stacklevel=2)
         return function(*arguments, **options)
 
-    def _torchs_dropout(self, function: Any, arguments: Any, options: Any) -> Any:
+    def _call_torch_dropout(self, function: Any, arguments: Any, options: Any) -> Any:
         """Call the function as it is, but with the noise's p if that has one."""
         position, name = ARGUMENT_P[function]
         holder, key = (arguments, position) if len(arguments) > position else (options, name)
@@ -146,12 +151,14 @@ class Scope(Interception):
         return unintercepted(function, *arguments, **options)
 
     def _is_first_report(self, subject: str) -> bool:
+        """Tell whether a message on this subject is still due, and note it as given."""
         if torch.compiler.is_compiling() or self.noise is None or subject in self.noise.reported:
             return False
         self.noise.reported.add(subject)
         return True
 
     def _refuse_standstill(self, state: Tensor, settings: Tensor) -> None:
+        """Once in a pass, check a few weights for changes while the noise has not moved."""
         if self.is_checked:
             return
         self.is_checked = True
@@ -163,7 +170,10 @@ class Scope(Interception):
         operators.refuse_standstill(self.context.last_pass, sample, state, settings, trains)
 
     def _refuse_if_checkpointed(self) -> None:
-        if not torch.compiler.is_compiling() and is_checkpointed(since=_within.__code__):
+        """Refuse a numbered dropout in a checkpointed part, whose recomputation would lack the
+        scope.
+        """
+        if not torch.compiler.is_compiling() and is_checkpointed(since=_call_in_scope.__code__):
             raise InputError(
                 f"{self.path} checkpoints a part of its forward pass with a dropout that could not "
                 "be recognized when it is recomputed. Checkpoint a whole module, or give that "
@@ -171,14 +181,16 @@ class Scope(Interception):
             )
 
 
-def _within(module: Any, name: str, method: Any, arguments: Any, options: Any) -> Any:
+def _call_in_scope(module: Any, name: str, method: Any, arguments: Any, options: Any) -> Any:
     """Call a module's method, within a scope if it needs one."""
     context, is_outermost = module.dropout_context, not is_intercepted()
     if context is None:
         needs_scope = False
     elif is_outermost:
         noise = context.noise
-        needs_scope = module.training and not (noise and noise.is_torchs and not noise.has_strength)
+        needs_scope = module.training and not (
+            noise and noise.is_torch_dropout and not noise.has_strength
+        )
     else:
         needs_scope = name == "forward"
     if not needs_scope:
@@ -192,7 +204,7 @@ class Replaced:
 
     original: type[nn.Module]
     # A slice of a Sequential has this class too, and no context.
-    dropout_context: Context | None = None
+    dropout_context: ScopeContext | None = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A class may have a `__getstate__` of its own, which knows nothing of what was added.
@@ -255,11 +267,14 @@ def _names_dropout(function: Any, depth: int = 0) -> bool:
     inner = filter(inspect.iscode, function.__code__.co_consts)
     names = {name for code in (function.__code__, *inner) for name in code.co_names}
     helpers = filter(inspect.isfunction, map(function.__globals__.get, names))
-    return bool(names & _DROPOUT_NAMES) or any(_names_dropout(f, depth + 1) for f in helpers)
+    return bool(names & _DROPOUT_NAMES) or any(
+        _names_dropout(helper, depth + 1) for helper in helpers
+    )
 
 
 @cache
 def _subclass_of(original: Any) -> Any:
+    """Return the class that a dropout layer, or a module that needs scopes, takes on."""
     # It has the same names, since libraries look models and dropouts up by them.
     members = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
     members["original"] = original
@@ -271,14 +286,19 @@ def _subclass_of(original: Any) -> Any:
 
 
 def _scoped(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method, so that it runs within a `Scope` where it needs one."""
+
     @wraps(method)
     def scoped(self: nn.Module, *arguments: Any, **options: Any) -> Any:
-        return _within(self, name, method, arguments, options)
+        return _call_in_scope(self, name, method, arguments, options)
 
     return scoped
 
 
-def _blank(original: Any, context: Context | None, noises: dict[str, FunctionNoise]) -> nn.Module:
+def _blank(
+    original: Any, context: ScopeContext | None, noises: dict[str, FunctionNoise]
+) -> nn.Module:
+    """Return an empty module of the replaced class, for a pickle or a copy to fill."""
     module = object.__new__(_subclass_of(original))
     vars(module).update(function_noises=noises, **{"dropout_context": context} if context else {})
     return module

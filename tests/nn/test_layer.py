@@ -107,7 +107,7 @@ def recursion(layer, width, steps):
 def forget():
     """Leave nothing that a new process would not know."""
     noise_state._correlated.cache_clear()
-    noise_state._lead_in.cache_clear()
+    noise_state._recent_lead_ins.cache_clear()
 
 
 @CORRELATED

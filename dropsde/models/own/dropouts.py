@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
-from dropsde.nn.dropouts import Dropout, Interception
+from dropsde.nn.dropouts import DropoutCall, Interception
 from dropsde.objectives.places import Place, of_dropout
 from dropsde.objectives.sites import Pass, Site
 
@@ -24,7 +24,7 @@ class Silence(Interception):
 
     is_stacked = False
 
-    def factor(self, dropout: Dropout) -> Tensor | None:
+    def factor(self, dropout: DropoutCall) -> Tensor | None:
         return None
 
     def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
@@ -66,7 +66,7 @@ class MaskShape:
     `entries` has what one example adds, which is above 1 if positions or heads are folded into it.
     """
 
-    dropout: Dropout
+    dropout: DropoutCall
     examples_axis: int | None
 
     def spread(self, eta: Tensor, site: Site, examples: int) -> Tensor:
@@ -81,7 +81,7 @@ class MaskShape:
 
 
 def place_of(
-    name: str, many: Dropout, few: Dropout, sizes: tuple[int, int]
+    name: str, many: DropoutCall, few: DropoutCall, sizes: tuple[int, int]
 ) -> tuple[Place, MaskShape]:
     """Describe a dropout, from its calls on batches of two sizes."""
     entries = list(many.entries)
@@ -130,7 +130,7 @@ class Masking(Naming):
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             return super().__torch_function__(*call, **options)
 
-    def factor(self, dropout: Dropout) -> Tensor | None:
+    def factor(self, dropout: DropoutCall) -> Tensor | None:
         name, total = self._name_of_call(), None
         if self._noise.keys().isdisjoint(self._shapes):
             return None

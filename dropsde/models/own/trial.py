@@ -24,7 +24,7 @@ from dropsde.models.own.dropouts import (
     with_objection,
 )
 from dropsde.models.own.path import PathModule, as_real, backward
-from dropsde.nn.dropouts import Dropout, is_checkpointed, objection_to
+from dropsde.nn.dropouts import DropoutCall, is_checkpointed, objection_to
 from dropsde.objectives.own_code import blamed_on
 from dropsde.objectives.places import Place, of_dropout
 from dropsde.runner.memory import refuse_over_half_the_memory
@@ -70,7 +70,7 @@ class Survey(Naming):
 
     def __init__(self, path: PathModule, call: Callable[[nn.Module], Any]) -> None:
         super().__init__(path.module)
-        self.dropouts: dict[str, Dropout] = {}
+        self.dropouts: dict[str, DropoutCall] = {}
         self.returns: dict[str, list[Any]] = {}
         self.draws: list[str] = []
         self.values, self.checkpoints, self.hooks_at = 0, False, ""
@@ -89,7 +89,7 @@ class Survey(Naming):
     def zero_p_acts(self) -> bool:  # type: ignore[override]
         return self.caller()[1].training
 
-    def factor(self, dropout: Dropout) -> None:
+    def factor(self, dropout: DropoutCall) -> None:
         self.checkpoints |= is_checkpointed(since=Survey.__init__.__code__)
         dim = getattr(self.caller()[1], "dropsde_dim", None)
         if dropout.unit != "head" and dim is not None:
