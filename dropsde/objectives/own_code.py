@@ -19,7 +19,7 @@ from dropsde.scenario.contents import is_users_file
 from dropsde.scenario.objects import file_of, object_called
 
 # What trials have shown about users' code, by the settings tried. Each plan starts afresh.
-FINDINGS: dict[Any, Any] = {}
+TRIAL_RESULTS: dict[Any, Any] = {}
 
 
 def load_code(reference: str, key: str) -> Any:

@@ -10,7 +10,7 @@ from dropsde.data.source import load_data
 from dropsde.engines.choice import Placement, choose, engine_of, placements_allowed
 from dropsde.engines.devices import forget_trials, free_bytes
 from dropsde.errors import ScenarioError
-from dropsde.objectives.own_code import FINDINGS
+from dropsde.objectives.own_code import TRIAL_RESULTS
 from dropsde.registry import BASELINES, load
 from dropsde.results import NOISY
 from dropsde.results.cells import COMPUTED_BY, EXAMINED_REPLICAS, CellStore
@@ -41,7 +41,7 @@ class Plan:
         check_runnable(scenario)
         self.scenario = scenario
         forget_trials()
-        FINDINGS.clear()
+        TRIAL_RESULTS.clear()
         cells = {at: normalised(cell) for at, cell in scenario.cells.items()}
         makers = {NOISY: Job.noisy} | {
             name: load(BASELINES[name].job) for name in scenario.baselines

@@ -455,7 +455,7 @@ class Unpacking(nn.Module):
 def test_keyword_inputs_ignored_classes_and_a_given_test_set(stacks, never_stacked, monkeypatch):
     if not stacks:
         never_stacked()
-    monkeypatch.setattr("dropsde.models.own.modules._VALUES_ALONE", 500)
+    monkeypatch.setattr("dropsde.models.own.pool._VALUES_ALONE", 500)
     mask = torch.arange(4) < torch.tensor(RANDOM.integers(1, 5, (20, 1)))
     x = Rows(
         ids=torch.tensor(RANDOM.integers(5, size=(20, 4))), Mask=mask, scale=torch.rand(20).double()
@@ -541,7 +541,7 @@ def test_a_last_layer_of_zeros_does_not_hide_that_examples_mix(monkeypatch):
         nn.init.zeros_((last := nn.Linear(4, 1)).weight)
         return nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), last)
 
-    monkeypatch.setattr("dropsde.models.own.modules._VALUES_ALONE", 50)
+    monkeypatch.setattr("dropsde.models.own.pool._VALUES_ALONE", 50)
     results = run(**settings_for(build))
     outputs = dropsde.trained_module(results)(X).detach()
     assert_close(last(results["loss"])[0], functional.mse_loss(outputs, Y))

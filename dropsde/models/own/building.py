@@ -1,10 +1,10 @@
-"""Building a user's torch module for one replica, and giving it its inputs."""
+"""Building a user's torch module for one replica, and calling it on a batch of examples."""
 
 import math
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from dropsde.errors import ScenarioError
 from dropsde.nn.dropouts import objection_to
 from dropsde.nn.replacement import with_torch_dropouts
 from dropsde.noise.stream import Purpose, Replicas, Stream
-from dropsde.objectives.own_code import FINDINGS, blamed_on
+from dropsde.objectives.own_code import TRIAL_RESULTS, blamed_on
 from dropsde.objectives.sample import Sample
 from dropsde.runtime.torch_settings import borrowed_generator
 from dropsde.scenario import Cell
@@ -50,22 +50,22 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 class Builder:
     """Makes modules from what the user gave under the setting `key`.
 
-    `given` is a module, which is copied, or a function of no arguments that builds one.
+    `source` is a module, which is copied, or a function of no arguments that builds one.
     """
 
-    given: nn.Module | Callable[[], nn.Module]
+    source: nn.Module | Callable[[], nn.Module]
     key: str
     replicas: Replicas
     sample: Sample
-    # What has been found out about it, which all builders of the same settings share.
-    findings: dict[str, Any]
+    # What trials have shown about the module. All builders of the same settings share it.
+    trial_results: dict[str, Any]
     # Whether it is a whole model, and not a feature map, which is used in the mode that it has.
     is_whole: bool = True
 
     def __post_init__(self) -> None:
-        if "takes integers" not in self.findings:
-            self.findings["takes integers"] = self._needs_integers()
-        self.takes_integers: bool = self.findings["takes integers"]
+        if "takes integers" not in self.trial_results:
+            self.trial_results["takes integers"] = self._needs_integers()
+        self.takes_integers: bool = self.trial_results["takes integers"]
 
     def build(self, replica: int) -> nn.Module:
         """Return a new module for the replica with this number, in the run's precision."""
@@ -82,7 +82,7 @@ class Builder:
             return module.to(self.replicas.device)
 
     def for_training(self, replica: int) -> nn.Module:
-        """Build a module whose only dropouts are those that a run can catch."""
+        """Build a module in training mode, whose only dropouts are those that a run can catch."""
         module = with_torch_dropouts(self.build(replica))
         if self.is_whole:
             with blamed_on(self.key):
@@ -93,7 +93,10 @@ class Builder:
         return module
 
     def call(self, module: Callable[..., Any], inputs: Tensor) -> Any:
-        """Call a module on a copy of some examples, since it may write into its inputs."""
+        """Call a module on some examples (example, ...), and return its outputs or their `logits`.
+
+        It gets a copy of the examples, since it may write into its inputs.
+        """
         keywords, types = self.sample.shape.keywords, {"int": torch.int64, "bool": torch.bool}
         if not keywords:
             is_ready = inputs.is_floating_point() or self.takes_integers
@@ -117,7 +120,10 @@ class Builder:
         return getattr(outputs, "logits", outputs)
 
     def _needs_integers(self) -> bool:
-        """Whole numbers are counts to a feature map, unless it fails on them as floats."""
+        """Tell whether whole-number inputs must stay integers.
+
+        They do for a whole module. A feature map gets them as floats, unless it fails on those.
+        """
         if self.is_whole or not self.sample.shape.integer_inputs:
             return self.sample.shape.integer_inputs
         with suppress(Exception), self._seeded_for(0), torch.no_grad():
@@ -126,7 +132,10 @@ class Builder:
         return True
 
     def trial_batch(self, number: int) -> Tensor:
-        """Return a few real examples. The first is the one with the least padding."""
+        """Return the trial batch with this number, which holds a few real examples.
+
+        Its first example is the one with the least padding, so that no dropout is seen too small.
+        """
         inputs = self.sample.train.inputs[0]
         others = torch.arange(1, TRIAL_EXAMPLES) + number * (TRIAL_EXAMPLES - 1)
         batch = inputs[[self._fullest_row, *((self._fullest_row + others) % len(inputs)).tolist()]]
@@ -137,32 +146,34 @@ class Builder:
         rows = self.sample.train.inputs[0, :_SEARCHED_EXAMPLES].flatten(1)
         return int(rows.count_nonzero(1).argmax())
 
-    def _seeded_for(self, replica: int) -> Any:
-        number = 0 if isinstance(self.given, nn.Module) else replica
+    def _seeded_for(self, replica: int) -> AbstractContextManager[None]:
+        """Seed the generators for building a replica's module. Copies of a module share a seed."""
+        number = 0 if isinstance(self.source, nn.Module) else replica
         share = Stream(self.replicas.seed, Purpose.INIT, number).uniform(1)[0]
         return seeded(int(share * 2**32), self.replicas.device)
 
     def _new(self) -> nn.Module:
         """Return a module that shares no tensor with any other."""
-        if isinstance(self.given, nn.Module):
-            return copy_of(self.given)
-        if not isinstance(module := self.given(), nn.Module):
+        if isinstance(self.source, nn.Module):
+            return copy_of(self.source)
+        if not isinstance(module := self.source(), nn.Module):
             problem = f"gives {type(module).__name__}. Give a torch module, or return one."
             raise ScenarioError(problem, self.key)
         if tied := tied_by_memory(module):
             raise ScenarioError(f"{tied}. Use one in both places.", self.key)
-        if "reuses tensors" not in self.findings:
-            self.findings["reuses tensors"] = self._reuses_tensors()
-        return copy_of(module) if self.findings["reuses tensors"] else module
+        if "reuses tensors" not in self.trial_results:
+            self.trial_results["reuses tensors"] = self._reuses_tensors()
+        return copy_of(module) if self.trial_results["reuses tensors"] else module
 
     def _reuses_tensors(self) -> bool:
         """Tell whether the builder puts one layer, such as a pretrained one, into all modules."""
         with self._seeded_for(0):
-            modules = self.given(), self.given()
+            modules = self.source(), self.source()
         first, second = ([*module.parameters(), *module.buffers()] for module in modules)
         return not set(map(_memory_of, first)).isdisjoint(map(_memory_of, second))
 
     def _converted(self, module: nn.Module) -> nn.Module:
+        """Bring a module to the run's precision, with its complex tensors."""
         dtype = self.replicas.dtype
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.is_complex():
@@ -170,11 +181,11 @@ class Builder:
         return module.double() if dtype == torch.float64 else module.float()
 
 
-def findings_for(cell: Cell, replicas: Replicas) -> dict[str, Any]:
-    """Return what this run has found out about the user's code in a cell."""
+def trial_results_for(cell: Cell, replicas: Replicas) -> dict[str, Any]:
+    """Return what trials have shown about a cell's code. Cells of the same problem share it."""
     parts = {"seed", "model", "data", "criterion", "precision"}
     key = repr(cell.model_dump(include=parts, warnings=False)), str(replicas.device)
-    return FINDINGS.setdefault(key, {})
+    return TRIAL_RESULTS.setdefault(key, {})
 
 
 def switch_off_other_dropouts(module: nn.Module) -> dict[str, str]:
@@ -206,5 +217,6 @@ def _switch_to_training(module: nn.Module) -> None:
 
 
 def _memory_of(tensor: Tensor) -> int:
+    """Return a number that is equal for two tensors if they share their storage."""
     is_plain = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
     return (tensor.untyped_storage().data_ptr() if is_plain else 0) or id(tensor)

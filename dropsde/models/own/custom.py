@@ -1,42 +1,50 @@
-"""A user's feature map, under a linear readout."""
+"""`kind: custom`: a user's feature map under a linear readout, or a plain function loss(w, eta)."""
 
 from functools import cached_property, partial
 
 from torch import Tensor, nn
+from torch.func import grad, jacrev, vmap
 
 from dropsde.errors import ScenarioError
 from dropsde.models.network.model import Network, NetworkObjective
-from dropsde.models.own.building import TRIAL_EXAMPLES, Builder, findings_for
+from dropsde.models.own.building import TRIAL_EXAMPLES, Builder, trial_results_for
 from dropsde.models.own.module import UserModel
-from dropsde.models.own.modules import Modules
 from dropsde.models.own.objective import UserObjective
 from dropsde.models.own.path import as_real
-from dropsde.models.own.plain_loss import PlainLoss, Weights
+from dropsde.models.own.pool import ModulePool
 from dropsde.models.own.settings import Custom
 from dropsde.nn.dropouts import objection_to
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.base import Objective
-from dropsde.objectives.model import Tensors
-from dropsde.objectives.own_code import load_code
+from dropsde.objectives.formula import FormulaObjective
+from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.own_code import MatchPrecision, blamed_on, load_code
 from dropsde.objectives.places import UNITS, Place
 from dropsde.objectives.sample import Sample
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
 
-_KEY = "model.features"
+_FEATURES_KEY = "model.features"
+_LOSS_KEY = "model.loss"
 
 
 class FeatureMap(UserModel, Network):
-    """A module is used as it is. A function of the width makes a fresh one for each path."""
+    """A network whose features come from a user's module, and whose readout is ours.
+
+    The user gives a module, whose weights start every path, or a function of the width that builds
+    a new one for each path.
+    """
 
     settings: Custom
 
     def __init__(self, cell: Cell, replicas: Replicas, data: Sample) -> None:
         super().__init__(cell.model, replicas, data.shape)
-        given = load_code(self.settings.features or "", _KEY)
-        given = given if isinstance(given, nn.Module) else partial(given, self.width)
-        findings = findings_for(cell, replicas)
-        self.modules = Modules(Builder(given, _KEY, replicas, data, findings, is_whole=False))
+        source = load_code(self.settings.features or "", _FEATURES_KEY)
+        source = source if isinstance(source, nn.Module) else partial(source, self.width)
+        trial_results = trial_results_for(cell, replicas)
+        self.modules = ModulePool(
+            Builder(source, _FEATURES_KEY, replicas, data, trial_results, is_whole=False)
+        )
 
     @cached_property
     def architecture(self) -> nn.Sequential:
@@ -48,7 +56,9 @@ class FeatureMap(UserModel, Network):
     @cached_property
     def layout(self) -> dict[str, tuple[int, ...]]:
         tensors = self.architecture.named_parameters()
-        return {name: tuple(as_real(each).shape) for name, each in tensors if each.requires_grad}
+        return {
+            name: tuple(as_real(tensor).shape) for name, tensor in tensors if tensor.requires_grad
+        }
 
     @cached_property
     def places(self) -> list[Place]:
@@ -57,6 +67,7 @@ class FeatureMap(UserModel, Network):
         return [*self.modules.trial.places, *ends]
 
     def initial_weights(self) -> Tensor:
+        """Return the module's own initial weights, and a readout drawn as for any network."""
         weights = super().initial_weights()
         for name, values in self.modules.initial(self.modules.untrained().trained).items():
             self.unpack(weights)[name].copy_(values)
@@ -76,16 +87,21 @@ class FeatureMap(UserModel, Network):
         return network
 
     def _refuse_what_breaks_the_theory(self) -> None:
+        """Refuse a feature map of the wrong width, or one under which E L is not L + vR."""
         trial, layers = self.modules.trial, self.make_features().modules()
         drops = any(place.p for place in trial.places)
         if trial.output_shape != (self.width,):
-            given, wanted = (
+            returned, wanted = (
                 (TRIAL_EXAMPLES, *shape) for shape in (trial.output_shape, (self.width,))
             )
             problem = (
-                f"gives {given} for {wanted[0]} examples, where model.width asks for {wanted}."
+                f"gives {returned} for {wanted[0]} examples, where model.width asks for {wanted}."
             )
-        elif drops or trial.randomness or any(k.training and objection_to(k) for k in layers):
+        elif (
+            drops
+            or trial.randomness
+            or any(layer.training and objection_to(layer) for layer in layers)
+        ):
             problem = (
                 "is random, as with its own dropout, and that noise is not in vR. Remove it, or "
                 "call .eval()."
@@ -97,15 +113,66 @@ class FeatureMap(UserModel, Network):
             )
         else:
             return
-        raise ScenarioError(f"the module {problem}", _KEY)
+        raise ScenarioError(f"the module {problem}", _FEATURES_KEY)
 
 
 class FeatureObjective(UserObjective, NetworkObjective):
     """A network's objective, whose feature map is a user's module."""
 
 
+class PlainWeights(Model):
+    """The model of a plain loss, which has weights and units but no inputs or outputs."""
+
+    settings: Custom
+
+    @property
+    def layout(self) -> dict[str, tuple[int, ...]]:
+        return {"w": (len(self.settings.init or ()),)}
+
+    def initial_weights(self) -> Tensor:
+        return self.replicas.tensor(self.settings.init).expand(len(self.replicas), -1)
+
+    def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        raise TypeError("a plain loss has no outputs")
+
+
+class PlainLoss(FormulaObjective):
+    """A user's function loss(w, eta) of one path, mapped over all paths.
+
+    R is half the trace of its Hessian in eta, which is exact for a squared loss.
+    """
+
+    def __init__(self, cell: Cell, model: PlainWeights) -> None:
+        super().__init__(cell, model)
+        self._users_loss = load_code(model.settings.loss or "", _LOSS_KEY)
+        with blamed_on(_LOSS_KEY):
+            shape = self.loss(model.initial_weights()[None, :1]).shape
+        if shape != (1, 1):
+            raise ScenarioError(f"must give one number, not {tuple(shape[2:])}.", _LOSS_KEY)
+
+    @property
+    def working_values(self) -> int:
+        return 16 * self.model.size * self.model.width
+
+    def value(self, weights: Tensor, eta: Tensor) -> Tensor:
+        return vmap(vmap(self._function))(weights, eta[:, :, 0].expand(*weights.shape[:2], -1))
+
+    def energies(self, weights: Tensor) -> Tensor:
+        """Return half the diagonal of the loss's Hessian in eta, as (cell, replica, unit)."""
+        silence = weights.new_zeros(self.model.width)
+        curvature = jacrev(grad(self._function, argnums=1), argnums=1)
+        return vmap(vmap(lambda path: curvature(path, silence).diagonal() / 2))(weights)
+
+    def _function(self, weights: Tensor, eta: Tensor) -> Tensor:
+        # Copies, so that a loss which writes into its arguments cannot change the run.
+        arguments = weights.clone(), eta.clone()
+        with MatchPrecision(weights.dtype, weights.device):
+            return self._users_loss(*arguments)
+
+
 def objective(cell: Cell, replicas: Replicas, data: Sample | None) -> Objective:
+    """Build the objective of `kind: custom`. Only a feature map has data."""
     assert isinstance(cell.model, Custom)
     if data is None:
-        return PlainLoss(cell, Weights(cell.model, replicas))
+        return PlainLoss(cell, PlainWeights(cell.model, replicas))
     return FeatureObjective(cell, FeatureMap(cell, replicas, data), data)

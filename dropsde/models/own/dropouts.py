@@ -1,4 +1,8 @@
-"""A user's module's own dropouts and submodules, as places for a scenario's noise."""
+"""A user's module's own dropouts and submodules, as places for a scenario's noise.
+
+Every forward pass runs under an interception, which catches the module's calls of torch's dropout
+functions and decides what each one multiplies by.
+"""
 
 import inspect
 from collections import Counter
@@ -19,8 +23,8 @@ from dropsde.objectives.sites import Pass, Site
 KEY = "model.module"
 
 
-class Silence(Interception):
-    """Switches all dropouts off."""
+class DropoutsOff(Interception):
+    """An interception that switches all dropouts off."""
 
     is_stacked = False
 
@@ -28,6 +32,7 @@ class Silence(Interception):
         return None
 
     def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        """Run any other torch function, and mend the gradient of a stacked embedding's padding."""
         padding = options.get("padding_idx") if function is nn.functional.embedding else None
         if padding is None or not self.is_stacked:
             return function(*arguments, **options)
@@ -36,8 +41,11 @@ class Silence(Interception):
         return torch.where((indices == padding % len(table))[..., None], rows.detach(), rows)
 
 
-class Naming(Silence):
-    """Names each dropout of one pass by the module that calls it. A second call there is `#2`."""
+class NamedDropouts(DropoutsOff):
+    """An interception that also names each dropout of one pass by the module that calls it.
+
+    A second call from the same module gets the ending `#2`.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -54,16 +62,18 @@ class Naming(Silence):
         return self._paths[id(frame.f_locals["self"])], frame.f_locals["self"]
 
     def next_name(self) -> str:
+        """Return the name of the dropout that is being called, and count the call."""
         self._calls[path := self.caller()[0]] += 1
         return of_dropout(path if self._calls[path] == 1 else f"{path}#{self._calls[path]}")
 
 
 @dataclass(frozen=True)
 class MaskShape:
-    """How the values of a dropout's mask lie, for one example.
+    """The shape of a dropout's mask for one example, and the axis along which a batch repeats it.
 
-    `examples_axis` is None where the dropout does not grow with the batch, as on weights. Along it,
-    `entries` has what one example adds, which is above 1 if positions or heads are folded into it.
+    `examples_axis` is None where the dropout does not grow with the batch, as on weights. Along
+    that axis, `dropout.entries` counts what one example adds. That is more than 1 if positions or
+    heads are folded into the axis.
     """
 
     dropout: DropoutCall
@@ -83,7 +93,11 @@ class MaskShape:
 def place_of(
     name: str, many: DropoutCall, few: DropoutCall, sizes: tuple[int, int]
 ) -> tuple[Place, MaskShape]:
-    """Describe a dropout, from its calls on batches of two sizes."""
+    """Return a dropout's place and the shape of its mask.
+
+    `many` and `few` are its calls on two batches, of `sizes` examples. The axis of the examples is
+    the one that grows in proportion.
+    """
     entries = list(many.entries)
     axes = [k for k, pair in enumerate(zip(entries, few.entries, strict=False)) if len({*pair}) > 1]
     in_step = len(axes) == 1 and entries[axes[0]] * sizes[1] == few.entries[axes[0]] * sizes[0]
@@ -98,15 +112,16 @@ def place_of(
 
 
 def with_objection(place: Place, reason: str) -> Place:
+    """Return a dropout's place, marked as one that can take no noise for this reason."""
     remedy = "so it can take no noise. Name the other dropouts, by their paths."
     return replace(place, objection=f"{reason}, {remedy}")
 
 
-class Masking(Naming):
-    """One pass in which each dropout multiplies by the noise of its sites, if it has any.
+class NoisyDropouts(NamedDropouts):
+    """An interception in which each dropout multiplies by the noise of its sites, if it has any.
 
     Activation checkpointing repeats calls during the backward pass, with torch's generator as it
-    was. For a module that `checkpoints`, a number from that generator tells which call it is.
+    was. So for a module that `checkpoints`, a number from that generator tells which call it is.
     """
 
     def __init__(
@@ -131,6 +146,7 @@ class Masking(Naming):
             return super().__torch_function__(*call, **options)
 
     def factor(self, dropout: DropoutCall) -> Tensor | None:
+        """Return 1 + eta in the shape of this dropout's input, or None if no noise acts on it."""
         name, total = self._name_of_call(), None
         if self._noise.keys().isdisjoint(self._shapes):
             return None
@@ -143,7 +159,10 @@ class Masking(Naming):
             eta = self._shapes[name].spread(eta, site, self._examples)
             # A module may cut off the padding that all examples of a batch share.
             eta = eta[tuple(map(slice, dropout.entries[: eta.dim()]))]
-            fits = [own in (1, size) for own, size in zip(eta.shape, dropout.entries, strict=False)]
+            fits = [
+                length in (1, size)
+                for length, size in zip(eta.shape, dropout.entries, strict=False)
+            ]
             if eta.dim() != len(dropout.entries) or not all(fits):
                 self._refuse(name, "is larger for some inputs than for others")
             # A relative noise's eta is in units of the root of its dropout's own variance.
@@ -154,6 +173,7 @@ class Masking(Naming):
         return total
 
     def _name_of_call(self) -> str | None:
+        """Name the present dropout. Return None for a repeated call that matches no first one."""
         if self._names_by_draw is None:
             return self.next_name()
         draw = int(torch.randint(2**62, (), device="cpu"))
@@ -167,7 +187,9 @@ class Masking(Naming):
 
 
 def submodules_of(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
-    """Return the submodules by the names of their places. TorchScript's take no hooks."""
+    """Return the submodules by the names of their places, but for TorchScript's, which take no
+    hooks.
+    """
     return {
         (prefix + path).removesuffix("."): part
         for path, part in module.named_modules()
@@ -177,7 +199,7 @@ def submodules_of(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
 
 @contextmanager
 def noise_at_outputs(submodules: dict[str, nn.Module], visit: Pass) -> Iterator[None]:
-    """Within this, each submodule's output goes through the noise of its place."""
+    """Return a context in which each submodule's output goes through the noise of its place."""
 
     def disturb(place: str, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return visit(place, output)
@@ -190,7 +212,7 @@ def noise_at_outputs(submodules: dict[str, nn.Module], visit: Pass) -> Iterator[
 
 @contextmanager
 def calling_dropouts(training_layers: list[nn.Module]) -> Iterator[None]:
-    """Within this, a module in eval mode also calls the dropouts behind `if self.training`.
+    """Return a context in which eval mode also calls the dropouts behind `if self.training`.
 
     Layers with buffers stay in eval mode, since they must go on using their running statistics.
     """

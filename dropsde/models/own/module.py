@@ -1,4 +1,4 @@
-"""A user's whole torch module, with its buffers, and with nothing added to it."""
+"""`kind: module`: a user's whole torch module, with its buffers and with nothing added to it."""
 
 import inspect
 import math
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
-from dropsde.models.own.building import Builder, findings_for
+from dropsde.models.own.building import Builder, trial_results_for
 from dropsde.models.own.dropouts import KEY
-from dropsde.models.own.modules import Modules
 from dropsde.models.own.objective import UserObjective
 from dropsde.models.own.path import as_real
+from dropsde.models.own.pool import ModulePool
 from dropsde.models.own.settings import Module
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.model import Model, Tensors
@@ -27,9 +27,9 @@ from dropsde.scenario.objects import copy_of, is_object, object_called
 
 
 class UserModel(Model):
-    """What a whole module and a feature map have in common: their `modules` answer for them."""
+    """A model that runs a user's torch modules: a whole module, or a feature map."""
 
-    modules: Modules
+    modules: ModulePool
 
     @property
     def takes_integers(self) -> bool:  # type: ignore[override]
@@ -41,19 +41,25 @@ class UserModel(Model):
 
 
 class WholeModule(UserModel):
-    """It is trained in training mode and measured in eval mode. Its dropouts are places."""
+    """A torch module that maps the inputs to the outputs by itself.
+
+    It is trained in training mode and measured in eval mode. It has no units, and its places are
+    its dropouts and submodules.
+    """
 
     is_sequence = False
 
     def __init__(
         self,
         cell: Cell,
-        given: nn.Module | Callable[[], nn.Module],
+        source: nn.Module | Callable[[], nn.Module],
         replicas: Replicas,
         data: Sample,
     ) -> None:
         super().__init__(cell.model, replicas)
-        self.modules = Modules(Builder(given, KEY, replicas, data, findings_for(cell, replicas)))
+        self.modules = ModulePool(
+            Builder(source, KEY, replicas, data, trial_results_for(cell, replicas))
+        )
         self._criterion, self._shape = cell.criterion, data.shape
 
     @cached_property
@@ -66,20 +72,24 @@ class WholeModule(UserModel):
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
         """The shape in which the criterion gets one example's outputs."""
-        given, shape = self.modules.trial.output_shape, self._shape
+        returned, shape = self.modules.trial.output_shape, self._shape
         if self._criterion.code:
-            return given
+            return returned
         if shape.classes is None:
-            fits, wanted = math.prod(given) == shape.outputs, f"{shape.outputs} values"
+            fits, wanted = math.prod(returned) == shape.outputs, f"{shape.outputs} values"
         else:
-            fits = given[:-1] == shape.classes and (given or (1,))[-1] >= max(2, shape.outputs)
+            fits = returned[:-1] == shape.classes and (returned or (1,))[-1] >= max(
+                2, shape.outputs
+            )
             wanted = f"the shape {(*shape.classes, max(2, shape.outputs))}, or more classes"
             wanted += ". Classes count from 0"
         if not fits:
-            problem = f"gives the shape {given} for each example, where the targets need {wanted}."
+            problem = (
+                f"gives the shape {returned} for each example, where the targets need {wanted}."
+            )
             raise ScenarioError(f"the module {problem} Change one of them.", KEY)
         # The squared error is summed over all of an example's outputs.
-        return given if self._criterion.classifies else (shape.outputs,)
+        return returned if self._criterion.classifies else (shape.outputs,)
 
     @property
     def places(self) -> list[Place]:
@@ -109,7 +119,8 @@ class WholeModule(UserModel):
         return outputs.reshape(*paths, examples, *self.output_shape)
 
     def constrained(self, weights: Tensor) -> list[Tensor]:
-        return [each.flatten(3) for each in self.unpack(weights).values() if each.dim() > 3]
+        """Return each matrix and filter bank as (cell, replica, unit, incoming weight)."""
+        return [tensor.flatten(3) for tensor in self.unpack(weights).values() if tensor.dim() > 3]
 
     def module(self, tensors: Tensors) -> nn.Module:
         return self.modules.rebuilt(tensors)
@@ -120,28 +131,34 @@ class WholeModule(UserModel):
 
 
 class ModuleObjective(UserObjective):
+    """The objective of a whole module, whose outputs may have any shape."""
+
     @property
     def output_shape(self) -> tuple[int, ...]:
         return self.model.output_shape
 
 
 def objective(cell: Cell, replicas: Replicas, data: Sample) -> ModuleObjective:
+    """Build the objective of `kind: module`."""
     assert isinstance(cell.model, Module)
-    given, arguments = load_code(cell.model.module, KEY), dict(cell.model.arguments or ())
-    if isinstance(given, nn.Module) and arguments:
+    source, arguments = load_code(cell.model.module, KEY), dict(cell.model.arguments or ())
+    if isinstance(source, nn.Module) and arguments:
         problem = "a module that is already built takes none. Give its class, or a function."
         raise ScenarioError(problem, "model.arguments")
-    _refuse_words_for_booleans(given, arguments)
+    _refuse_words_for_booleans(source, arguments)
 
     def build() -> nn.Module:
-        return given(**_with_objects(arguments))
+        return source(**_with_objects(arguments))
 
-    model = WholeModule(cell, given if isinstance(given, nn.Module) else build, replicas, data)
+    model = WholeModule(cell, source if isinstance(source, nn.Module) else build, replicas, data)
     return ModuleObjective(cell, model, data)
 
 
 def _refuse_words_for_booleans(builder: Any, arguments: dict[str, Any]) -> None:
-    """YAML reads `no` and `off` as text, and a builder would take any text for true."""
+    """Refuse `no`, `off` or `false` as text for a boolean argument.
+
+    YAML reads the first two as text, and a builder would take any text for true.
+    """
     for name, value in arguments.items():
         if isinstance(value, str) and value.lower() in ("no", "off", "false"):
             parameter = inspect.signature(builder).parameters.get(name)

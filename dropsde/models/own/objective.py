@@ -1,4 +1,9 @@
-"""Training a user's module. A path is a plain torch loop, and stacking is only a faster way."""
+"""The objective of a user's module.
+
+A path is defined by a plain torch loop: its own module's forward and backward pass. Stacking all
+paths under `torch.vmap` is only a faster way to the same numbers. It is tried before the run and
+checked after each snapshot, and the batch starts again without it if it ever differs.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -12,9 +17,9 @@ from torch import Tensor
 
 from dropsde.errors import Failure, ScenarioError
 from dropsde.models.own.building import TRIAL_EXAMPLES
-from dropsde.models.own.modules import Modules
 from dropsde.models.own.path import as_real, backward
-from dropsde.models.own.tracing import Traces
+from dropsde.models.own.pool import ModulePool
+from dropsde.models.own.tracing import TracedStep
 from dropsde.noise.stream import Purpose, Stream
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.examples import ExampleObjective
@@ -34,23 +39,26 @@ Gradients = tuple[Tensor | None, ...]
 
 
 class UserObjective(ExampleObjective, RunsModules):
-    """The objective of a model that has `modules`. Without stacking, it is the definition."""
+    """The objective of a model whose `modules` are a `ModulePool`."""
 
     model: Any
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self.modules: Modules = self.model.modules
+        self.modules: ModulePool = self.model.modules
+        # The present step of training, if any, and whether what it does to a module lasts.
         self._step: int | None = None
         self._lasts = False
         # For each path of the present step, the tensors that have had no gradient so far.
         self._without_gradient: dict[tuple[int, ...], list[bool]] = {}
         # The checks of stacked steps that have passed, and how many more may fail in a row.
         self._checks, self._chances = 0, 0
+        # The norm of the largest gradient that a check has seen.
         self._scale = 0.0
 
     @cached_property
     def sites(self) -> list[Site]:
+        """The cell's noises at their places. Noise that the module would lose is refused."""
         sites = sites_of(self.cell, self.places)
         if self.modules.trial.checkpoints and any(site.place.role == "weights" for site in sites):
             problem = "activation checkpointing would recompute without the noise on the weights."
@@ -94,10 +102,10 @@ class UserObjective(ExampleObjective, RunsModules):
 
     @property
     def remark(self) -> str:
-        trial, obstacle = self.modules.trial, self._obstacle
+        trial, stacking_obstacle = self.modules.trial, self._stacking_obstacle
         way = (
-            f"one at a time, because {obstacle}"
-            if obstacle
+            f"one at a time, because {stacking_obstacle}"
+            if stacking_obstacle
             else "stacked, where a batch has several"
         )
         sentences = [f"its paths run {way}"]
@@ -118,13 +126,18 @@ class UserObjective(ExampleObjective, RunsModules):
         rows: Tensor | None = None,
         buffers: Tensors | None = None,
     ) -> Tensors:
+        """Measure the paths, and have the next stacked step checked against a plain one."""
         if self._stacks(weights):
             # A corner of a ReLU may set one step's two gradients apart, but hardly two in a row.
             self._chances = self._chances or 2
         return super().evaluate(weights, eta, rows, buffers)
 
     def needs_hidden_state(self, weights: Tensor, buffers: Tensors) -> Tensor | None:
-        """Tell for each path whether a new module with its weights and buffers acts otherwise."""
+        """Tell whether each path's outputs depend on state outside its weights and buffers.
+
+        The result is (cell, replica), or None if no module has such state. A new module gets each
+        path's weights and buffers, and its outputs are compared with those of the trained one.
+        """
         if not self.modules.hidden_state():
             return None
 
@@ -154,18 +167,26 @@ class UserObjective(ExampleObjective, RunsModules):
         return self.modules.examples_at_once(training, self.model.mixes_examples)
 
     def _in_training_mode(self, piece: Piece) -> AbstractContextManager[Piece]:
-        """The piece's tensors stand in for a pure module's, so that autograd can reach them."""
+        """Return the context for a pass in training mode that is no step.
+
+        A pure module runs on the piece's own tensors, so that autograd can reach them.
+        """
         return self._undone(piece, training=True) if self.impurity else nullcontext(piece)
 
     @contextmanager
     def _undone(self, piece: Piece, training: bool = False) -> Iterator[Piece]:
-        """Give the piece to its path's module, or to all at once, and leave no trace in them."""
+        """Return a context in which a piece can be run without changing any module."""
         bound = piece.tensors if piece.paths else None
         with self.modules.entered(piece.paths, bound, training) as path:
-            copies = path.tensors() if bound else {k: t.clone() for k, t in piece.tensors.items()}
+            copies = (
+                path.tensors()
+                if bound
+                else {name: tensor.clone() for name, tensor in piece.tensors.items()}
+            )
             yield piece._replace(tensors=piece.tensors | copies)
 
     def _by_layer(self, piece: Piece, variance: Tensor | None) -> tuple[Tensor, ...]:
+        """Return a piece's gradient for each tensor, and note the tensors that got none."""
         if piece.paths:
             gradients = self._plain_gradients(piece, variance, self._lasts)
         elif self._chances and self._lasts:
@@ -190,51 +211,59 @@ class UserObjective(ExampleObjective, RunsModules):
             gradients = [leaf.grad for leaf in leaves]
             for leaf in leaves:
                 leaf.grad = None
-        return tuple(None if each is None else as_real(each.to_dense()) for each in gradients)
+        return tuple(
+            None if gradient is None else as_real(gradient.to_dense()) for gradient in gradients
+        )
 
     def _stacked_gradients(self, piece: Piece, variance: Tensor | None) -> Gradients:
-        if self._step is not None and self._traces:
-            return self._traces(piece, variance)
+        """Return the gradients of all paths at once. In a long run, a step replays a trace."""
+        if self._step is not None and self._traced_step:
+            return self._traced_step(piece, variance)
         return self._by_autograd(piece, variance)
 
     def _by_autograd(self, piece: Piece, variance: Tensor | None) -> Gradients:
-        leaves = {k: piece.tensors[k].detach().requires_grad_() for k in self.model.layout}
+        """Return the gradients of all paths at once, without a trace."""
+        leaves = {name: piece.tensors[name].detach().requires_grad_() for name in self.model.layout}
         with torch.enable_grad():
             total = self._training_loss(piece._replace(tensors=piece.tensors | leaves), variance)
             return torch.autograd.grad(total.sum(), list(leaves.values()), allow_unused=True)
 
     @cached_property
-    def _traces(self) -> Traces | None:
+    def _traced_step(self) -> TracedStep | None:
         is_long = Timeline.of(self.cell, self.examples).steps >= _FEWEST_TRACED_STEPS
-        return Traces(self._by_autograd) if is_long else None
+        return TracedStep(self._by_autograd) if is_long else None
 
     def _filled(self, piece: Piece, gradients: Gradients) -> tuple[Tensor, ...]:
+        """Put zeros in place of the gradients that are missing."""
         return tuple(
             torch.zeros_like(piece.tensors[name]) if gradient is None else gradient
             for name, gradient in zip(self.model.layout, gradients, strict=True)
         )
 
     def _stacks(self, weights: Tensor) -> bool:
-        return weights.shape[0] * weights.shape[1] > 1 and not self._obstacle
+        return weights.shape[0] * weights.shape[1] > 1 and not self._stacking_obstacle
 
     @cached_property
-    def _obstacle(self) -> str:
+    def _stacking_obstacle(self) -> str:
         """Why this objective's paths cannot be stacked, or "" if they can."""
         trial, shape = self.modules.trial, self.sample.shape
         examples = min(shape.train, self.cell.batch_size or shape.train)
         is_large = examples * trial.values_per_example + self.model.size > _MOST_STACKED_VALUES
-        if not trial.obstacle and is_large and self.replicas.device.type == "cpu":
+        if not trial.stacking_obstacle and is_large and self.replicas.device.type == "cpu":
             return "a step is too large to gain from stacking"
-        if not (trial.obstacle or trial.stacking_was_tried):
+        if not (trial.stacking_obstacle or trial.stacking_was_tried):
             pair: Any = build_objective(self.cell, [0, 1], str(self.replicas.device))
-            trial.obstacle = pair._difference_of_replicas() or pair._try_stacking()
+            trial.stacking_obstacle = pair._difference_of_replicas() or pair._try_stacking()
             trial.stacking_was_tried = True
-        return trial.obstacle or self._difference_of_replicas()
+        return trial.stacking_obstacle or self._difference_of_replicas()
 
     def _difference_of_replicas(self) -> str:
+        """Name an attribute in which the replicas' modules differ, which one stacked module cannot
+        hold.
+        """
         modules = map(self.modules.untrained, range(len(self.replicas)))
         first, *others = (path.fingerprint(with_frozen=False) for path in dict.fromkeys(modules))
-        names = (name for own in others for name in own if own[name] != first.get(name))
+        names = (name for other in others for name in other if other[name] != first.get(name))
         return next((f"{name} differs between replicas" for name in names), "")
 
     @property
@@ -244,8 +273,11 @@ class UserObjective(ExampleObjective, RunsModules):
 
     @torch.no_grad()
     def _try_stacking(self) -> str:
-        """Hold stacked passes against each path's own, away from the initial weights."""
-        self._obstacle = ""
+        """Say why stacking fails, or return "" if it works.
+
+        Stacked passes are compared with each path's own, away from the initial weights.
+        """
+        self._stacking_obstacle = ""
         weights = self.model.initial_weights()[None]
         nudge = Stream(self.cell.seed, Purpose.PROBE).normal(self.model.size)
         weights = weights + 0.1 * (weights.std(correction=0) + 0.1) * self.replicas.tensor(nudge)
@@ -266,7 +298,10 @@ class UserObjective(ExampleObjective, RunsModules):
         return "" if all(agree) else "a stacked trial gave other numbers"
 
     def _checked_gradients(self, piece: Piece, variance: Tensor | None) -> Gradients:
-        """Take a stacked step's gradients, and hold one path's against its own module's."""
+        """Return a stacked step's gradients, after comparing one path's with its own module's.
+
+        Each check takes another path. Two failures in a row raise `ShortcutError`.
+        """
         cells, replicas = next(iter(piece.tensors.values())).shape[:2]
         paths = divmod(self._checks % (cells * replicas), replicas)
         gradients, agree = self._compare(piece, variance, paths)
@@ -274,31 +309,37 @@ class UserObjective(ExampleObjective, RunsModules):
             (self._checks + 1, 0) if agree else (self._checks, self._chances - 1)
         )
         if not (agree or self._chances):
-            self.modules.trial.obstacle = "a stacked step gave other numbers during the run"
-            raise ShortcutError(self.modules.trial.obstacle)
+            self.modules.trial.stacking_obstacle = (
+                "a stacked step gave other numbers during the run"
+            )
+            raise ShortcutError(self.modules.trial.stacking_obstacle)
         return gradients
 
     def _compare(
         self, piece: Piece, variance: Tensor | None, paths: tuple[int, int]
     ) -> tuple[Gradients, bool]:
-        """Return all paths' gradients, and whether one path alone gives the same in both modes."""
+        """Return all paths' stacked gradients, and whether the path (cell, replica) agrees alone.
+
+        Its gradients are compared in training mode, and its outputs in eval mode.
+        """
         position = paths[1] % len(piece.inputs)
         alone = piece._replace(
             paths=paths,
-            tensors={k: t[paths] for k, t in piece.tensors.items()} | self.frozen(paths[1]),
+            tensors={name: tensor[paths] for name, tensor in piece.tensors.items()}
+            | self.frozen(paths[1]),
             inputs=piece.inputs[position],
             targets=piece.targets[position],
             emphasis=None if piece.emphasis is None else piece.emphasis[position],
         )
         outputs = []
-        for each in (piece, alone):
-            with self._undone(each) as measured:
-                visit = Pass(self.sites, each.eta, each.paths, training=False)
+        for part in (piece, alone):
+            with self._undone(part) as measured:
+                visit = Pass(self.sites, part.eta, part.paths, training=False)
                 outputs.append(self._forward(measured, visit)[0])
         expected = self._filled(alone, self._plain_gradients(alone, variance, lasts=False))
         gradients = self._stacked_gradients(piece, variance)
-        stacked = torch.cat([each[paths].flatten() for each in self._filled(piece, gradients)])
-        plain = torch.cat([each.flatten() for each in expected])
+        stacked = torch.cat([part[paths].flatten() for part in self._filled(piece, gradients)])
+        plain = torch.cat([part.flatten() for part in expected])
         # Near a minimum, a gradient is mostly rounding. So the largest so far sets the scale.
         self._scale = max(self._scale, float(plain.norm().nan_to_num(0, 0)))
         gaps = (stacked - plain).norm(), (outputs[0][paths] - outputs[1]).norm()
@@ -306,5 +347,5 @@ class UserObjective(ExampleObjective, RunsModules):
         tolerance = _TOLERANCE[self.replicas.dtype]
         # A path that has diverged gives NaN, which counts as no difference.
         return gradients, not any(
-            gap > tolerance * (s + 1e-3) for gap, s in zip(gaps, scales, strict=True)
+            gap > tolerance * (scale + 1e-3) for gap, scale in zip(gaps, scales, strict=True)
         )

@@ -1,24 +1,34 @@
-"""One path's own torch module, whose parameters and buffers are views of the run's state."""
+"""One path's torch module, whose parameters are views of the run's flat weights.
 
+A step of training may change the module, as it would in a plain loop. Any other pass, such as a
+measurement, is undone afterwards.
+"""
+
+import copy
+import inspect
+import random
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
 from dropsde.models.own.building import Builder, switch_off_other_dropouts
-from dropsde.models.own.undoing import undone_afterwards
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.own_code import blamed_on
-from dropsde.scenario.contents import PLAIN_VALUES, attributes_of, digest_of
+from dropsde.scenario.contents import PLAIN_VALUES, attributes_of, digest_of, is_users_class
 
 FEATURES = "features."
+_WITH_STATE: Any = torch.Generator, np.random.RandomState
 
 
 class PathModule:
-    """A module with its tensors by name: those that are trained, its buffers, and the frozen ones.
+    """One path's module, with its tensors by name: `trained`, `buffers` and `frozen`.
 
     The run stores the first two, and a complex tensor as pairs of real numbers. A feature map's
     names begin with `features.`, and its buffers count as frozen.
@@ -65,7 +75,7 @@ class PathModule:
         return {name: as_real(value) for name, value in (self._stored | self.frozen).items()}
 
     def run(self, tensors: Tensors, *arguments: Any, **keywords: Any) -> Any:
-        """Call the module. Each of `tensors` stands in for its namesake meanwhile."""
+        """Call the module, with each of `tensors` in place of its own tensor of that name."""
         owned = self._stored | self.frozen
         others = {
             name.removeprefix(self.prefix): as_complex(value) if owned[name].is_complex() else value
@@ -83,22 +93,22 @@ class PathModule:
 
     @contextmanager
     def stepping(self, tensors: Tensors) -> Iterator[None]:
-        """Within this, the module works on `tensors`, and whatever it does to them lasts."""
+        """Return a context in which the module works on `tensors`, and all its changes last."""
         self._bind(tensors)
         yield
         self._collect(tensors)
 
     @contextmanager
     def trying(self, tensors: Tensors | None = None, training: bool = True) -> Iterator[None]:
-        """Within this, the module works on copies of `tensors`, and nothing that it does lasts.
+        """Return a context in which the module works on copies of `tensors`, and no change lasts.
 
         So measuring a path never changes it, whatever its eval mode does.
         """
         with undone_afterwards(self.module):
             self._bind(
                 {
-                    name: each.clone()
-                    for name, each in (tensors or {}).items()
+                    name: tensor.clone()
+                    for name, tensor in (tensors or {}).items()
                     if name in self._stored
                 }
             )
@@ -134,12 +144,15 @@ class PathModule:
         return digests
 
     def changes(self) -> list[str]:
-        """Name what has changed since the module was built, beside its weights and buffers."""
+        """Name what has changed since the module was built, apart from its weights and buffers."""
         now, before = self.fingerprint(), self._at_first
         return self.reshaped + [name for name in now | before if now.get(name) != before.get(name)]
 
     def _bind(self, tensors: Tensors) -> None:
-        """A buffer gets a copy, since a view that is resized would grow into the next path."""
+        """Make the module's parameters views of `tensors`.
+
+        A buffer gets a copy instead, since a view that is resized would grow into the next path.
+        """
         for name in self._stored.keys() & tensors.keys():
             tensor, values = self._stored[name], tensors[name].detach()
             if tensor.is_complex():
@@ -153,7 +166,11 @@ class PathModule:
 
     @torch.no_grad()
     def _collect(self, tensors: Tensors) -> None:
-        """Take over what the module has assigned to its tensors, in place of writing into them."""
+        """Copy into `tensors` the values that the module has assigned and not written in place.
+
+        A buffer that has changed its shape is no longer stored. A parameter that was replaced or
+        unfrozen is an error.
+        """
         assigned = {}
         for table, attribute, name in list(self._slots):
             value: Any = dict(table.items()).get(attribute)
@@ -181,9 +198,9 @@ class PathModule:
 
 
 def backward(loss: Tensor) -> None:
-    """Call `backward` so that what activation checkpointing recomputes is still intercepted.
+    """Run the backward pass, so that what activation checkpointing recomputes still gets its noise.
 
-    Given the tensor itself, torch would leave the interception for the whole backward pass.
+    Given the tensor itself and not its edge, torch would suspend the interception of dropouts.
     """
     if loss.requires_grad:
         edge = torch.autograd.graph.get_gradient_edge(loss)
@@ -191,8 +208,64 @@ def backward(loss: Tensor) -> None:
 
 
 def as_real(tensor: Tensor) -> Tensor:
+    """View a complex tensor as pairs of real numbers (..., 2). Return any other as it is."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def as_complex(pairs: Tensor) -> Tensor:
+    """Join pairs of real numbers (..., 2) into a complex tensor."""
     return torch.complex(pairs[..., 0], pairs[..., 1])
+
+
+@contextmanager
+def undone_afterwards(module: nn.Module) -> Iterator[None]:
+    """Return a context that puts back whatever is changed in a module within it.
+
+    Meanwhile the module's tensors are copies. Its containers, its generators and the objects of the
+    user's own classes are restored too.
+    """
+    waiting: list[Any] = [module]
+    seen: set[int] = set()
+    with ExitStack() as undo:
+        while waiting:
+            part = waiting.pop()
+            if type(part) not in PLAIN_VALUES and id(part) not in seen:
+                seen.add(id(part))
+                waiting += _remember(part, undo)
+        yield
+
+
+def _remember(part: Any, undo: ExitStack) -> list[Any]:
+    """Arrange for one object to be put back, and return the objects that it holds."""
+    if isinstance(part, dict | list | set | deque):
+        if not part:
+            undo.callback(part.clear)
+            return []
+        undo.callback(_refill, part, dict(part) if isinstance(part, dict) else list(part))
+        return list(part.values() if isinstance(part, dict) else part)
+    if isinstance(part, Tensor):
+        if part.is_leaf:
+            undo.callback(setattr, part, "data", part.data)
+            part.data = part.data.clone()
+    elif isinstance(part, torch.jit.ScriptModule):
+        return [*part.parameters(), *part.buffers()]
+    elif isinstance(part, nn.Module | SimpleNamespace) or is_users_class(type(part)):
+        return [getattr(part, "__dict__", None)]
+    elif isinstance(part, tuple):
+        return list(part)
+    elif isinstance(part, np.ndarray) and part.flags.writeable:
+        undo.callback(np.copyto, part, part.copy())
+    elif isinstance(part, _WITH_STATE):
+        undo.callback(part.set_state, part.get_state())
+    elif isinstance(part, np.random.Generator):
+        undo.callback(setattr, part.bit_generator, "state", copy.deepcopy(part.bit_generator.state))
+    elif isinstance(part, random.Random):
+        undo.callback(part.setstate, part.getstate())
+    elif inspect.ismethod(part):
+        return [part.__self__]
+    return []
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if hasattr(container, "update") else container.extend)(contents)

@@ -1,4 +1,4 @@
-"""Settings of a user's own model."""
+"""The `model` block of a user's own model."""
 
 import json
 from typing import Annotated, Any, ClassVar
@@ -15,6 +15,7 @@ from dropsde.scenario.settings import Named, Number
 
 
 def _needs_hidden_state(at: Any) -> Any:
+    """Measure whether each path's module needs more than its stored weights and buffers."""
     objective = at.objective
     return (
         objective.needs_hidden_state(at.weights, at.buffers)

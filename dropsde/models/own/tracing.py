@@ -13,40 +13,49 @@ from dropsde.runtime.torch_settings import borrowed_generator
 Step = Callable[[Piece, Tensor | None], Any]
 
 
-class Traces:
-    """Stands in for a function of a piece and a variance, with one trace for each set of shapes."""
+class TracedStep:
+    """Calls a function of a piece and a variance by replaying a trace of its torch operations.
+
+    There is one trace for each set of shapes. A function that cannot be traced is called as it is.
+    """
 
     def __init__(self, function: Step) -> None:
         self._function = function
-        self._traces: dict[Any, Callable[..., Any] | None] = {}
+        self._traced_step: dict[Any, Callable[..., Any] | None] = {}
 
     def __call__(self, piece: Piece, variance: Tensor | None) -> Any:
         # A trace holds views, which are valid only for the strides that it has seen.
-        given = [piece.inputs, piece.targets, piece.emphasis, variance, *piece.eta]
-        given = [None if each is None else each.contiguous() for each in given]
-        shapes = tuple(None if each is None else each.shape for each in given)
-        tensors = [*piece.tensors.values(), *(each for each in given if each is not None)]
-        if shapes not in self._traces:
-            self._traces[shapes] = self._traced(piece, given, tensors)
-        trace = self._traces[shapes]
+        arguments = [piece.inputs, piece.targets, piece.emphasis, variance, *piece.eta]
+        arguments = [None if argument is None else argument.contiguous() for argument in arguments]
+        shapes = tuple(None if argument is None else argument.shape for argument in arguments)
+        tensors = [
+            *piece.tensors.values(),
+            *(argument for argument in arguments if argument is not None),
+        ]
+        if shapes not in self._traced_step:
+            self._traced_step[shapes] = self._traced(piece, arguments, tensors)
+        trace = self._traced_step[shapes]
         return trace(*tensors) if trace else self._function(piece, variance)
 
     def _traced(
-        self, piece: Piece, given: list[Any], tensors: list[Tensor]
+        self, piece: Piece, arguments: list[Any], tensors: list[Tensor]
     ) -> Callable[..., Any] | None:
+        """Trace the function on copies of `tensors`. Return None if it cannot be traced."""
         from torch.fx.experimental.proxy_tensor import make_fx  # It takes a second to import.
 
         def flat(*tensors: Tensor) -> Any:
             rest: Any = iter(tensors)
             named = dict(zip(piece.tensors, rest, strict=False))
-            filled: list[Any] = [None if each is None else next(rest) for each in given]
+            filled: list[Any] = [None if argument is None else next(rest) for argument in arguments]
             inputs, targets, emphasis, variance, *eta = filled
             return self._function(Piece((), named, inputs, targets, eta, 1, emphasis), variance)
 
         # Tracing runs the step, which must not move the real buffers.
         copies = [
-            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device).copy_(t)
-            for t in tensors
+            torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+            ).copy_(tensor)
+            for tensor in tensors
         ]
         try:
             with borrowed_generator():  # The tracer patches torch, so other runs must wait.

@@ -1,9 +1,13 @@
-"""What a few passes and steps on real examples show about a user's module, before any run."""
+"""Trying a user's module on a few real examples, before any run.
+
+The trial finds the module's places, and whether it mixes examples, keeps state or draws random
+numbers. That decides whether its paths can be stacked, and which theories apply.
+"""
 
 import math
 import random
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -15,9 +19,9 @@ from torch import Tensor, nn
 from dropsde.errors import ScenarioError
 from dropsde.models.own.building import TRIAL_EXAMPLES, Builder, seeded
 from dropsde.models.own.dropouts import (
+    DropoutsOff,
     MaskShape,
-    Naming,
-    Silence,
+    NamedDropouts,
     calling_dropouts,
     place_of,
     submodules_of,
@@ -38,7 +42,7 @@ _LARGE_EXAMPLE = 4096
 
 @dataclass
 class Trial:
-    """The findings. They hold no module, so that they can be kept for all jobs of a run."""
+    """What the trial has found. It holds no module, so it can be kept for all jobs of a run."""
 
     output_shape: tuple[int, ...]
     # Roughly how many numbers the forward pass makes for one example.
@@ -47,7 +51,9 @@ class Trial:
     masks: dict[str, MaskShape] = field(default_factory=dict)
     # Whether eval mode skips some dropout, which `calling_dropouts` then brings back.
     skips_dropouts: bool = False
+    # Whether it uses activation checkpointing.
     checkpoints: bool = False
+    # Whether an example's output depends on the rest of its batch, in each mode.
     mixes_examples: bool = False
     mixes_in_eval_mode: bool = False
     takes_lone_examples: bool = True
@@ -55,16 +61,21 @@ class Trial:
     randomness: str = ""
     # Attributes that each pass writes before it reads them, and so are no state.
     scratch: set[str] = field(default_factory=set)
+    # An attribute that training changes and that no checkpoint holds.
     hidden_state: str = ""
     # Why its training is more than autograd on a function of its tensors.
     impurity: str = ""
     # Why its paths cannot be stacked. A run adds what it finds later.
-    obstacle: str = ""
+    stacking_obstacle: str = ""
     stacking_was_tried: bool = False
 
 
-class Survey(Naming):
-    """One pass without dropout, which notes the dropouts, the submodules and other randomness."""
+class ObservedPass(NamedDropouts):
+    """One forward pass with the dropouts off, and a record of what happened in it.
+
+    It notes each dropout, the shapes that each submodule returned, other draws of random numbers,
+    and roughly how many values the pass made.
+    """
 
     finds_axes = True
 
@@ -90,7 +101,8 @@ class Survey(Naming):
         return self.caller()[1].training
 
     def factor(self, dropout: DropoutCall) -> None:
-        self.checkpoints |= is_checkpointed(since=Survey.__init__.__code__)
+        """Note a dropout, and leave it off."""
+        self.checkpoints |= is_checkpointed(since=ObservedPass.__init__.__code__)
         dim = getattr(self.caller()[1], "dropsde_dim", None)
         if dropout.unit != "head" and dim is not None:
             dropout = dropout.along(dim)
@@ -98,8 +110,9 @@ class Survey(Naming):
         self.values += math.prod(dropout.entries)
 
     def other(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        """Run any other torch function, and note whether it draws random numbers or adds a hook."""
         if any(isinstance(value, nn.Parameter) for value in (*arguments, *options.values())):
-            self.checkpoints |= is_checkpointed(since=Survey.__init__.__code__)
+            self.checkpoints |= is_checkpointed(since=ObservedPass.__init__.__code__)
         if function is Tensor.register_hook:
             self.hooks_at = self.caller()[0]
         before, result = _generator_state(), super().other(function, arguments, options)
@@ -114,23 +127,28 @@ class Survey(Naming):
         self.returns.setdefault(place, []).append(tuple(output.shape) if is_floats else None)
 
 
-class Examination:
-    """Tries the module of replica 0, and refuses one that no run could train rightly."""
+class TrialRunner:
+    """Runs the trial on the module of replica 0, and refuses one that no run could train."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder, self._path = builder, PathModule(builder, 0)
 
     def trial(self) -> Trial:
+        """Run the trial.
+
+        Comparing a larger batch with its first two examples shows which axes count examples, and
+        whether one example's output depends on the others.
+        """
         self._nudge_weights()
         if math.prod(self._builder.sample.shape.inputs) > _LARGE_EXAMPLE:
             self._refuse_if_too_large()
-        many, few = (self._survey(examples=size) for size in _SIZES)
+        many, few = (self._observe(examples=size) for size in _SIZES)
         outputs = many.outputs
         if not (torch.is_tensor(outputs) and outputs.shape[:1] == (TRIAL_EXAMPLES,)):
-            given = tuple(outputs.shape) if torch.is_tensor(outputs) else type(outputs).__name__
+            returned = tuple(outputs.shape) if torch.is_tensor(outputs) else type(outputs).__name__
             self._refuse(
-                f"gives {given} for {TRIAL_EXAMPLES} examples. Return a tensor with the examples "
-                "first, or an object with such `.logits`."
+                f"gives {returned} for {TRIAL_EXAMPLES} examples. Return a tensor with the "
+                "examples first, or an object with such `.logits`."
             )
         for path, layer in self._path.module.named_modules():
             if isinstance(layer, torch.jit.ScriptModule) and objection_to(layer):
@@ -143,7 +161,7 @@ class Examination:
         trial = Trial(tuple(outputs.shape[1:]), values, places, checkpoints=many.checkpoints)
         trial.mixes_examples = _differ(outputs[:2], few.outputs)
         trial.takes_lone_examples = not trial.mixes_examples or self._takes_lone_examples()
-        measured, fewer = (self._survey(examples=size, training=False) for size in _SIZES)
+        measured, fewer = (self._observe(examples=size, training=False) for size in _SIZES)
         trial.mixes_in_eval_mode = _differ(measured.outputs[:2], fewer.outputs)
         self._find_dropouts(trial, many, few, measured)
         self._take_steps(trial, many.hooks_at)
@@ -151,28 +169,35 @@ class Examination:
 
     @torch.no_grad()
     def _nudge_weights(self) -> None:
-        """Move them a little, since a last layer of zeros would hide all that comes before it."""
+        """Move the weights a little, since a last layer of zeros would hide all before it."""
         with seeded(0, self._builder.replicas.device):
             for parameter in map(as_real, self._path.trained.values()):
                 size = parameter.abs() if parameter.any() else 1
                 parameter += 0.1 * size * torch.randn_like(parameter)
 
-    def _survey(
+    def _observe(
         self,
         number: int = 0,
         examples: int = TRIAL_EXAMPLES,
         training: bool = True,
-        within: Any = None,
-    ) -> Survey:
-        """Survey the trial batch with this number, under a seed of the same number."""
+        within: AbstractContextManager[None] | None = None,
+    ) -> ObservedPass:
+        """Observe a pass on the trial batch with this number, under a seed of the same number."""
         builder, inputs = self._builder, self._builder.trial_batch(number)[:examples]
         hint = "Its inputs are integers, as in the data; for floats, convert the data."
         blame = blamed_on(builder.key, hint if builder.is_whole and builder.takes_integers else "")
         undone, within = self._path.trying(None, training), within or nullcontext()
         with seeded(number, inputs.device), undone, blame, within:
-            return Survey(self._path, partial(builder.call, inputs=inputs))
+            return ObservedPass(self._path, partial(builder.call, inputs=inputs))
 
-    def _find_dropouts(self, trial: Trial, many: Survey, few: Survey, measured: Survey) -> None:
+    def _find_dropouts(
+        self, trial: Trial, many: ObservedPass, few: ObservedPass, measured: ObservedPass
+    ) -> None:
+        """Add the module's dropouts to the trial's places.
+
+        `many` and `few` are passes in training mode on the two batches, and `measured` is one in
+        eval mode.
+        """
         pairs, draws = [(many, few)], list(many.draws)
         # Chance or the inputs may have passed a layer over, as in stochastic depth.
         for number in range(1, _FURTHER_PASSES):
@@ -181,10 +206,10 @@ class Examination:
             expected = {of_dropout(path) for path, part in layers if isinstance(part, nn.Dropout)}
             if seen >= {*measured.dropouts, *(expected if number < 8 else ())}:
                 break
-            survey = self._survey(number)
-            draws += survey.draws
-            if survey.dropouts.keys() - seen:
-                pairs.append((survey, self._survey(number, _SIZES[1])))
+            observed = self._observe(number)
+            draws += observed.draws
+            if observed.dropouts.keys() - seen:
+                pairs.append((observed, self._observe(number, _SIZES[1])))
         trial.randomness = draws[0] if draws else ""
         places = {}
         for first, second in pairs:
@@ -195,7 +220,7 @@ class Examination:
         if not places.keys() <= measured.dropouts.keys():
             trial.skips_dropouts = True
             training = [layer for layer in self._path.module.modules() if layer.training]
-            forced = self._survey(training=False, within=calling_dropouts(training))
+            forced = self._observe(training=False, within=calling_dropouts(training))
             if _differ(forced.outputs, measured.outputs, 1e-5):
                 reason = "cannot be measured: eval mode skips a dropout, and changes more than that"
                 places = {name: with_objection(place, reason) for name, place in places.items()}
@@ -204,10 +229,13 @@ class Examination:
             trial.places.append(with_objection(Place(of_dropout(path), (), "dropout"), reason))
 
     def _take_steps(self, trial: Trial, hooks_at: str) -> None:
-        """Train two modules of the same seed for a few steps, and see what they keep."""
+        """Train two modules of the same seed for a few steps, and note what state they keep.
+
+        A module is refused if the two differ, since then no seed could reproduce a path.
+        """
         path = self._path = PathModule(self._builder, 0)
         twin = PathModule(self._builder, 0)
-        first, second = (list(each.tensors().values()) for each in (path, twin))
+        first, second = (list(copy.tensors().values()) for copy in (path, twin))
         if len(first) != len(second) or any(map(_differ, first, second)):
             self._refuse(
                 "starts differently each time that it is built, whatever the seed. Draw its "
@@ -243,11 +271,17 @@ class Examination:
         ]
         trial.impurity = str(next(filter(None, reasons), ""))
         written = changes and f"it writes to {changes[0]}"
-        trial.obstacle = trial.impurity or written or self._change_in_eval_mode()
+        trial.stacking_obstacle = trial.impurity or written or self._change_in_eval_mode()
 
     def _step(self, path: PathModule, number: int, moved: list[str]) -> Tensor:
-        """Take a small step on a made-up loss. Note the parameters that the pass itself moves."""
-        builder, tensors = self._builder, {k: t.detach().clone() for k, t in path.tensors().items()}
+        """Take a small step on a made-up loss, and return the outputs.
+
+        Parameters that the forward pass itself changes are added to `moved`.
+        """
+        builder, tensors = (
+            self._builder,
+            {key: tensor.detach().clone() for key, tensor in path.tensors().items()},
+        )
         before = {name: tensors[name].clone() for name in path.trained}
         inputs, blame = builder.trial_batch(number), blamed_on(builder.key)
         with (
@@ -255,7 +289,7 @@ class Examination:
             blame,
             path.stepping(tensors),
             torch.enable_grad(),
-            Silence(),
+            DropoutsOff(),
         ):
             outputs = builder.call(path.module, inputs)
             backward((outputs - 1).abs().square().mean())
@@ -273,10 +307,10 @@ class Examination:
         with suppress(AttributeError, ScenarioError):
             attributes = vars(self._path.module.get_submodule(owner))
             if torch.is_tensor(value := attributes.get(attribute)) and value.is_floating_point():
-                expected = self._survey().outputs
+                expected = self._observe().outputs
                 attributes[attribute] = torch.full_like(value, math.nan)
                 try:
-                    with self._path.trying(), seeded(0, value.device), Silence():
+                    with self._path.trying(), seeded(0, value.device), DropoutsOff():
                         outputs = self._builder.call(
                             self._path.module, self._builder.trial_batch(0)
                         )
@@ -297,28 +331,34 @@ class Examination:
         with path.trying(training=False):
             after = path.fingerprint()
             changed = [name for name in after if after[name] != before.get(name)]
-            changed += [k for k, tensor in path.tensors().items() if _differ(tensor, tensors[k], 0)]
+            changed += [
+                key for key, tensor in path.tensors().items() if _differ(tensor, tensors[key], 0)
+            ]
         changed = [name for name in changed if name.rpartition(".")[2] != "training"]
         return f"eval mode changes {changed[0]}" if changed else ""
 
     def _takes_lone_examples(self) -> bool:
+        """Tell whether a batch of one example passes. Batch norm raises a `ValueError` on it."""
         try:
-            self._survey(examples=1)
+            self._observe(examples=1)
         except ScenarioError as error:
             return not isinstance(error.__cause__, ValueError)
         return True
 
     def _refuse_if_too_large(self) -> None:
+        """Refuse a module whose trial would not fit in memory, by a pass on the meta device."""
         builder, path = self._builder, self._path
         tensors = {name: tensor.to("meta") for name, tensor in path.tensors().items()}
         inputs = builder.trial_batch(0).to("meta")
         try:
             with seeded(0, builder.replicas.device), path.trying():
-                survey = Survey(path, lambda _: builder.call(partial(path.run, tensors), inputs))
+                observed = ObservedPass(
+                    path, lambda _: builder.call(partial(path.run, tensors), inputs)
+                )
         except Exception:  # It needs the values, and only the real passes can tell its size.
             return
         subject = f"a step on only {TRIAL_EXAMPLES} examples needs about"
-        size = 2 * survey.values * builder.replicas.dtype.itemsize
+        size = 2 * observed.values * builder.replicas.dtype.itemsize
         refuse_over_half_the_memory(size, subject, "Shorten them, or shrink the model.", "model")
 
     def _refuse(self, problem: str) -> NoReturn:
@@ -326,6 +366,7 @@ class Examination:
 
 
 def _differ(first: Tensor, second: Tensor, tolerance: float = 1e-3) -> bool:
+    """Tell whether two tensors differ in shape, or by more than a relative tolerance."""
     if first.shape != second.shape:
         return True
     return not torch.allclose(first, second, tolerance, tolerance / 10, equal_nan=True)
@@ -345,11 +386,13 @@ def _place(name: str, shapes: list[Any], shapes_with_two: list[Any] | None) -> P
 
 
 def _generator_state() -> bytes:
+    """Return the state of torch's generators, which changes with every draw."""
     states = [torch.get_rng_state()]
     states += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return b"".join(state.numpy().tobytes() for state in states)
 
 
 def _other_generators() -> dict[str, Any]:
+    """Return the states of Python's and NumPy's global generators."""
     state: Any = np.random.get_state()
     return {"Python's": random.getstate(), "NumPy's": (state[1].tobytes(), *state[2:])}

@@ -1,6 +1,6 @@
-"""The modules of a batch of paths, and one forward pass through them."""
+"""The torch modules of a batch of paths, and one forward pass through them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from dropsde.errors import ScenarioError
 from dropsde.models.own.building import Builder, seeded
 from dropsde.models.own.dropouts import (
-    Masking,
-    Silence,
+    DropoutsOff,
+    NoisyDropouts,
     calling_dropouts,
     noise_at_outputs,
     submodules_of,
 )
 from dropsde.models.own.path import PathModule, as_complex, as_real
-from dropsde.models.own.trial import Examination, Trial
+from dropsde.models.own.trial import Trial, TrialRunner
 from dropsde.noise.philox import philox
 from dropsde.noise.stream import Purpose
 from dropsde.objectives.model import Tensors
@@ -26,15 +26,16 @@ from dropsde.objectives.own_code import blamed_on
 from dropsde.objectives.sites import Pass
 from dropsde.runtime.torch_settings import plain_attention
 
-# How many numbers a pass may make for each path. Stacked paths come many at once, so each has less.
+# How many numbers a pass may make for each path: in training, in measuring one path, and in
+# measuring stacked paths, which come many at once.
 _VALUES_IN_A_STEP, _VALUES_ALONE, _VALUES_STACKED = 2**25, 2**22, 2**16
 
 
-class Modules:
-    """Each path has a module of its own, from its first step on.
+class ModulePool:
+    """Builds and keeps a module for each path of a batch, from that path's first step on.
 
-    Each replica also has one that is never trained. It gives the initial tensors, and it runs the
-    passes that belong to no path: those of stacked paths, of the analyses and of the theories.
+    Each replica also has a module that is never trained. It gives the initial tensors, and it runs
+    the passes that belong to no path: those of stacked paths, of the analyses and of the theories.
     """
 
     def __init__(self, builder: Builder) -> None:
@@ -48,14 +49,15 @@ class Modules:
 
     @cached_property
     def trial(self) -> Trial:
-        findings = self.builder.findings
-        if "trial" not in findings:
-            findings["trial"] = Examination(self.builder).trial()
-        return findings["trial"]
+        """What a trial shows about the module. It is made once for all jobs of a run."""
+        trial_results = self.builder.trial_results
+        if "trial" not in trial_results:
+            trial_results["trial"] = TrialRunner(self.builder).trial()
+        return trial_results["trial"]
 
     def untrained(self, position: int = 0) -> PathModule:
         """Return the module that is never trained, of the replica at that position."""
-        position = 0 if isinstance(self.builder.given, nn.Module) else position
+        position = 0 if isinstance(self.builder.source, nn.Module) else position
         if position not in self._untrained:
             self._untrained[position] = path = self._new(position)
             if _shapes_of(path) != _shapes_of(self.untrained()):
@@ -63,12 +65,16 @@ class Modules:
                 raise ScenarioError(problem, self.builder.key)
         return self._untrained[position]
 
-    def initial(self, names: Any) -> Tensors:
+    def initial(self, names: Iterable[str]) -> Tensors:
         """Return the initial values of some tensors, each as (replica, ...)."""
         tensors = [self.untrained(position).tensors() for position in range(len(self._replicas))]
-        return {name: torch.stack([own[name].detach() for own in tensors]) for name in names}
+        return {
+            name: torch.stack([of_replica[name].detach() for of_replica in tensors])
+            for name in names
+        }
 
     def frozen(self, position: int) -> Tensors:
+        """Return the tensors that are not trained, for the replica at that position."""
         return {name: as_real(tensor) for name, tensor in self.untrained(position).frozen.items()}
 
     def rebuilt(self, tensors: Tensors) -> nn.Module:
@@ -82,6 +88,9 @@ class Modules:
         return module
 
     def hidden_state(self) -> str:
+        """Name an attribute that training has changed and that no checkpoint holds, or return "" if
+        none.
+        """
         changes = (name for path in self.of_paths.values() for name in path.changes())
         return next((name for name in changes if name not in self.trial.scratch), "")
 
@@ -93,7 +102,7 @@ class Modules:
         if trial.mixes_in_eval_mode:
             return None
         alone = min(2048, max(1, _VALUES_ALONE // values))
-        return alone if trial.obstacle else min(alone, max(32, _VALUES_STACKED // values))
+        return alone if trial.stacking_obstacle else min(alone, max(32, _VALUES_STACKED // values))
 
     @contextmanager
     def entered(
@@ -104,16 +113,18 @@ class Modules:
         step: int | None = None,
         lasts: bool = False,
     ) -> Iterator[PathModule]:
-        """Within this, passes go through the module of the path (cell, replica), on `tensors`.
+        """Return a context in which passes use the module of the path (cell, replica) on `tensors`.
 
-        What they do to it is undone afterwards, unless it `lasts`. What they draw is a function of
-        the seed, the replica and the `step`.
+        What they do to the module is undone afterwards, unless it `lasts`. The random numbers that
+        they draw are a function of the seed, the replica and the `step`.
         """
         position = paths[1] if paths else 0
         if lasts and paths not in self.of_paths:
             self.of_paths[paths] = self._new(position)
         path = self.of_paths.get(paths) or self.untrained(position)
-        self._training_layers = [] if training else [k for k in path.module.modules() if k.training]
+        self._training_layers = (
+            [] if training else [layer for layer in path.module.modules() if layer.training]
+        )
         counter = 0 if step is None else step + 1
         address = counter, counter >> 32, self._replicas.numbers[position], int(Purpose.MODULE)
         bound = path.stepping(tensors or {}) if lasts else path.trying(tensors, training)
@@ -125,7 +136,7 @@ class Modules:
                 self._entered, self.repeating = None, nullcontext
 
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
-        """Run the module for one path, or for all at once if the pass names none."""
+        """Run the module for the path that `visit` names, or for all at once if it names none."""
         path = self._entered or self.untrained(visit.paths[1] if visit.paths else 0)
         with blamed_on(self.builder.key):
             if visit.paths:
@@ -133,10 +144,13 @@ class Modules:
             return self._stacked_pass(path, tensors, inputs, visit)
 
     def _pass(self, path: PathModule, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
-        trial, dropouts = self.trial, Silence()
+        """Run one path's module on inputs (example, ...), with the noise of `visit`."""
+        trial, dropouts = self.trial, DropoutsOff()
         at_dropouts = not visit.noise.keys().isdisjoint(trial.masks)
         if at_dropouts or trial.checkpoints:
-            dropouts = Masking(path.module, trial.masks, visit, len(inputs), trial.checkpoints)
+            dropouts = NoisyDropouts(
+                path.module, trial.masks, visit, len(inputs), trial.checkpoints
+            )
         dropouts.is_stacked = not visit.paths
         elsewhere = visit.noise.keys() - trial.masks.keys()
         submodules = submodules_of(path.module, path.prefix) if elsewhere else {}
@@ -149,7 +163,7 @@ class Modules:
         forced = at_dropouts and trial.skips_dropouts and not visit.training
         with calling_dropouts(self._training_layers) if forced else nullcontext(), disturbed():
             outputs = self.builder.call(partial(path.run, tensors), inputs)
-        if isinstance(dropouts, Masking) and trial.checkpoints:
+        if isinstance(dropouts, NoisyDropouts) and trial.checkpoints:
             dropouts.is_repeating, self.repeating = True, disturbed
         return outputs
 
@@ -181,12 +195,15 @@ class Modules:
     def _varying_frozen(self) -> Tensors:
         """The frozen tensors that differ between the replicas, each as (1, replica, ...)."""
         first, *others = map(self.frozen, range(len(self._replicas)))
-        names = [k for k in first if not all(torch.equal(first[k], own[k]) for own in others)]
+        names = [
+            key for key in first if not all(torch.equal(first[key], other[key]) for other in others)
+        ]
         return {name: tensor[None] for name, tensor in self.initial(names).items()}
 
     def _new(self, position: int) -> PathModule:
+        """Build a module for the replica at that position."""
         return PathModule(self.builder, self._replicas.numbers[position])
 
 
-def _shapes_of(path: PathModule) -> list[Any]:
+def _shapes_of(path: PathModule) -> list[tuple[str, torch.Size, bool]]:
     return [(name, tensor.shape, tensor.requires_grad) for name, tensor in path.tensors().items()]
