@@ -102,8 +102,9 @@ def data_note(cell: Cell) -> DataNote:
     note: DataNote = {"checksum": data.checksum, "seed": cell.seed, "held_out": held_out}
     if isinstance(data, Rows):
         # The arrays of an npz file have names only in the scenario.
-        note["columns"] = list(map(str, data.input_names or getattr(settings, "inputs", 0) or ()))
-        note["targets"] = list(map(str, data.target_names or getattr(settings, "target", 0) or ()))
+        inputs, targets = (getattr(settings, key, None) or () for key in ("inputs", "target"))
+        note["columns"] = list(map(str, data.input_names or inputs))
+        note["targets"] = list(map(str, data.target_names or targets))
         note["classes"] = list(data.class_names)
     if context := getattr(settings, "context", None):
         note["context"] = context
