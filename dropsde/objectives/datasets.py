@@ -1,4 +1,4 @@
-"""Making a sample of images, of a table or of arrays."""
+"""Turning images, a table or arrays into each replica's training and test examples."""
 
 from dataclasses import replace
 from typing import cast
@@ -22,6 +22,7 @@ _ROUNDINGS = 4
 
 
 def from_images(cell: Cell, replicas: Replicas) -> Sample:
+    """Return the sample of an image data set, whose own split all replicas share."""
     settings = cast(Images, cell.data)
     images, classifies = load_data(settings), cell.criterion.takes_classes(True)
     parts = [
@@ -48,7 +49,10 @@ def from_images(cell: Cell, replicas: Replicas) -> Sample:
 
 
 def from_rows(cell: Cell, replicas: Replicas) -> Sample:
-    """Give each replica its own random split of the rows, unless a test set is given."""
+    """Return the sample of a table or of arrays.
+
+    Each replica gets its own random split of the rows, unless a test set is given.
+    """
     settings = cast(RowData, cell.data)
     rows = load_data(settings)
     if rows.keywords and not cell.model.keeps_integers:
@@ -101,6 +105,7 @@ def _classes_in(rows: Rows, classifies: bool) -> tuple[int, ...] | None:
 
 
 def _are_class_numbers(targets: np.ndarray) -> bool:
+    """Tell whether all targets that are not ignored are whole numbers from 0."""
     counted = targets[targets != IGNORED]
     return bool(counted.size and counted.min() >= 0 and not (counted % 1).any())
 
@@ -128,9 +133,10 @@ def split_rows(rows: Rows, shape: Shape, replicas: Replicas) -> list[np.ndarray]
 
 
 def _moments(inputs: np.ndarray, rounding: float) -> tuple[np.ndarray, np.ndarray]:
-    """Return what to subtract from each replica's columns, and what to divide them by.
+    """Return what to subtract from inputs (replica, example, ...), and what to divide them by.
 
-    A constant column is only shifted, because its computed deviation is a rounding error.
+    These are each column's mean and deviation, as (replica, 1, ...). A constant column is only
+    shifted, because its computed deviation is a rounding error.
     """
     first, extent = inputs[:, :1], np.ptp(inputs, axis=1, keepdims=True)
     mean, spread = inputs.mean(1, keepdims=True), inputs.std(1, keepdims=True)
@@ -141,17 +147,20 @@ def _moments(inputs: np.ndarray, rounding: float) -> tuple[np.ndarray, np.ndarra
 
 
 def _split(rows: Rows, shape: Shape, replicas: Replicas) -> list[Examples]:
+    """Return the training and the test examples, scaled by the moments of the training ones."""
     parts = split_rows(rows, shape, replicas)
-    given = rows.targets if shape.classes is None else rows.targets.reshape(-1, *shape.classes)
-    inputs, targets = ([each[part] for part in parts] for each in (rows.inputs, given))
+    all_targets = (
+        rows.targets if shape.classes is None else rows.targets.reshape(-1, *shape.classes)
+    )
+    inputs, targets = ([values[part] for part in parts] for values in (rows.inputs, all_targets))
     scaling = target_mean = None
     if shape.standardized:
         mean, spread = _moments(inputs[0], rows.rounding)
-        inputs = [(each - mean) / spread for each in inputs]
+        inputs = [(values - mean) / spread for values in inputs]
         scaling = replicas.tensor(np.concatenate([mean, spread], axis=1))
     if shape.centered:
         mean = targets[0].mean(1, keepdims=True)
-        targets, target_mean = [each - mean for each in targets], replicas.tensor(mean[:, 0])
+        targets, target_mean = [values - mean for values in targets], replicas.tensor(mean[:, 0])
 
     # A dict's arrays lie side by side in float64, which keeps its integers whole.
     floats = torch.float64 if shape.keywords else replicas.dtype

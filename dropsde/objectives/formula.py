@@ -15,13 +15,15 @@ from dropsde.objectives.sites import Eta, Pass, Site, sites_of
 
 
 class FormulaObjective(Objective):
-    """A subclass gives the formula, whose `eta` is (cell, replica, 1, unit) and scales the units.
+    """An objective without examples. A subclass gives `value` and `energies`.
 
-    Noise on the weights, and several noises on the units, follow from it.
+    Their `eta` is (cell, replica, 1, unit), and scales the units. Noise on the weights, and several
+    noises on the units, follow from that.
     """
 
     @abstractmethod
-    def value(self, weights: Tensor, eta: Tensor) -> Tensor: ...
+    def value(self, weights: Tensor, eta: Tensor) -> Tensor:
+        """Return the loss (cell, replica) with each unit multiplied by 1 + eta."""
 
     @abstractmethod
     def energies(self, weights: Tensor) -> Tensor:
@@ -38,6 +40,7 @@ class FormulaObjective(Objective):
 
     @cached_property
     def sites(self) -> list[Site]:
+        """The cell's noises at their places. A formula cannot take one that adds to its units."""
         sites = sites_of(self.cell, self.places)
         for site in sites:
             if site.adds and site.place.name == UNITS:
@@ -78,7 +81,9 @@ class FormulaObjective(Objective):
         loss, energies = self.loss(weights), self.energies(weights)
         return {
             "loss": loss,
-            "noisy_loss": self.loss(weights, eta) if any(e is not None for e in eta) else loss,
+            "noisy_loss": self.loss(weights, eta)
+            if any(values is not None for values in eta)
+            else loss,
             "energies": energies,
             "unit_regularizer": energies.sum(-1),
         }
@@ -100,10 +105,13 @@ class FormulaObjective(Objective):
         return TraceEstimator(self)
 
     def _disturbed(self, weights: Tensor, visit: Pass) -> Tensor:
+        """Return the flat weights with the noise that acts on them."""
         if visit.noise.keys() <= {UNITS}:
             return weights
         tensors = self.model.unpack(weights).items()
-        return torch.cat([visit(of_weights(name), each).flatten(2) for name, each in tensors], -1)
+        return torch.cat(
+            [visit(of_weights(name), tensor).flatten(2) for name, tensor in tensors], -1
+        )
 
     def _on_units(self, weights: Tensor, visit: Pass) -> Tensor:
         """Return the one eta that scales the units as all their noises do together."""

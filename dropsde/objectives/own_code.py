@@ -1,4 +1,4 @@
-"""Loading and calling a user's code, and telling its faults from ours."""
+"""Loading and calling a user's code, and reporting its exceptions as errors in the scenario."""
 
 import runpy
 import sys
@@ -23,7 +23,7 @@ TRIAL_RESULTS: dict[Any, Any] = {}
 
 
 def load_code(reference: str, key: str) -> Any:
-    """Return the object that the setting `key` names, from Python or from a file."""
+    """Return the object that `reference` names, in Python or in a file. `key` is its setting."""
     if (file := file_of(reference)) is None:
         return object_called(reference)
     name = reference.rpartition(":")[2]
@@ -38,7 +38,7 @@ def load_code(reference: str, key: str) -> Any:
 
 @contextmanager
 def blamed_on(key: str, hint: str = "") -> Iterator[None]:
-    """Within this, an exception becomes a short error about the code under `key`."""
+    """Return a context in which an exception becomes a short error about the code under `key`."""
     try:
         yield
     except Exception as error:
@@ -63,19 +63,21 @@ def imported_files() -> dict[str, Path]:
         for name, module in list(sys.modules.items())
         if isinstance(module, type(sys))
     }
-    own = {name: file for name, file in files.items() if file and is_users_file(file)}
-    return {name: Path(file) for name, file in own.items() if Path(file).is_file()}
+    users_files = {name: file for name, file in files.items() if file and is_users_file(file)}
+    return {name: Path(file) for name, file in users_files.items() if Path(file).is_file()}
 
 
 def file_checksum(file: Path) -> str:
+    """Return the checksum of a file's bytes, or "" if it is gone."""
     return checksum_of([file.read_bytes()]) if file.is_file() else ""
 
 
 class MatchPrecision(TorchFunctionMode):
-    """Brings every tensor that a loss makes or closes over to the run's precision and device.
+    """A context that brings each tensor of a user's function to the run's precision and device.
 
-    Each tensor is converted once, and the copy then stands for it. Otherwise a write in place
-    would go into a copy that the next operation no longer sees.
+    It covers the tensors that the function makes or closes over. Each is converted once, and the
+    copy then stands for it. Otherwise a write in place would go into a copy that the next operation
+    no longer sees.
     """
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -86,7 +88,7 @@ class MatchPrecision(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        options = {name: self._matched(each) for name, each in (options or {}).items()}
+        options = {name: self._matched(value) for name, value in (options or {}).items()}
         return self._matched(function(*self._matched(arguments), **options))
 
     def _matched(self, value: Any) -> Any:
@@ -113,7 +115,11 @@ class _Execution:
     checksums: dict[Path, str] = field(default_factory=dict)
 
     def note_imports(self, late: bool = True) -> None:
-        """A builder may import a neighbour of the file only when it is called."""
+        """Record the user's files that have been imported since the file was run, with checksums.
+
+        A builder may import a neighbour of the file only when it is called. Such a `late` import
+        counts only if it lies in the file's folder, since other code has run meanwhile.
+        """
         for name, path in imported_files().items():
             if name not in self.imported_before and (not late or self.file.parent in path.parents):
                 self.imported.setdefault(name, path)
@@ -122,6 +128,7 @@ class _Execution:
 
     @property
     def is_current(self) -> bool:
+        """Whether the file and all that it imported are unchanged."""
         return all(file_checksum(path) == checksum for path, checksum in self.checksums.items())
 
 
@@ -130,7 +137,10 @@ _added_to_path: list[str] = []
 
 
 def _executed(file: Path) -> dict[str, Any]:
-    """Run a file as Python would run a script, unless it and what it imports are as they were."""
+    """Run a file as Python would run a script, and return the names that it defines.
+
+    It is not run again while it and the files that it imports are unchanged.
+    """
     if file in _executions and _executions[file].is_current:
         return _executions[file].names
     # Python would keep what was imported before, though it has changed or lies in another folder.
@@ -147,7 +157,7 @@ def _executed(file: Path) -> dict[str, Any]:
 
 
 def files_imported_by(file: Path) -> dict[str, Path]:
-    """Return the user's modules that a scenario's file has imported, and watch them from now on."""
+    """Return the user's modules that a scenario's file has imported, and track their changes."""
     if file not in _executions:
         return {}
     _executions[file].note_imports()

@@ -21,9 +21,10 @@ _KEPT: ContextVar[tuple[Tensor, dict[tuple[int, ...], Tensors]] | None] = Contex
 
 @contextmanager
 def keeping_views(weights: Tensor) -> Iterator[None]:
-    """Within this, `weights` is cut into each path's named tensors only once, and not at each step.
+    """Return a context in which `weights` is cut into each path's named tensors only once.
 
-    Only gradients may be asked for meanwhile, since those tensors become leaves of autograd.
+    That saves time at each step. Only gradients may be asked for meanwhile, since those tensors
+    become leaves of autograd.
     """
     token = _KEPT.set((weights, {}))
     try:
@@ -33,19 +34,23 @@ def keeping_views(weights: Tensor) -> Iterator[None]:
 
 
 class Piece(NamedTuple):
-    """Some examples for some paths. `share` is their share of the examples in the loss."""
+    """What one forward pass takes: some examples, for one path or for all.
+
+    For all paths, `tensors` begin with (cell, replica), and `inputs` and `targets` with (replica or
+    1, example). For one path, the axes of cell and replica are gone. `eta` always has them.
+    """
 
     paths: tuple[int, ...]  # (cell, replica), or () for all paths
     tensors: Tensors  # those paths' weights, buffers and frozen tensors
     inputs: Tensor
     targets: Tensor
     eta: Eta
-    share: float
+    share: float  # of the examples in the loss
     # Where some targets are ignored: each one's weight in a mean. It is 0 for those.
     emphasis: Tensor | None = None
 
     def mean(self, values: Tensor) -> Tensor:
-        """Average over the examples, and over their positions if they have any."""
+        """Average each path's values over the examples, and over any positions in them."""
         if self.emphasis is not None and values.dim() == self.emphasis.dim() + (not self.paths):
             values = values * self.emphasis
         return values.mean() if self.paths else values.flatten(2).mean(-1)
@@ -53,9 +58,10 @@ class Piece(NamedTuple):
 
 @dataclass
 class Pieces:
-    """All paths of `weights` on the `rows` of some examples, or on all of them.
+    """Iterates over the pieces that cover all paths of `weights`, on the `rows` of some examples.
 
-    `within` gives the context in which a piece is measured, and the piece to measure there.
+    `rows` is (replica, example), or None for all examples. `within` gives the context in which a
+    piece is measured, and the piece to measure there.
     """
 
     model: Model
@@ -74,10 +80,12 @@ class Pieces:
 
     @property
     def count(self) -> int:
+        """The number of examples in all pieces of a path."""
         return self.examples.targets.shape[1] if self.rows is None else self.rows.shape[1]
 
     @property
     def chunk(self) -> int:
+        """The most examples in one piece."""
         return self.most_examples or self.count
 
     def __iter__(self) -> Iterator[Piece]:
@@ -88,7 +96,10 @@ class Pieces:
                 span, rows, eta = slice(start, start + chunk), self.rows, self.eta
                 if chunk < count:
                     rows = None if rows is None else rows[:, span]
-                    eta = [e if e is None or e.shape[2] == 1 else e[:, :, span] for e in eta]
+                    eta = [
+                        values if values is None or values.shape[2] == 1 else values[:, :, span]
+                        for values in eta
+                    ]
                 inputs, targets = self.examples.take(span if rows is None else rows, replica)
                 inputs, share = as_taken(inputs, self.model), min(chunk, count - start) / count
                 emphasis = None if counted is None else (targets != IGNORED) / counted
@@ -96,21 +107,23 @@ class Pieces:
                     yield Piece(paths, self._tensors(paths), inputs, targets, eta, share, emphasis)
 
     def mean(self, measure: Callable[[Piece], Tensors]) -> Tensors:
-        """Add up each piece's measurements, and lay them out by cell and replica."""
+        """Return the mean of `measure` over all examples, each as (cell, replica, ...)."""
         totals: dict[str, dict[tuple[int, ...], Tensor]] = {}
         for piece in self:
             with self.within(piece) as prepared:
                 measured = measure(prepared)
             for name, value in measured.items():
-                own = totals.setdefault(name, {})
+                by_path = totals.setdefault(name, {})
                 if piece.share < 1:
-                    value = own.get(piece.paths, 0) + (piece.share * value).double()
-                own[piece.paths] = value
+                    value = by_path.get(piece.paths, 0) + (piece.share * value).double()
+                by_path[piece.paths] = value
         if self.stacked:
-            return {name: own[()] for name, own in totals.items()}
+            return {name: by_path[()] for name, by_path in totals.items()}
         return {
-            name: torch.stack([own[at] for at in sorted(own)]).unflatten(0, self.weights.shape[:2])
-            for name, own in totals.items()
+            name: torch.stack([by_path[at] for at in sorted(by_path)]).unflatten(
+                0, self.weights.shape[:2]
+            )
+            for name, by_path in totals.items()
         }
 
     def _share_counted(self, replica: int | None) -> Tensor:
@@ -120,22 +133,24 @@ class Pieces:
         return (targets != IGNORED).to(self.weights.dtype).mean(axes, keepdim=True)
 
     def _tensors(self, paths: tuple[int, ...]) -> Tensors:
+        """Return the weights, buffers and frozen tensors of one path, or of all."""
         kept = _KEPT.get()
         views = kept[1] if kept and _memory(kept[0]) == _memory(self.weights) else {}
         if paths not in views:
             views[paths] = self.model.unpack(of_paths(self.weights, paths))
         tensors = views[paths] | {
-            name: of_paths(each, paths) for name, each in self.buffers.items()
+            name: of_paths(buffer, paths) for name, buffer in self.buffers.items()
         }
         return tensors | self.frozen(paths[1]) if paths and self.frozen else tensors
 
 
 def _memory(tensor: Tensor) -> tuple:
+    """Return what two tensors have in common if they are the same view of the same memory."""
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def as_taken(inputs: Tensor, model: Model) -> Tensor:
-    """Convert inputs from the form in which they are stored to the one that the model takes."""
+    """Convert stored inputs to what the model takes. Bytes are pixels, and are scaled to [0, 1]."""
     if inputs.dtype == torch.uint8:
         return inputs.to(model.replicas.dtype).div_(255)
     is_ready = model.takes_integers or inputs.is_floating_point()

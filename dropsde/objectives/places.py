@@ -1,6 +1,7 @@
-"""The places where noise may act, and the words by which a scenario picks them.
+"""The places where a noise may act, and the words by which `noise.at` picks them.
 
-A word's function gets all the places that an objective offers, and returns those that it means.
+Each word is a function here. It gets all the places that an objective offers, and returns those
+that it means.
 """
 
 import math
@@ -14,7 +15,9 @@ UNITS, INPUTS, LABELS = "units", "inputs", "labels"
 
 @dataclass(frozen=True)
 class Place:
-    """One tensor of the forward pass. `shape` is its shape for one example of one path."""
+    """A tensor of the forward pass at which a noise may act. `shape` is for one example of one
+    path.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -34,6 +37,7 @@ class Place:
 
     @property
     def width(self) -> int:
+        """The number of values in one mask for this place."""
         return math.prod(self.shape)
 
     def __str__(self) -> str:
@@ -44,12 +48,12 @@ class Place:
 
 
 def of_weights(name: str) -> str:
-    """Return the name of the place that a tensor of weights is."""
+    """Return the name of the place for the tensor of weights with this name."""
     return f"weights:{name}"
 
 
 def of_dropout(path: str) -> str:
-    """Return the name of the place that a module's own dropout is."""
+    """Return the name of the place for the dropout at this path in a module."""
     return f"{DROPOUT}:{path}"
 
 
@@ -69,6 +73,7 @@ def hidden(offered: list[Place]) -> list[Place]:
 
 
 def inputs(offered: list[Place]) -> list[Place]:
+    """Pick the model's inputs."""
     return [place for place in offered if place.role == "inputs"]
 
 
@@ -79,4 +84,5 @@ def weights(offered: list[Place]) -> list[Place]:
 
 
 def labels(offered: list[Place]) -> list[Place]:
+    """Pick the targets."""
     return [place for place in offered if place.role == "labels"]

@@ -11,7 +11,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Shape:
-    """What can be known about a sample without making it."""
+    """The sizes and types of a sample, which are known without making it.
+
+    `inputs` is the shape of one example, `outputs` the number of targets or classes, and `train`
+    and `test` count examples.
+    """
 
     inputs: tuple[int, ...]
     outputs: int
@@ -36,7 +40,10 @@ class Shape:
 
 @dataclass(frozen=True)
 class Examples:
-    """Both tensors are (replica or 1, example, ...). Pixels stay bytes until they are used."""
+    """Inputs and targets, both as (replica or 1, example, ...).
+
+    Pixels stay bytes until they are used.
+    """
 
     inputs: Tensor
     targets: Tensor
@@ -46,9 +53,10 @@ class Examples:
     target_mean: Tensor | None = None
 
     def take(self, rows: Tensor | slice, replica: int | None = None) -> tuple[Tensor, Tensor]:
-        """Return some examples of all replicas, or of one without that axis.
+        """Return the inputs and targets of some examples.
 
-        `rows` is (replica, example), or one slice for all replicas.
+        `rows` is (replica, example), or one slice for all replicas. If the position of a `replica`
+        is given, the results are for that one alone, and lack its axis.
         """
         if replica is None and isinstance(rows, slice) and self._covers_all(rows):
             return self.inputs, self.targets
@@ -70,7 +78,10 @@ class Examples:
 
 @dataclass
 class Sample:
-    """`make` returns the training examples, and the test examples if there are any."""
+    """Each replica's training and test examples, which are made only when they are first used.
+
+    `make` returns the training examples, followed by the test examples if there are any.
+    """
 
     shape: Shape
     make: Callable[[], Sequence[Examples]]

@@ -1,11 +1,14 @@
-"""Sites: each noise at each of its places, and the forward pass that they disturb."""
+"""Sites, which are a cell's noises at their places, and the forward pass that they act in.
+
+`sites_of` turns the words of each noise's `at` into sites. A model then calls a `Pass` at each of
+its places, which applies the sites' eta.
+"""
 
 import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import Tensor
 
@@ -43,6 +46,7 @@ class Site:
 
     @property
     def scales_units(self) -> bool:
+        """Whether it multiplies the units, as plain dropout does."""
         return self.place.name == UNITS and not self.adds
 
     def sampler(
@@ -61,6 +65,9 @@ class Site:
         )
 
     def apply(self, values: Tensor, eta: Tensor) -> Tensor:
+        """Return `values` with the noise eta (..., example or 1, value): scaled by 1 + eta, or
+        added to.
+        """
         if self.place.role == "weights":
             eta = eta[..., 0, :]
         if len(self.place.shape) != 1:
@@ -69,10 +76,13 @@ class Site:
 
 
 class Pass:
-    """One forward pass. A model calls it at each of its places, and goes on with the answer."""
+    """The noise of one forward pass. A model calls it at each place, and goes on with the result.
+
+    `paths` is the (cell, replica) of the one path that is run, or () for all paths at once.
+    """
 
     def __init__(
-        self, sites: Sequence[Site], eta: Eta, paths: Any = (), training: bool = True
+        self, sites: Sequence[Site], eta: Eta, paths: tuple[int, ...] = (), training: bool = True
     ) -> None:
         self.training, self.paths = training, paths
         # The units before their noise, from which R has a closed form.
@@ -134,14 +144,15 @@ def _as_masked(place: Place, noise: Noise, per_example: bool, key: str) -> Place
 
 
 def words_for(offered: list[Place]) -> dict[str, list[Place]]:
-    """Return all that `at` may be, with the places that each choice stands for."""
+    """Return every word that `noise.at` may be, with the places that it stands for."""
     words = {word: places for word, pick in PLACES.items() if (places := pick(offered))}
     layers = (place for place in _layers(offered) if not place.objection)
     return words | {place.name: [place] for place in layers if place.name not in words}
 
 
 def _places_of(key: str, noise: Noise, default: str, offered: list[Place]) -> list[Place]:
-    found: list[Place] = []
+    """Return the places that a noise names, and refuse those at which it cannot act."""
+    named: list[Place] = []
     for word in noise.words or [default]:
         places = _dropouts(word, noise, offered) or _others(word, offered)
         if not places and (noise.at or not noise.is_none):
@@ -149,20 +160,21 @@ def _places_of(key: str, noise: Noise, default: str, offered: list[Place]) -> li
         for place in places:
             if place.objection:
                 raise ScenarioError(f"{place.name} {place.objection}", f"{key}.at")
-        found += places
-    others = [place for place in found if place.role != "dropout"]
+        named += places
+    others = [place for place in named if place.role != "dropout"]
     if noise.relative:
-        return _with_own_variance(key, noise, found, others)
-    if noise.mask != "auto" and others == found and DROPOUT not in (noise.words or [DROPOUT]):
+        return _with_own_variance(key, noise, named, others)
+    if noise.mask != "auto" and others == named and DROPOUT not in (noise.words or [DROPOUT]):
         problem = "is only for a module's dropouts. Name them as dropout:PATH, or remove it."
         raise ScenarioError(problem, f"{key}.mask")
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(named))
 
 
 def _with_own_variance(
-    key: str, noise: Noise, found: list[Place], others: list[Place]
+    key: str, noise: Noise, named: list[Place], others: list[Place]
 ) -> list[Place]:
-    places = [place for place in dict.fromkeys(found) if place.p]
+    """Return the places of a relative noise, which must be dropouts with a p of their own."""
+    places = [place for place in dict.fromkeys(named) if place.p]
     if others or not (places or noise.is_none):
         reason = f"{others[0].name} is no dropout" if others else "the dropouts all have p = 0"
         if noise.strength is None:
@@ -172,6 +184,7 @@ def _with_own_variance(
 
 
 def _no_place(word: str, noise: Noise, offered: list[Place]) -> str:
+    """Return the error message for a word that names no place."""
     problem = f"this model has no place '{word}'."
     if word.startswith(DROPOUT) and dropout(offered) and noise.acts == "add":
         return "a dropout only scales. To add noise, name a submodule, or else remove `acts`."
@@ -198,16 +211,22 @@ def _dropouts(word: str, noise: Noise, offered: list[Place]) -> list[Place]:
     else:
         return []
     places = dropout(offered)
-    return [each for each in places if any(fnmatchcase(each.name, pattern + e) for e in endings)]
+    return [
+        candidate
+        for candidate in places
+        if any(fnmatchcase(candidate.name, pattern + ending) for ending in endings)
+    ]
 
 
 def _others(word: str, offered: list[Place]) -> list[Place]:
+    """Find the places other than dropouts that a word names, as a known word or as a glob."""
     picked = PLACES[word](offered) if word in PLACES and word != DROPOUT else []
     return picked or _matching(word, offered)
 
 
 def _layers(offered: list[Place]) -> list[Place]:
-    return [each for each in offered if each.role in ("hidden", "layer") and each.name != UNITS]
+    """Return the places that are the outputs of layers."""
+    return [place for place in offered if place.role in ("hidden", "layer") and place.name != UNITS]
 
 
 def _matching(pattern: str, offered: list[Place]) -> list[Place]:
@@ -219,7 +238,10 @@ def _matching(pattern: str, offered: list[Place]) -> list[Place]:
 
 
 def _number(key: str, place: Place, taken: set[int]) -> int:
-    """Number a site by its name, so that cells with other sites still share this one's draws."""
+    """Return a site's address in the random stream.
+
+    It is a hash of the site's name, so that cells with other sites still share this one's draws.
+    """
     if (key, place.name) == ("noise", UNITS):
         return 0
     if len(taken) >= SITES - 1:

@@ -1,4 +1,4 @@
-"""What the settings of every model have in common."""
+"""The `model` block: what the settings of every model have in common."""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 
 
 class ModelSettings(Family):
+    """The base of each model's settings. A subclass adds its keys, and overrides what differs.
+
+    Scenarios and stored results read these classes, so they should load no torch.
+    """
+
     kinds = MODEL_SETTINGS
     measurements: ClassVar[Measurements] = COMMON
     # The scalar measurements that the closing table and the figures show, most telling first.
@@ -55,7 +60,11 @@ class ModelSettings(Family):
     @property
     def result_names(self) -> set[str]:
         """The names of the model's variables and of their dimensions."""
-        return {name for key, each in self.measurements.items() for name in (key, *each.dims)}
+        return {
+            name
+            for key, measurement in self.measurements.items()
+            for name in (key, *measurement.dims)
+        }
 
     def idle_keys(self, cell: "Cell") -> dict[str, str]:
         """Return the model's keys that would change nothing in `cell`, with reason and remedy."""
