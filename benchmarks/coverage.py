@@ -6,7 +6,7 @@ import xarray as xr
 import dropsde
 from benchmarks.main_job import ROOT
 from benchmarks.measure import is_quick
-from dropsde.results.headline import quantities_of
+from dropsde.results.headline import Headline
 from dropsde.results.statistics import interval
 from dropsde.results.tree import measurement_of
 
@@ -21,7 +21,7 @@ def main() -> None:
         dropsde.load(ROOT / "scenarios/student_teacher.yaml", changes), quiet=True
     )
     print(f"Per cent of {groups} intervals that cover, at gamma {changes['noise.gamma']}")
-    for quantity in quantities_of(results):
+    for quantity in Headline(results).quantities:
         values = quantity.values.values.reshape(-1, groups, GROUP)
         grouped = xr.DataArray(values, dims=("cell", "group", "replica"))
         ends = interval(grouped, measurement_of(results, quantity.name).log_scale)

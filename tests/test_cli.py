@@ -12,7 +12,7 @@ def test_run_writes_the_folder_and_prints_clean_text(here):
     done = command("run", "small.yaml", "--set", "analyses=[torchsde]", "--engine", "Torch")
     assert done.exit_code == 0
     assert "torch on cpu" in done.stdout
-    assert "1 passed check" in done.stdout
+    assert "1 passed and none failed" in " ".join(done.stdout.split())
     assert not {"\x1b", "\r"} & set(done.output)
     for name in ("results.nc", "summary.csv", "scenario.yaml", "figures/trajectories.png"):
         assert (here / "runs/small" / name).stat().st_size

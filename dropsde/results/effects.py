@@ -1,13 +1,13 @@
-"""What the numbers support: a small record for each swept key and headline quantity.
-
-Nothing here makes a sentence. `answer.py` puts the records into words, and sees nothing else.
+"""What the numbers support, as one small record for each swept key and headline quantity.
 
 A *line* is a row of cells that differ in one thing only: a swept key, having the noise or not, or
-belonging to one of two runs. Each line has a `Shape`, and an `Effect` counts the lines by shape.
+belonging to one of two runs. Each line has a `Trend`, and an `Effect` counts the lines by trend.
+`report/answer.py` puts these records into words, and sees no other data.
 """
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -22,15 +22,15 @@ from dropsde.wording import label_text
 
 # A prediction is said to miss if it is clearly further off than this share.
 THEORY_TOLERANCE = 0.1
-# Values that differ by fewer of their last bits are the same.
-_ROUNDINGS = 8
+# Two values count as equal if they differ by at most so many rounding errors.
+_ROUNDING_ERRORS = 8
 
 # Takes a quantity's values, and returns their mean over the replicas with a fitting interval.
 Mean = Callable[[xr.DataArray], xr.Dataset]
 
 
-class Shape(StrEnum):
-    """How a quantity runs along a line. The first four are clear in the paired intervals."""
+class Trend(StrEnum):
+    """How a quantity changes along a line. The paired intervals prove each of the first four."""
 
     FALLS = "falls"
     RISES = "rises"
@@ -42,16 +42,17 @@ class Shape(StrEnum):
 
     @property
     def is_clear(self) -> bool:
-        return self not in (Shape.SAME, Shape.CANNOT_TELL, Shape.TOO_FEW_VALUES)
+        return self not in (Trend.SAME, Trend.CANNOT_TELL, Trend.TOO_FEW_VALUES)
 
 
 @dataclass(frozen=True)
-class Example:
-    """The line that stands for its shape.
+class ExampleLine:
+    """The numbers of one line, which illustrate its trend.
 
-    `labels` and `levels` are of its two ends, with the turning point between them if it has one.
-    `change` is paired: the last less the first, or the turning point less the nearer end.
-    The levels are means over the `replicas` that all of these cells have.
+    `labels` and `levels` are those of its two ends, with the turning point between them if it has
+    one. The levels are means over the `replicas` that all of these cells have. `change` is paired:
+    the last less the first, or the turning point less the nearer end. If the cells differ in the
+    solver's step, it is taken `net_of_solver`: less the same change in the noiseless baseline.
     """
 
     where: str
@@ -59,71 +60,108 @@ class Example:
     levels: tuple[Estimate, ...]
     change: Estimate
     replicas: int
+    net_of_solver: bool = False
 
 
 @dataclass(frozen=True)
 class Effect:
-    """What one thing does to one quantity. Lines that are only `repeats` of others do not count.
+    """What one cause does to one quantity: the number of lines with each trend, and examples."""
 
-    `cause` is a swept key, or the name of a baseline. `across` names the axes along which the
-    lines lie. `pair` has the two of the key's `values` that are compared, if these have no order.
-    `incomplete` counts the lines that were judged without some cells, which have no mean.
-    """
-
+    # A swept key, the name of a baseline, or "run" in a comparison.
     cause: str
     quantity: str
+    # The number of values that the cause takes.
     values: int
+    # The other axes. There is one line for each combination of their values.
     across: tuple[str, ...]
-    counts: dict[Shape, int]
-    examples: dict[Shape, Example]
+    counts: dict[Trend, int]
+    examples: dict[Trend, ExampleLine]
+    # For values without an order, such as cases: the two that all lines compare.
     pair: tuple[str, str] | None = None
+    # The lines that were judged without some of their cells, because those have no mean.
     incomplete: int = 0
+    # The lines that only repeat another line's runs. They are not in `counts`.
     repeats: int = 0
+    # The lines that count as "cannot tell" because the solver's step may explain their change.
+    confounded: int = 0
 
     @property
     def lines(self) -> int:
         return sum(self.counts.values())
 
     @property
-    def shapes(self) -> list[Shape]:
-        """The shapes that occur: first the clear ones, and among those the most frequent."""
-        order = list(Shape)
-        return sorted(self.counts, key=lambda s: (not s.is_clear, -self.counts[s], order.index(s)))
+    def trends(self) -> list[Trend]:
+        """The trends that occur: first the clear ones, and among those the most frequent."""
+        order = list(Trend)
+        return sorted(self.counts, key=lambda t: (not t.is_clear, -self.counts[t], order.index(t)))
 
 
 @dataclass(frozen=True)
-class Accuracy:
+class TheoryAccuracy:
     """How far theory lies from the simulation in one quantity, in the cells within its range.
 
-    A gap is the prediction less the simulation, as a share of the simulation. `missed` counts the
-    cells whose gap is clearly beyond the tolerance. `widest` is the largest of those gaps, or if
-    there are none the largest of all, and `where` is its cell.
+    A cell's gap is the prediction less the simulation, as a share of the simulation.
     """
 
     quantity: str
     cells: int
+    # The cells whose gap has an interval that lies wholly beyond the tolerance.
     missed: int
+    # The median size of the gaps.
     median: float
+    # The largest gap among the misses, or among all cells if there is no miss, and its cell.
     widest: Estimate
     where: str
+    # The cells that could not have missed, because one replica gives their gap no interval.
+    untested: int = 0
+
+
+class SolverSteps(NamedTuple):
+    """What is needed to tell an effect of the noise from an effect of the solver's step.
+
+    Fast noise makes a cell take sub-steps, which shrink the solver's error. So two cells that
+    differ only in their noise can differ even where the noise does nothing.
+    """
+
+    # By cell: the number of sub-steps.
+    substeps: xr.DataArray
+    # By cell: a number that cells share if they differ in nothing but their noises.
+    setup: xr.DataArray
+    # By cell and replica: the quantity without noise, on each cell's own steps. NaN if not run.
+    noiseless: xr.DataArray
 
 
 class _Line(NamedTuple):
-    at: Index  # on the other axes
+    at: Index  # the line's position on the other axes
     positions: np.ndarray  # along the axis, of the cells that have a mean
     values: np.ndarray  # (position, replica)
 
 
+class _Judgement(NamedTuple):
+    trend: Trend
+    points: list[int]  # the cells that show the trend, as indices into the line
+    change: Estimate
+    net_of_solver: bool = False
+
+
 def effect_along(
-    values: xr.DataArray, mean: Mean, dim: str, cause: str, ordered: bool = True
+    values: xr.DataArray,
+    mean: Mean,
+    dim: str,
+    cause: str,
+    ordered: bool = True,
+    steps: SolverSteps | None = None,
 ) -> Effect:
-    """Find what moving along `dim` does to `values`, which have one entry for each path.
+    """Find what moving along `dim` does to `values`, which have the dimensions (cell..., replica).
 
     If `ordered`, lines run in the order given. If not, all lines compare the same two values: those
     that lie furthest apart on some line.
 
     The paired intervals are widened by Bonferroni's rule to hold for all lines at once. So if `dim`
     does nothing, a rise or a fall is found in at most 5% of runs, and likewise a turn.
+
+    Where `steps` shows that a line's cells differ in the solver's step, its trend counts only if
+    it also holds after the noiseless baseline's change has been subtracted.
     """
     values = values.transpose(..., dim, "replica")
     labels = [label_text(label) for label in values[dim].values.tolist()]
@@ -134,47 +172,61 @@ def effect_along(
     if not ordered:
         comparisons = sum(math.comb(len(line.positions), 2) for line in changing)
         if pair := _widest_pair(changing, comparisons):
-            lines = [_between(line, pair) for line in lines]
-    interior = sum(len(line.positions) - 2 for line in changing)
+            lines = [_reduced_to(line, pair) for line in lines]
+    possible_turns = sum(len(line.positions) - 2 for line in changing)
+    if steps:
+        order = {name: values[name].values for name in values.dims[:-1]}
+        steps = SolverSteps(*(_arranged(part, order) for part in steps))
 
-    by_shape: dict[Shape, list[tuple[_Line, list[int], Estimate]]] = {}
+    by_trend: dict[Trend, list[tuple[_Line, _Judgement]]] = defaultdict(list)
+    confounded = 0
     for line in lines:
-        shape, points, change = _shape_of(line, comparisons, interior)
-        by_shape.setdefault(shape, []).append((line, points, change))
+        judgement = _judge(line, comparisons, possible_turns)
+        if steps and judgement.trend.is_clear and _differs_in_step(line, steps):
+            net = _judge_net_of_solver(line, steps, comparisons, possible_turns)
+            if net.trend in (judgement.trend, Trend.SAME):
+                judgement = net
+            else:
+                judgement = _judgement_of_ends(line, comparisons)._replace(trend=Trend.CANNOT_TELL)
+                confounded += 1
+        by_trend[judgement.trend].append((line, judgement))
 
     examples = {}
-    for shape, members in by_shape.items():
-        # The middle one, so that no example is picked for its size.
-        line, points, change = members[(len(members) - 1) // 2]
+    for trend, members in by_trend.items():
+        # The middle line, so that no example is picked for its size.
+        line, (_, points, change, net_of_solver) = members[(len(members) - 1) // 2]
         shared = np.isfinite(line.values[points]).all(0) & bool(points)
         levels = [np.where(shared, line.values[point], np.nan) for point in points]
-        examples[shape] = Example(
+        examples[trend] = ExampleLine(
             place_of(values, line.at),
             tuple(labels[position] for position in line.positions[points]),
             tuple(Estimate.at(mean(xr.DataArray(level, dims="replica"))) for level in levels),
             change,
             int(shared.sum()),
+            net_of_solver,
         )
     return Effect(
         cause,
-        str(values.name),
-        len(labels),
-        tuple(str(other) for other in values.dims[:-2] if values.sizes[other] > 1),
-        {shape: len(members) for shape, members in by_shape.items()},
-        examples,
-        (labels[pair[0]], labels[pair[1]]) if pair else None,
-        incomplete,
-        math.prod(values.shape[:-2]) - len(lines),
+        quantity=str(values.name),
+        values=len(labels),
+        across=tuple(str(other) for other in values.dims[:-2] if values.sizes[other] > 1),
+        counts={trend: len(members) for trend, members in by_trend.items()},
+        examples=examples,
+        pair=(labels[pair[0]], labels[pair[1]]) if pair else None,
+        incomplete=incomplete,
+        repeats=math.prod(values.shape[:-2]) - len(lines),
+        confounded=confounded,
     )
 
 
 def accuracy_of(
     simulated: xr.DataArray, predicted: xr.DataArray, negligible: xr.DataArray, comparisons: int
-) -> Accuracy | None:
+) -> TheoryAccuracy | None:
     """Judge a prediction in the cells where it is not NaN, or return None if there are none.
 
-    Gaps are measured against `negligible` where the simulation is smaller, since two losses that
-    have both all but vanished agree. The intervals hold for so many `comparisons` at once.
+    Both arrays have the dimensions (cell..., replica). Gaps are measured against `negligible`
+    where the simulation is smaller, since two losses that have both all but vanished agree. The
+    intervals hold for so many `comparisons` at once.
     """
     difference = (predicted - simulated).transpose(*simulated.dims)
     size = np.maximum(abs(simulated.where(difference.notnull()).mean("replica")), negligible)
@@ -185,37 +237,40 @@ def accuracy_of(
     missed = (gaps["low"].values > THEORY_TOLERANCE) | (gaps["high"].values < -THEORY_TOLERANCE)
     candidates = np.where(missed if missed.any() else judged, sizes, -1)
     at = tuple(map(int, np.unravel_index(candidates.argmax(), sizes.shape)))
-    return Accuracy(
+    return TheoryAccuracy(
         str(simulated.name),
-        int(judged.sum()),
-        int(missed.sum()),
-        float(np.median(sizes[judged])),
-        Estimate.at(gaps, at),
-        place_of(simulated, at),
+        cells=int(judged.sum()),
+        missed=int(missed.sum()),
+        median=float(np.median(sizes[judged])),
+        widest=Estimate.at(gaps, at),
+        where=place_of(simulated, at),
+        untested=int((judged & np.isnan(gaps["low"].values)).sum()),
     )
 
 
 def place_of(values: xr.DataArray, at: Index) -> str:
     """Name a position on the leading axes by the settings that matter, as in "gamma=1, p=0.5".
 
-    A case that lacks a swept key is one run, repeated along that key's axis. It is not named by it.
+    A case that lacks a swept key is one run, repeated along that key's axis. So an axis along
+    which the values repeat is left out of the name.
     """
-    words = []
+    settings = []
     for axis, position in enumerate(at):
         along = np.moveaxis(values.values, axis, len(at) - 1)[at[:axis] + at[axis + 1 :]]
         if not all(np.array_equal(other, along[0], equal_nan=True) for other in along[1:]):
             dim = values.dims[axis]
-            words.append(f"{dim}={label_text(values[dim].values.tolist()[position])}")
-    return ", ".join(words)
+            settings.append(f"{dim}={label_text(values[dim].values.tolist()[position])}")
+    return ", ".join(settings)
 
 
-def as_json(records: Sequence[Effect] | Sequence[Accuracy]) -> str:
+def as_json(records: Sequence[Effect] | Sequence[TheoryAccuracy]) -> str:
     """Write records as a JSON list. An estimate is [mean, low, high], with null for NaN."""
     text = json.dumps([asdict(record) for record in records])
     return json.dumps(json.loads(text, parse_constant=lambda constant: None))
 
 
 def _distinct_lines(values: xr.DataArray) -> list[_Line]:
+    """Cut (other axes..., position, replica) into lines, and drop those that repeat another."""
     lines = []
     seen: set[bytes] = set()
     for at in np.ndindex(values.shape[:-2]):
@@ -232,30 +287,63 @@ def _is_trivial(line: _Line) -> bool:
     """Tell whether a line has nothing to test: fewer than two cells, or the same run in all."""
     if len(line.positions) < 2:
         return True
-    rounding = _ROUNDINGS * float(np.finfo(line.values.dtype).eps)
+    rounding = _ROUNDING_ERRORS * float(np.finfo(line.values.dtype).eps)
     return np.allclose(line.values, line.values[0], rounding, atol=0, equal_nan=True)
 
 
-def _shape_of(line: _Line, comparisons: int, interior: int) -> tuple[Shape, list[int], Estimate]:
-    """Return a line's shape, the cells that show it, and the change between them."""
+def _judge(line: _Line, comparisons: int, possible_turns: int) -> _Judgement:
+    """Find a line's trend. The two counts say how many tests of each kind must hold at once."""
     last = len(line.positions) - 1
     if last < 1:
-        return Shape.TOO_FEW_VALUES, [], Estimate(math.nan)
+        return _Judgement(Trend.TOO_FEW_VALUES, [], Estimate(math.nan))
     if _is_trivial(line):
-        return Shape.SAME, [0, last], Estimate(0)
+        return _Judgement(Trend.SAME, [0, last], Estimate(0))
 
-    means, turns = _paired_means(line)[1:last], []
-    for shape, sign in ((Shape.LEAST_INSIDE, -1), (Shape.GREATEST_INSIDE, 1)) if last > 1 else ():
-        point = 1 + int(np.argmax(sign * means))
-        changes = [_change(line, end, point, interior) for end in (0, last)]
+    inner_means, turns = _paired_means(line)[1:last], []
+    for trend, sign in ((Trend.LEAST_INSIDE, -1), (Trend.GREATEST_INSIDE, 1)) if last > 1 else ():
+        point = 1 + int(np.argmax(sign * inner_means))
+        changes = [_change(line, end, point, possible_turns) for end in (0, last)]
         if all(change.excludes_zero and sign * change.mean > 0 for change in changes):
-            turns.append((shape, [0, point, last], min(changes, key=lambda c: abs(c.mean))))
+            from_nearer_end = min(changes, key=lambda change: abs(change.mean))
+            turns.append(_Judgement(trend, [0, point, last], from_nearer_end))
     if turns:
-        return max(turns, key=lambda turn: abs(turn[2].mean))
+        return max(turns, key=lambda turn: abs(turn.change.mean))
+    return _judgement_of_ends(line, comparisons)
+
+
+def _judgement_of_ends(line: _Line, comparisons: int) -> _Judgement:
+    """Judge a line by its first and its last cell alone."""
+    last = len(line.positions) - 1
     change = _change(line, 0, last, comparisons)
     if not change.excludes_zero:
-        return Shape.CANNOT_TELL, [0, last], change
-    return Shape.RISES if change.mean > 0 else Shape.FALLS, [0, last], change
+        return _Judgement(Trend.CANNOT_TELL, [0, last], change)
+    return _Judgement(Trend.RISES if change.mean > 0 else Trend.FALLS, [0, last], change)
+
+
+def _arranged(array: xr.DataArray, order: dict) -> xr.DataArray:
+    """Put an array's axes, and the labels on each, in the given order."""
+    positions = {
+        dim: list(map(array[dim].values.tolist().index, labels.tolist()))
+        for dim, labels in order.items()
+    }
+    return array.isel(positions).transpose(*order, ...)
+
+
+def _differs_in_step(line: _Line, steps: SolverSteps) -> bool:
+    """Tell whether a line's cells differ only in their noises, and take unequal steps for that."""
+    substeps, setup = (part.values[line.at][line.positions] for part in steps[:2])
+    return np.ptp(substeps) > 0 and np.ptp(setup) == 0
+
+
+def _judge_net_of_solver(
+    line: _Line, steps: SolverSteps, comparisons: int, possible_turns: int
+) -> _Judgement:
+    """Judge a line after subtracting what the steps alone do, which the baseline shows."""
+    noiseless = steps.noiseless.values[line.at][line.positions]
+    net = line._replace(values=line.values - (noiseless - noiseless[0]))
+    if not np.isfinite(net.values).any(-1).all():
+        return _Judgement(Trend.CANNOT_TELL, [], Estimate(math.nan))
+    return _judge(net, comparisons, possible_turns)._replace(net_of_solver=True)
 
 
 def _paired_means(line: _Line) -> np.ndarray:
@@ -282,7 +370,7 @@ def _widest_pair(lines: list[_Line], comparisons: int) -> tuple[int, int] | None
     return max(candidates)[-1] if candidates else None
 
 
-def _between(line: _Line, pair: tuple[int, int]) -> _Line:
-    """Reduce a line to those of two positions that it has."""
+def _reduced_to(line: _Line, pair: tuple[int, int]) -> _Line:
+    """Keep only the cells at these two positions, as far as the line has them."""
     kept = [index for position in pair for index in np.flatnonzero(line.positions == position)]
     return _Line(line.at, line.positions[kept], line.values[kept])

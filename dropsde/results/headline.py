@@ -1,4 +1,8 @@
-"""The headline values of a run, and the records of what they show."""
+"""The headline values of a run, and the records of what they show.
+
+A headline value is the tail mean (see `tails.py`) of one of the few variables that tell most about
+a model. `Headline` finds what each swept key does to them, and how near theory comes.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from dropsde.results.effects import Accuracy, Effect, accuracy_of, as_json, effect_along
+from dropsde.results.effects import (
+    Effect,
+    SolverSteps,
+    TheoryAccuracy,
+    accuracy_of,
+    as_json,
+    effect_along,
+)
 from dropsde.results.statistics import mostly_diverged
 from dropsde.results.tails import run_ends, tail_mean, tail_start
 from dropsde.results.tree import (
@@ -22,7 +33,7 @@ from dropsde.results.tree import (
 )
 from dropsde.scenario import Cell
 from dropsde.scenario.sweep import Axis
-from dropsde.wording import in_words
+from dropsde.scenario.timeline import Timeline
 
 NOISELESS = "noiseless"
 # A quantity that has fallen to this share of its start counts as zero beside a prediction.
@@ -31,7 +42,7 @@ _NEGLIGIBLE = 1e-6
 
 @dataclass(frozen=True)
 class Quantity:
-    """One variable's tail means, by cell and replica. The tail begins at the share `start`."""
+    """One variable's tail means. The tail begins at the share `start` of each run."""
 
     results: xr.DataTree
     name: str
@@ -39,72 +50,66 @@ class Quantity:
 
     @cached_property
     def values(self) -> xr.DataArray:
+        """The tail mean of each path, as (cell..., replica)."""
         return self.values_in(self.results.to_dataset())
 
     @cached_property
     def estimates(self) -> xr.Dataset:
+        """Each cell's `mean`, `low` and `high` over its replicas."""
         return self.mean(self.values)
 
     def mean(self, values: xr.DataArray) -> xr.Dataset:
+        """Average `values` over the replicas, with the kind of interval that suits the variable."""
         return mean_of(self.results, self.name, values)
-
-    @property
-    def words(self) -> str:
-        return f"the {in_words(self.results[self.name].attrs['long_name'])}"
 
     def values_in(self, group: xr.Dataset) -> xr.DataArray:
         """Return the tail means of the runs or of a baseline, with NaN for what is not finite."""
         means = tail_mean(group, self.name, self.start).transpose(..., "replica")
-        # In the precision of the run, which tells what is only a difference in rounding.
+        # Keep the run's precision, by which `effects.py` knows a mere difference in rounding.
         precision = np.promote_types(group[self.name].dtype, np.float32)
         return means.where(np.isfinite(means)).astype(precision).rename(self.name)
 
     def change(self, before: xr.DataArray, after: xr.DataArray, cause: str) -> Effect:
         """Find in which cells this quantity is higher or lower `after` than `before`."""
         sides = xr.DataArray(["before", "after"], dims="side of the change")
-        both = xr.concat([each.reset_coords(drop=True) for each in (before, after)], sides)
+        both = xr.concat([side.reset_coords(drop=True) for side in (before, after)], sides)
         return effect_along(both.rename(self.name), self.mean, str(sides.dims[0]), cause)
 
 
 class Shortfall(NamedTuple):
-    """The cells in which a quantity's mean rests on fewer replicas than were run."""
+    """A quantity that is NaN in some sound replicas: in how many cells, and the fewest left."""
 
     quantity: str
     cells: int
     fewest: int
 
 
-def quantities_of(results: xr.DataTree) -> list[Quantity]:
-    """List the headline quantities that have any value, the most telling first."""
-    return Headline(results).quantities
-
-
 @dataclass(frozen=True)
 class Headline:
     """The records that the answer puts into words.
 
-    They follow from the recordings alone, so results of any release have them, and so does a
-    selection from a sweep.
+    They follow from the recordings alone, so any stored results have them, and so does a selection
+    from a sweep.
     """
 
     results: xr.DataTree
 
     @cached_property
     def start(self) -> float:
+        """The share of each run at which its tail begins."""
         return tail_start(self.results)
 
     @cached_property
     def quantities(self) -> list[Quantity]:
-        """Those that have any value. The first is the most telling of those that most cells have.
+        """The headline quantities that have any value, with the leading one first.
 
-        Cases of different models may have only a later quantity in common.
+        The leading one is the first of those that most cells have, because cases of different
+        models may have only a later quantity in common.
         """
-        cells = [int(each.values.notnull().any("replica").sum()) for each in self._candidates]
-        quantities = [each for each, count in zip(self._candidates, cells, strict=True) if count]
-        if quantities:
-            leading = self._candidates[cells.index(max(cells))]
-            quantities.sort(key=lambda quantity: quantity is not leading)
-        return quantities
+        cells = {q.name: int(q.values.notnull().any("replica").sum()) for q in self._candidates}
+        leading = max(cells, key=cells.__getitem__, default=None)
+        present = [quantity for quantity in self._candidates if cells[quantity.name]]
+        return sorted(present, key=lambda quantity: quantity.name != leading)
 
     @cached_property
     def axes(self) -> list[Axis]:
@@ -114,20 +119,21 @@ class Headline:
 
     @cached_property
     def effects(self) -> list[Effect]:
-        """What each swept key does to each quantity, and what the noise does at all."""
-        effects = [_along(quantity, axis) for axis in self.axes for quantity in self.quantities]
-        baseline = baselines_of(self.results).get(NOISELESS)
-        if baseline is None or not (acts := self._noise_acts()).any():
+        """What each swept key does to each quantity, and then what the noise does at all."""
+        effects = [
+            self._along(axis, quantity) for axis in self.axes for quantity in self.quantities
+        ]
+        if self._noiseless is None or not (acts := self._noise_acts()).any():
             return effects
         for quantity in self.quantities:
-            if quantity.name in baseline:
+            if quantity.name in self._noiseless:
                 # Where no noise acts, a difference could only be an error of the solver.
-                without = quantity.values_in(baseline).where(acts, quantity.values)
+                without = quantity.values_in(self._noiseless).where(acts, quantity.values)
                 effects.append(quantity.change(without, quantity.values, NOISELESS))
         return effects
 
     @cached_property
-    def accuracies(self) -> list[Accuracy]:
+    def accuracies(self) -> list[TheoryAccuracy]:
         """How near the prediction comes in each quantity that it predicts, within its range."""
         if (theory := prediction_of(self.results)) is None:
             return []
@@ -142,11 +148,11 @@ class Headline:
         accuracies = []
         for name in names:
             quantity = Quantity(self.results, name, self.start)
-            at_first = abs(runs[name].isel(snapshot=0, drop=True)).mean("replica")
+            initial = abs(runs[name].isel(snapshot=0, drop=True)).mean("replica")
             predicted = quantity.values_in(theory).where(inside)
             comparisons = len(names) * int(inside.sum())
             accuracies.append(
-                accuracy_of(quantity.values, predicted, _NEGLIGIBLE * at_first, comparisons)
+                accuracy_of(quantity.values, predicted, _NEGLIGIBLE * initial, comparisons)
             )
         return [accuracy for accuracy in accuracies if accuracy]
 
@@ -172,12 +178,60 @@ class Headline:
     def _candidates(self) -> list[Quantity]:
         return [Quantity(self.results, name, self.start) for name in headline_of(self.results)]
 
+    @cached_property
+    def _noiseless(self) -> xr.Dataset | None:
+        return baselines_of(self.results).get(NOISELESS)
+
+    def _along(self, axis: Axis, quantity: Quantity) -> Effect:
+        """Find what one swept key does to one quantity."""
+        values = quantity.values
+        # Sort every axis, so that the middle line, which is the example, has middling settings.
+        for other in scenario_of(self.results).axes:
+            if other.name in values.dims and _is_ordered(other):
+                values = values.sortby(other.name)
+        steps = self._solver_steps(quantity)
+        return effect_along(values, quantity.mean, axis.name, axis.key, _is_ordered(axis), steps)
+
+    def _solver_steps(self, quantity: Quantity) -> SolverSteps | None:
+        """Describe the cells' steps for `effect_along`, unless no cell has more sub-steps."""
+        if self._substeps.min() == self._substeps.max():
+            return None
+        if self._noiseless is not None and quantity.name in self._noiseless:
+            noiseless = quantity.values_in(self._noiseless)
+        else:
+            noiseless = xr.full_like(quantity.values, np.nan)
+        return SolverSteps(self._substeps, self._setups, noiseless)
+
+    @cached_property
+    def _substeps(self) -> xr.DataArray:
+        return substeps_of(self.results)
+
+    @cached_property
+    def _setups(self) -> xr.DataArray:
+        """A number for each cell, which cells share if they differ in nothing but their noises."""
+        cells, setups = cells_of(self.results), xr.zeros_like(self._substeps)
+        common_noise = next(iter(cells.values())).noise
+        numbers: dict[Cell, int] = {}
+        for at, cell in cells.items():
+            setup = cell.in_real_time().but(noise=common_noise, extra_noise=None)
+            setups.values[at] = numbers.setdefault(setup, len(numbers))
+        return setups
+
     def _noise_acts(self) -> xr.DataArray:
+        """Tell for each cell whether any of its noises is switched on during its run."""
         first, last = run_ends(self.results.to_dataset())
         acts = np.zeros(first.shape, bool)
         for at, cell in cells_of(self.results).items():
             acts[at] = _has_noise_between(cell, first.values[at], last.values[at])
         return xr.DataArray(acts, dims=first.dims)
+
+
+def substeps_of(results: xr.DataTree) -> xr.DataArray:
+    """Return the number of sub-steps into which each cell's noise splits a step of its flow."""
+    substeps = xr.zeros_like(results.dataset["diverged"].isel(replica=0, drop=True), int)
+    for at, cell in cells_of(results).items():
+        substeps.values[at] = Timeline.of(cell, None).substeps
+    return substeps
 
 
 def _has_noise_between(cell: Cell, first: float, last: float) -> bool:
@@ -187,15 +241,6 @@ def _has_noise_between(cell: Cell, first: float, last: float) -> bool:
     )
 
 
-def is_ordered(axis: Axis) -> bool:
+def _is_ordered(axis: Axis) -> bool:
     """Tell whether an axis's values are amounts. Cases, switches and seeds are only names."""
     return axis.key != "seed" and all(type(label) in (int, float) for label in axis.labels)
-
-
-def _along(quantity: Quantity, axis: Axis) -> Effect:
-    values = quantity.values
-    # All axes in rising order, so that the middle line has middling settings.
-    for other in scenario_of(quantity.results).axes:
-        if other.name in values.dims and is_ordered(other):
-            values = values.sortby(other.name)
-    return effect_along(values, quantity.mean, axis.name, axis.key, is_ordered(axis))

@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 
 from dropsde.results.statistics import interval
-from dropsde.results.verdicts import Mark, Verdict
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.loading import parse
 from dropsde.scenario.measurements import Measurement
@@ -77,24 +76,6 @@ def flagged(prediction: xr.Dataset) -> xr.DataArray:
     if "flagged" not in prediction:
         return xr.zeros_like(prediction["diverged"].any("replica"))
     return prediction["flagged"].mean("replica") >= 0.5
-
-
-def verdicts_of(results: xr.DataTree) -> list[Verdict]:
-    """List the problems, then the analyses, then the baselines that are declined or in doubt."""
-    problems = results.attrs.get("problems", "").splitlines()
-    return [
-        *(Verdict(Mark.PROBLEM, "Run", line) for line in problems),
-        *(Verdict.of(each.attrs) for each in findings_of(results).values()),
-        *(
-            Verdict(mark, f"The {name} baseline{part}", node.attrs[note])
-            for name, node in results.children.items()
-            for note, mark, part in (
-                ("declined", Mark.NOTE, ""),
-                ("flags", Mark.NOT_JUDGED, " in some cells"),
-            )
-            if note in node.attrs
-        ),
-    ]
 
 
 def strength_axis(scenario: Scenario) -> Axis | None:

@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 
 import dropsde
+from dropsde.report.overview import Overview
 from tests.helpers import DESCENT, FLOW, OU, assert_close, command, run, student
 from tests.results.made_up import made_up
 
@@ -79,6 +80,22 @@ def test_the_doubts_of_each_run_are_carried_over(tmp_path):
     assert "A cell failed." in repr(compared).partition("Of the second run")[2]
     page = compared.save(tmp_path).read_text(encoding="utf-8")
     assert "A cell failed." in page.partition("<h3>Of the second run</h3>")[2]
+
+
+def test_each_runs_line_on_trust_is_that_of_its_own_report():
+    values = np.random.default_rng(0).normal(size=(3, 6))
+    diverged = np.arange(18).reshape(3, 6) == 17
+    whole = made_up(values, diverged, sweep={"noise.gamma": [0.1, 1, 100]})
+    text = " ".join(repr(dropsde.compare(whole, made_up(values[:2, :4], sweep=SWEEP))).split())
+    assert f"Of the first run: {Overview(whole).trust}" in text
+    assert "1 of 18 replicas diverged" in text
+    assert "sub-steps" not in text
+
+
+def test_a_comparison_says_when_the_solvers_steps_differ():
+    values = np.random.default_rng(0).normal(size=4)
+    compared = dropsde.compare(made_up(values), made_up(values, noise=OU | {"gamma": 100}))
+    assert "The solver's sub-steps differ too" in " ".join(repr(compared).split())
 
 
 def test_the_command_writes_a_page_and_leaves_both_folders_alone(here):

@@ -73,8 +73,8 @@ def test_a_sentence_counts_every_shape():
     sweep = {"noise.gamma": [1, 2, 3], "noise.sigma": [1, 2, 3, 4, 5]}
     assert Overview(made_up(values, sweep=sweep)).lead[0] == (
         "Faster noise (higher gamma) makes the units' weights more equal at 2 of 5 values of "
-        "sigma; at 1, it makes them less equal; at 1, a middle gamma makes them most equal; at 1, "
-        "it changes nothing."
+        "sigma; at 1 other, it makes them less equal; at 1 other, a middle gamma makes them most "
+        "equal; at the remaining one, it changes nothing."
     )
 
 
@@ -91,15 +91,40 @@ def test_one_replica_claims_no_effect():
     assert "With 1 replica, that may be chance" in text
 
 
+def test_one_replica_cannot_clear_a_theory():
+    values = scattered([1, 2], replicas=1)
+    baselines = {"predicted": {"values": 1.4 * values}}
+    text = said(made_up(values, baselines=baselines, sweep={"noise.gamma": [0.1, 10]}))
+    assert "The widest gap is 40%" in text
+    assert "this run cannot tell whether theory misses by over 10%" in text
+    assert "No gap" not in text
+
+
+def test_a_noise_too_weak_to_matter_gets_no_credit_for_its_sub_steps():
+    settings = {"sweep": {"noise.gamma": [1, 100]}, "noise": OU | {"sigma": 1e-9}, "replicas": 8}
+    overview = Overview(run(**settings))
+    assert not any(effect.trends[0].is_clear for effect in overview.headline.effects)
+    assert "the solver's sub-steps may explain" in " ".join(overview.explanations[0].further)
+    effects = Overview(run(**settings, baselines=["noiseless"])).headline.effects
+    for effect in effects:
+        changes = [line.change.mean for trend, line in effect.examples.items() if trend.is_clear]
+        assert all(abs(change) < 1e-8 for change in changes)
+
+
+def test_the_terminal_says_when_the_tail_has_few_snapshots(results):
+    late = run(noise=OU | {"from": 1.7}, record=LINEAR)
+    assert "only 2 snapshots in the last 7.5% of the run; raise record.points" in said(late)
+    assert "snapshot" not in said(results)
+
+
 def test_a_case_is_not_named_by_a_key_that_it_lacks():
     values = scattered([[1, 5], [1, 5]])
     values[1, 1] = values[0, 1]
     cases = {"ou": {}, "fresh": {"noise": {"kind": "gaussian", "sigma": 1}}}
     baselines = {"noiseless": {"values": np.ones_like(values)}}
     text = said(made_up(values, baselines=baselines, cases=cases, sweep={"noise.gamma": [1, 2]}))
-    assert (
-        "less equal in 1 of 3 distinct cells; in 2, the run cannot tell. At case=fresh, the" in text
-    )
+    assert "less equal in 1 of 3 distinct cells; in the remaining 2, the run cannot tell." in text
+    assert "cannot tell. At case=fresh, the" in text
 
 
 def test_a_cell_that_mostly_diverged_has_no_mean_and_other_losses_are_counted():
@@ -109,7 +134,7 @@ def test_a_cell_that_mostly_diverged_has_no_mean_and_other_losses_are_counted():
     results = made_up(values, diverged[:, ::-1], sweep={"noise.gamma": [1, 2, 3]})
     text = said(results)
     assert re.search(r"1 2\S+ \(.*?\) \[5 of 8\].* 2 [23]\S+ \(.*?\) \[4 of 8\].* 3 diverged", text)
-    assert "9 of 24 paths diverged" in text
+    assert "Over all cells, 9 of 24 replicas diverged" in text
     assert "Some cells have no mean, and are left out." in text
     assert "There is no mean in 1 of 3 cells" in text
     assert "not always a number in 1 of 3 cells, which leaves 5 of 8 replicas" in text
@@ -122,7 +147,7 @@ def test_a_miss_of_the_prediction_is_a_doubt_and_a_flagged_number_is_not_quoted(
     results = made_up(values, baselines={"predicted": theory}, sweep={"noise.gamma": [1, 2, 3]})
     text = said(results)
     assert "misses the loss L by over 10% in 1 of the 2 cells within its range: it is 38" in text
-    assert "1 failed prediction" in text
+    assert "1 found that theory differs" in text
     assert "677" not in text
     assert said(results.sel(gamma=[3])).count("Theory is not quoted") == 1
 

@@ -27,7 +27,7 @@ from dropsde.report.figures.style import (
     marks,
     panels,
 )
-from dropsde.results.headline import NOISELESS, quantities_of
+from dropsde.results.headline import NOISELESS, Headline
 from dropsde.results.statistics import healthy
 from dropsde.results.tree import PREDICTED, flagged, own_scalars
 
@@ -184,7 +184,7 @@ _MAX_ANNOTATED, _MAX_CASES_ABREAST, _MAX_CASES = 7, 8, 60
 @FigureOptions(once=True)
 def headline(page: Page) -> Figure | None:
     """Each point is a mean over the replicas late in the run, and its bar is a 95% interval."""
-    if not page.columns.axis or not (quantities := quantities_of(page.results)):
+    if not page.columns.axis or not (quantities := Headline(page.results).quantities):
         return None
     name = quantities[0].name
     page = page.thinned(MAX_SWEEP_LINES, 200 if page.columns.numeric else fitting(_MAX_CASES, 0.15))

@@ -65,7 +65,7 @@ def write_report(
         f"The figure {name} could not be drawn: {failure.summary}. The traceback is in {LOG_FILE}."
         for name, failure in (crashes or {}).items()
     )
-    overview.on_figures.extend(on_letters(figure.missing for figure in figures.values()))
+    overview.figure_warnings.extend(on_letters(figure.missing for figure in figures.values()))
     scenario, attrs = scenario_of(overview.results), overview.results.attrs
     pictures = {name: embedded(name, figure) for name, figure in figures.items()}
     leading = next((pictures.pop(name) for name in _LEADING if name in pictures), None)
