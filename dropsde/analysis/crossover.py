@@ -40,8 +40,13 @@ from dropsde.results.statistics import Estimate, healthy, named, spread_over
 from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.tree import scenario_of
 from dropsde.results.verdicts import Mark, Verdict
-from dropsde.runner.baselines.ranges import MAX_VARIANCE, SLOW_MASK, STRONG_NOISE, first_doubt
-from dropsde.runner.baselines.slow_flow import response_of
+from dropsde.runner.baselines.theories import (
+    MAX_VARIANCE,
+    SLOW_MASK,
+    STRONG_NOISE,
+    first_doubt,
+    response_of,
+)
 from dropsde.runner.job import Method, Simulate, Task, normalised
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support

@@ -34,15 +34,14 @@ from dropsde.analysis.base import (
 )
 from dropsde.analysis.decision import Decision, lies_beyond
 from dropsde.analysis.runs import FinishedRuns, is_sound, length, positions
-from dropsde.objectives.base import build_objective
+from dropsde.objectives.base import build_objective, flat_loss
 from dropsde.registry import MODELS, load
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays
 from dropsde.results.statistics import Estimate, interval, named, spread_over
 from dropsde.results.tree import baselines_of, flagged, scenario_of
 from dropsde.results.verdicts import Mark, Verdict
-from dropsde.runner.baselines.ranges import MAX_VARIANCE
-from dropsde.runner.baselines.slow_flow import flat_loss
+from dropsde.runner.baselines.theories import MAX_VARIANCE
 from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Scenario
@@ -111,7 +110,7 @@ class Retraction(Method):
             identity = row if task.footprint.shape else starts[row].tobytes()
             rows_by_manifold.setdefault(identity, []).append(row)
         for rows in rows_by_manifold.values():
-            loss = flat_loss(build_objective(job.cell, [replicas[rows[0]]]), [])
+            loss = flat_loss(build_objective(job.cell, [replicas[rows[0]]]))
             manifold = Manifold.through(loss, starts[rows[0], :size])
             points[rows, :, :size] = manifold.retract(points[rows, :, :size])
             curvatures[rows] = _quantiles(job.cell.dynamics.speed * manifold.curvatures)
@@ -170,7 +169,7 @@ def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
         measured, estimates = _from_displacements(results, outcomes.by_label)
         outside, quantity = flagged(baselines["limit"]), estimates.attrs["quantity"]
     else:
-        measured, estimates = _from_own_experiments(scenario, outcomes.by_label)
+        measured, estimates = _from_own_experiments(results, outcomes.by_label)
         has_doubt = {at: bool(job.method.doubt(job)) for at, (job, *_) in outcomes.by_label.items()}
         outside = per_cell(scenario, has_doubt) == 1
         outside |= of_cells(scenario, largest_variance) > MAX_VARIANCE
@@ -233,14 +232,17 @@ def _worst_miss(
 
 
 def _from_own_experiments(
-    scenario: Scenario, outcomes: dict[Index, Outcome]
+    results: xr.DataTree, outcomes: dict[Index, Outcome]
 ) -> tuple[xr.DataArray, xr.Dataset]:
     """Return each replica's rate as (*axes, replica), and the estimates."""
+    scenario = scenario_of(results)
     rates = {
         at: cast(RateExperiment, outcome.job.method).rates(outcome.arrays)
         for at, outcome in outcomes.items()
     }
     measured = per_cell(scenario, {at: rates[at].measured for at in rates}, ("replica",))
+    # The experiment takes the run's steps, so where the run diverged it is unstable too.
+    measured = measured.where(is_sound(results.to_dataset()).any("replica"))
     curvatures = {at: _quantiles(rates[at].curvatures) for at in rates}
     estimates = named(measured=interval(measured)).assign(
         predicted=per_cell(scenario, {at: rates[at].predicted for at in rates}),

@@ -14,7 +14,7 @@ from dropsde.results.statistics import healthy, named, student_interval
 from dropsde.results.tails import elapsed
 from dropsde.results.tree import scenario_of, strength_axis
 from dropsde.results.verdicts import Mark, Verdict
-from dropsde.runner.baselines.ranges import MAX_VARIANCE
+from dropsde.runner.baselines.theories import MAX_VARIANCE
 from dropsde.scenario import Scenario, support
 from dropsde.scenario.sweep import Axis, Index
 

@@ -5,7 +5,7 @@ begin with the axes (cell, replica). What only some objectives offer is in `opti
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -127,3 +127,22 @@ def build_objective(
     if cell.data and sample is None:
         sample = load(DATA[cell.data.kind].sample)(cell, chosen)
     return load(MODELS[cell.model.kind].objective)(cell, chosen, sample)
+
+
+def flat_loss(
+    objective: Objective, shapes: Sequence[tuple[int, int]] = ()
+) -> Callable[..., Tensor]:
+    """Return the loss of an objective's one path, as a function of flat weights and a flat eta.
+
+    This is the form that the theory takes. `shapes` has each site's (masks, width), in the order
+    in which eta holds them.
+    """
+
+    def loss(weights: Tensor, eta: Tensor | None = None) -> Tensor:
+        parts = () if eta is None else eta.split([masks * width for masks, width in shapes])
+        by_site = [part.reshape(1, 1, *shape) for part, shape in zip(parts, shapes, strict=False)]
+        return objective.loss(weights.reshape(1, 1, objective.model.size), by_site)[0, 0]
+
+    # An objective cannot set itself up under a transform of torch.func, so it is called once now.
+    loss(objective.model.initial_weights()[0])
+    return loss

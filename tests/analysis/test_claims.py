@@ -15,7 +15,7 @@ from dropsde.registry import ANALYSES
 from dropsde.report.overview import Overview
 from dropsde.results.statistics import Estimate
 from dropsde.results.verdicts import Mark, Verdict
-from tests.analysis.test_slow_flow import SENSING, THEORY
+from tests.analysis.test_slow_flow import THEORY
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, run, scenario, student
 from tests.models.test_custom import DATA
 
@@ -81,18 +81,18 @@ def test_a_short_run_in_which_nothing_drifts_is_not_said_to_move():
 
 @pytest.mark.parametrize("noise", [BERNOULLI | {"p": 0.05}, OU | {"sigma": 0.1}], ids=str)
 def test_no_analysis_draws_on_a_cell_that_diverged(noise):
-    """The run stops once it has blown up, so its last weights are huge and yet finite."""
+    """The last weights are still finite, but so large that their R overflows."""
     results = run(
-        model=SENSING,
         noise=noise,
-        dynamics=DESCENT | {"lr": 1.2, "steps": 6},
-        record={"points": 7, "spacing": "linear"},
+        dynamics=DESCENT | {"lr": 200, "steps": 12},
+        record={"points": 2},
         precision="float32",
         analyses=list(ANALYSES),
     )
     assert results["diverged"].all()
     statuses = {name: group.attrs["status"] for name, group in results["analysis"].items()}
-    assert statuses == {"regularizer": "pass", "noise": "pass"}
+    assert statuses == {"regularizer": "pass", "noise": "pass", "rate": "note"}
+    assert results["analysis/rate/measured"].isnull()
     assert results["analysis/regularizer/sampled"] == pytest.approx(1, abs=0.25)
 
 

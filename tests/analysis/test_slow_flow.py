@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dropsde.models.factorization.prediction import EffectiveFlow
-from dropsde.runner.baselines import drift_range
+from dropsde.runner.baselines import slow_flow
 from dropsde.runner.baselines.slow_flow import Limit, SlowFlow
 from dropsde.theory import equalized_factors
 from dropsde.theory.equalization import cluster_spectrum, flow_slowdown
@@ -66,8 +66,8 @@ def test_a_drift_that_is_short_beside_the_jitter_is_flagged():
 
 
 def test_a_miss_of_katzenbergers_flow_within_its_range_is_reported(monkeypatch):
-    monkeypatch.setattr(drift_range, "_MAX_LAG", np.inf)
-    monkeypatch.setattr(drift_range, "_MAX_DIFFERENCE", np.inf)
+    monkeypatch.setattr(slow_flow, "_MAX_LAG", np.inf)
+    monkeypatch.setattr(slow_flow, "_MAX_DIFFERENCE", np.inf)
     settings = {"noise": OU | {"sigma": 0.05, "gamma": 5}, "dynamics": FLOW | {"duration": 20}}
     rate = run(**THEORY, **settings, replicas=32, analyses=["rate"])["analysis/rate"]
     assert rate.attrs["status"] == "differs"

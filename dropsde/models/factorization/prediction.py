@@ -15,7 +15,7 @@ from dropsde.models.factorization.settings import Factorization
 from dropsde.noise.laws import MaskProcess
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.runner.baselines.predicted import Predicted, Prediction
-from dropsde.runner.baselines.ranges import (
+from dropsde.runner.baselines.theories import (
     MAX_VARIANCE,
     SLOW_MASK,
     SLOW_NOISE,

@@ -11,7 +11,7 @@ from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
 from dropsde.objectives.base import build_objective
 from dropsde.results.cells import Arrays
-from dropsde.runner.baselines.ranges import MAX_VARIANCE, SLOW_NOISE, STRONG_NOISE, first_doubt
+from dropsde.runner.baselines.theories import MAX_VARIANCE, SLOW_NOISE, STRONG_NOISE, first_doubt
 from dropsde.runner.job import Job, Simulate, Task
 from dropsde.runner.recording import Recording
 from dropsde.scenario import support

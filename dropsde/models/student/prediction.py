@@ -11,7 +11,7 @@ from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
 from dropsde.noise.laws import MaskProcess
 from dropsde.runner.baselines.predicted import Predicted, Prediction
-from dropsde.runner.baselines.ranges import first_doubt
+from dropsde.runner.baselines.theories import first_doubt
 from dropsde.runner.job import Job
 from dropsde.scenario.timeline import Timeline
 from dropsde.theory import student_closure

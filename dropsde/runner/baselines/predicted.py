@@ -8,20 +8,29 @@ import numpy as np
 from dropsde.engines.batch import Batch
 from dropsde.registry import MODELS, load
 from dropsde.results.cells import Arrays
-from dropsde.runner.baselines.ranges import as_flags
-from dropsde.runner.baselines.slow_flow import NO_HEUN, in_float64
+from dropsde.runner.baselines.theories import NO_HEUN, as_flags, in_float64
 from dropsde.runner.job import Job, Method, Simulate, Task
 from dropsde.scenario import Cell, support
 
 
 class Prediction(NamedTuple):
-    variables: Arrays  # each (cell, replica, snapshot)
-    flags: Arrays  # by the reason to doubt a path, each (cell, replica)
+    """What a theory predicts for a batch.
+
+    Each of the `variables` is (cell, replica, snapshot). `flags` maps each reason to doubt a path
+    to where it applies, as (cell, replica).
+    """
+
+    variables: Arrays
+    flags: Arrays
 
 
 @dataclass(frozen=True)
 class Predicted(Method):
-    """A family of models with such a theory subclasses this. As it is, it declines every job."""
+    """The method of a theory that predicts a whole run.
+
+    A model family with such a theory subclasses this, declares the settings that it `implements`,
+    and writes `predict`. This class itself declines every job.
+    """
 
     name = "predicted"
     implements: ClassVar[tuple[str, ...]] = ()
@@ -36,10 +45,8 @@ class Predicted(Method):
             return NO_HEUN
         return support.beyond_theory(job.cell, *self.implements)
 
-    def doubt(self, job: Job) -> str | None:
-        return None
-
     def predict(self, batch: Batch) -> Prediction:
+        """Integrate the theory for each path of the batch."""
         raise NotImplementedError
 
     def run(self, task: Task, simulate: Simulate) -> Arrays:
@@ -47,6 +54,7 @@ class Predicted(Method):
         if objection := self.objection(task.jobs[0]):
             return {"declined": np.full(shape, objection)}
         variables, flags = self.predict(task.batch())
+        # A path gets the first reason that applies, and one from the settings comes before all.
         reasons = np.full(shape, "")
         for reason, applies in reversed(flags.items()):
             reasons = np.where(applies, reason, reasons)
@@ -55,5 +63,6 @@ class Predicted(Method):
 
 
 def predicted(cell: Cell) -> Job:
+    """Return the job that predicts the cell by its model family's theory."""
     theory = MODELS[cell.model.kind].prediction
     return Job(in_float64(cell), method=load(theory)() if theory else Predicted())

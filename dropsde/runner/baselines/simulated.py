@@ -1,4 +1,7 @@
-"""The baselines that are simulated: training without the noise, and on its average."""
+"""The baselines that are simulated: `noiseless`, and `averaged`, which trains on the mean loss.
+
+A run's difference from `averaged` is what the noise does beyond the penalty that it is on average.
+"""
 
 from dataclasses import dataclass
 
@@ -21,29 +24,30 @@ class AveragedOverMasks(Simulation):
 
 
 def noiseless(cell: Cell) -> Job:
+    """Return the job that trains the cell without any noise. R is still measured."""
     return Job(_without_sde(cell.but(noise=cell.noise.silenced(), extra_noise=None)))
 
 
 def averaged(cell: Cell) -> Job:
-    """Descend on the mean of the loss over the noise.
+    """Return the job that descends on the mean of the loss over the noise.
 
     That is L + vR under the squared loss, if the outputs are linear in eta. Elsewhere L + vR is
     only its second order, which can even get the sign of the effect wrong, so masks are sampled.
     """
     objective = build_objective(cell, [0])
-    felt = [key for key in cell.noises if _moves_the_mean(key, objective)]
-    if not felt:
+    averaged_keys = [key for key in cell.noises if _moves_the_mean(key, objective)]
+    if not averaged_keys:
         return noiseless(cell)
-    if felt == ["noise"] and _averages_like_the_units(objective):
+    if averaged_keys == ["noise"] and _averages_like_the_units(objective):
         objective = build_objective(cell := _on_the_units(cell), [0])
-    if felt == ["noise"] and averages_exactly(objective):
+    if averaged_keys == ["noise"] and averages_exactly(objective):
         quiet = cell.but(noise=cell.noise.silenced("from", "until"), extra_noise=None)
         # The kernels know only the units' R.
         quiet = quiet if scales_units(objective) else quiet.but(engine=GENERAL)
         return Job(_without_sde(quiet), cell.noise.variance)
 
     def fresh(key: str, noise: Noise) -> Noise | None:
-        return _fresh(key, objective) if key in felt else None
+        return _fresh(key, objective) if key in averaged_keys else None
 
     sampled = cell.but(noise=fresh("noise", cell.noise) or cell.noise.silenced())
     return Job(_without_sde(sampled.with_extra_noise(fresh)), method=AveragedOverMasks())
@@ -58,6 +62,7 @@ def _averages_like_the_units(objective: Objective) -> bool:
 
 
 def _on_the_units(cell: Cell) -> Cell:
+    """Move the cell's noise to the model's units."""
     return cell.but(noise=cell.noise.model_copy(update={"at": None, "acts": None}))
 
 
@@ -69,18 +74,21 @@ def _moves_the_mean(key: str, objective: Objective) -> bool:
 
 
 def _fresh(key: str, objective: Objective) -> Noise:
-    """Redraw a noise at each step, and for each example wherever that has the same mean."""
+    """Return a cell's noise as it is sampled: afresh at each step.
+
+    Each example gets its own draw wherever that has the same mean, which lowers the scatter.
+    """
     noise = objective.cell.noises[key]
     per_example = objective.cell.per_example(noise)
     if any(site.place.role == "weights" for site in objective.sites if site.key == key):
         per = "auto" if per_example else "batch"
     else:
-        alike = objective.examples and not objective.model.mixes_examples
-        per = "example" if per_example or alike else "batch"
+        are_independent = objective.examples and not objective.model.mixes_examples
+        per = "example" if per_example or are_independent else "batch"
     return noise.refreshed().model_copy(update={"per": per})
 
 
 def _without_sde(cell: Cell) -> Cell:
-    """Choose the engine for a baseline, which has no SDE to integrate."""
+    """Choose the engine for a baseline. It has no SDE, so torchsde cannot run it."""
     integrates = cell.engine in ENGINES and ENGINES[cell.engine].integrates_noise
     return placed(cell.but(engine=GENERAL) if integrates else cell)

@@ -1,40 +1,69 @@
-"""The baselines `katzenberger` and `limit`: the slow flow, on the run's own time axis."""
+"""The baselines `katzenberger` and `limit`: the slow flow, on the run's own time axis.
+
+Under weak noise, the weights first descend to the manifold of zero loss, and then drift along it.
+`katzenberger` gives that drift for infinitely fast noise, and `limit` for the run's own gamma and
+step size. `theory.manifold` has the mathematics. Each is flagged outside the range in which it was
+shown to give a run's displacement along the manifold within 10%.
+"""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from numpy.linalg import norm
 from torch import Tensor
 
 from dropsde.engines.batch import Batch, State, masks_of
-from dropsde.engines.choice import GENERAL
+from dropsde.engines.optimizers import make_optimizer
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.errors import InputError
-from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.base import Objective, build_objective, flat_loss
 from dropsde.objectives.examples import has_minimum, least_loss
 from dropsde.objectives.optional import NotSmooth, impurity_of
 from dropsde.results.cells import Arrays
-from dropsde.runner.baselines.drift_range import doubt_from_path, doubt_from_settings
-from dropsde.runner.baselines.ranges import SLOW_MASK, Memory, as_flags
 from dropsde.runner.baselines.simulated import noiseless
-from dropsde.runner.job import Job, Method, Simulate, Task
+from dropsde.runner.baselines.theories import (
+    MAX_VARIANCE,
+    NO_HEUN,
+    SLOW_MASK,
+    STRONG_NOISE,
+    Memory,
+    as_flags,
+    first_doubt,
+    in_float64,
+    response_of,
+)
+from dropsde.runner.job import Footprint, Job, Method, Simulate, Task
 from dropsde.runner.recording import Recording
+from dropsde.runner.stability import stable_step
 from dropsde.runner.start import end_of
 from dropsde.scenario import Cell, support
 from dropsde.scenario.noise import Gaussian, Noise
 from dropsde.scenario.timeline import Timeline
 from dropsde.theory import manifold
+from dropsde.theory.manifold import Declined, Manifold, Response
+from dropsde.theory.manifold.derivatives import magnitude
 from dropsde.theory.manifold.drift import SlowLaw
 
 MAX_PARAMETERS, MAX_NOISE_VALUES = 20_000, 200_000
-NO_HEUN = "for fresh noise the theory needs plain steps, and not Heun's"
+# The noiseless descent to the manifold takes at most so many steps, and looks up at each stride.
 _DESCENT_STEPS, _STRIDE = 20_000, 250
 
+# The jitter shifts the mean weights once, while the drift grows with time. The miss is about
+# 1.5 over the number of correlation times, or up to twice the jitter's share of the way.
+_FEWEST_CORRELATION_TIMES, _MAX_JITTER_SHARE = 30, 0.035
+# How far Katzenberger's drift may be from the one at the run's own gamma and step size.
+_MAX_LAG, _MAX_DIFFERENCE = 0.1, 0.06
 
-class _Path(NamedTuple):
+_SHORT_RUN = f"the run lasts under {_FEWEST_CORRELATION_TIMES} of the noise's correlation times"
+_MINIBATCHES = "minibatches add a jitter of their own"
+_NOT_FAST = "the noise is not much faster than the weights"
+_SHORT_WAY = "the drift is too short beside the weights' jitter"
+
+
+class _FlowPath(NamedTuple):
     """One path's weights (snapshot, weight), and the reasons to decline it and to flag it."""
 
     weights: np.ndarray | float
@@ -46,8 +75,9 @@ class _Path(NamedTuple):
 class SlowFlow(Method):
     """Follow Katzenberger's flow from where noiseless descent ends.
 
-    `declined` says, for each path, why the theory stops early or does not apply, and `flag`
-    why it is outside the theory's range. `memories` are those of the run's noises, in their order.
+    It stores a run's usual measurements. For each path, `declined` says why the theory stops early
+    or does not apply, and `flag` why it is outside its range. `memories` are those of the run's
+    noises, in their order. The flow is the same for all of them, but its range is not.
     """
 
     name = "flagged slow flow of katzenberger"
@@ -78,23 +108,47 @@ class SlowFlow(Method):
             return "the theory is for noise that acts throughout the run"
         if objective.model.mixes_examples:
             return "the theory has no batch norm or other buffers"
-        if (values := sum(map(math.prod, self.shapes(objective)))) > MAX_NOISE_VALUES:
+        if (values := sum(map(math.prod, self.noise_shapes(objective)))) > MAX_NOISE_VALUES:
             return f"{values:,} values of noise are too many; the limit is {MAX_NOISE_VALUES:,}"
         if not has_minimum(objective):
             return "with hard labels the loss has no minimum; set criterion.smoothing"
         return None if values else "there is no noise"
 
     def doubt(self, job: Job) -> str | None:
-        return doubt_from_settings(job, self.memories_of(job.cell), self.needs_fast_noise)
+        """Say why the flow is flagged, by the settings and the curvature at the initial weights."""
+        cell, footprint = job.cell, Footprint.of(job)
+        dynamics, timeline, memories = cell.dynamics, footprint.timeline, self.memories_of(cell)
+        acting = [memories[key] for key, noise in cell.noises.items() if noise.variance]
+        slowest = min((memory.decay_rate for memory in acting), default=math.inf)
+        doubt = first_doubt(
+            {
+                STRONG_NOISE: max(noise.variance for noise in cell.noises.values()) > MAX_VARIANCE,
+                _SHORT_RUN: slowest * timeline.duration < _FEWEST_CORRELATION_TIMES,
+                _MINIBATCHES: cell.batch_size,
+            }
+        )
+        if doubt or not (self.needs_fast_noise or any(memory.is_mask for memory in acting)):
+            return doubt
+        stable_move = stable_step(job, footprint) * dynamics.step_scale
+        curvature = make_optimizer(dynamics).stability_edge / stable_move
+        longest_lag = max((memory.lag(dynamics, curvature) for memory in acting), default=0)
+        return first_doubt(
+            {
+                SLOW_MASK: any(m.is_slow_mask(dynamics, timeline.dt, curvature) for m in acting),
+                _NOT_FAST: self.needs_fast_noise and longest_lag > _MAX_LAG,
+            }
+        )
 
     def memories_of(self, cell: Cell) -> dict[str, Memory]:
+        """Return the memory of each of the run's noises, by its key."""
         return dict(zip(cell.noises, self.memories, strict=True))
 
-    def shapes(self, objective: Objective) -> list[tuple[int, int]]:
+    def noise_shapes(self, objective: Objective) -> list[tuple[int, int]]:
         """Return each site's masks and width. R is the same if all examples share one mask."""
         return [(1, site.place.width) for site in objective.sites]
 
-    def response(self, cell: Cell, dt: float, decay_rates: np.ndarray) -> manifold.Response | None:
+    def response(self, cell: Cell, dt: float, decay_rates: np.ndarray) -> Response | None:
+        """Return how the weights respond to the noise, or None if they cannot follow it at all."""
         return None
 
     def run(self, task: Task, simulate: Simulate) -> Arrays:
@@ -115,34 +169,39 @@ class SlowFlow(Method):
         state.weights = state.weights.nan_to_num()
         arrays, stopped = recording.finish(state), np.isnan(paths[:, :, -1]).any(-1)
         # To stop is not to diverge, and it leaves no final values.
-        for name, each in task.footprint.measurements.items():
-            if name in arrays and not each.evolves:
-                arrays[name] = np.where(
-                    stopped.T, False if name == "diverged" else np.nan, arrays[name].T
-                ).T
+        for name, measurement in task.footprint.measurements.items():
+            if name in arrays and not measurement.evolves:
+                blank = False if name == "diverged" else np.nan
+                arrays[name] = np.where(stopped.T, blank, arrays[name].T).T
         ends = {} if stopped.any() else end_of(batch, state, [job.origin for job in task.jobs])
         return arrays | ends | {"declined": declined} | as_flags(doubts)
 
     def _paths(self, task: Task, starts: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Integrate each path alone, and return the parts of `_Path` for all of them."""
+        """Integrate each path alone, from `starts` (cell, replica, parameter).
+
+        Return the weights as (cell, replica, snapshot, parameter), and the reasons to decline and
+        to flag each path as (cell, replica).
+        """
         timeline = task.footprint.timeline
         paths = np.full((*starts.shape[:2], len(timeline.snapshots), starts.shape[2]), np.nan)
         declined, doubts = np.full((2, *starts.shape[:2]), "", object)
-        from_settings, known = [self.doubt(job) for job in task.jobs], {}
+        from_settings, by_start = [self.doubt(job) for job in task.jobs], {}
         for at in np.ndindex(*starts.shape[:2]):
             # Replicas that have the same start and no examples of their own have the same path.
-            same = at if task.footprint.shape else (at[0], starts[at].numpy().tobytes())
-            if same not in known:
+            identity = at if task.footprint.shape else (at[0], starts[at].numpy().tobytes())
+            if identity not in by_start:
                 objective = build_objective(task.jobs[at[0]].cell, [task.replicas[at[1]]])
-                known[same] = self._path(objective, starts[at], timeline, from_settings[at[0]])
-            paths[at], declined[at], doubts[at] = known[same]
+                by_start[identity] = self._path(
+                    objective, starts[at], timeline, from_settings[at[0]]
+                )
+            paths[at], declined[at], doubts[at] = by_start[identity]
         return paths, declined.astype(str), doubts
 
     def _path(
         self, objective: Objective, start: Tensor, timeline: Timeline, doubt: str | None
-    ) -> _Path:
+    ) -> _FlowPath:
         """Integrate one path. Unless its settings give a `doubt`, look for one along it."""
-        cell, shapes = objective.cell, self.shapes(objective)
+        cell, shapes = objective.cell, self.noise_shapes(objective)
         dynamics, counts = cell.dynamics, list(map(math.prod, shapes))
         memories = [self.memories_of(cell)[site.key] for site in objective.sites]
         decay_rates = np.repeat([memory.decay_rate for memory in memories], counts)
@@ -160,7 +219,7 @@ class SlowFlow(Method):
                 floor=floor,
             )
         except InputError as reason:
-            return _Path(np.nan, str(reason).removesuffix("."), "")
+            return _FlowPath(np.nan, str(reason).removesuffix("."), "")
         if not doubt and np.isfinite(path.weights).any():
             # The curvature on the manifold may be far above that at the initial weights.
             stiffest = path.start.curvatures[-1]
@@ -168,9 +227,9 @@ class SlowFlow(Method):
                 doubt = SLOW_MASK
             else:
                 response = response_of(cell, timeline.dt, decay_rates)
-                doubt = doubt_from_path(path.weights, path.start, law, response)
+                doubt = _doubt_from_path(path.weights, path.start, law, response)
         stopped = path.stopped and f"it stops early, because {path.stopped}"
-        return _Path(path.weights, stopped, doubt or "")
+        return _FlowPath(path.weights, stopped, doubt or "")
 
 
 @dataclass(frozen=True)
@@ -189,16 +248,19 @@ class Limit(SlowFlow):
     def memories_of(self, cell: Cell) -> dict[str, Memory]:
         return {key: Memory.of(noise) for key, noise in cell.noises.items()}
 
-    def shapes(self, objective: Objective) -> list[tuple[int, int]]:
+    def noise_shapes(self, objective: Objective) -> list[tuple[int, int]]:
+        """Return each site's masks and width. Here it matters whether examples share a mask."""
         examples = objective.examples
         timeline = Timeline.of(objective.cell, examples)
         return [(masks_of(site, examples, timeline), site.place.width) for site in objective.sites]
 
-    def response(self, cell: Cell, dt: float, decay_rates: np.ndarray) -> manifold.Response:
+    def response(self, cell: Cell, dt: float, decay_rates: np.ndarray) -> Response:
         return response_of(cell, dt, decay_rates)
 
 
 def katzenberger(cell: Cell) -> Job:
+    """Return the job of Katzenberger's flow, in which a noise has only a place and a variance."""
+
     def without_memory(key: str, noise: Noise) -> Noise:
         placement = noise.placement | {"per": "auto"}
         return Gaussian(kind="gaussian", sigma=noise.variance**0.5, **placement)
@@ -209,40 +271,37 @@ def katzenberger(cell: Cell) -> Job:
 
 
 def limit(cell: Cell) -> Job:
+    """Return the job of the slow flow at the cell's own gamma and step size."""
     return Job(in_float64(cell), method=Limit())
 
 
-def in_float64(cell: Cell) -> Cell:
-    """Return the cell as theory computes it, whatever the run's own engine and precision."""
-    return cell.but(precision="float64", engine=GENERAL, device="cpu")
+def _doubt_from_path(
+    path: np.ndarray, start: Manifold, law: SlowLaw, response: Response
+) -> str | None:
+    """Say why a `path` (snapshot, parameter) that the `law` gave is flagged, if it is.
 
-
-def response_of(cell: Cell, dt: float, decay_rates: np.ndarray) -> manifold.Response:
-    """Return how a cell's weights answer noise with these decay rates."""
-    dynamics, persistence = cell.dynamics, np.exp(-decay_rates * dt)
-    if dynamics.is_continuous and np.isfinite(decay_rates).all():
-        return manifold.FlowResponse(decay_rates, dynamics.speed)
-    # Fresh noise has no limit in continuous time, so its flow is descent with the step rate * dt.
-    return manifold.DescentResponse(
-        dynamics.speed * dt, persistence, dynamics.momentum, dynamics.nesterov
+    `response` is the one that the run really has. The drift under it must be near that of the law,
+    and the weights' jitter, tr S / |w|, must be small beside the distance that the path covers.
+    """
+    try:
+        drift = SlowLaw(response, law.weight_decay).drift(start)
+    except Declined as reason:
+        return str(reason)
+    of_law = drift if law.response else law.drift(start)
+    jitter = np.trace(response.moments(start.curvatures, start.forces)[1]) / magnitude(start.point)
+    distance = np.nanmax(norm(path - start.point, axis=1))
+    return first_doubt(
+        {
+            _NOT_FAST: norm(drift - of_law) > _MAX_DIFFERENCE * norm(of_law),
+            _SHORT_WAY: jitter > _MAX_JITTER_SHARE * distance,
+        }
     )
 
 
-def flat_loss(objective: Objective, shapes: list[tuple[int, int]]) -> Callable[..., Tensor]:
-    """Return the loss of an objective's one path, as a function of flat weights and a flat eta."""
-
-    def loss(weights: Tensor, eta: Tensor | None = None) -> Tensor:
-        parts = () if eta is None else eta.split(list(map(math.prod, shapes)))
-        by_site = [part.reshape(1, 1, *shape) for part, shape in zip(parts, shapes, strict=False)]
-        return objective.loss(weights.reshape(1, 1, objective.model.size), by_site)[0, 0]
-
-    # Once outside any transform of torch.func, under which the objective could not set itself up.
-    loss(objective.model.initial_weights()[0])
-    return loss
-
-
 def _descend(batch: Batch, state: State) -> None:
-    """Move `state` to where noiseless descent ends."""
+    """Move `state` to where noiseless descent ends: until no loss is still falling towards its
+    floor.
+    """
     objective, engine = batch.objective, TorchEngine(batch)
     floors = torch.tensor([least_loss(objective, k) or 0.0 for k in range(batch.shape[1])])
     start = excess = (objective.loss(state.weights) - floors).clamp_min(1e-6)

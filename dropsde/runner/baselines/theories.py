@@ -1,7 +1,9 @@
-"""What the theories' ranges have in common. Outside its range, a theory's numbers are flagged.
+"""What the theories share: how they see a cell, and the range in which they hold.
 
-A doubt is the reason for a flag, worded to follow "because". The limits were set on random
-scenarios, and `benchmarks/ranges.py` tests them on others.
+A theory declines a cell that it does not cover, for a reason called its objection. Where it gives
+numbers that were not shown to hold, it flags them, for a reason called its doubt. Both are worded
+to follow "because". The limits of the ranges were set on random scenarios, and
+`benchmarks/ranges.py` tests them on others.
 """
 
 import math
@@ -10,22 +12,28 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from dropsde.engines.choice import GENERAL
 from dropsde.noise.laws import MaskProcess
 from dropsde.results.cells import Arrays
+from dropsde.scenario import Cell
 from dropsde.scenario.dynamics import Dynamics
 from dropsde.scenario.noise import Noise
+from dropsde.theory.response import DescentResponse, FlowResponse, Response
 
 # Up to this variance, a theory of first order in it holds for noise that has a memory.
 MAX_VARIANCE = 0.1
 STRONG_NOISE = f"the noise's variance is above {MAX_VARIANCE}"
 SLOW_NOISE = "the noise is too strong for one that the weights can follow"
 SLOW_MASK = "a mask lasts long enough for the weights to follow it, and is then no small noise"
+NO_HEUN = "for fresh noise the theory needs plain steps, and not Heun's"
 # A mask is small noise only up to this lag, and up to this step size times the curvature.
 _MAX_MASK_LAG, _MAX_MASK_STEP = 0.07, 0.5
 
 
 class Memory(NamedTuple):
-    """How a noise moves, whatever its strength and place."""
+    """Whether a noise is a mask, and the rate at which it forgets. That rate is infinite if it is
+    fresh.
+    """
 
     is_mask: bool
     decay_rate: float
@@ -60,5 +68,21 @@ def first_doubt(doubts: Mapping[str, object]) -> str | None:
 
 
 def as_flags(reasons: np.ndarray) -> Arrays:
-    """Return what a job stores of its paths' doubts. An empty reason is no doubt."""
+    """Return the arrays in which a job stores its doubts. `reasons` is (cell, replica), and "" is
+    none.
+    """
     return {"flagged": (reasons != "").astype(float), "flag": reasons.astype(str)}
+
+
+def in_float64(cell: Cell) -> Cell:
+    """Return the cell as theory computes it, whatever the run's own engine and precision."""
+    return cell.but(precision="float64", engine=GENERAL, device="cpu")
+
+
+def response_of(cell: Cell, dt: float, decay_rates: np.ndarray) -> Response:
+    """Return how a cell's weights respond to noises with these decay rates, a flat array."""
+    dynamics, persistence = cell.dynamics, np.exp(-decay_rates * dt)
+    if dynamics.is_continuous and np.isfinite(decay_rates).all():
+        return FlowResponse(decay_rates, dynamics.speed)
+    # Fresh noise has no limit in continuous time, so its flow is descent with the step rate * dt.
+    return DescentResponse(dynamics.speed * dt, persistence, dynamics.momentum, dynamics.nesterov)
