@@ -32,6 +32,7 @@ from dropsde.analysis.runs import FinishedRuns, is_sound, restored
 from dropsde.noise.laws import MaskProcess
 from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective, build_objective, main_sites
+from dropsde.objectives.curvature import hessian_product
 from dropsde.objectives.optional import HasOutputs, fitted_by, impurity_of
 from dropsde.objectives.regularizer import hadamard_row
 from dropsde.results import NOISY
@@ -206,8 +207,9 @@ class FeltSpectrum(Method):
         at_rest, reach = fitted.gradient(weights), _NUDGE * float(weights.norm())
 
         def product(directions: np.ndarray) -> np.ndarray:
-            change = fitted.gradient(weights + reach * tensor(directions)[:, None]) - at_rest
-            return change[:, 0].cpu().numpy() / reach
+            along = tensor(directions)[:, None]
+            products = hessian_product(fitted.gradient, weights, along, reach, at_rest)
+            return products[:, 0].cpu().numpy()
 
         forces = (fitted.gradient(copies, [_NUDGE * eta for eta in signs]) - at_rest) / _NUDGE
         rises = sum(fitted.loss(copies, [k * 1e-3 * eta for eta in signs]) for k in (1, -1))

@@ -9,9 +9,9 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.nn.functional import pad
 
 from dropsde.engines.batch import Batch, State
-from dropsde.engines.second_order import twice_differentiable
 from dropsde.errors import InputError
 from dropsde.objectives.base import Objective
+from dropsde.objectives.curvature import twice_differentiable
 from dropsde.runtime.torch_settings import plain_attention
 
 

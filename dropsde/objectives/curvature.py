@@ -1,0 +1,138 @@
+"""The Hessian of a loss in the weights, known by its products with vectors.
+
+A product is a difference of gradients. So it needs no second derivative, and it works for a
+gradient that is written out and for a user's module alike. It should be taken in float64. Only the
+slow flow (`theory/manifold`) uses autograd instead, since it needs third derivatives too.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.formula import FormulaObjective
+from dropsde.theory.spectrum import largest_eigenvalue
+
+Gradient = Callable[[Tensor], Tensor]
+# Relative steps near the square root and the cube root of float64's precision, where a forward and
+# a central difference are most accurate.
+_FORWARD_STEP, _CENTRAL_STEP = 1e-8, 1e-6
+
+
+def hessian_product(
+    gradient: Gradient,
+    point: Tensor,
+    directions: Tensor,
+    step: Tensor | float,
+    at_point: Tensor | None = None,
+) -> Tensor:
+    """Multiply `directions` by the Hessian at `point`. Both are (..., parameter).
+
+    The product is the gradient's change over `step` times the direction. If `at_point`, the
+    gradient at the point, is given, the difference is forward and costs one gradient. Otherwise
+    it is central and costs two.
+    """
+    ahead = gradient(point + step * directions)
+    if at_point is not None:
+        return (ahead - at_point) / step
+    return (ahead - gradient(point - step * directions)) / (2 * step)
+
+
+def sharpness(gradient: Gradient, weights: Tensor, tolerance: float = 0.02) -> float:
+    """Return the size of the Hessian's largest eigenvalue at one path's weights (1, 1, parameter).
+
+    `tolerance` is relative. The result is NaN if the gradients are not finite.
+    """
+    at_weights, length = gradient(weights), _FORWARD_STEP * max(float(weights.norm()), 1e-3)
+
+    def product(direction: np.ndarray) -> np.ndarray:
+        step = length / (float(np.linalg.norm(direction)) or 1)
+        along = weights.new_tensor(direction.ravel())
+        return hessian_product(gradient, weights, along, step, at_weights).cpu().numpy().ravel()
+
+    return largest_eigenvalue(product, weights.shape[-1], tolerance)
+
+
+def twice_differentiable(objective: Objective) -> Objective:
+    """Return an objective whose loss autograd can differentiate twice.
+
+    That is the objective itself, unless it is a formula whose derivative is written out. Autograd
+    cannot be trusted on such a formula: on the student's it gives NaN for parallel rows. These
+    formulas are smooth means over a population, so `hessian_product` gives about 8 digits.
+    """
+    if not isinstance(objective, FormulaObjective):
+        return objective
+    if type(objective).derivative is FormulaObjective.derivative:
+        return objective
+    replicas, cell = objective.replicas, objective.cell.but(precision="float64")
+    precise = build_objective(cell, replicas.numbers, str(replicas.device))
+    changed: Any = copy.copy(objective)
+    changed.value = partial(_value, precise)
+    return changed
+
+
+def _value(formula: FormulaObjective, weights: Tensor, eta: Tensor) -> Tensor:
+    """Return the formula's value as a function of one point: the weights, followed by eta."""
+    point = torch.cat([weights, eta[:, :, 0].expand(*weights.shape[:2], -1)], dim=-1)
+    return _Value.apply(formula, point)
+
+
+def _split(formula: FormulaObjective, point: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a point's weights and its eta (cell, replica, 1, unit), in float64."""
+    size, point = formula.model.size, point.detach().double()
+    return point[..., :size], point[:, :, None, size:]
+
+
+def _gradient(formula: FormulaObjective, point: Tensor) -> Tensor:
+    """Return the written-out gradient in the weights, followed by autograd's in eta."""
+    weights, eta = _split(formula, point)
+    with torch.enable_grad():
+        leaf = eta.clone().requires_grad_()
+        (by_eta,) = torch.autograd.grad(formula.value(weights, leaf).sum(), leaf)
+    return torch.cat([formula.derivative(weights, eta, None), by_eta[:, :, 0]], dim=-1)
+
+
+class _Value(torch.autograd.Function):
+    """A formula's value, whose derivative is `_Gradient`."""
+
+    @staticmethod
+    def forward(context: Any, formula: FormulaObjective, point: Tensor) -> Tensor:
+        context.formula = formula
+        context.save_for_backward(point)
+        return formula.value(*_split(formula, point)).to(point.dtype)
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[None, Tensor]:
+        return None, outer[..., None] * _Gradient.apply(context.formula, *context.saved_tensors)
+
+
+class _Gradient(torch.autograd.Function):
+    """A formula's gradient, whose derivative is `hessian_product`, as the Hessian is symmetric."""
+
+    @staticmethod
+    def forward(context: Any, formula: FormulaObjective, point: Tensor) -> Tensor:
+        context.formula = formula
+        context.save_for_backward(point)
+        return _gradient(formula, point).to(point.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, direction: Tensor) -> tuple[None, Tensor]:
+        formula, (point,) = context.formula, context.saved_tensors
+        weights, eta = _split(formula, point)
+        along_weights, along_eta = _split(formula, direction)
+        # Each path's step is small beside its largest weight, and beside its largest 1 + |eta|.
+        largest = weights.abs().amax(-1)
+        relative = torch.maximum(
+            along_weights.abs().amax(-1) / largest.where(largest > 0, 1),
+            along_eta.abs().amax((-2, -1)) / (1 + eta.abs().amax((-2, -1))),
+        )
+        step = (_CENTRAL_STEP / relative.where(relative > 0, 1))[..., None]
+        gradient = partial(_gradient, formula)
+        return None, hessian_product(gradient, point.double(), direction.double(), step)
