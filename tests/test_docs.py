@@ -82,17 +82,18 @@ def test_a_place_a_criterion_and_an_optimizer_can_be_added_by_the_architecture_p
 @pytest.mark.usefixtures("extended")
 def test_a_model_and_a_noise_can_be_added_by_the_architecture_page():
     settings = {"model": {"kind": "product", "width": 3}, "dynamics": FLOW | {"duration": 5}}
-    held = run(
+    uniform = run(
         **settings,
-        noise={"kind": "held_mask", "p": 0.1, "lifetime": 2},
-        baselines=["limit"],
+        noise={"kind": "uniform", "sigma": 0.3, "gamma": 0.5},
+        baselines=["katzenberger"],
         analyses=list(ANALYSES),
     )
-    assert_sound(held)
-    assert last(held["limit/loss"]).max() < 1e-12
-    assert held["loss"].equals(
-        run(**settings, noise={"kind": "telegraph", "p": 0.1, "gamma": 0.5})["loss"]
+    assert_sound(uniform)
+    assert last(uniform["katzenberger/loss"]).max() < 1e-12
+    masked = run(
+        **settings, noise={"kind": "telegraph", "p": 0.1, "gamma": 0.5}, baselines=["limit"]
     )
+    assert last(masked["limit/loss"]).max() < 1e-12
 
 
 def test_the_reference_has_every_key_default_and_variable_and_no_others():

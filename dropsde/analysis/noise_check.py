@@ -1,4 +1,8 @@
-"""Does the generated noise have the variance and the correlation time that it should?"""
+"""Does the generated noise have the law, the variance and the correlation that it should?
+
+The check draws many units with the run's own sampler, at the run's step. It compares them with what
+the process says of itself: its `correlation` and its `cdf`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,81 +15,101 @@ import xarray as xr
 from dropsde.analysis.base import Analysis, Experiments, Outcome, Outcomes, finding
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.runs import FinishedRuns
-from dropsde.noise.laws import GaussianProcess
 from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import Replicas
 from dropsde.results.cells import Arrays
 from dropsde.results.statistics import spread_over
 from dropsde.results.verdicts import Mark
 from dropsde.runner.job import Job, Method, Simulate, Task
+from dropsde.scenario.noise import Noise
 
 MAX_PROCESSES = 6
 _UNITS, _REPLICAS = 2048, 2
+_VALUES = _UNITS * _REPLICAS
 _SHOWN_UNITS, _SHOWN_STEPS = 3, 400
 _LAGS, _LONGEST_LAG = 10, 400
+# For the variance and the mean square change, as shares of their exact values.
 TOLERANCE, RESOLUTION = 0.02, 0.25
+# For the share of the values that lie below a level.
+LAW_TOLERANCE, LAW_RESOLUTION = 0.01, 0.1
+# Those levels, in standard deviations. They are irrational, so that no mask's value lies on one.
+_LEVELS = (np.arange(-9, 9) + math.sqrt(0.3)) / 4
 _TITLE = "Noise generator"
-_MEASURED = "path", "lags", "autocorrelation", "mean_square_change"
 
 
 @dataclass(frozen=True)
-class Autocorrelation(Method):
-    """Run a noise's own generator at the run's step, for many units and a short time.
+class NoiseStatistics(Method):
+    """Run the sampler of one of a cell's noises for many units and a short time.
 
-    The mean square change, 2v (1 - rho), gives gamma as precisely at a short lag as at a long one.
+    It stores a `path` (step, unit) to show, and at each of some `lags`:
+
+    - the `autocorrelation` with the first values;
+    - the `mean_square_change` over the variance, 2 (1 - C), which gives gamma as precisely at a
+      short lag as at a long one;
+    - the `share_below` each level, as (lag, level).
     """
 
-    name = "autocorrelation and change"
+    name = "law, autocorrelation and change"
     most_replicas = 1
 
     noise_key: str
 
     def run(self, task: Task, simulate: Simulate) -> Arrays:
-        measured = [self._measure(job, task) for job in task.jobs]
-        return {name: np.array([each[name] for each in measured])[:, None] for name in measured[0]}
+        by_job = [self._measure(job, task.footprint.timeline.dt) for job in task.jobs]
+        return {name: np.array([arrays[name] for arrays in by_job])[:, None] for name in by_job[0]}
 
-    def _measure(self, job: Job, task: Task) -> Arrays:
-        noise, timeline = job.cell.noises[self.noise_key], task.footprint.timeline
-        five_correlation_times = 5 / (noise.decay_rate * timeline.dt or 1 / _LONGEST_LAG)
+    def _measure(self, job: Job, dt: float) -> Arrays:
+        process = job.cell.noises[self.noise_key].process
+        five_correlation_times = 5 * process.transform(0) / dt
         longest = min(max(10, five_correlation_times), _LONGEST_LAG)
         lags = np.append(0, np.geomspace(1, longest, _LAGS - 1).round().astype(int))
         dtype = getattr(torch, job.cell.precision)
         replicas = Replicas(job.cell.seed, range(_REPLICAS), dtype, torch.device("cpu"))
-        process = NoiseSampler([noise.process], timeline.dt, replicas, _UNITS)
 
-        start = process.draw()
-        few = NoiseSampler([noise.process], timeline.dt, replicas, _SHOWN_UNITS)
-        shown = few.block(few.draw() if noise.correlated else None, 0, _SHOWN_STEPS)
-        path = shown[0, 0, :_SHOWN_STEPS, 0, :_SHOWN_UNITS].numpy().copy()
-        eta, step, products, changes = start.clone(), 0, [], []
+        few = NoiseSampler([process], dt, replicas, _SHOWN_UNITS)
+        shown = few.block(few.draw() if process.correlated else None, 0, _SHOWN_STEPS)
+
+        sampler, variance = NoiseSampler([process], dt, replicas, _UNITS), process.peak_variance
+        start = sampler.draw()
+        eta, step, products, changes, shares = start.clone(), 0, [], [], []
         for lag in lags.tolist():
-            if noise.correlated and step < lag:
-                process.block(eta, step, lag - step)
+            if process.correlated and step < lag:
+                sampler.block(eta, step, lag - step)
                 step = lag
-            later = eta if noise.correlated else process.draw(lag)
-            products.append(float((start * later).double().mean()) / noise.variance)
-            changes.append(float((later - start).double().square().mean()) / noise.variance)
-        return dict(zip(_MEASURED, map(np.array, (path, lags, products, changes)), strict=True))
+            later = eta if process.correlated else sampler.draw(lag)
+            products.append(float((start * later).double().mean()) / variance)
+            changes.append(float((later - start).double().square().mean()) / variance)
+            shares.append((later.numpy().reshape(-1, 1) <= _LEVELS * variance**0.5).mean(0))
+        return {
+            "path": shown[0, 0, :_SHOWN_STEPS, 0, :_SHOWN_UNITS].numpy(),
+            "lags": lags,
+            "autocorrelation": np.array(products),
+            "mean_square_change": np.array(changes),
+            "share_below": np.array(shares),
+        }
 
 
 def experiments(runs: FinishedRuns) -> Experiments:
-    found = [
-        (noise, job.by(Autocorrelation(key)))
+    """Ask for each kind of noise at each of its decay rates, up to `MAX_PROCESSES` in all."""
+    candidates = [
+        (noise, job.by(NoiseStatistics(key)))
         for job in runs.jobs.values()
         for key, noise in job.cell.noises.items()
         if noise.variance > 0
     ]
-    found.sort(key=lambda pair: (pair[0].decay_rate, pair[0].variance))
-    # The variance only scales the noise, so the strongest stands for the rest.
-    distinct = {(noise.kind, noise.decay_rate): job for noise, job in found}
+    candidates.sort(key=lambda pair: (pair[0].decay_rate, pair[0].variance))
+    # The strongest noise stands for those that differ from it only in their variance.
+    distinct = {(noise.kind, noise.decay_rate): job for noise, job in candidates}
     return Experiments(dict(enumerate(spread_over(list(distinct.values()), MAX_PROCESSES))))
 
 
 def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
-    if not outcomes.by_label:
+    """Judge the variance and the change over time first, and then the shape of the law."""
+    if not (finished := list(outcomes.by_label.values())):
         return None
-    measured = [_beside_theory(outcome) for outcome in outcomes.by_label.values()]
-    estimates = xr.concat(measured, "process", data_vars="all")
+    estimates = xr.concat([_moments(outcome) for outcome in finished], "process", data_vars="all")
+    law = _decide_on_the_law(finished)
+    estimates["law_distance"] = abs(law.mean).max(["lag", "level"])
 
     ratio, error = estimates["ratio_to_theory"], estimates["error_of_ratio"]
     # A count of a few flips is far from normal, and says little. The last lag has the most.
@@ -93,52 +117,67 @@ def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
     decision = Decision((ratio - 1).where(usable), error, math.inf, TOLERANCE, RESOLUTION)
     quantity = "mean square change over time" if decision.worst[1] else "variance"
     worst = f"its {quantity} is {decision.at_worst.times(1, plus=1)} times the exact one"
+    if law.alarm and not decision.alarm:
+        decision, level = law, _LEVELS[law.worst[-1]]
+        worst = (
+            f"it does not have its law. The share of its values below {level:.2f} standard "
+            f"deviations is off by {law.at_worst}"
+        )
     verdict = decision.verdict(
         _TITLE,
         Mark.WARNING,
         alarm=f"The generated noise is wrong: {worst}.",
         undecided=f"Cannot tell, because the noise changes too rarely to be measured: {worst}.",
-        ok=f"The generated noise has the right variance and correlation time. At worst, {worst}.",
+        ok=f"The generated noise has the right law and correlation time. At worst, {worst}.",
     )
     return finding(estimates, verdict)
 
 
-def _beside_theory(outcome: Outcome) -> xr.Dataset:
-    job = outcome.job
-    path, lags, products, changes = (outcome.arrays[name][0] for name in _MEASURED)
-    noise, dt = (
-        job.cell.noises[cast(Autocorrelation, job.method).noise_key],
-        outcome.timeline.dt,
-    )
-    rho = math.exp(-noise.decay_rate * dt) ** lags
-    if isinstance(noise.process, GaussianProcess):
-        spread, change_spread = 1 + rho**2, np.full(len(rho), 2.0)
-    else:
-        kurtosis = noise.variance + 1 / noise.variance - 1
-        spread = rho * kurtosis + 1 - rho - rho**2
-        # Each unit has either flipped or not, and this is the chance that it has.
-        flipped = (1 - rho) * 2 * noise.variance / (1 + noise.variance) ** 2
-        change_spread = 1 / flipped.clip(1e-300) - 1
-    count = _UNITS * _REPLICAS
+def _noise_of(outcome: Outcome) -> Noise:
+    return outcome.job.cell.noises[cast(NoiseStatistics, outcome.job.method).noise_key]
+
+
+def _moments(outcome: Outcome) -> xr.Dataset:
+    """Return one noise's measured second moments beside the exact ones, along `lag`."""
+    arrays = {name: array[0] for name, array in outcome.arrays.items()}
+    noise, dt, lags = _noise_of(outcome), outcome.timeline.dt, arrays["lags"]
+    exact = noise.process.correlation(dt * lags)
+    of_product, of_change = noise.process.sampling_variances(dt * lags)
     # At no lag the variance is judged, and at the others the change, unless the noise is frozen.
-    ratios = np.where(lags, changes / np.where(rho < 1, 2 * (1 - rho), np.nan), products)
-    errors = np.sqrt(np.where(lags, change_spread, spread).clip(1e-8) / count)
+    exact_change = np.where(exact < 1, 2 * (1 - exact), np.nan)
+    ratios = np.where(lags, arrays["mean_square_change"] / exact_change, arrays["autocorrelation"])
+    errors = np.sqrt(np.where(lags, of_change, of_product).clip(1e-8) / _VALUES)
     return xr.Dataset(
         {
             "process_kind": noise.kind,
             "decay_rate": noise.decay_rate,
             "noise_variance": noise.variance,
             "path_time": ("path_step", dt * np.arange(_SHOWN_STEPS)),
-            "process_path": (("path_step", "path_unit"), path),
+            "process_path": (("path_step", "path_unit"), arrays["path"]),
             "lag_time": ("lag", dt * lags),
-            "autocorrelation": ("lag", products),
-            "predicted": ("lag", rho),
+            "autocorrelation": ("lag", arrays["autocorrelation"]),
+            "predicted": ("lag", exact),
             "ratio_to_theory": ("lag", ratios),
             "error_of_ratio": ("lag", errors),
             # At p = 1/2 every square is 1, and only rounding is left.
-            "standard_error": ("lag", np.sqrt(spread.clip(1e-8) / count)),
+            "standard_error": ("lag", np.sqrt(of_product.clip(1e-8) / _VALUES)),
         }
     )
+
+
+def _decide_on_the_law(outcomes: list[Outcome]) -> Decision:
+    """Compare the shares below each level with the `cdf`, as (process, lag, level).
+
+    The first lag tests `init`. The last tests whether `advance` keeps the law, which a step with
+    the right variance and correlation need not do.
+    """
+    noises = [_noise_of(outcome) for outcome in outcomes]
+    exact = np.array([[noise.process.cdf(_LEVELS * noise.variance**0.5)] * 2 for noise in noises])
+    measured = np.array([outcome.arrays["share_below"][0][[0, -1]] for outcome in outcomes])
+    dims = "process", "lag", "level"
+    error = xr.DataArray(np.sqrt(exact * (1 - exact) / _VALUES), dims=dims)
+    departure = xr.DataArray(measured - exact, dims=dims)
+    return Decision(departure, error, math.inf, LAW_TOLERANCE, LAW_RESOLUTION)
 
 
 ANALYSIS = Analysis(judge, experiments)

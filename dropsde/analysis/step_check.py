@@ -31,7 +31,7 @@ from dropsde.analysis.decision import Decision
 from dropsde.analysis.runs import FinishedRuns
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import engine_of, probing_engine
-from dropsde.noise.halving import Bridged, HeldOver
+from dropsde.noise.halving import Bridged, HeldOver, can_halve
 from dropsde.noise.laws import GaussianProcess
 from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import SITES
@@ -42,6 +42,7 @@ from dropsde.results.tree import scenario_of
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.runner.job import Job, Method, Simulate, Simulation, Task
 from dropsde.runner.recording import BLOW_UP, Recording
+from dropsde.scenario import Cell
 from dropsde.scenario.measurements import COMMON
 from dropsde.scenario.sweep import Index
 
@@ -165,7 +166,11 @@ def experiments(runs: FinishedRuns) -> Experiments:
 def _halving_jobs(runs: FinishedRuns) -> dict[Any, Job]:
     """Ask for some flows at dt / 2, and at dt unless the run itself has snapshots at the stops."""
     plan = runs.plan
-    flows = {at: job for at, job in runs.jobs.items() if job.cell.dynamics.is_continuous}
+    flows = {
+        at: job
+        for at, job in runs.jobs.items()
+        if job.cell.dynamics.is_continuous and not _unhalvable(job.cell)
+    }
     chosen = spread_over(list(dict.fromkeys(flows.values())), MAX_CELLS)
     replicas = tuple(range(plan.scenario.replicas)[: CutSteps.most_replicas])
     tasks = plan.batched(dict.fromkeys(chosen, replicas))
@@ -177,6 +182,12 @@ def _halving_jobs(runs: FinishedRuns) -> dict[Any, Job]:
         if job in stops
         and (pieces == 2 or not set(stops[job]) <= set(plan.footprints[job].timeline.snapshots))
     }
+
+
+def _unhalvable(cell: Cell) -> list[str]:
+    """List the kinds of a flow's noises whose paths cannot be refined to half steps."""
+    noises = cell.noises.values() if cell.dynamics.is_continuous else ()
+    return [noise.kind for noise in noises if noise.variance and not can_halve(noise.process)]
 
 
 def _stops(task: Task, tasks: int) -> tuple[int, ...]:
@@ -216,7 +227,7 @@ def _rounding_jobs(runs: FinishedRuns) -> dict[Any, Job]:
 
 
 def _drift_per_step(job: Job) -> float:
-    step = getattr(job.cell.dynamics, "dt", 1) * job.cell.dynamics.drift_speed
+    step = job.cell.dynamics.longest_step(0) * job.cell.dynamics.drift_speed
     return step * (job.variance or job.cell.noise.variance or 1)
 
 
@@ -249,6 +260,13 @@ def _halving(results: xr.DataTree, cuts: dict[_Cut, Outcome]) -> tuple[xr.Datase
     """Compare the runs at dt and at dt / 2, if there are any."""
     scenario = scenario_of(results)
     halved = {at: outcome for (at, pieces), outcome in cuts.items() if pieces == 2}
+    left_out = ""
+    if kinds := {kind for cell in scenario.cells.values() for kind in _unhalvable(cell)}:
+        reason = f"{' and '.join(sorted(kinds))} noise cannot be drawn on half steps"
+        left_out = f" Some cells are left out, because {reason}."
+        if not halved:
+            text = f"Cannot tell, because {reason}. Compare a run at half of dynamics.dt."
+            return xr.Dataset(), Verdict(Mark.CANNOT_TELL, _TITLE, text)
     if not halved:
         return None
     values = {at: _compared(results, cuts, at) for at in halved}
@@ -292,9 +310,9 @@ def _halving(results: xr.DataTree, cuts: dict[_Cut, Outcome]) -> tuple[xr.Datase
         at = where_least(stays_finite)
         effect = f"the run blows up{at_cell(scenario, at)}"
     or_heun = "" if scenario.cells[at].uses_heun else ", or set dynamics.method: heun"
-    coverage = ""
+    coverage = left_out
     if (least := min(shares.values())) < 1:
-        coverage = f" This covers the first {min(100 * least, 99):.2g}% of the run or more."
+        coverage += f" This covers the first {min(100 * least, 99):.2g}% of the run or more."
     return estimates, decision.verdict(
         _TITLE,
         Mark.WARNING,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dropsde.schedules import CONSTANT, Schedule
+from dropsde.schedules import CONSTANT, Schedule, Times
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,8 +73,8 @@ class Process(ABC):
     def advance(self, eta: Tensor, draws: Draws, dt: float) -> Tensor:
         """Return the values a time `dt` after `eta`. This must be exact in law at any `dt`."""
 
-    def variance(self, time: float) -> float:
-        """Return the variance with which the noise acts at a time."""
+    def variance(self, time: Times) -> Times:
+        """Return the variance with which the noise acts at a time, or at each of some times."""
         return self.peak_variance * self.schedule(time)
 
     def correlation(self, lag: ArrayLike) -> np.ndarray:

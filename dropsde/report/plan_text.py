@@ -176,13 +176,13 @@ def _steps(plan: Plan) -> str:
 def _time_scales(plan: Plan) -> str:
     runs = [(job.cell, plan.footprints[job].timeline) for job in plan.jobs[NOISY].values()]
     text = f"the run lasts {span((timeline.duration for _, timeline in runs), 'g')}"
-    rates = [cell.noise.decay_rate for cell, _ in runs if cell.noise.correlated]
-    if correlation_times := [1 / rate for rate in rates if rate]:
+    memories = [cell.noise.process.transform(0) for cell, _ in runs if cell.noise.correlated]
+    if correlation_times := list(filter(math.isfinite, memories)):
         text += f"; the noise forgets in {span(correlation_times)}"
     windows = ((noise.window, each.times) for cell, each in runs for noise in cell.noises.values())
     if any(start >= times[-1] or stop <= times[0] for (start, stop), times in windows):
         text += "; a noise never acts, because `from` and `until` miss the run"
-    if 0 in rates:
+    if math.inf in memories:
         text += "; at gamma 0 it is frozen"
     if slow_times := [1 / cell.slow_rate for cell, _ in runs if cell.slow_rate]:
         text += f"; one slow time is {span(slow_times)}"

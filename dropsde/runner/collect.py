@@ -205,21 +205,8 @@ def assemble(
             array = np.broadcast_to(array, grid.shape + array.shape[grid.ndim :])
         variables[name] = xr.Variable([*axes, "replica", *dims[name]], array)
 
-    variances = {at: cell.noise.variance for at, cell in scenario.cells.items()}
-    variance = xr.Variable(axes, _on_grid(scenario, variances).astype(dtype))
     time = _time(axes, grid, times, extents["snapshot"])
-    variables["penalty"] = variance * variables["regularizer"]
-    if not all(cell.noise.acts_throughout for cell in scenario.cells.values()):
-        first, last = (
-            xr.Variable(
-                axes,
-                _on_grid(
-                    scenario, {at: c.noise.window[k] for at, c in scenario.cells.items()}
-                ).astype(float),
-            )
-            for k in (0, 1)
-        )
-        variables["penalty"] = variables["penalty"] * ((first <= time) & (time < last))
+    variables["penalty"] = variables["regularizer"] * _variance_at(time, scenario).astype(dtype)
     for name, variable in variables.items():
         variable.attrs["long_name"] = measurements[name].label
     coordinates: dict[str, Any] = {axis.name: list(axis.labels) for axis in scenario.axes}
@@ -257,3 +244,13 @@ def _time(
         first = time.isel({axis: 0})
         time = first if time.broadcast_equals(first) else time
     return time
+
+
+def _variance_at(time: xr.Variable, scenario: Scenario) -> xr.Variable:
+    """Return the variance with which each cell's `noise` acts, as (*axes, snapshot)."""
+    sizes = {axis.name: len(axis.labels) for axis in scenario.axes}
+    by_cell = time.set_dims(sizes | {"snapshot": time.sizes["snapshot"]})
+    variances = np.zeros(by_cell.shape)
+    for at, cell in scenario.cells.items():
+        variances[at] = cell.noise.process.variance(by_cell.values[at])
+    return xr.Variable(by_cell.dims, variances)

@@ -24,7 +24,7 @@ _IN_ANALYSES = """
     path_step path_time path_unit process process_kind process_path progress
     ratio_to_theory run sampled settled share_of_run
     shift_over_error slow_times spectrum spectrum_rate stage stage_time standard_error standing
-    test_rmse value
+    law_distance test_rmse value
 """
 _OWN_DIMENSION, _INTERVAL = r"(.+)_axis\d+", r"(.+)_(?:mean|low|high)"
 # Columns, and variables of analyses, that are named after a quantity or a baseline.

@@ -1,12 +1,14 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
+from dropsde.noise.laws import GaussianProcess
 from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import Replicas
 from dropsde.scenario.noise import Noise
-from tests.helpers import NOISES, assert_close
+from tests.helpers import NOISES, OU, assert_close
 
 UNITS = 100_000
 
@@ -60,3 +62,38 @@ def test_masks_per_example_are_independent():
     generator = process(NOISES[1], width=20_000)
     masks = generator.block(None, 0, 1, masks=3)[0, 0, 0]
     assert_close(masks.corrcoef(), torch.eye(3), 0.03)
+
+
+@pytest.mark.parametrize("unit_variance", [1, 0.25])
+@pytest.mark.parametrize("noise", NOISES, ids=lambda noise: noise["kind"])
+def test_the_kernel_draws_what_init_and_advance_define(noise, unit_variance, monkeypatch):
+    settings = {"width": 1104, "unit_variance": unit_variance}
+    expected = path_of(noise, 5, **settings)
+    monkeypatch.setattr("dropsde.noise.sampler.COMPILED_PROCESSES", {})
+    monkeypatch.setattr(NoiseSampler, "is_silent", False)
+    assert_close(path_of(noise, 5, **settings), expected)
+
+
+def test_a_subclass_of_a_compiled_process_is_drawn_by_its_own_rule():
+    class Signs(GaussianProcess):
+        def init(self, draws):
+            return draws.normal().sign_()
+
+    replica = Replicas(0, [0], torch.float32, torch.device("cpu"))
+    assert NoiseSampler([Signs(1.0)], 1, replica, 50).draw().unique().tolist() == [-1, 1]
+    assert Signs.name != GaussianProcess.name
+
+
+@pytest.mark.parametrize("rate", [0, 1.5])
+def test_the_transform_is_the_integral_or_the_sum_of_the_correlation(rate):
+    ou, lags, steps = GaussianProcess(0.25, 0.7), np.linspace(0, 50, 50_001), np.arange(1, 500)
+    integral = np.trapezoid(ou.correlation(lags) * np.exp(-rate * lags), lags)
+    assert ou.transform(rate) == pytest.approx(integral, rel=1e-6)
+    terms = 0.2 * ou.correlation(0.2 * steps) * np.exp(-rate * 0.2 * (steps - 1))
+    assert ou.transform(rate, dt=0.2) == pytest.approx(terms.sum())
+    assert GaussianProcess(0.25).transform(rate, dt=0.2) == 0
+
+
+def test_from_and_until_are_the_schedule_of_the_variance():
+    timed = Noise.read(OU | {"from": 1, "until": 3}).process
+    assert timed.variance(np.arange(5.0)).tolist() == [0, 0.25, 0.25, 0, 0]

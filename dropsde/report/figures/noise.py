@@ -3,9 +3,10 @@
 import numpy as np
 from matplotlib.figure import Figure
 
+from dropsde.noise.laws import GaussianProcess
 from dropsde.report.figures.pages import FigureOptions, Page
 from dropsde.report.figures.style import StyledFigure, colours, legend_below, legend_entry
-from dropsde.results.tree import findings_of
+from dropsde.results.tree import findings_of, scenario_of
 
 
 def _is_news(page: Page) -> bool:
@@ -28,11 +29,19 @@ def noise(page: Page) -> Figure | None:
     grid = figure.add_gridspec(count, 2, width_ratios=(1.25, 1))
     correlation = figure.add_subplot(grid[:, 1])
     handles = []
+    exact_processes = {
+        (noise.kind, noise.decay_rate): noise.process
+        for cell in scenario_of(page.results).cells.values()
+        for noise in cell.noises.values()
+    }
     for row, colour in enumerate(colours(count, ordered=count > 3)):
         process = found.isel(process=row)
         time, rate = process["path_time"].values, float(process["decay_rate"])
         axes = figure.add_subplot(grid[row, 0])
-        drawstyle = "default" if process["process_kind"] == "ou" else "steps-post"
+        kind = str(process["process_kind"].item())
+        exact = exact_processes[kind, rate]
+        is_continuous = exact.correlated and isinstance(exact, GaussianProcess)
+        drawstyle = "default" if is_continuous else "steps-post"
         if np.isfinite(rate):
             axes.plot(
                 time,
@@ -55,14 +64,13 @@ def noise(page: Page) -> Figure | None:
 
         lags = process["lag_time"].values[1:]
         smooth = np.geomspace(lags[0], float(found["lag_time"].max()), 200)
-        correlation.plot(smooth, np.exp(-rate * smooth), color=colour, linewidth=0.9)
+        correlation.plot(smooth, exact.correlation(smooth), color=colour, linewidth=0.9)
         measured, error = (
             process[name].values[1:] for name in ("autocorrelation", "standard_error")
         )
         correlation.errorbar(
             lags, measured, 1.96 * error, fmt="o", color=colour, markersize=2.5, elinewidth=0.6
         )
-        kind = str(process["process_kind"].item())
         name = {"ou": "OU", "telegraph": "telegraph"}.get(kind, kind.capitalize())
         handles.append(
             legend_entry(
@@ -72,7 +80,7 @@ def noise(page: Page) -> Figure | None:
 
     correlation.set(xscale="log", xlabel=r"lag $\tau$", ylabel="autocorrelation")
     correlation.minorticks_off()
-    theory = legend_entry(r"$e^{-\gamma\tau}$", color="black", linewidth=0.9)
+    theory = legend_entry("exact", color="black", linewidth=0.9)
     correlation.legend(
         handles=[legend_entry("measured", color="black", marker="o", ls="", ms=2.5), theory],
         ncols=2,

@@ -6,14 +6,13 @@ to follow "because". The limits of the ranges were set on random scenarios, and
 `benchmarks/ranges.py` tests them on others.
 """
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from dropsde.engines.choice import GENERAL
-from dropsde.noise.laws import MaskProcess
+from dropsde.noise.laws import GaussianProcess, MaskProcess
 from dropsde.results.cells import Arrays
 from dropsde.scenario import Cell
 from dropsde.scenario.dynamics import Dynamics
@@ -47,12 +46,10 @@ class Memory(NamedTuple):
 
         For a flow this is rate * curvature / gamma. For fresh noise it is 0.
         """
-        if not self.decay_rate:
-            return math.inf
-        rate = self.decay_rate
-        if not dynamics.is_continuous and rate < math.inf:
-            rate = math.expm1(min(rate, 50))
-        return dynamics.drift_speed * curvature / rate
+        # A mask and Gaussian noise with the same decay rate have the same correlation.
+        process = GaussianProcess(1.0, self.decay_rate)
+        correlation_time = process.transform(0, dt=0 if dynamics.is_continuous else 1)
+        return dynamics.drift_speed * curvature * correlation_time
 
     def is_slow_mask(self, dynamics: Dynamics, dt: float, curvature: float) -> bool:
         """Tell whether the weights move far while one unit is dropped, however small p is."""
