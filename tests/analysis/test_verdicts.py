@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 from dropsde.analysis.settled import drift_of_weights
-from dropsde.models.factorization.completion import OnSamples
+from dropsde.models.factorization.completion import CompletionSample
 from dropsde.models.factorization.sensing import SensingPopulation
 from dropsde.results.tails import tail_interval
 from dropsde.results.tree import scenario_of
@@ -204,7 +204,7 @@ def test_bounds_stand_beside_the_gap_and_a_broken_one_is_noticed(monkeypatch):
     assert result["standing"] == "up to constants"
     assert result["holds"].values.tolist() == [0, 1]
     monkeypatch.setattr(
-        OnSamples, "bounds", lambda *given: [Bound("Wishful", "valid", {"all": 1e-3}, {})]
+        CompletionSample, "bounds", lambda *given: [Bound("Wishful", "valid", {"all": 1e-3}, {})]
     )
     assert status("bounds", **settings) == "differs"
 

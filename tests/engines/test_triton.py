@@ -151,7 +151,7 @@ def test_auto_falls_back_with_the_cause_when_the_trial_fails(fault, reason, monk
     monkeypatch.setattr(FusedTriton, "fails_on", trial)
     monkeypatch.setattr(FusedTriton, "advance", advance)
     monkeypatch.setattr(fused, "Batch", batch)
-    monkeypatch.setattr(fused, "_disparity", fused._disparity.__wrapped__)
+    monkeypatch.setattr(fused, "_parity_fault", fused._parity_fault.__wrapped__)
     for device, expected in (("auto", ("fused", "cpu")), ("cuda", ("torch", "cuda"))):
         chosen = choice.choose(scenario(device=device))
         assert (chosen.engine, chosen.device) == expected

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dropsde.data.source import load_data
 from dropsde.engines.choice import FUSED
-from dropsde.models.factorization.model import Factors, OnPopulation
+from dropsde.models.factorization.model import FactorPopulation, Factors
 from dropsde.models.factorization.ratings import scores
 from dropsde.models.factorization.settings import MatrixCompletion
 from dropsde.noise.stream import Purpose, Replicas
@@ -24,20 +24,24 @@ from dropsde.theory import Bound, completion_bound
 
 
 class Completion(Factors):
-    """An input is a pair of row numbers in the table of both factors, U's and then V's."""
+    """Factors whose output for an input is one entry of U V'.
+
+    An input is a pair of row numbers in the table of both factors. So the second is the entry's
+    column plus the number of U's rows.
+    """
 
     settings: MatrixCompletion
     takes_integers = True
 
     @cached_property
     def probabilities(self) -> list[np.ndarray]:
-        """How often each row, and each column, of a synthetic target is sampled."""
+        """The probabilities p (row) and q (column) with which a synthetic target is sampled."""
         sampling = self.settings.sampling
         weights = [
-            np.array(given or np.arange(1.0, count + 1) ** -sampling.skew)
-            for given, count in zip((sampling.rows, sampling.columns), self.shape, strict=True)
+            np.array(listed or np.arange(1.0, count + 1) ** -sampling.skew)
+            for listed, count in zip((sampling.rows, sampling.columns), self.shape, strict=True)
         ]
-        return [each / each.sum() for each in weights]
+        return [side / side.sum() for side in weights]
 
     @cached_property
     def frequencies(self) -> tuple[Tensor, Tensor]:
@@ -63,7 +67,7 @@ class Completion(Factors):
 
 
 class RatedCompletion(Completion):
-    """Of ratings, the frequencies are those of each replica's training set."""
+    """Completion of real ratings, whose frequencies are those of each replica's training set."""
 
     chunk = 2**16
     sample: Sample
@@ -71,12 +75,16 @@ class RatedCompletion(Completion):
     @cached_property
     def frequencies(self) -> tuple[Tensor, Tensor]:
         pairs = self.sample.train.inputs
-        counts = torch.stack([each.flatten().bincount(minlength=sum(self.shape)) for each in pairs])
+        counts = torch.stack(
+            [of_replica.flatten().bincount(minlength=sum(self.shape)) for of_replica in pairs]
+        )
         rows, columns = (counts.double() / pairs.shape[1])[..., None].split(self.shape, dim=1)
         return rows, columns
 
 
-class _OnEntries(ExampleObjective):
+class _EntriesObjective(ExampleObjective):
+    """The squared loss on finitely many entries, with its memory and its generalization bound."""
+
     model: Completion
 
     @property
@@ -100,12 +108,16 @@ class _OnEntries(ExampleObjective):
         return [bound]
 
 
-class OnSamples(_OnEntries, SampledObjective):
-    """Entries of a synthetic target."""
+class CompletionSample(_EntriesObjective, SampledObjective):
+    """The loss on sampled entries of a synthetic target. The test loss is the population's."""
 
 
-class OnRatings(_OnEntries):
-    """Whole sets of ratings are measured by a kernel, which gathers no rows."""
+class RatingsObjective(_EntriesObjective):
+    """The loss on real ratings.
+
+    Whole sets of them are measured by `ratings.scores`, since gathering their rows would fill
+    memory.
+    """
 
     def evaluate(
         self,
@@ -114,10 +126,13 @@ class OnRatings(_OnEntries):
         rows: Tensor | None = None,
         buffers: Tensors | None = None,
     ) -> Tensors:
+        """Measure the training set by that kernel, unless it is a minibatch or has several
+        masks.
+        """
         one_mask = scales_units(self) and len(self.sites) == 1
         mask = eta[0] if one_mask and eta else None
         if rows is not None or any(
-            e is not None and (e is not mask or e.shape[2] > 1) for e in eta
+            noise is not None and (noise is not mask or noise.shape[2] > 1) for noise in eta
         ):
             return super().evaluate(weights, eta, rows, buffers)
         return self._scores_of(self.sample.train, weights, mask)
@@ -126,6 +141,7 @@ class OnRatings(_OnEntries):
         return self._scores_of(self.sample.test, weights) if self.sample.shape.test else {}
 
     def _scores_of(self, examples: Examples, weights: Tensor, eta: Tensor | None = None) -> Tensors:
+        """Return the mean losses and R (cell, replica) on a whole set, under at most one mask."""
         table, labels = self.model.table(weights), examples.targets[..., 0]
         mask = torch.zeros_like(table[:, :, 0]) if eta is None else eta[:, :, 0]
         means = scores(table, mask, examples.inputs, labels) / labels.shape[1]
@@ -133,18 +149,19 @@ class OnRatings(_OnEntries):
 
 
 def objective(cell: Cell, replicas: Replicas, ratings: Sample | None) -> Objective:
+    """Return the loss on ratings, on sampled entries of a target, or on all its entries."""
     settings = cast(MatrixCompletion, cell.model)
     if cell.data and ratings:
         rated = RatedCompletion(settings, replicas, load_data(cell.data).shape)
         rated.sample = ratings
-        return OnRatings(cell, rated, ratings)
+        return RatingsObjective(cell, rated, ratings)
     assert settings.target
     model, count = Completion(settings, replicas, settings.target.size), settings.samples
-    population = OnPopulation(cell, model)
+    population = FactorPopulation(cell, model)
     if count is None:
         return population
     sample = Sample(Shape((2,), 1, count, integer_inputs=True), lambda: [_entries(model, count)])
-    return OnSamples(population, sample, settings.label_noise**2)
+    return CompletionSample(population, sample, settings.label_noise**2)
 
 
 def _entries(model: Completion, count: int) -> Examples:

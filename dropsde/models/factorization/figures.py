@@ -1,4 +1,6 @@
-"""Figures of matrix sensing and completion."""
+"""Figures of matrix sensing and completion. A figure's docstring is its caption in the report."""
+
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -43,36 +45,18 @@ def spectrum(page: Page) -> Figure | None:
     runs = page.runs.isel(mode=slice(MAX_MODES))
     estimates = page.mean("singular_values", healthy(runs, "singular_values"))
     palette = colours(runs.sizes["mode"], ordered=False)
+    optimum_style, target_style = _line_style("averaged", 0.8), _line_style("noiseless", 0.8, MUTED)
     for (row, column), axes in np.ndenumerate(grid):
         cell = page.cell(row, column)
         target = at(page.runs["target_singular_values"], row, column).max("replica").fillna(0)
         predicted = optimal_spectrum(target, cell.model.width, cell.noise.variance)
         for mode, colour in enumerate(palette):
             band(axes, at(estimates, row, column).isel(mode=mode), colour, logarithmic)
-            axes.axhline(
-                predicted[mode],
-                color="black",
-                linestyle=BASELINES["averaged"].dashes,
-                linewidth=0.8,
-            )
-            axes.axhline(
-                target.values[mode],
-                color=MUTED,
-                linestyle=BASELINES["noiseless"].dashes,
-                linewidth=0.8,
-            )
+            axes.axhline(predicted[mode], **optimum_style)
+            axes.axhline(target.values[mode], **target_style)
     handles = [legend_entry(f"$s_{mode + 1}$", color=colour) for mode, colour in enumerate(palette)]
-    handles.append(
-        legend_entry(
-            "population optimum of $L + vR$",
-            color="black",
-            linestyle=BASELINES["averaged"].dashes,
-            linewidth=0.8,
-        )
-    )
-    handles.append(
-        legend_entry("target", color=MUTED, linestyle=BASELINES["noiseless"].dashes, linewidth=0.8)
-    )
+    handles.append(legend_entry("population optimum of $L + vR$", **optimum_style))
+    handles.append(legend_entry("target", **target_style))
     legend_below(figure, handles, page.title)
     return figure
 
@@ -99,21 +83,8 @@ def induced_regularizer(page: Page) -> Figure | None:
         mean = healthy(page.baselines["noiseless"], "regularizer").mean("replica")
         for place, axes in np.ndenumerate(grid):
             line = at(mean, *place)[int(logarithmic) :]
-            axes.plot(
-                line["time"],
-                line,
-                color="black",
-                linestyle=BASELINES["noiseless"].dashes,
-                linewidth=1,
-            )
-        handles.append(
-            legend_entry(
-                "$R$ without noise",
-                color="black",
-                linestyle=BASELINES["noiseless"].dashes,
-                linewidth=1,
-            )
-        )
+            axes.plot(line["time"], line, **_line_style("noiseless", 1))
+        handles.append(legend_entry("$R$ without noise", **_line_style("noiseless", 1)))
     legend_below(figure, handles, page.title)
     return figure
 
@@ -128,8 +99,8 @@ def rmse_table(page: Page) -> Figure | None:
     """The final test RMSE stands beside that of plain SGD's last and best iterate. The best of each
     row is bold."""
     page = page.thinned(12, 7)
-    found = page.finding("early_stopping")
-    if found is None or not page.columns.axis or not page.columns.axis.key.startswith("noise."):
+    finding = page.finding("early_stopping")
+    if finding is None or not page.columns.axis or not page.columns.axis.key.startswith("noise."):
         return None
     columns = [
         ("last_iterate", 0),
@@ -139,7 +110,7 @@ def rmse_table(page: Page) -> Figure | None:
     lines = [("", ["no noise,\nlast", "no noise,\nbest", *page.columns.labels], -1)]
     for row, label in enumerate(page.rows.labels):
         mean, low, high = (
-            np.array([float(at(found[name + part], row, column)) for name, column in columns])
+            np.array([float(at(finding[name + part], row, column)) for name, column in columns])
             for part in ("", "_low", "_high")
         )
         # In a column there is room for the errors only beneath the values.
@@ -174,7 +145,13 @@ def rmse_table(page: Page) -> Figure | None:
     return figure
 
 
+def _line_style(baseline: str, width: float, colour: str = "black") -> dict[str, Any]:
+    """Return matplotlib's keywords for a line with a baseline's dashes."""
+    return {"color": colour, "linestyle": BASELINES[baseline].dashes, "linewidth": width}
+
+
 def _published(page: Page, row: int) -> list[str]:
+    """Return the paper's values for a row of the table, if the row repeats its experiment."""
     cell = page.cell(row, 0)
     source = str(getattr(cell.data, "name", None) or getattr(cell.data, "path", "")).lower()
     if (

@@ -25,13 +25,19 @@ from dropsde.scenario import Cell, support
 from dropsde.simd.kernel import aligned
 from dropsde.simd.vector import LANES, WIDE, padded
 
-# Of rows x columns x width. Beyond it, torch's matrix products are as fast.
+# The largest rows x columns x width. Beyond it, torch's matrix products are as fast.
 MAX_VOLUME = 2**15
 # The kernel is compiled anew for each number of vectors in a row.
 MAX_COMPLETION_WIDTH = 1024
 
 
 class FusedSensing(DenseEngine):
+    """The engine of sensing, and of completion's population loss.
+
+    On a sample it runs the dense network that `sensing_kernel.SampleProblem` describes. On the
+    population it keeps sixteen paths across the lanes.
+    """
+
     implements = (
         *DenseEngine.implements,
         "model.target.* model.init.* model.samples model.label_noise model.sampling.*",
@@ -40,13 +46,13 @@ class FusedSensing(DenseEngine):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         model = cast(Factors, batch.model)
-        self._entries, row = math.prod(model.shape), model.width
+        self._entries, row_length = math.prod(model.shape), model.width
         if batch.objective.sample:
-            row = padded(model.width, WIDE)
+            row_length = padded(model.width, WIDE)
             layers = self.layers(
                 [self._entries, model.width, 1], False, {1: batch.objective.sites[0]}
             )
-            layers.stride[0], layers.weights[1] = row, self._entries * row
+            layers.stride[0], layers.weights[1] = row_length, self._entries * row_length
             summed = np.zeros(1, dense_kernel.LAYER)
             summed["units"], summed["outputs"], summed["stride"] = self._entries, 1, 1
             self.kernel = sensing_kernel.advance_on_samples
@@ -58,10 +64,10 @@ class FusedSensing(DenseEngine):
         else:
             self.kernel, self.across_lanes = sensing_kernel.advance_on_population, True
             tensors = model.target[0] @ model.target[1].mT, torch.cat(model.frequencies, 1).ravel()
-            target, frequencies = (batch.replicas.tensor(each).numpy() for each in tensors)
+            target, frequencies = (batch.replicas.tensor(tensor).numpy() for tensor in tensors)
             self.problem = sensing_kernel.PopulationProblem(target, frequencies, model.width)
-        self.template = np.zeros(sum(model.shape) * row, batch.cell.precision)
-        self.slots = np.arange(self.template.size).reshape(-1, row)[:, : model.width].ravel()
+        self.template = np.zeros(sum(model.shape) * row_length, batch.cell.precision)
+        self.slots = np.arange(self.template.size).reshape(-1, row_length)[:, : model.width].ravel()
 
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
@@ -71,7 +77,12 @@ class FusedSensing(DenseEngine):
         return super().declines(cell)
 
     def _affine(self, sample: dense_kernel.Problem) -> np.ndarray:
-        """Return the gradient in U V' as a matrix, where that is less work than the examples."""
+        """Return the matrix that maps the entries of U V', followed by a 1, to the gradient in
+        them.
+
+        It is (replica, entry + 1, padded entry). It has no replicas if there are minibatches, or if
+        going through the examples is less work.
+        """
         inputs, entries = sample.inputs.astype(float), self._entries
         replicas, examples, _ = inputs.shape
         is_cheaper = entries <= examples and self.batch.cell.batch_size is None
@@ -98,6 +109,11 @@ class FusedSensing(DenseEngine):
 
 
 class FusedCompletion(CpuKernel):
+    """The engine of completion on ratings or on sampled entries.
+
+    It has a loop of its own, since a step touches few of the weights.
+    """
+
     implements = (
         support.PLAIN_STEPS,
         support.STEP_SCHEDULE,
@@ -146,9 +162,9 @@ class FusedCompletion(CpuKernel):
 
     def advance_block(self, state: State, count: int) -> None:
         # The state moves into an array with room for the kernel's slots.
-        housed = torch.from_numpy(self._weights)[..., : self._model.size]
-        if state.weights.data_ptr() != housed.data_ptr():
-            state.weights = housed.copy_(state.weights)
+        view = torch.from_numpy(self._weights)[..., : self._model.size]
+        if state.weights.data_ptr() != view.data_ptr():
+            state.weights = view.copy_(state.weights)
         advance = partial(advance_paths, self._weights, self._problem, self.take(state, count))
         self.share_out(advance, math.prod(self.batch.shape))
 

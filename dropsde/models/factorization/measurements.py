@@ -1,4 +1,8 @@
-"""What is recorded of a factorization."""
+"""What is recorded of a factorization U V'.
+
+Each measurement returns (cell, replica) and then its named dimensions, or None if it does not
+apply.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +20,12 @@ add = MEASUREMENTS.add
 
 
 def _spectrum(at: Snapshot) -> Tensor:
+    """Return the singular values of U V' as (cell, replica, mode), largest first."""
     return at.model.spectrum(at.model.grams(at.weights))[..., : at.model.extents["mode"]]
 
 
 def _weighted(at: Snapshot) -> tuple[Tensor, Tensor]:
-    """Return the trace norm and the columns' energies under the row and column frequencies."""
+    """Return the trace norm and each unit's share of R, both under the sampling frequencies."""
     left, right = grams = at.model.grams(at.weights, weighted=True)
     return at.model.spectrum(grams).sum(-1), (left * right).diagonal(dim1=-2, dim2=-1)
 
@@ -55,6 +60,7 @@ def population_regularizer(at: Snapshot) -> Tensor:
 
 @add(r"induced regularizer $\Theta$", limits=NON_NEGATIVE)
 def induced_regularizer(at: Snapshot) -> Tensor:
+    """Return the least population R that any factors with this product have."""
     return at.shared(_weighted)[0].square() / at.model.width
 
 
@@ -70,6 +76,7 @@ def weighted_trace_norm(at: Snapshot) -> Tensor:
 
 @add("effective rank", limits=NON_NEGATIVE)
 def effective_rank(at: Snapshot) -> Tensor:
+    """Return the exponential of the entropy of the singular values' shares."""
     shares = at.shared(_spectrum) / at.shared(_spectrum).sum(-1, keepdim=True)
     return (-shares.xlogy(shares)).sum(-1).exp()
 
@@ -100,6 +107,7 @@ def rmse_gap(at: Snapshot) -> Tensor | None:
 
 @add("recovery error", log_scale=True, limits=NON_NEGATIVE)
 def recovery_error(at: Snapshot) -> Tensor | None:
+    """Return |U V' - M| / |M| in the Frobenius norm."""
     if not at.model.settings.target:
         return None
     error = at.model.squared_distance(*at.model.factors(at.weights.double()))
@@ -112,10 +120,11 @@ def largest_row_norm(at: Snapshot) -> Tensor:
 
 
 # Only completion samples single entries.
-OF_COMPLETION = Measurements(MEASUREMENTS)
+COMPLETION_MEASUREMENTS = Measurements(MEASUREMENTS)
 
 
-@OF_COMPLETION.add("least sampling probability", evolves=False)
+@COMPLETION_MEASUREMENTS.add("least sampling probability", evolves=False)
 def least_frequency(at: Snapshot) -> Tensor:
+    """Return the least probability p_a q_b with which an entry is sampled."""
     p, q = at.model.frequencies
     return (p.amin((1, 2)) * q.amin((1, 2))).expand(at.weights.shape[:2])

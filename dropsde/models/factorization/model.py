@@ -20,7 +20,10 @@ _SLAB = 256
 
 
 class Factors(Model):
-    """Each column of U and V is a unit. `shape` is that of the matrix U V'."""
+    """A matrix of the given `shape`, written as U V'. Column j of both factors is unit j.
+
+    The flat weights hold U (row, unit) and then V (column, unit).
+    """
 
     settings: Factorization
 
@@ -42,21 +45,30 @@ class Factors(Model):
 
     @cached_property
     def frequencies(self) -> tuple[Tensor, Tensor]:
-        """The weights (replica or 1, row, 1) of rows and of columns in the population loss."""
+        """The weights p of the rows and q of the columns in the population loss, here all 1.
+
+        Each is (replica or 1, row or column, 1), in float64.
+        """
         rows, columns = (self.replicas.tensor(np.ones((1, n, 1))).double() for n in self.shape)
         return rows, columns
 
     @cached_property
     def target(self) -> tuple[Tensor, Tensor]:
-        """A and B in float64, with M = A B'. B's columns are orthonormal, and A's orthogonal."""
+        """The target M = A B', as A (row, rank) and B (column, rank) in float64.
+
+        B's columns are orthonormal, and A's are orthogonal with the singular values as their norms.
+        """
         target, device = self.settings.target, self.replicas.device
         assert target
         if target.matrix:
             left, spectrum, right = np.linalg.svd(target.matrix, full_matrices=False)
             right = right.T
         else:
-            given = target.singular_values or self.default_spectrum(target.rank or 0)
-            spectrum, stream = np.sort(given)[::-1], Stream(self.replicas.seed, Purpose.TARGET)
+            singular_values = target.singular_values or self.default_spectrum(target.rank or 0)
+            spectrum, stream = (
+                np.sort(singular_values)[::-1],
+                Stream(self.replicas.seed, Purpose.TARGET),
+            )
             left, right = (
                 np.linalg.qr(stream.normal(count, len(spectrum), step=side))[0]
                 for side, count in enumerate(self.shape)
@@ -64,14 +76,17 @@ class Factors(Model):
         return torch.tensor(left * spectrum, device=device), torch.tensor(right, device=device)
 
     def default_spectrum(self, rank: int) -> np.ndarray:
+        """Return the singular values of a target of which only the rank is given."""
         return np.arange(rank, 0, -1) / rank
 
     @abstractmethod
     def design(self, inputs: Tensor) -> Tensor:
-        """Return each example as the weights (replica, example, entry) that it gives U V'."""
+        """Return the design matrix (replica, example, entry), which maps U V' to the outputs."""
 
     def with_label_noise(self, labels: Tensor) -> Tensor:
-        """Turn exact values (replica, example) into the targets of a sample."""
+        """Add the fixed label noise to exact values (replica, example), and give them an output
+        axis.
+        """
         errors = self.replicas.draw(Purpose.LABELS, lambda stream: stream.normal(labels.shape[1]))
         return (labels + self.settings.label_noise * errors)[..., None]
 
@@ -86,11 +101,11 @@ class Factors(Model):
         )
 
     def table(self, weights: Tensor) -> Tensor:
-        """View flat weights as the rows of U and then those of V."""
+        """View flat weights as one table (..., row, unit): the rows of U and then those of V."""
         return weights.unflatten(-1, (-1, self.width))
 
     def factors(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """View flat weights as U and V."""
+        """View flat weights as U (..., row, unit) and V (..., column, unit)."""
         u, v = self.table(weights).split(self.shape, dim=-2)
         return u, v
 
@@ -98,7 +113,10 @@ class Factors(Model):
         return [self.table(weights)]
 
     def grams(self, weights: Tensor, weighted: bool = False) -> list[Tensor]:
-        """Return U'U and V'V in float64, with the rows weighted by their frequencies if asked."""
+        """Return U'U and V'V, each (..., unit, unit) in float64.
+
+        If `weighted`, each row of a factor counts with its frequency.
+        """
         grams = []
         for factor, frequencies in zip(self.factors(weights), self.frequencies, strict=True):
             shape = *factor.shape[:-2], self.width, self.width
@@ -122,7 +140,10 @@ class Factors(Model):
     def squared_distance(
         self, u: Tensor, v: Tensor, rows: Tensor | int = 1, columns: Tensor | int = 1
     ) -> Tensor:
-        """Return the weighted |U V' - M|^2, as the norm of the one product [U, -A] [V, B]'."""
+        """Return |U V' - M|^2, with the rows and columns first multiplied by `rows` and `columns`.
+
+        The difference is the one product [U, -A] [V, B]', so a large M is never formed.
+        """
         left, right = (
             weight * torch.cat([factor, part.expand(*factor.shape[:-1], -1)], dim=-1)
             for factor, part, weight in ((u, -self.target[0], rows), (v, self.target[1], columns))
@@ -133,12 +154,15 @@ class Factors(Model):
         return ((left.mT @ left) * (right.mT @ right)).sum((-2, -1)).clamp_min(0)
 
 
-class OnPopulation(FormulaObjective):
-    """The squared distance from the target, weighted by the row and column frequencies."""
+class FactorPopulation(FormulaObjective):
+    """The population loss sum_ab p_a q_b (U diag(1 + eta) V' - M)_ab^2, with frequencies p and
+    q.
+    """
 
     model: Factors
 
     def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
+        """Return the objective whose target is the product of these factors."""
         model = type(self.model)(self.model.settings, self.replicas, self.model.shape)
         model.target = model.factors(weights[0, 0].double())
         return type(self)(self.cell, model)
@@ -148,5 +172,6 @@ class OnPopulation(FormulaObjective):
         return self.model.squared_distance(u * (1 + eta), v, p.sqrt(), q.sqrt())
 
     def energies(self, weights: Tensor) -> Tensor:
+        """Return each unit's share of R, which is (p . u_j^2) (q . v_j^2)."""
         (u, v), (p, q) = self.model.factors(weights), self.model.frequencies
         return (p * u.square()).sum(-2) * (q * v.square()).sum(-2)

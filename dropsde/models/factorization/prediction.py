@@ -44,6 +44,11 @@ _SHORT_RUN = "the run is too short for the weights' jitter to settle"
 
 @dataclass(frozen=True)
 class EffectiveFlow(Predicted):
+    """Predicts a factorization's whole run to first order in the noise's variance.
+
+    `theory.predict_factorization` does the work.
+    """
+
     name = "effective flow"
     former_names = ("predicted",)
     implements = (
@@ -83,14 +88,18 @@ class EffectiveFlow(Predicted):
 
     def predict(self, batch: Batch) -> Prediction:
         model, timeline, speeds = cast(Factors, batch.model), batch.timeline, batch.speeds[:, None]
-        variances, rates = np.array([[c.noise.variance, c.noise.decay_rate] for c in batch.cells]).T
+        variances, decay_rates = np.array(
+            [[cell.noise.variance, cell.noise.decay_rate] for cell in batch.cells]
+        ).T
         response: FlowResponse | DescentResponse
         if batch.cell.noise.correlated and batch.cell.dynamics.is_continuous:
-            response = FlowResponse(rates[:, None], speeds)
+            response = FlowResponse(decay_rates[:, None], speeds)
         else:
-            response = DescentResponse(speeds * timeline.dt, np.exp(-rates * timeline.dt)[:, None])
-        gram, moment, constant = (each.numpy() for each in _quadratic_form(batch.objective))
-        found = predict_factorization(
+            response = DescentResponse(
+                speeds * timeline.dt, np.exp(-decay_rates * timeline.dt)[:, None]
+            )
+        gram, moment, constant = (part.numpy() for part in _quadratic_form(batch.objective))
+        predicted = predict_factorization(
             *(factor.numpy() for factor in model.factors(model.initial_weights())),
             gram=gram,
             moment=moment,
@@ -100,7 +109,9 @@ class EffectiveFlow(Predicted):
             response=response,
             masks=isinstance(batch.cell.noise.process, MaskProcess),
         )
-        return Prediction({"loss": found.loss, "regularizer": found.regularizer}, found.flags)
+        return Prediction(
+            {"loss": predicted.loss, "regularizer": predicted.regularizer}, predicted.flags
+        )
 
 
 def _curvature(objective: Objective) -> float:
@@ -112,12 +123,18 @@ def _curvature(objective: Objective) -> float:
     model = cast(Factors, objective.model)
     gram = _quadratic_form(objective)[0][0]
     stiffness = gram.max() if gram.ndim == 1 else matrix_norm(gram, 2)
-    at_start = sum(matrix_norm(each[0], 2) ** 2 for each in model.factors(model.initial_weights()))
+    at_start = sum(
+        matrix_norm(factor[0], 2) ** 2 for factor in model.factors(model.initial_weights())
+    )
     return 2 * float(stiffness) * max(float(at_start), 2 * float(matrix_norm(model.target[0], 2)))
 
 
 def _quadratic_form(objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
-    """Return gram, moment and constant, such that L = m' gram m - 2 moment . m + constant."""
+    """Return gram, moment and constant, such that L = m' gram m - 2 moment . m + constant.
+
+    m holds the entries of U V'. `moment` is (replica or 1, entry), and `gram` has one more axis of
+    entries. For the population it is diagonal, and only the diagonal is returned.
+    """
     model = cast(Factors, objective.model)
     if objective.sample is None:
         rows, columns = model.frequencies

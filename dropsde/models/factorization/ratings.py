@@ -15,12 +15,14 @@ from dropsde.scenario.data import Ratings
 from dropsde.simd.kernel import kernel, share_out
 from dropsde.simd.vector import WIDE, full_wide, load_partial, load_wide, prefetch, total
 
+# Rows are prefetched this many ratings ahead.
 _AHEAD = 8
 # Sums are kept by runs of examples, so that sharing out the runs changes no bit.
 _RUN = 2**15
 
 
 def sample(cell: Cell, replicas: Replicas) -> Sample:
+    """Return the ratings as a sample, which each replica splits in its own way when first used."""
     settings = cast(Ratings, cell.data)
     ratings = load_data(settings)
     shape = Shape((2,), 1, *settings.split_sizes(len(ratings.values)), integer_inputs=True)
@@ -28,22 +30,25 @@ def sample(cell: Cell, replicas: Replicas) -> Sample:
 
 
 def _split(ratings: RatingTable, shape: Shape, cell: Cell, replicas: Replicas) -> list[Examples]:
-    """Return the training and the test ratings.
+    """Return the training and the test ratings, with the inputs (replica, example, 2).
 
-    A test rating whose user or item has none in training is predicted by the training mean,
-    not by a row that is still at its random start. Its pair is marked with -1.
+    A test rating whose user or item has none in training is predicted by the training mean, not by
+    a row that is still at its random start. Its pair is marked with -1, and its label has that
+    prediction taken off.
     """
-    values, kept, held_out = ratings.values, shape.train, shape.test
-    pairs = [np.empty((len(replicas), count, 2), np.int32) for count in (kept, held_out)]
-    labels = [np.empty((len(replicas), count), cell.precision) for count in (kept, held_out)]
+    values, train_count, test_count = ratings.values, shape.train, shape.test
+    pairs = [np.empty((len(replicas), count, 2), np.int32) for count in (train_count, test_count)]
+    labels = [
+        np.empty((len(replicas), count), cell.precision) for count in (train_count, test_count)
+    ]
     streams = replicas.streams(Purpose.SPLIT)
 
     def split(replica: int) -> None:
         order = streams[replica].permutation(len(values))
         # In the file's order, which keeps each user's ratings together in the cache.
-        parts = np.sort(order[held_out : held_out + kept]), np.sort(order[:held_out])
+        parts = np.sort(order[test_count : test_count + train_count]), np.sort(order[:test_count])
         mean = values[parts[0]].mean()
-        offset = mean * cast(Ratings, cell.data).center
+        offset = mean if cast(Ratings, cell.data).center else 0
         for part, chosen in enumerate(parts):
             pairs[part][replica] = ratings.pairs.take(chosen, axis=0)
             pairs[part][replica, :, 1] += ratings.shape[0]
@@ -60,15 +65,20 @@ def _split(ratings: RatingTable, shape: Shape, cell: Cell, replicas: Replicas) -
 
     share_out(split_share, len(replicas))
     return [
-        Examples(torch.as_tensor(each, device=replicas.device), replicas.tensor(wanted)[..., None])
-        for each, wanted in zip(pairs, labels, strict=True)
+        Examples(
+            torch.as_tensor(part_pairs, device=replicas.device),
+            replicas.tensor(part_labels)[..., None],
+        )
+        for part_pairs, part_labels in zip(pairs, labels, strict=True)
     ]
 
 
 def scores(table: Tensor, eta: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
-    """Sums of the squared error, the noisy squared error and the units' squared outputs.
+    """Sum the squared error, the noisy squared error and the units' squared outputs over ratings.
 
-    `table` is (cell, replica, row, unit); the result is (3, cell, replica). The pair -1 predicts 0.
+    `table` is (cell, replica, row, unit), and `eta` is (cell, replica, unit). `pairs` is (replica,
+    example, 2), and `labels` is (replica, example). The result is (3, cell, replica). A pair of -1
+    has the output 0.
     """
     if not table.is_cpu:
         return _scores_with_tensors(table, eta, pairs, labels)
@@ -80,17 +90,25 @@ def scores(table: Tensor, eta: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
 
 
 def _scores_with_tensors(table: Tensor, eta: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
+    """Compute the same on any device, from a bounded number of gathered rows at a time."""
     sums = table.new_zeros((3, *table.shape[:2]), dtype=torch.float64)
     replicas = torch.arange(len(pairs), device=table.device)[:, None]
     at_once = max(1, 2**24 // eta.numel())
-    for some, wanted in zip(pairs.split(at_once, 1), labels.split(at_once, 1), strict=True):
+    for some_pairs, some_labels in zip(
+        pairs.split(at_once, 1), labels.split(at_once, 1), strict=True
+    ):
         outputs = (
-            table[:, replicas, some[..., 0]]
-            * table[:, replicas, some[..., 1]]
-            * (some[..., :1] >= 0)
+            table[:, replicas, some_pairs[..., 0]]
+            * table[:, replicas, some_pairs[..., 1]]
+            * (some_pairs[..., :1] >= 0)
         )
-        errors = outputs.sum(-1) - wanted, (outputs * (1 + eta[:, :, None])).sum(-1) - wanted
-        sums += torch.stack([*(each.square() for each in errors), outputs.square().sum(-1)]).sum(-1)
+        errors = (
+            outputs.sum(-1) - some_labels,
+            (outputs * (1 + eta[:, :, None])).sum(-1) - some_labels,
+        )
+        sums += torch.stack([*(error.square() for error in errors), outputs.square().sum(-1)]).sum(
+            -1
+        )
     return sums
 
 
@@ -105,6 +123,11 @@ def _add_up(
     start: int,
     stop: int,
 ) -> None:
+    """Fill the entries `start` to `stop` of `sums` (cell, replica, run, 3), counted run by run.
+
+    `weights` is (cell, replica, row x unit), and `gains` is 1 + eta as (cell, replica, padded
+    unit).
+    """
     _, replicas, runs, _ = sums.shape
     for share in range(start, stop):
         path, run = divmod(share, runs)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.models.factorization.model import Factors, OnPopulation
+from dropsde.models.factorization.model import FactorPopulation, Factors
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.base import Objective
@@ -22,8 +22,11 @@ from dropsde.theory import shrinkage_optimum
 
 
 class Sensing(Factors):
+    """Factors whose output for an input matrix A is the inner product <A, U V'>."""
+
     @cached_property
     def matrix(self) -> Tensor:
+        """The target M (row, column), in the run's precision."""
         return self.replicas.tensor(self.target[0] @ self.target[1].mT)
 
     @property
@@ -34,12 +37,14 @@ class Sensing(Factors):
         return inputs.flatten(2)
 
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
-        """Each unit's output is u_j' A v_j."""
+        """Sum the units' outputs u_j' A v_j, for inputs (replica, example, row, column)."""
         halfway = torch.einsum("...nab,...bj->...naj", inputs, tensors["v"])
         return visit(UNITS, (halfway * tensors["u"][:, :, None]).sum(-2)).sum(-1, keepdim=True)
 
 
-class SensingPopulation(OnPopulation):
+class SensingPopulation(FactorPopulation):
+    """The loss under standard Gaussian matrices A, which is |U diag(1 + eta) V' - M|^2."""
+
     model: Sensing
 
     @property
@@ -57,9 +62,11 @@ class SensingPopulation(OnPopulation):
         return 2 * torch.cat([by_u, by_v], dim=-2).flatten(-2)
 
     def closed_form_optimum(self, weights: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the least L + vR, and the distance of U V' from the shrunk target that has it."""
         target, width, (u, v) = self.model.matrix, self.model.width, self.model.factors(weights)
         optima = [
-            shrinkage_optimum(target.cpu().numpy(), width, v) for v in variance[:, 0].tolist()
+            shrinkage_optimum(target.cpu().numpy(), width, value)
+            for value in variance[:, 0].tolist()
         ]
         best = self.replicas.tensor(np.array(optima))[:, None]
         penalty = variance * torch.linalg.matrix_norm(best, "nuc").square() / width
@@ -69,6 +76,7 @@ class SensingPopulation(OnPopulation):
 
 
 def objective(cell: Cell, replicas: Replicas, data: None) -> Objective:
+    """Return the population loss, or with `model.samples` that on Gaussian measurements."""
     settings = cast(MatrixSensing, cell.model)
     model, count = Sensing(settings, replicas, settings.target.size), settings.samples
     population = SensingPopulation(cell, model)

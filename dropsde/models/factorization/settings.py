@@ -5,16 +5,18 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.models.factorization.measurements import MEASUREMENTS, OF_COMPLETION
+from dropsde.models.factorization.measurements import COMPLETION_MEASUREMENTS, MEASUREMENTS
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Ratings
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.settings import Count, Matrix, NonNegative, Positive, Settings
 
-Weights = Annotated[tuple[Positive, ...], Field(min_length=1)]
+PositiveList = Annotated[tuple[Positive, ...], Field(min_length=1)]
 
 
 class Target(Settings):
+    """The matrix to fit: given entry by entry, or random with a given spectrum."""
+
     alternatives = ("matrix", "rank", "singular_values")
     displaces: ClassVar[dict[str, str]] = {"matrix": "shape"}
 
@@ -24,11 +26,12 @@ class Target(Settings):
     """The numbers of rows and columns of a random matrix."""
     rank: Count | None = None
     """Its rank r, with singular values in the ratio r : ... : 2 : 1."""
-    singular_values: Weights | None = None
+    singular_values: PositiveList | None = None
     """Its singular values, in place of a rank."""
 
     @property
     def size(self) -> tuple[int, int]:
+        """The numbers of rows and columns, however the target is given."""
         return self.shape or (len(self.matrix or ()), len((self.matrix or [()])[0]))
 
     @model_validator(mode="after")
@@ -42,6 +45,8 @@ class Target(Settings):
 
 
 class FactorInit(Settings):
+    """The initial factors: random, or given entry by entry."""
+
     displaces: ClassVar[dict[str, str]] = {"std": "u v", "u": "std", "v": "std"}
 
     std: Positive | None = None
@@ -63,13 +68,15 @@ class Sampling(Settings):
 
     skew: Annotated[NonNegative, Field(le=10)] = 0.0
     """Rows and columns are drawn with weights that fall as position to the power -skew."""
-    rows: Weights | None = None
+    rows: PositiveList | None = None
     """The weights with which the rows are drawn."""
-    columns: Weights | None = None
+    columns: PositiveList | None = None
     """The weights with which the columns are drawn."""
 
 
 class Factorization(ModelSettings):
+    """The settings that sensing and completion share."""
+
     measurements = MEASUREMENTS
 
     target: Target | None = None
@@ -86,9 +93,10 @@ class Factorization(ModelSettings):
         return self.target is None or self.samples is not None
 
     def check_shape(self, shape: tuple[int, int]) -> None:
-        for key, given, rows in zip("uv", (self.init.u, self.init.v), shape, strict=True):
-            if given and (len(given), len(given[0])) != (rows, self.width):
-                problem = f"is {len(given)} x {len(given[0])}. Give {rows} rows of {self.width}"
+        """Raise a `ScenarioError` unless any given initial factors fit a matrix of this shape."""
+        for key, factor, rows in zip("uv", (self.init.u, self.init.v), shape, strict=True):
+            if factor and (len(factor), len(factor[0])) != (rows, self.width):
+                problem = f"is {len(factor)} x {len(factor[0])}. Give {rows} rows of {self.width}"
                 raise ScenarioError(f"{problem}, one column per unit.", f"model.init.{key}")
 
     def check_data(self, data: Data | None) -> None:
@@ -113,7 +121,7 @@ class MatrixSensing(Factorization):
 class MatrixCompletion(Factorization):
     """Two factors U and V fit a matrix from some of its entries."""
 
-    measurements = OF_COMPLETION
+    measurements = COMPLETION_MEASUREMENTS
     headline = ("test_rmse", "rmse", "regularizer", "induced_regularizer")
 
     sampling: Sampling = Sampling()

@@ -21,7 +21,7 @@ from dropsde.scenario.data import Text
 
 
 class LanguageModel(nn.Module):
-    """Maps tokens (example, position) to the logits of each next token."""
+    """Maps tokens (example, position) to each next token's logits (example, position, token)."""
 
     def __init__(self, settings: Transformer, vocabulary: int, context: int) -> None:
         super().__init__()
@@ -44,13 +44,18 @@ class LanguageModel(nn.Module):
 
 
 def objective(cell: Cell, replicas: Replicas, data: Sample) -> ModuleObjective:
+    """Return the transformer's loss on the windows of a text."""
     assert isinstance(cell.model, Transformer)
     build = partial(LanguageModel, cell.model, data.shape.outputs, *data.shape.inputs)
     return ModuleObjective(cell, WholeModule(cell, build, replicas, data), data)
 
 
 def sample(cell: Cell, replicas: Replicas) -> Sample:
-    """Give each replica its own random split. Windows do not overlap, so no target is in two."""
+    """Cut a text into windows, in which each character's target is the next character.
+
+    Each replica gets its own random split into a training and a test set. Windows do not overlap,
+    so no target is in both.
+    """
     settings = cast(Text, cell.data)
     if not cell.model.keeps_integers:
         remedy = "Use model.kind: transformer or module."
@@ -74,12 +79,12 @@ def sample(cell: Cell, replicas: Replicas) -> Sample:
     )
 
     def examples(windows: np.ndarray) -> Examples:
-        places = np.sort(windows).astype(np.int64)[..., None] * context + np.arange(context + 1)
-        tokens = torch.as_tensor(corpus.tokens[places]).to(replicas.device, torch.int64)
+        positions = np.sort(windows).astype(np.int64)[..., None] * context + np.arange(context + 1)
+        tokens = torch.as_tensor(corpus.tokens[positions]).to(replicas.device, torch.int64)
         return Examples(tokens[..., :-1], tokens[..., 1:])
 
     def split() -> list[Examples]:
-        order = np.stack([each.permutation(count) for each in replicas.streams(Purpose.SPLIT)])
+        order = np.stack([stream.permutation(count) for stream in replicas.streams(Purpose.SPLIT)])
         return [examples(order[:, held_out : held_out + train]), examples(order[:, :test])]
 
     return Sample(shape, split)

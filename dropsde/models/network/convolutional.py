@@ -12,11 +12,13 @@ from dropsde.noise.stream import Replicas
 from dropsde.objectives.sample import Sample, Shape
 from dropsde.scenario import Cell
 
-# Filters, stride, and whether pooling follows.
+# For each of AlexNet's convolutions: its filters, its stride, and whether pooling follows.
 _ALEXNET = (64, 2, True), (192, 1, True), (384, 1, False), (256, 1, False), (256, 1, True)
 
 
 class ImageNetwork(Network):
+    """A ReLU network on images (channel, row, column), with batch norm if the settings ask."""
+
     def __init__(self, settings: Any, replicas: Replicas, shape: Shape) -> None:
         super().__init__(settings, replicas, shape)
         # Stacked, all paths take as many launches as one. On a CPU they would only leave the cache.
@@ -28,11 +30,12 @@ class ImageNetwork(Network):
             norm: nn.Module = nn.BatchNorm1d(layer.out_features)
         else:
             norm = nn.BatchNorm2d(layer.out_channels)
-        return [layer, *[norm] * self.settings.batch_norm, nn.ReLU(inplace=True)]
+        norms = [norm] if self.settings.batch_norm else []
+        return [layer, *norms, nn.ReLU(inplace=True)]
 
 
-class CNN(ImageNetwork):
-    """The Fashion-MNIST network of Arora, Bartlett, Mianjy and Srebro."""
+class SmallCNN(ImageNetwork):
+    """One convolution and one dense layer: the Fashion-MNIST network of Arora et al."""
 
     def make_features(self) -> nn.Module:
         (channels, *sides), filters = self.shape.inputs, 16
@@ -44,7 +47,7 @@ class CNN(ImageNetwork):
         )
 
 
-class AlexNet(ImageNetwork):
+class SmallAlexNet(ImageNetwork):
     """AlexNet's channels and pooling, with 3 x 3 kernels for small images."""
 
     def make_features(self) -> nn.Module:
@@ -54,7 +57,8 @@ class AlexNet(ImageNetwork):
         layers: list[nn.Module] = [Centre()]
         for filters, stride, pools in _ALEXNET:
             layers += self.activated(nn.Conv2d(channels, filters, 3, stride, padding=1))
-            layers += [nn.MaxPool2d(2)] * pools
+            if pools:
+                layers.append(nn.MaxPool2d(2))
             channels = filters
         layers += [ChannelsLast(), *self.activated(nn.Linear(channels * positions, 1024))]
         return nn.Sequential(*layers, *self.activated(nn.Linear(1024, self.width)))
@@ -65,8 +69,8 @@ class AlexNet(ImageNetwork):
 
 
 def cnn(cell: Cell, replicas: Replicas, images: Sample) -> NetworkObjective:
-    return NetworkObjective(cell, CNN(cell.model, replicas, images.shape), images)
+    return NetworkObjective(cell, SmallCNN(cell.model, replicas, images.shape), images)
 
 
 def alexnet(cell: Cell, replicas: Replicas, images: Sample) -> NetworkObjective:
-    return NetworkObjective(cell, AlexNet(cell.model, replicas, images.shape), images)
+    return NetworkObjective(cell, SmallAlexNet(cell.model, replicas, images.shape), images)

@@ -24,17 +24,24 @@ from dropsde.scenario import Cell
 from dropsde.theory import Bound
 from dropsde.theory.bounds import relu_network_bounds
 
+# The most values of training inputs whose second moment is inverted or whose rank is taken.
 _MAX_WHITENED_VALUES = 2**26
 _DEFAULT_DIM = 10
 
 
 class DenseNetwork(Network):
+    """A multilayer perceptron, or with no hidden layer, linear regression.
+
+    Each layer takes all paths in one batched matrix product.
+    """
+
     settings: Dense
     stacks_paths = True
     chunk = 2048
 
     @cached_property
     def width(self) -> int:
+        """The number of units: the top hidden layer's, or for linear regression the inputs'."""
         if self.settings.hidden_widths:
             return self.settings.width
         inputs = math.prod(self.shape.inputs)
@@ -49,7 +56,8 @@ class DenseNetwork(Network):
         widths = math.prod(self.shape.inputs), *self.settings.hidden_widths
         for below, above in itertools.pairwise(widths):
             layers.append(nn.Linear(below, above, self.settings.bias))
-            layers += [nn.BatchNorm1d(above)] * self.mixes_examples
+            if self.mixes_examples:
+                layers.append(nn.BatchNorm1d(above))
             layers.append(ACTIVATIONS[self.settings.nonlinearity]())
         return nn.Sequential(*layers)
 
@@ -59,14 +67,17 @@ class DenseNetwork(Network):
         return network
 
     def constrained(self, weights: Tensor) -> list[Tensor]:
+        """Return the hidden layers' weights, or for linear regression the readout's."""
         return super().constrained(weights) or [self.unpack(weights)["readout.weight"]]
 
 
 class DenseObjective(NetworkObjective):
+    """A dense network's loss, with what theory knows of two-layer and of linear networks."""
+
     model: DenseNetwork
 
     def rank_for_bound(self) -> Tensor | None:
-        """Return the rank of the training inputs, if the two-layer bound applies."""
+        """Return the rank (replica) of the training inputs, if the two-layer bound applies."""
         settings = self.model.settings
         two_layer_relu = len(settings.hidden_widths) == 1 and settings.nonlinearity == "relu"
         if not (two_layer_relu and self._is_plain and self.sample.shape.outputs == 1):
@@ -86,7 +97,12 @@ class DenseObjective(NetworkObjective):
     def closed_form_optimum(
         self, weights: Tensor, variance: Tensor
     ) -> tuple[Tensor, Tensor] | None:
-        """Noise on the inputs is a ridge penalty. Above a linear layer, it only rescales."""
+        """Return a linear network's least L + vR, and the distance of its outputs from that fit's.
+
+        With C the inputs' second moment, the best linear map f solves a ridge regression. Noise on
+        the inputs has R = f' diag(C) f. Noise above a linear layer has at least R = f' C f / width,
+        which only rescales f.
+        """
         model, shape, deep = self.model, self.sample.shape, bool(self.model.settings.hidden_widths)
         if model.settings.nonlinearity != "linear" or not self._is_plain:
             return None
@@ -111,12 +127,16 @@ class DenseObjective(NetworkObjective):
 
 
 def objective(cell: Cell, replicas: Replicas, data: Sample | None) -> DenseObjective:
+    """Return the loss on the scenario's data, or without any, on a teacher's examples."""
     sample = data or teacher_sample(cell, replicas)
     return DenseObjective(cell, DenseNetwork(cell.model, replicas, sample.shape), sample)
 
 
 def teacher_sample(cell: Cell, replicas: Replicas) -> Sample:
-    """For a classifier, the teacher's outputs are logits, and the targets their probabilities."""
+    """Return each replica's training and test examples, labelled by one random two-layer network.
+
+    For a classifier, the teacher's outputs are logits, and the targets are their probabilities.
+    """
     settings, classifies = cast(Dense, cell.model), cell.criterion.takes_classes(False)
     teacher = settings.teacher or TeacherNetwork()
     dim = teacher.dim or (None if settings.hidden_widths else settings.width) or _DEFAULT_DIM
@@ -130,10 +150,10 @@ def teacher_sample(cell: Cell, replicas: Replicas) -> Sample:
         readout, activation = signs * teacher.scale / teacher.units, settings.nonlinearity
         streams = replicas.streams(Purpose.INPUTS), replicas.streams(Purpose.LABELS)
         inputs, outputs = [], []
-        for own, errors in zip(*streams, strict=True):
-            inputs.append(_shaped(own.normal(counts[part], dim, step=part), teacher))
+        for of_inputs, of_errors in zip(*streams, strict=True):
+            inputs.append(_with_input_law(of_inputs.normal(counts[part], dim, step=part), teacher))
             hidden = ACTIVATIONS[activation]()(torch.as_tensor(inputs[-1] @ rows.T)).numpy()
-            error = errors.normal(counts[part], teacher.outputs, step=part)
+            error = of_errors.normal(counts[part], teacher.outputs, step=part)
             outputs.append(hidden @ readout + teacher.label_noise * error)
         targets = replicas.tensor(np.stack(outputs))
         return Examples(
@@ -144,7 +164,7 @@ def teacher_sample(cell: Cell, replicas: Replicas) -> Sample:
     return Sample(shape, lambda: [examples(0), examples(1)])
 
 
-def _shaped(normals: np.ndarray, teacher: TeacherNetwork) -> np.ndarray:
+def _with_input_law(normals: np.ndarray, teacher: TeacherNetwork) -> np.ndarray:
     """Give standard normal rows the law that the teacher's settings ask for."""
     dim = normals.shape[1]
     if teacher.inputs == "sphere":

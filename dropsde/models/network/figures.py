@@ -1,4 +1,4 @@
-"""Figures of networks."""
+"""Figures of networks. A figure's docstring is its caption in the report."""
 
 from typing import Any
 
@@ -29,12 +29,12 @@ def path_norm(page: Page) -> Figure | None:
     inputs."""
     models = [cell.model for cell in page.cells]
     two_layers = all(
-        isinstance(each, MLP)
-        and each.samples
-        and each.activation == "relu"
-        and len(each.hidden_widths) == 1
-        and not (each.bias or each.batch_norm)
-        for each in models
+        isinstance(model, MLP)
+        and model.samples
+        and model.activation == "relu"
+        and len(model.hidden_widths) == 1
+        and not (model.bias or model.batch_norm)
+        for model in models
     )
     plain = all(cell.criterion.is_quadratic and not cell.noise.at for cell in page.cells)
     if not (two_layers and plain) or "path_norm" not in page.runs:

@@ -13,7 +13,7 @@ from dropsde.engines.batch import Batch
 from dropsde.engines.compiled import RULES, LoopKernel
 from dropsde.models.network import cnn_kernel, dense_kernel
 from dropsde.models.network.cnn_kernel import SIDE, STRIDE
-from dropsde.models.network.convolutional import CNN
+from dropsde.models.network.convolutional import SmallCNN
 from dropsde.models.network.dense import DenseNetwork
 from dropsde.noise.laws import GaussianProcess, MaskProcess
 from dropsde.noise.philox import GROUP, in_groups
@@ -27,6 +27,7 @@ from dropsde.simd.vector import WIDE, padded
 
 # Beyond this, torch's matrix products are as fast, and use every core even for a single path.
 MAX_WEIGHTS = 20_000
+# The settings of cross-entropy, which the networks' kernels implement.
 CLASSIFIERS = "criterion.kind=cross_entropy criterion.smoothing"
 _ACTIVATIONS = {"linear": dense_kernel.LINEAR, "relu": dense_kernel.RELU, "tanh": dense_kernel.TANH}
 # Beyond this, the hidden layer's weights leave the cache, and torch's matrix products are faster.
@@ -46,10 +47,14 @@ class DenseEngine(LoopKernel):
         "model.kind model.width",
     )
     draws_own_masks = (GaussianProcess, MaskProcess)
+    # The most examples in one tile.
     largest_tile = 128
 
     def layers(self, widths: Sequence[int], bias: bool, sites: dict[int, Site]) -> np.recarray:
-        """Describe linear layers between these widths, with `sites` by the layer that they feed."""
+        """Return the kernel's description of linear layers between these widths.
+
+        `sites` holds each noise under the number of the layer that reads it.
+        """
         layers = np.zeros(len(widths) - 1, dense_kernel.LAYER).view(np.recarray)
         units, outputs = np.array(widths[:-1]), np.array(widths[1:])
         layers.units, layers.outputs, layers.stride = units, outputs, outputs
@@ -71,7 +76,9 @@ class DenseEngine(LoopKernel):
 
     @staticmethod
     def reverse_axes(slots: Tensor) -> None:
-        """Deal a tensor's slots out anew, so that the kernel holds it with its axes reversed."""
+        """Reorder a tensor's `slots` in place, so that the kernel holds it with its axes
+        reversed.
+        """
         slots.copy_(slots.clone().view(slots.shape[::-1]).permute(*reversed(range(slots.dim()))))
 
     def inputs(self, stored: Tensor) -> Tensor:
@@ -79,6 +86,7 @@ class DenseEngine(LoopKernel):
         return as_taken(stored, self.batch.model).flatten(2)
 
     def network(self, layers: np.recarray, bias: bool) -> dense_kernel.Problem:
+        """Return all that the kernel needs for a network of these layers on the training set."""
         batch, sample = self.batch, self.batch.objective.sample
         assert sample
         inputs = self.inputs(sample.train.inputs)
@@ -102,19 +110,26 @@ class DenseEngine(LoopKernel):
         )
 
     def network_workspace(self, problem: dense_kernel.Problem) -> dense_kernel.Workspace:
+        """Return one thread's memory for such a network, with the biases' rows of ones filled
+        in.
+        """
         layers, tile, dtype = problem.layers, problem.tile, problem.inputs.dtype
         tiles = math.ceil(problem.masks_per_draw / tile)
         height = int(layers["units"][0] + layers["outputs"][-1]) + 2
         memory = aligned((3 * problem.rows + tiles * height, tile), dtype)
         memory[layers["row"] + layers["units"]] = 1
         values = sum(padded(site.place.width) for site in self.batch.objective.sites)
-        # Memory that stays untouched, as one of each pair does, is never mapped.
+        # A noise needs either words or normals. The other memory stays untouched and so unmapped.
         tiled, fresh = (problem.draws * tiles, values, tile), (in_groups(WIDE * values + GROUP),)
-        draws = (aligned(shape, each) for shape in (tiled, fresh) for each in (np.int32, dtype))
+        draws = (
+            aligned(shape, element) for shape in (tiled, fresh) for element in (np.int32, dtype)
+        )
         return dense_kernel.Workspace(memory.reshape(-1), *draws)
 
 
 class FusedDense(DenseEngine):
+    """The engine of linear regression and of small multilayer perceptrons."""
+
     implements = (
         *DenseEngine.implements,
         CLASSIFIERS,
@@ -156,13 +171,15 @@ class FusedDense(DenseEngine):
 
 
 class FusedCNN(DenseEngine):
+    """The engine of the small convolutional network. Its dense network is only the readout."""
+
     implements = (*DenseEngine.implements, CLASSIFIERS, "data.*")
     largest_tile = 256
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         assert batch.objective.sample
-        model, pixels = cast(CNN, batch.model), batch.objective.sample.train.inputs[0]
+        model, pixels = cast(SmallCNN, batch.model), batch.objective.sample.train.inputs[0]
         widths = model.width, model.shape.outputs
         layers = self.layers(widths, True, {0: batch.objective.sites[0]})
         layers.activation, layers.weights = (

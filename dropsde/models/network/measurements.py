@@ -1,4 +1,7 @@
-"""What is recorded of a network."""
+"""What is recorded of a network.
+
+Each measurement returns (cell, replica), or None if it does not apply.
+"""
 
 from __future__ import annotations
 
@@ -50,6 +53,7 @@ def rademacher_as_stated(at: Snapshot) -> Tensor | None:
 
 @add("largest label", evolves=False)
 def largest_label(at: Snapshot) -> Tensor | None:
+    """Return the largest absolute target among the training and the test examples."""
     if not at.objective.cell.criterion.is_quadratic:
         return None
     parts = [part.targets for part in at.objective.sample.parts if part.targets.numel()]
@@ -64,7 +68,10 @@ def amplitude_sum(at: Snapshot) -> Tensor | None:
 
 @add("norm of the whitened inputs", evolves=False)
 def whitened_input_norm(at: Snapshot) -> Tensor | None:
-    """With C the training inputs' second moment, sum_i x_i' C^+ x_i is n times its rank."""
+    """Return the root of sum_i x_i' C^+ x_i, where C is the training inputs' second moment.
+
+    That sum is the number of examples times the rank of C.
+    """
     if (rank := at.shared(_input_rank)) is None:
         return None
     return (at.objective.examples * rank).sqrt().expand(at.weights.shape[:2])

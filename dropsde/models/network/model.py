@@ -32,8 +32,11 @@ from dropsde.theory.bounds import relu_network_bounds
 
 
 class Network(Model):
-    """A subclass lists the layers of its feature map. They only say what is computed, and are
-    made on the meta device: the weights come from the flat tensor."""
+    """A feature map, whose outputs are the units, followed by a linear readout.
+
+    A subclass lists the torch layers of its feature map. They only say what is computed, and hold
+    no numbers: they are made on the meta device, and the weights come from the flat tensor.
+    """
 
     stacks_paths = False
     chunk = 256
@@ -49,6 +52,7 @@ class Network(Model):
         """Return the map from a batch of inputs to (example, width)."""
 
     def make_architecture(self) -> nn.Sequential:
+        """Return a new module of two parts, `features` and `readout`."""
         bias = getattr(self.settings, "bias", True)
         readout = nn.Linear(self.width, self.shape.outputs, bias, "meta")
         return nn.Sequential(OrderedDict(features=self.make_features(), readout=readout))
@@ -61,14 +65,16 @@ class Network(Model):
     @cached_property
     def layout(self) -> dict[str, tuple[int, ...]]:
         tensors = self.architecture.named_parameters()
-        return {name: tuple(each.shape) for name, each in tensors if each.requires_grad}
+        return {name: tuple(tensor.shape) for name, tensor in tensors if tensor.requires_grad}
 
     @cached_property
     def layers(self) -> dict[str, nn.Module]:
+        """The feature map's layers in order, by the names with which their tensors begin."""
         return {f"features.{k}": layer for k, layer in enumerate(self.architecture[0].children())}
 
     @cached_property
     def places(self) -> list[Place]:
+        """The places for noise: after each layer, at the units, and after the readout."""
         places, shape = [], tuple(self.shape.inputs)
         for position, (name, layer) in enumerate(self.layers.items(), 1):
             shape = output_shape(layer, shape)
@@ -93,6 +99,7 @@ class Network(Model):
         return math.sqrt(6 / sum(shape) if len(shape) == 2 else 1 / math.prod(shape[1:]))
 
     def features(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
+        """Map the inputs to the units (..., example, unit), with any noise after each layer."""
         for name, layer in self.layers.items():
             inputs = visit(name, apply_layer(layer, name, tensors, inputs, visit.training))
         return inputs
@@ -108,9 +115,10 @@ class Network(Model):
         return affine(units, tensors["readout.weight"], tensors.get("readout.bias"))
 
     def constrained(self, weights: Tensor) -> list[Tensor]:
+        """Return each hidden layer's weights as (cell, replica, unit, incoming weight)."""
         tensors = self.unpack(weights)
-        hidden = [each for name, each in tensors.items() if name.startswith("features.")]
-        return [each.flatten(3) for each in hidden if each.dim() > 3]
+        hidden = [tensor for name, tensor in tensors.items() if name.startswith("features.")]
+        return [tensor.flatten(3) for tensor in hidden if tensor.dim() > 3]
 
     def path_norm(self, weights: Tensor) -> Tensor | None:
         return path_norm(self.architecture, self.unpack(weights), self.shape.inputs)
@@ -125,6 +133,9 @@ class Network(Model):
         return network
 
     def _initial_weights(self, stream: Stream) -> np.ndarray:
+        """Draw one replica's flat weights: uniform weights, zero biases, and batch norm's 1 and
+        0.
+        """
         parts, draws = [], 0
         for name, shape in self.layout.items():
             layer, _, kind = name.rpartition(".")
@@ -139,18 +150,21 @@ class Network(Model):
 
     @cached_property
     def _initial_buffers(self) -> Tensors:
+        """Batch norm's running statistics (replica, ...): variances of 1, and all else 0."""
         return {
             name: torch.full(
-                (len(self.replicas), *each.shape),
+                (len(self.replicas), *buffer.shape),
                 name.endswith("running_var"),
-                dtype=self.replicas.dtype if each.is_floating_point() else each.dtype,
+                dtype=self.replicas.dtype if buffer.is_floating_point() else buffer.dtype,
                 device=self.replicas.device,
             )
-            for name, each in self.architecture.named_buffers()
+            for name, buffer in self.architecture.named_buffers()
         }
 
 
 class NetworkObjective(ExampleObjective):
+    """A network's loss on examples, with the generalization bounds for ReLU networks."""
+
     model: Network
 
     def __init__(self, cell: Cell, model: Network, sample: Sample) -> None:

@@ -15,6 +15,8 @@ MAX_DEPTH = 1000
 
 
 class Network(ModelSettings):
+    """The base of the settings of all models that learn from data with any criterion."""
+
     measurements = MEASUREMENTS
     headline = ("test_loss", "test_accuracy", "loss", "regularizer")
 
@@ -49,6 +51,8 @@ class TeacherNetwork(Settings):
 
 
 class Dense(Network):
+    """The settings that linear regression and the multilayer perceptron share."""
+
     bias: bool = False
     """Whether each layer adds a bias."""
     teacher: TeacherNetwork | None = None
@@ -60,10 +64,12 @@ class Dense(Network):
 
     @property
     def hidden_widths(self) -> tuple[int, ...]:
+        """The widths of all hidden layers, from the inputs up."""
         return ()
 
     @property
     def nonlinearity(self) -> str:
+        """The name of the activation, which for linear regression is `linear`."""
         return "linear"
 
     def idle_keys(self, cell: Cell) -> dict[str, str]:

@@ -13,9 +13,9 @@ def recovered_weights(page: Page) -> Figure:
     figure, grid = style.panels(len(page.rows), len(page.columns), (3.4, 2.2), sharey=True)
     for (row, column), axes in np.ndenumerate(grid):
         settings = page.cell(row, column).model
-        found = page.runs["coefficients"].isel(page_row=row, page_column=column).values
-        inputs = np.arange(1, found.shape[1] + 1)
-        axes.plot(inputs, found.T, "o", color="#0072b2", markersize=2.5, alpha=0.6, mew=0)
+        coefficients = page.runs["coefficients"].isel(page_row=row, page_column=column).values
+        inputs = np.arange(1, coefficients.shape[1] + 1)
+        axes.plot(inputs, coefficients.T, "o", color="#0072b2", markersize=2.5, alpha=0.6, mew=0)
         truth = inputs <= getattr(settings, "support", 0)
         axes.step(inputs, truth, where="mid", color=style.ACCENT, linewidth=0.9, zorder=1)
         title = ",  ".join(filter(None, [page.rows.labels[row], page.columns.labels[column]]))

@@ -16,8 +16,8 @@ from dropsde.objectives.sites import Eta, Pass
 from dropsde.scenario import Cell
 
 
-class Squares(Model):
-    """Each input's term x_j v_j^2 is a unit."""
+class SquaredWeights(Model):
+    """The linear model whose coefficients are the squares v_j^2. Each term x_j v_j^2 is a unit."""
 
     @property
     def layout(self) -> dict[str, tuple[int, ...]]:
@@ -25,6 +25,7 @@ class Squares(Model):
 
     @property
     def truth(self) -> Tensor:
+        """The true coefficients (input): 1 on the support, and 0 elsewhere."""
         return self.replicas.tensor(torch.arange(self.width) < self.settings.support)
 
     def initial_weights(self) -> Tensor:
@@ -37,8 +38,10 @@ class Squares(Model):
         return visit(UNITS, inputs * tensors["v"].square()[:, :, None]).sum(-1, keepdim=True)
 
 
-class OnPopulation(FormulaObjective):
-    model: Squares
+class SparsePopulation(FormulaObjective):
+    """The loss under standard Gaussian inputs, which is |(1 + eta) v^2 - truth|^2."""
+
+    model: SquaredWeights
 
     def value(self, weights: Tensor, eta: Tensor) -> Tensor:
         return (weights.square() * (1 + eta[:, :, 0]) - self.model.truth).square().sum(-1)
@@ -47,7 +50,9 @@ class OnPopulation(FormulaObjective):
         return weights**4
 
 
-class OnSamples(SampledObjective):
+class SparseSample(SampledObjective):
+    """The squared loss on each replica's training set. The test loss is the population's."""
+
     descend = descend_along_gradient
 
     def gradient(
@@ -58,11 +63,14 @@ class OnSamples(SampledObjective):
         variance: Tensor | None = None,
         buffers: Tensors | None = None,
     ) -> Tensor:
-        """Write it out for label noise, because autograd's overhead is most of so small a step."""
+        """Return the gradient, which for label noise is 4 v * mean(residual * x).
+
+        That case is written out, because autograd's overhead is most of so small a step.
+        """
         if rows is not None or not self._adds_to_labels:
             return super().gradient(weights, eta, rows, variance, buffers)
         inputs, labels = self.sample.train.inputs, self.sample.train.targets
-        noisy = sum((each for each in eta if each is not None), labels)
+        noisy = sum((noise for noise in eta if noise is not None), labels)
         residuals = inputs @ weights.square()[..., None] - noisy
         return (residuals.mT @ inputs)[:, :, 0].mul_(weights).mul_(4 / inputs.shape[1])
 
@@ -72,11 +80,14 @@ class OnSamples(SampledObjective):
 
 
 def objective(cell: Cell, replicas: Replicas, data: None) -> SampledObjective:
-    model = Squares(cell.model, replicas)
+    """Return the loss on Gaussian inputs, whose labels are exact."""
+    model = SquaredWeights(cell.model, replicas)
     shape = Shape((model.width,), 1, model.settings.samples)
 
     def examples() -> list[Examples]:
-        inputs = replicas.draw(Purpose.INPUTS, lambda own: own.normal(shape.train, model.width))
+        inputs = replicas.draw(
+            Purpose.INPUTS, lambda stream: stream.normal(shape.train, model.width)
+        )
         return [Examples(inputs, (inputs * model.truth).sum(-1, keepdim=True))]
 
-    return OnSamples(OnPopulation(cell, model), Sample(shape, examples))
+    return SparseSample(SparsePopulation(cell, model), Sample(shape, examples))

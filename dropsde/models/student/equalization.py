@@ -1,4 +1,8 @@
-"""Measuring how fast a student's norms equalize, in an experiment made for it."""
+"""The student's experiment for the `rate` analysis: how fast do the units' norms equalize?
+
+Units that lie on one teacher ray form a cluster. The loss depends only on the sum of their norms,
+so the noise alone moves the norms towards each other.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -26,8 +30,11 @@ IMPLEMENTS = (
     support.ON_UNITS,
     "dynamics.method=heun model.kind model.width model.dim model.beta model.teacher.* model.init.*",
 )
+# The number of snapshots to which the decay is fitted.
 _POINTS = 20
+# The largest dim * teachers, which is the size of the matrix that the prediction diagonalizes.
 _MAX_CLUSTER_PARAMETERS = 500
+# The longest experiment: in steps * weights on a fused kernel, and in steps on the torch engine.
 _FUSED_WORK, _TORCH_STEPS = 4e8, 500
 # The rate is missed by about twice the variance times the share of the noise that is followed.
 _MAX_FOLLOWED_VARIANCE = 0.035
@@ -38,13 +45,15 @@ _NORMS = Measurement("norms", lambda at: at.model.directions(at.weights)[0])
 class Equalization(RateExperiment):
     """Start on the teacher's rays with unequal norms, and fit the decay of the inequality.
 
-    `unit` is the averaged flow's rate per step, which is rate * v * (beta / n)^2 * dt.
+    `steps` are the snapshots, and `rows` (unit, dim) is the start. `averaged_rate` is the averaged
+    flow's decay per step, rate * v * (beta / n)^2 * dt, and `predicted` is the theory's rate
+    relative to that. `curvatures` are the Hessian's eigenvalues, times the rate or the lr.
     """
 
     name = "equalization"
 
     steps: tuple[int, ...]
-    unit: float
+    averaged_rate: float
     rows: np.ndarray = field(compare=False)
     teachers: int = field(compare=False)
     predicted: float = field(compare=False)
@@ -56,6 +65,7 @@ class Equalization(RateExperiment):
         return first_doubt({STRONG_NOISE: variance > MAX_VARIANCE, SLOW_NOISE: is_slow})
 
     def run(self, task: Task, simulate: Simulate) -> Arrays:
+        """Simulate from `rows` and record the norms, unless the run is too short for a fit."""
         if len(self.steps) < 4:
             return {}
         whole, last = task.footprint.timeline, self.steps[-1]
@@ -67,12 +77,13 @@ class Equalization(RateExperiment):
         return simulate(probing_engine(batch.cell)(batch), state, recording)
 
     def rates(self, arrays: Arrays) -> Rates:
+        """Fit the decay of the inequality's component along the initial one."""
         measured, e_foldings = np.full(len(arrays["replica"]), np.nan), 0.0
         if "norms" in arrays:
             start = _inequality(np.linalg.norm(self.rows, axis=1), self.teachers)
             remaining = _inequality(arrays["norms"][:, 1:], self.teachers) @ start / (start @ start)
-            measured = _decay_rates(np.array(self.steps[1:]), remaining.T) / self.unit
-            e_foldings = self.steps[-1] * self.unit * self.predicted
+            measured = _decay_rates(np.array(self.steps[1:]), remaining.T) / self.averaged_rate
+            e_foldings = self.steps[-1] * self.averaged_rate * self.predicted
         return Rates(
             "norm-equalization rate",
             measured,
@@ -83,7 +94,10 @@ class Equalization(RateExperiment):
 
 
 def equalization_job(job: Job, timeline: Timeline) -> Job | None:
-    """Plan the experiment. It lasts one predicted e-folding time, or as long as the run."""
+    """Return the experiment's job for a run, or None if the theory does not cover the run.
+
+    It starts at zero loss, and lasts one predicted e-folding time, or as long as the run.
+    """
     cell, settings = job.cell, cast(StudentTeacher, job.cell.model)
     teachers, width = settings.teacher.width, settings.width
     if (
@@ -105,12 +119,16 @@ def equalization_job(job: Job, timeline: Timeline) -> Job | None:
     else:
         persistence = np.exp(-cell.noise.decay_rate * timeline.dt)
         predicted = descent_slowdown(curvatures, shares, speed * timeline.dt, persistence)
-    unit = cell.slow_rate * gain**2 * timeline.dt
+    averaged_rate = cell.slow_rate * gain**2 * timeline.dt
     affordable = _FUSED_WORK / (width * settings.dim) if engine_of(cell).is_fused else _TORCH_STEPS
-    steps = np.linspace(0, min(timeline.steps, affordable, 1 / (unit * predicted)), _POINTS + 1)
+    steps = np.linspace(
+        0, min(timeline.steps, affordable, 1 / (averaged_rate * predicted)), _POINTS + 1
+    )
     snapshots = tuple(np.unique(steps.round().astype(int)).tolist())
     rows = norms[:, None] * rays[clusters]
-    return job.by(Equalization(snapshots, unit, rows, teachers, predicted, speed * curvatures))
+    return job.by(
+        Equalization(snapshots, averaged_rate, rows, teachers, predicted, speed * curvatures)
+    )
 
 
 def _inequality(norms: np.ndarray, teachers: int) -> np.ndarray:
@@ -121,7 +139,11 @@ def _inequality(norms: np.ndarray, teachers: int) -> np.ndarray:
 
 
 def _decay_rates(steps: np.ndarray, remaining: np.ndarray) -> np.ndarray:
-    """Return a rate for each replica, such that their mean is the decay rate of the mean."""
+    """Fit an exponential decay to `remaining` (snapshot, replica), and return each replica's rate.
+
+    One replica's values may be negative, so the logarithm is linearized about their mean. The mean
+    of the rates is then the decay rate of the mean.
+    """
     mean = remaining.mean(1, keepdims=True)
     if not (np.isfinite(mean) & (mean > 0)).all():
         return np.full(remaining.shape[1], np.nan)

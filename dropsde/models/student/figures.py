@@ -23,7 +23,7 @@ from dropsde.results.statistics import spread_over
 from dropsde.scenario import Cell
 
 MAX_ROWS, MAX_COLUMNS, MAX_UNITS = 5, 6, 200
-Place = tuple[int, int]
+Position = tuple[int, int]  # a panel's row and column
 Frame = tuple[np.ndarray, float]  # the middle of a square, and half its side
 _LEAST_INCHES = 0.65
 _TRAIL, _NEGATIVE = "#7f9cbd", "#e69f00"
@@ -37,22 +37,28 @@ class Panel:
     """One replica's units in a plane, in the scale beta * w in which they match the teacher."""
 
     paths: np.ndarray  # (snapshot, unit, 2)
-    times: np.ndarray
+    times: np.ndarray  # (snapshot)
     teacher: np.ndarray  # (teacher, 2)
-    negative: np.ndarray  # (unit)
-    note: str
+    negative: np.ndarray  # (unit): whether its output weight is negative
+    note: str  # the text in the corner
     is_baseline: bool
 
 
 @dataclass(frozen=True)
-class Grid:
-    panels: dict[Place, Panel]
+class PanelGrid:
+    """The panels of a page by their positions, with the labels of the rows and columns."""
+
+    panels: dict[Position, Panel]
     rows: list[str]
     columns: list[str]
 
     @classmethod
     def of(cls, page: Page) -> Self:
-        """Give a baseline one more column where it is the same across a row, and else a row."""
+        """Lay out a page's runs, and its baselines beside them.
+
+        A baseline gets one more row if it differs only between the columns, and else one more
+        column.
+        """
         height, width = len(page.rows), len(page.columns)
         lone = ["with noise" if page.cell(0, 0).noise.variance else ""]
         rows, columns = page.rows.labels, page.columns.labels if page.columns.axis else lone
@@ -80,18 +86,23 @@ class Grid:
 
     @cached_property
     def shares_frame(self) -> bool:
-        """One frame makes panels comparable, unless it would shrink some of them to a speck."""
+        """Whether all panels show the same square.
+
+        That makes them comparable, unless it would shrink some of them to a speck.
+        """
         reaches = [_frame([panel])[1] for panel in self.panels.values()]
         return max(reaches) < 3 * min(reaches)
 
     @cached_property
-    def frames(self) -> dict[Place, Frame]:
+    def frames(self) -> dict[Position, Frame]:
+        """The square of the plane that each panel shows."""
         if self.shares_frame:
             return dict.fromkeys(self.panels, _frame(list(self.panels.values())))
         return {place: _frame([panel]) for place, panel in self.panels.items()}
 
 
 def has_trajectories(page: Page) -> bool:
+    """Tell whether all of the page's cells are students whose weights were recorded."""
     students = all(isinstance(cell.model, StudentTeacher) for cell in page.cells)
     return students and "weights" in page.results.data_vars
 
@@ -104,6 +115,7 @@ def rim_of(teacher: np.ndarray, middle: np.ndarray, reach: float) -> np.ndarray:
 
 
 def _panel(run: xr.Dataset, cell: Cell, is_baseline: bool) -> Panel:
+    """Make the panel of one cell from its first replica that did not diverge."""
     model = cell.model
     assert isinstance(model, StudentTeacher)
     run = run.isel(replica=int(run["diverged"].values.argmin()), dim=slice(model.dim))
@@ -123,17 +135,17 @@ def _panel(run: xr.Dataset, cell: Cell, is_baseline: bool) -> Panel:
 
 
 def _plane(teacher: np.ndarray) -> np.ndarray:
-    """Return (dim, 2): the plane itself, or the one that holds most of the teacher."""
+    """Return a basis (dim, 2) of the first two coordinates, or of the plane nearest the teacher."""
     dim = teacher.shape[1]
     if not teacher[:, 2:].any():
         return np.eye(dim, 2)
     return np.linalg.svd(teacher)[2][:2].T
 
 
-def _frame(shown: list[Panel]) -> Frame:
+def _frame(framed: list[Panel]) -> Frame:
     """Return a square around the teachers and all but stray units."""
-    points = [np.zeros((1, 2)), *(1.3 * panel.teacher for panel in shown)]
-    if paths := [panel.paths for panel in shown if len(panel.paths)]:
+    points = [np.zeros((1, 2)), *(1.3 * panel.teacher for panel in framed)]
+    if paths := [panel.paths for panel in framed if len(panel.paths)]:
         for snapshot, strays in ((0, 0.15), (-1, 0.004)):
             units = np.concatenate([path[snapshot] for path in paths])
             points.append(np.quantile(units, [strays, 1 - strays], axis=0))
@@ -142,7 +154,9 @@ def _frame(shown: list[Panel]) -> Frame:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class DrawnPanel:
+    """A panel with the artists that an animation moves: the units' trails and their dots."""
+
     panel: Panel
     trails: LineCollection
     dots: PathCollection
@@ -154,9 +168,10 @@ def trajectories(page: Page) -> Figure | None:
     return draw_grid(page)[0] if has_trajectories(page) else None
 
 
-def draw_grid(page: Page) -> tuple[Figure, list[Drawn]]:
+def draw_grid(page: Page) -> tuple[Figure, list[DrawnPanel]]:
+    """Draw the whole grid at the final time, and return the figure with its panels' artists."""
     page = page.thinned(MAX_ROWS, MAX_COLUMNS)
-    grid = Grid.of(page)
+    grid = PanelGrid.of(page)
     if fitting(len(grid.columns), _LEAST_INCHES) < len(grid.columns) > len(grid.rows):
         grid = grid.transposed()
     side = 1.45 if len(grid.columns) > 4 else 2.1
@@ -190,7 +205,8 @@ def draw_grid(page: Page) -> tuple[Figure, list[Drawn]]:
     return figure, drawn
 
 
-def _draw(axes: Axes, panel: Panel, middle: np.ndarray, reach: float) -> Drawn:
+def _draw(axes: Axes, panel: Panel, middle: np.ndarray, reach: float) -> DrawnPanel:
+    """Draw one panel, in the square around `middle` whose side is twice `reach`."""
     # The rays run beneath the units, and their heads stand at the rim, clear of the clusters.
     rays = [[np.zeros(2), tip] for tip in rim_of(panel.teacher, middle, reach)]
     axes.add_collection(LineCollection(rays, color=ACCENT, linewidth=0.6, zorder=2.5), False)
@@ -207,8 +223,8 @@ def _draw(axes: Axes, panel: Panel, middle: np.ndarray, reach: float) -> Drawn:
     dots = axes.scatter(
         ends[:, 0], ends[:, 1], s=size, c=fill, edgecolors="white", linewidths=0.25, zorder=3
     )
-    look = {"size": rcParams["xtick.labelsize"] - 0.5, "color": INK, "in_layout": False}
-    axes.text(0.04, 0.04, panel.note, transform=axes.transAxes, **look)
+    text_style = {"size": rcParams["xtick.labelsize"] - 0.5, "color": INK, "in_layout": False}
+    axes.text(0.04, 0.04, panel.note, transform=axes.transAxes, **text_style)
     axes.set_facecolor("#f4f5f7" if panel.is_baseline else "white")
     axes.set_xlim(middle[0] - reach, middle[0] + reach)
     axes.set_ylim(middle[1] - reach, middle[1] + reach)
@@ -217,22 +233,22 @@ def _draw(axes: Axes, panel: Panel, middle: np.ndarray, reach: float) -> Drawn:
     axes.set_box_aspect(1)
     axes.spines[:].set(visible=True, color="#9ca3af")
     axes.tick_params(length=2, color="#9ca3af")
-    return Drawn(panel, trails, dots)
+    return DrawnPanel(panel, trails, dots)
 
 
 def motion(page: Page) -> Motion | None:
     """Return the page's units at some of their snapshots, or None if the page has no student."""
     if not has_trajectories(page):
         return None
-    grid, scenes = Grid.of(page.thinned(MAX_ROWS, MAX_COLUMNS)), []
+    grid, scenes = PanelGrid.of(page.thinned(MAX_ROWS, MAX_COLUMNS)), []
     for (row, column), panel in grid.panels.items():
         middle, reach = grid.frames[row, column]
-        shown = spread_over(range(len(panel.paths)), MAX_FRAMES)
+        snapshots = spread_over(range(len(panel.paths)), MAX_FRAMES)
         rays = np.vstack([np.zeros(2), rim_of(panel.teacher, middle, reach)])
-        points, rays = ((each - middle) / reach for each in (panel.paths[shown], rays))
+        points, rays = ((array - middle) / reach for array in (panel.paths[snapshots], rays))
         titles = grid.rows[row], grid.columns[column]
         scenes.append(
-            Scene(row, column, titles, panel.times[shown], points, rays, panel.is_baseline)
+            Scene(row, column, titles, panel.times[snapshots], points, rays, panel.is_baseline)
         )
     return Motion(page.time_label, scenes)
 
@@ -247,9 +263,9 @@ def animation(page: Page) -> bytes | None:
     figure, drawn = draw_grid(page)
     figure.set_dpi(_DPI)
     canvas = FigureCanvasAgg(figure)
-    for each in drawn:
-        each.trails.set_animated(True)
-        each.dots.set_animated(True)
+    for artists in drawn:
+        artists.trails.set_animated(True)
+        artists.dots.set_animated(True)
     # The final spread is not yet true, so its place serves as each panel's own clock.
     clocks = [axes.texts[0] for axes in figure.axes]
     for clock in clocks:
@@ -259,19 +275,19 @@ def animation(page: Page) -> bytes | None:
     canvas.draw()
     background = canvas.copy_from_bbox(figure.bbox)
 
-    longest = max((each.panel.times for each in drawn), key=len)
+    longest = max((artists.panel.times for artists in drawn), key=len)
     frames = []
     for share in np.linspace(0, 1, min(MAX_FRAMES, max(len(longest), 2))):
         canvas.restore_region(background)
-        for each, clock in zip(drawn, clocks, strict=True):
-            if len(paths := each.panel.paths):
+        for artists, clock in zip(drawn, clocks, strict=True):
+            if len(paths := artists.panel.paths):
                 so_far = paths[: round(share * (len(paths) - 1)) + 1]
                 if len(paths) > 1:  # A path that diverged keeps its note.
-                    clock.set_text(f"{page.time_label} {each.panel.times[len(so_far) - 1]:.5g}")
-                each.trails.set_segments(list(so_far.swapaxes(0, 1)))
-                each.dots.set_offsets(so_far[-1])
-                figure.draw_artist(each.trails)
-                figure.draw_artist(each.dots)
+                    clock.set_text(f"{page.time_label} {artists.panel.times[len(so_far) - 1]:.5g}")
+                artists.trails.set_segments(list(so_far.swapaxes(0, 1)))
+                artists.dots.set_offsets(so_far[-1])
+                figure.draw_artist(artists.trails)
+                figure.draw_artist(artists.dots)
             figure.draw_artist(clock)
         frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
 

@@ -23,6 +23,7 @@ from dropsde.simd.polynomial import coefficients
 from dropsde.simd.vector import WIDE, padded
 from dropsde.theory.relu_field import angle_over_sine
 
+# The settings that both the CPU's kernel and the GPU's implement.
 POPULATION = (
     support.PLAIN_STEPS,
     support.STEP_SCHEDULE,
@@ -37,6 +38,8 @@ _PARITY_STEPS = 8
 
 
 class FusedStudent(LoopKernel):
+    """The engine that runs the student on the CPU, on the population or on a sample."""
+
     implements = (*POPULATION, support.MINIBATCHES, "model.samples dynamics.max_norm")
 
     def __init__(self, batch: Batch) -> None:
@@ -48,6 +51,7 @@ class FusedStudent(LoopKernel):
         readout, teacher_gains = aligned((2, rows), teacher.dtype)
         readout[:width], teacher_gains[width:count] = model.gains.numpy(), -1 / len(teacher)
 
+        # The kernel holds the weights as (dim, row), and the teacher's rows among them.
         positions = np.arange(dim * rows).reshape(dim, rows).T
         self.slots = positions[:width].ravel()
         self.template = np.zeros(positions.size, teacher.dtype)
@@ -64,6 +68,10 @@ class FusedStudent(LoopKernel):
 
 
 class FusedTriton(Engine):
+    """The engine that runs the student on a GPU, on the population, with one program for each
+    path.
+    """
+
     implements = POPULATION
     is_fused = True
 
@@ -90,6 +98,7 @@ class FusedTriton(Engine):
 
     @classmethod
     def fails_on(cls, cell: Cell, device: str) -> str | None:
+        """Say why the kernel cannot be trusted with this cell on the device, or return None."""
         # A mild step and noise of the same law: what is compiled is the same for the whole sweep.
         mild = {
             key: value
@@ -98,7 +107,7 @@ class FusedTriton(Engine):
         }
         model = cast(StudentTeacher, cell.model)
         dynamics = {"kind": "flow", "dt": 0.05, "duration": 1, "rate": model.width / model.scale**2}
-        return _disparity(
+        return _parity_fault(
             Cell.model_validate(
                 {
                     "model": model,
@@ -153,13 +162,13 @@ def tiling(dim: int) -> dict[str, int]:
 
 
 @cache
-def _disparity(cell: Cell, device: str) -> str | None:
+def _parity_fault(cell: Cell, device: str) -> str | None:
     """Say why the kernel cannot be trusted on this device, from a few steps beside the CPU's."""
 
-    def end(engine: type[Engine], where: str) -> Tensor:
-        batch = Batch([cell], range(2), where, [0.25])
+    def end(engine: type[Engine], on_device: str) -> Tensor:
+        batch = Batch([cell], range(2), on_device, [0.25])
         state = batch.start()
         engine(batch).advance(state, _PARITY_STEPS)
-        return torch.cat([each.flatten() for each in state.tensors().values()])
+        return torch.cat([tensor.flatten() for tensor in state.tensors().values()])
 
     return trial("the GPU kernel", lambda: end(FusedTriton, device), end(TorchEngine, "cpu"))

@@ -1,4 +1,8 @@
-"""What is recorded of a student."""
+"""What is recorded of a student.
+
+Each measurement returns (cell, replica) and then its named dimensions, or None if it does not
+apply.
+"""
 
 from __future__ import annotations
 
@@ -43,10 +47,13 @@ def weights(at: Snapshot) -> Tensor:
 
 @add("noise", "unit")
 def eta(at: Snapshot) -> Tensor | None:
+    """Return the noise on the units in the step that starts here: the first example's, if
+    several.
+    """
     if not at.scales_units:
         return None
-    own = at.eta[0] if at.eta else None
-    return at.for_all([0.0] * at.model.width) if own is None else own[:, :, 0]
+    noise = at.eta[0] if at.eta else None
+    return at.for_all([0.0] * at.model.width) if noise is None else noise[:, :, 0]
 
 
 @add("teacher weights", "teacher", "dim", evolves=False)
@@ -68,13 +75,17 @@ def norm_spread(at: Snapshot) -> Tensor:
 
 @add("angle to the teacher (degrees)", limits=(0, 180))
 def teacher_angle(at: Snapshot) -> Tensor:
-    """It is weighted by norm, because the direction of a vanishing unit does not matter."""
+    """Return the mean angle between a unit and its nearest teacher ray.
+
+    The mean is weighted by the norms, because the direction of a vanishing unit does not matter.
+    """
     norms, cosines, _ = at.shared(_against_teacher)
     return (norms * cosines.clamp(-1, 1).acos().rad2deg()).sum(-1) / norms.sum(-1)
 
 
 @add("units per teacher", "teacher", limits=NON_NEGATIVE)
 def units_per_teacher(at: Snapshot) -> Tensor:
+    """Count the non-zero units that are nearest to each of the teacher's rays."""
     norms, _, nearest = at.shared(_against_teacher)
     counts = norms.new_zeros((*norms.shape[:-1], len(at.model.teacher)))
     return counts.scatter_add_(-1, nearest, (norms > 0).double())
@@ -87,6 +98,7 @@ def displacement(at: Snapshot) -> Tensor:
 
 @add("sum of the units' root mean square outputs", evolves=False)
 def amplitude_sum(at: Snapshot) -> Tensor | None:
+    """Return sum_i |a_i| |w_i| / sqrt(2), which the two-layer bound needs."""
     if not at.objective.sample:
         return None
     return (at.model.units(at.weights).norm(dim=-1) * at.model.gains.abs()).sum(-1) / 2**0.5
@@ -94,6 +106,7 @@ def amplitude_sum(at: Snapshot) -> Tensor | None:
 
 @add("norm of the whitened inputs", evolves=False)
 def whitened_input_norm(at: Snapshot) -> Tensor | None:
+    """Return the training inputs' Frobenius norm. Standard Gaussian inputs are white already."""
     if not at.objective.sample:
         return None
     return at.objective.sample.train.inputs.flatten(1).norm(dim=1).expand(at.weights.shape[:2])

@@ -1,4 +1,4 @@
-"""A shallow ReLU student, (beta / n) sum_i relu(w_i . x), its teacher, and its two losses."""
+"""A shallow ReLU student, its teacher, and its loss on the population and on a finite sample."""
 
 import copy
 import math
@@ -24,6 +24,11 @@ from dropsde.theory.bounds import relu_network_bounds
 
 
 class Student(Model):
+    """The network (beta / n) sum_i relu(w_i . x), of which only the n rows w_i are trained.
+
+    It also holds the teacher, whose output is the mean of its own ReLU units.
+    """
+
     settings: StudentTeacher
 
     @property
@@ -37,15 +42,17 @@ class Student(Model):
 
     @cached_property
     def teacher(self) -> Tensor:
-        """The teacher's rows. They are the problem itself, so all replicas have the same."""
-        given, dim, tensor = self.settings.teacher, self.settings.dim, self.replicas.tensor
-        if given.weights:
-            return tensor(given.weights)
-        if given.angles:
-            angles = np.radians(given.angles)
+        """The teacher's rows (teacher, dim). They define the task, so all replicas have the
+        same.
+        """
+        teacher, dim, tensor = self.settings.teacher, self.settings.dim, self.replicas.tensor
+        if teacher.weights:
+            return tensor(teacher.weights)
+        if teacher.angles:
+            angles = np.radians(teacher.angles)
             in_plane = np.stack([np.cos(angles), np.sin(angles)], axis=1)
             return tensor(np.pad(in_plane, ((0, 0), (0, dim - 2))))
-        rows = Stream(self.replicas.seed, Purpose.TARGET).normal(given.width, dim)
+        rows = Stream(self.replicas.seed, Purpose.TARGET).normal(teacher.width, dim)
         return tensor(rows / np.linalg.norm(rows, axis=1, keepdims=True))
 
     @cached_property
@@ -55,13 +62,16 @@ class Student(Model):
 
     @cached_property
     def gains(self) -> Tensor:
-        """Each unit's fixed output weight. The second half of a mirrored student is negative."""
+        """The fixed output weights (unit). Those of a mirrored student's second half are
+        negative.
+        """
         gains = np.full(self.width, self.settings.scale / self.width)
         gains[self.settings.free_units :] *= -1
         return self.replicas.tensor(gains)
 
     @cached_property
     def start(self) -> Tensor:
+        """The initial weights (replica, parameter), from which the displacement is measured."""
         return self.initial_weights()
 
     def initial_weights(self) -> Tensor:
@@ -83,13 +93,13 @@ class Student(Model):
         return weights.unflatten(-1, (self.width, -1))
 
     def directions(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the units' norms and unit vectors, in float64."""
+        """Return the units' norms (..., unit) and unit vectors (..., unit, dim), in float64."""
         norms, directions = relu_kernel.directions(self.units(weights).double())
         return norms.squeeze(-1), directions
 
 
-class OnPopulation(FormulaObjective):
-    """The exact loss under standard Gaussian inputs."""
+class StudentPopulation(FormulaObjective):
+    """The exact squared loss under standard Gaussian inputs, by the formulas of `relu_kernel`."""
 
     model: Student
     # Only a mirrored student, standing in as its own teacher, has units that count negatively.
@@ -108,6 +118,7 @@ class OnPopulation(FormulaObjective):
         return relu_kernel.loss(*self._with_teacher(weights.double(), eta.double())).clamp_min(0)
 
     def energies(self, weights: Tensor) -> Tensor:
+        """Return each unit's share of R, which is a^2 |w_i|^2 / 2 for the output weight a."""
         return self.model.gains.square() * self.model.units(weights).square().sum(-1) / 2
 
     def derivative(self, weights: Tensor, eta: Tensor, variance: Tensor | None) -> Tensor:
@@ -118,25 +129,31 @@ class OnPopulation(FormulaObjective):
         return gradient + variance[..., None] * self.model.gains[0].square() * weights
 
     def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
+        """Return the objective in which the student with these weights is its own teacher."""
         model = copy.copy(self.model)
         # The teacher is the mean of its units, and a ReLU passes a positive factor through.
         model.teacher = model.units(weights)[0, 0] * (model.width * model.gains.abs())[:, None]
-        fitted = OnPopulation(self.cell, model)
+        fitted = StudentPopulation(self.cell, model)
         fitted.teacher_signs = model.gains.sign()
         return fitted
 
     def _with_teacher(self, weights: Tensor, eta: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rows and the gains of the student minus the teacher."""
+        """Write the student minus the teacher as one sum of ReLU units.
+
+        Return its rows (cell, replica, row, dim) and their gains (cell, replica, row).
+        """
         model, paths, teachers = self.model, weights.shape[:-1], len(self.model.teacher)
         rows = torch.cat([model.units(weights), model.teacher.expand(*paths, -1, -1)], dim=-2)
         gains = (model.gains * (1 + eta[..., 0, :])).expand(*paths, -1)
-        taught = gains.new_full((*paths, teachers), -1 / teachers)
+        teacher_gains = gains.new_full((*paths, teachers), -1 / teachers)
         if self.teacher_signs is not None:
-            taught = taught * self.teacher_signs
-        return rows, torch.cat([gains, taught], dim=-1)
+            teacher_gains = teacher_gains * self.teacher_signs
+        return rows, torch.cat([gains, teacher_gains], dim=-1)
 
 
-class OnSamples(SampledObjective):
+class StudentSample(SampledObjective):
+    """The squared loss on each replica's training set. The test loss is the population's."""
+
     def bounds(self, measured: dict[str, Any]) -> list[Bound]:
         # Under Gaussian inputs the labels have no bound.
         return relu_network_bounds(
@@ -145,8 +162,13 @@ class OnSamples(SampledObjective):
 
 
 def objective(cell: Cell, replicas: Replicas, data: None) -> Objective:
+    """Return the population loss, or with `model.samples` that on Gaussian inputs."""
     model = Student(cell.model, replicas)
-    population, count, dim = OnPopulation(cell, model), model.settings.samples, model.settings.dim
+    population, count, dim = (
+        StudentPopulation(cell, model),
+        model.settings.samples,
+        model.settings.dim,
+    )
     if count is None:
         return population
 
@@ -157,4 +179,4 @@ def objective(cell: Cell, replicas: Replicas, data: None) -> Objective:
         labels = sum(units, replicas.tensor(0)) / len(model.teacher)
         return [Examples(inputs, labels[..., None])]
 
-    return OnSamples(population, Sample(Shape((dim,), 1, count), examples))
+    return StudentSample(population, Sample(Shape((dim,), 1, count), examples))

@@ -1,4 +1,4 @@
-"""The student's `predicted` baseline."""
+"""The student's `predicted` baseline, and the range of settings in which it holds."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -20,12 +20,14 @@ from dropsde.theory import student_closure
 _FEWEST_REDRAWS = 10
 _SLOW_MASK = "a mask is redrawn too rarely to be taken for OU noise"
 # The largest variance for each correlation time in the run, of which at least one is counted.
-_HELD_VARIANCE = 0.07
-_HELD = "the run has too few correlation times for noise of this strength"
+_VARIANCE_PER_REDRAW = 0.07
+_FEW_REDRAWS = "the run has too few correlation times for noise of this strength"
 
 
 @dataclass(frozen=True)
 class StudentClosure(Predicted):
+    """Predicts a student's whole run from its initial weights, by `theory.student_closure`."""
+
     name = "student closure"
     former_names = ("predicted",)
     implements = IMPLEMENTS
@@ -47,24 +49,33 @@ class StudentClosure(Predicted):
         return first_doubt(
             {
                 _SLOW_MASK: is_mask and redraws < _FEWEST_REDRAWS,
-                _HELD: noise.variance > _HELD_VARIANCE * max(1, redraws),
+                _FEW_REDRAWS: noise.variance > _VARIANCE_PER_REDRAW * max(1, redraws),
             }
         )
 
     def predict(self, batch: Batch) -> Prediction:
         model, timeline, noise = cast(Student, batch.model), batch.timeline, batch.cell.noise
         start, teacher = model.units(model.initial_weights()).numpy(), model.teacher.numpy()
-        variances, rates = np.array([[c.noise.variance, c.noise.decay_rate] for c in batch.cells]).T
+        variances, decay_rates = np.array(
+            [[cell.noise.variance, cell.noise.decay_rate] for cell in batch.cells]
+        ).T
         shared = {"beta": model.settings.scale, "variance": variances[:, None]}
         speeds = batch.speeds[:, None]
         if noise.correlated:
-            found = student_closure.predict_student_flow(
-                start, teacher, **shared, gamma=rates[:, None], rate=speeds, times=timeline.times
+            predicted = student_closure.predict_student_flow(
+                start,
+                teacher,
+                **shared,
+                gamma=decay_rates[:, None],
+                rate=speeds,
+                times=timeline.times,
             )
         else:
             # A flow under fresh noise is descent with the step rate * dt.
-            found = student_closure.predict_student_descent(
+            predicted = student_closure.predict_student_descent(
                 start, teacher, **shared, lr=speeds * timeline.dt, steps=timeline.snapshots
             )
-        variables = {name: getattr(found, name) for name in ("norm_spread", "regularizer", "loss")}
-        return Prediction(variables, found.flags)
+        variables = {
+            name: getattr(predicted, name) for name in ("norm_spread", "regularizer", "loss")
+        }
+        return Prediction(variables, predicted.flags)

@@ -18,6 +18,8 @@ from dropsde.scenario.settings import Count, Matrix, Number, Positive, Settings
 
 
 class Teacher(Settings):
+    """The teacher's ReLU units, given in one of three ways."""
+
     alternatives = ("angles", "weights", "units")
 
     angles: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
@@ -29,10 +31,13 @@ class Teacher(Settings):
 
     @property
     def width(self) -> int:
+        """The number of the teacher's units."""
         return self.units or len(self.angles or self.weights or ())
 
 
 class StudentInit(Settings):
+    """The student's initial weights: random, or given row by row."""
+
     alternatives = ("std", "weights")
 
     std: Positive | None = None
@@ -67,7 +72,7 @@ class StudentTeacher(ModelSettings):
 
     @property
     def scale(self) -> float:
-        """beta as a number."""
+        """The value of beta as a number."""
         return math.sqrt(self.width) if self.beta == "sqrt_n" else self.beta
 
     @property
@@ -82,6 +87,7 @@ class StudentTeacher(ModelSettings):
     @field_validator("beta", mode="wrap")
     @classmethod
     def _read_beta(cls, value: object, read: ValidatorFunctionWrapHandler) -> object:
+        """Accept sqrt_n in any case, and give one error for both of the field's types."""
         try:
             return read(value.lower() if isinstance(value, str) else value)
         except ValidationError:
@@ -100,7 +106,7 @@ class StudentTeacher(ModelSettings):
         if self.teacher.weights and not all(any(row) for row in self.teacher.weights):
             raise ScenarioError("a row of zeros has no direction. Remove it.", "teacher.weights")
         if self.init.weights and len(self.init.weights) != self.free_units:
-            each = "mirrored pair" if self.mirrored else "unit"
-            problem = f"has {len(self.init.weights)} rows. Give {self.free_units}, one per {each}."
+            owner = "mirrored pair" if self.mirrored else "unit"
+            problem = f"has {len(self.init.weights)} rows. Give {self.free_units}, one per {owner}."
             raise ScenarioError(problem, "init.weights")
         return self
