@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.models.network.settings import Network
+from dropsde.models.network.settings import NetworkSettings
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Text
 from dropsde.scenario.measurements import ON_DATA
@@ -15,7 +15,7 @@ from dropsde.scenario.settings import Count, Fraction, Whole
 MAX_WIDTH = 1024
 
 
-class Transformer(Network):
+class Transformer(NetworkSettings):
     """A causal transformer that predicts each next character of a text."""
 
     measurements = ON_DATA

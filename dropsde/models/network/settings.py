@@ -14,7 +14,7 @@ from dropsde.scenario.settings import Count, Fraction, NonNegative, Positive, Se
 MAX_DEPTH = 1000
 
 
-class Network(ModelSettings):
+class NetworkSettings(ModelSettings):
     """The base of the settings of all models that learn from data with any criterion."""
 
     measurements = MEASUREMENTS
@@ -50,7 +50,7 @@ class TeacherNetwork(Settings):
     """The standard deviation of a fixed error on each label."""
 
 
-class Dense(Network):
+class Dense(NetworkSettings):
     """The settings that linear regression and the multilayer perceptron share."""
 
     bias: bool = False
@@ -143,7 +143,7 @@ class MLP(Dense):
         return self
 
 
-class CNN(Network):
+class CNN(NetworkSettings):
     """A network of one convolution and one dense layer, with a linear readout."""
 
     batch_norm: bool = False

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, model_serializer, model_validator
 
 from dropsde.errors import ScenarioError
-from dropsde.models.network.settings import Network
+from dropsde.models.network.settings import NetworkSettings
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data
 from dropsde.scenario.measurements import COMMON, ON_DATA, Measurement, Measurements
@@ -30,11 +30,11 @@ _HIDDEN_STATE = {
 }
 
 
-class Custom(Network):
+class Custom(NetworkSettings):
     """A feature map, to which a readout is added, or else a plain loss."""
 
     alternatives = ("features", "loss")
-    measurements = Measurements(Network.measurements, **_HIDDEN_STATE)
+    measurements = Measurements(NetworkSettings.measurements, **_HIDDEN_STATE)
 
     features: Code | None = None
     """A feature map: a module, or a function of the width that builds one."""
@@ -93,7 +93,7 @@ class Arguments(Named):
         return hash(json.dumps(dict(self), sort_keys=True))
 
 
-class Module(Network):
+class Module(NetworkSettings):
     """A whole torch module, to which nothing is added. It has no units, and so no width."""
 
     measurements = Measurements(ON_DATA, **_HIDDEN_STATE)
