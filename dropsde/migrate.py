@@ -48,6 +48,9 @@ def from_format_1(results: xr.DataTree) -> xr.DataTree:
             names = _NOISE_CHECK_NAMES.keys() & group.data_vars.keys()
             stored = group.to_dataset(inherit=False)
             group.dataset = stored.rename({name: _NOISE_CHECK_NAMES[name] for name in names})
+        # The crossover and the rate had no flags, so every prediction counted as within range.
+        if "measured" in group.data_vars and "flagged" not in group.data_vars:
+            group["flagged"] = xr.zeros_like(group["predicted"])
     return _with_axes_of(scenario, results)
 
 

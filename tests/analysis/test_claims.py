@@ -1,6 +1,7 @@
 """A verdict claims only what was measured, in whole sentences, and `check` tells the flags."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,6 +113,13 @@ def test_the_survivors_of_a_cell_that_mostly_diverged_give_no_estimate(monkeypat
     names = "crossover/predicted rate/measured rate/miss_of_limit"
     for name in f"{names} long_run/optimum long_run/distance_to_limit".split():
         assert results[f"analysis/{name}"].notnull().values.tolist() == [False, True], name
+
+
+def test_results_from_before_the_flags_get_them_as_they_are_opened():
+    results = dropsde.open_results(Path(__file__).parents[1] / "results/format_1")
+    rate = results["analysis/rate"]
+    assert rate["flagged"].dims == rate["predicted"].dims
+    assert (rate["flagged"] == 0).all()
 
 
 def curve(crossover):

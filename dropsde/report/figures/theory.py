@@ -50,8 +50,7 @@ def regularization_rate(page: Page) -> Figure | None:
     x = page.columns.as_x_axis(axes)
     handles: list[Artist] = []
     shared = constant_along(found["predicted"].round(6), "page_row")
-    # Results of earlier releases have no flags.
-    outside = (found.get("flagged", 0) == 1) & found["measured"].notnull()
+    outside = (found["flagged"] == 1) & found["measured"].notnull()
     for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
         measured = estimate(found, "measured").isel(page_row=row)
         if measured["mean"].isnull().all():
@@ -304,7 +303,7 @@ def crossover(page: Page) -> Figure | None:
     shown = gammas > 0
     figure, ((axes,),) = panels(1, 1, (4.9, 3))
     handles: list[Artist] = []
-    outside = found.get("flagged", xr.DataArray(0)) == 1
+    outside = found["flagged"] == 1
     for row, (label, colour) in enumerate(zip(page.rows.labels, page.rows.colours, strict=True)):
         own = found.isel(page_row=row)
         if own["felt"].isnull().all():
