@@ -15,7 +15,7 @@ from dropsde.nn import operators
 from dropsde.nn.dropouts import DropoutCall, scaled, unintercepted
 from dropsde.nn.operators import PATIENCE_AT_FIRST, PATIENCE_ONCE_DRIVEN, UNCOUNTED
 from dropsde.nn.state import NO_SEED, NoiseState
-from dropsde.noise.laws import GaussianProcess, MaskProcess, ZeroProcess
+from dropsde.noise.laws import GaussianProcess, MaskProcess, ZeroProcess, drop_chance_of
 from dropsde.scenario.noise import Noise
 from dropsde.scenario.settings import explained
 
@@ -122,7 +122,7 @@ class NoiseLayer(nn.Module):
         self.is_torch_dropout = self._per_entry and not self._is_gaussian
         self.has_strength = noise.strength is not None
         if self._is_gaussian and self.has_strength:
-            self._p = noise.variance / (1 + noise.variance)
+            self._p = drop_chance_of(noise.variance)
         strength = noise.strength if self.has_strength else math.nan
         numbers = self._is_gaussian, strength, noise.decay_rate, self._patience
         self.settings = torch.tensor(numbers, dtype=torch.float64, device="cpu")
@@ -149,7 +149,7 @@ class NoiseLayer(nn.Module):
         if self._is_gaussian:
             self.noise = _changed(self.noise, sigma=sigma)
         else:
-            self.p = gaussian.variance / (1 + gaussian.variance)
+            self.p = drop_chance_of(gaussian.variance)
 
     @property
     def gamma(self) -> float:

@@ -74,6 +74,11 @@ class GaussianProcess(TabulatedProcess):
         return 1 + self.correlation(lag) ** 2, np.full(np.shape(lag), 2.0)
 
 
+def drop_chance_of(variance: float) -> float:
+    """Return the p of the dropout whose mask has this variance, which is p / (1 - p)."""
+    return variance / (1 + variance)
+
+
 class MaskProcess(TabulatedProcess):
     """A dropout mask: eta is -1 for a dropped unit, and the variance p / (1 - p) for a kept one.
 
@@ -85,7 +90,7 @@ class MaskProcess(TabulatedProcess):
     @property
     def drop_chance(self) -> float:
         """The p of the dropout."""
-        return self.peak_variance / (1 + self.peak_variance)
+        return drop_chance_of(self.peak_variance)
 
     @property
     def kurtosis(self) -> float:
@@ -114,7 +119,7 @@ class MaskProcess(TabulatedProcess):
 
     def with_variance(self, variance: float) -> Self:
         # By way of p, so that it is rounded as the mask of a scenario with that p is.
-        p = variance / (1 + variance)
+        p = drop_chance_of(variance)
         return replace(self, peak_variance=p / (1 - p))
 
 
