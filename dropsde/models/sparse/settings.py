@@ -20,14 +20,14 @@ MEASUREMENTS = Measurements(COMMON)
 
 
 @MEASUREMENTS.add("final $v_j^2$", "unit", evolves=False)
-def coefficients(at: Snapshot) -> Tensor:
-    return at.weights.square()
+def coefficients(snapshot: Snapshot) -> Tensor:
+    return snapshot.weights.square()
 
 
 @MEASUREMENTS.add("squared recovery error", log_scale=True, limits=NON_NEGATIVE)
-def squared_recovery_error(at: Snapshot) -> Tensor:
+def squared_recovery_error(snapshot: Snapshot) -> Tensor:
     """Return |v * v - the true weights|^2, which under Gaussian inputs is the test loss."""
-    return at.held_out["loss"]
+    return snapshot.held_out["loss"]
 
 
 class SparseRegression(ModelSettings):

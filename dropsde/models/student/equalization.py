@@ -38,7 +38,7 @@ _MAX_CLUSTER_PARAMETERS = 500
 _FUSED_WORK, _TORCH_STEPS = 4e8, 500
 # The rate is missed by about twice the variance times the share of the noise that is followed.
 _MAX_FOLLOWED_VARIANCE = 0.035
-_NORMS = Measurement("norms", lambda at: at.model.directions(at.weights)[0])
+_NORMS = Measurement("norms", lambda snapshot: snapshot.model.directions(snapshot.weights)[0])
 
 
 @dataclass(frozen=True)
