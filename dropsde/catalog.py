@@ -25,7 +25,7 @@ MODELS["student_teacher"] = ModelKind(
         "cpu": "dropsde.models.student.fused:FusedStudent",
         "cuda": "dropsde.models.student.fused:FusedTriton",
     },
-    probe="dropsde.models.student.equalization:equalization_job",
+    rate_experiment="dropsde.models.student.equalization:equalization_job",
     prediction="dropsde.models.student.prediction:StudentClosure",
     figures=("trajectories",),
 )

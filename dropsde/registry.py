@@ -26,7 +26,7 @@ class ModelKind:
     # The fused engines, by the type of their device.
     kernels: Mapping[str, str] = field(default_factory=dict)
     # The function that makes the experiment which measures the rate of regularization.
-    probe: str | None = None
+    rate_experiment: str | None = None
     # The class of the theory that predicts a whole run.
     prediction: str | None = None
     # Keys of `FIGURES`. A figure that any model lists is drawn only for the models that list it.

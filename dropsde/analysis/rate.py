@@ -122,7 +122,7 @@ def experiments(runs: FinishedRuns) -> Experiments:
     if "limit" in baselines_of(runs.results):
         return Experiments(_retractions(runs))
     # Stronger noise cannot be judged, so it is examined only where there is no other.
-    jobs = {at: job for at, job in runs.jobs.items() if MODELS[job.cell.model.kind].probe}
+    jobs = {at: job for at, job in runs.jobs.items() if MODELS[job.cell.model.kind].rate_experiment}
     jobs = {
         at: job for at, job in jobs.items() if largest_variance(job.cell) <= MAX_VARIANCE
     } or jobs
@@ -144,7 +144,7 @@ def doubts(plan: Plan) -> Reasons:
 
 def _own_experiment(job: Job, plan: Plan) -> Job | None:
     """Return the job of a `RateExperiment` on this run, if its model family has one for it."""
-    if not (planner := MODELS[job.cell.model.kind].probe):
+    if not (planner := MODELS[job.cell.model.kind].rate_experiment):
         return None
     return load(planner)(job, plan.footprints[job].timeline)
 

@@ -21,5 +21,5 @@ def largest_eigenvalue(product: Product, size: int, tolerance: float) -> float:
     operator = LinearOperator((size, size), product, dtype=float)
     # Two pools of spinning threads, torch's and BLAS's, would slow each other down.
     with threadpool_limits(1, "blas"):
-        found = eigsh(operator, 1, v0=start, ncv=min(size, 10), tol=tolerance)
-    return float(abs(found[0][0]))
+        eigenvalues, _ = eigsh(operator, 1, v0=start, ncv=min(size, 10), tol=tolerance)
+    return float(abs(eigenvalues[0]))
