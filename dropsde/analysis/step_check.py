@@ -30,7 +30,7 @@ from dropsde.analysis.base import (
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.runs import FinishedRuns
 from dropsde.engines.batch import Batch
-from dropsde.engines.choice import engine_of, probing_engine
+from dropsde.engines.choice import engine_for_given_noise, engine_of
 from dropsde.noise.halving import Bridged, HeldOver, can_halve
 from dropsde.noise.laws import GaussianProcess
 from dropsde.noise.sampler import NoiseSampler
@@ -101,7 +101,7 @@ class CutSteps(Method):
             batch.samplers[:] = [_halved(coarse, k) for k in range(len(coarse.samplers))]
             state.step = batch.timeline.first_step
         recording = Recording(batch, {name: COMMON[name] for name in _QUANTITIES})
-        return simulate(probing_engine(batch.cell)(batch), state, recording)
+        return simulate(engine_for_given_noise(batch.cell)(batch), state, recording)
 
     def _batch(self, task: Task, pieces: int) -> Batch:
         whole, steps = task.footprint.timeline, self.stops[-1]
@@ -151,7 +151,7 @@ class BesideFloat64(Method):
 
     def _move(self, task: Task, ends: np.ndarray, precision: str) -> np.ndarray:
         batch = task.batch(change=lambda cell: cell.but(precision=precision))
-        state, engine = batch.start(), probing_engine(batch.cell)(batch)
+        state, engine = batch.start(), engine_for_given_noise(batch.cell)(batch)
         state.weights[:] = batch.replicas.tensor(ends)
         engine.advance(state, self.steps)
         relaxed = state.weights.clone()

@@ -13,7 +13,7 @@ import xarray as xr
 from dropsde.analysis.base import Analysis, Experiments, Outcomes, finding, per_cell
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.runs import FinishedRuns
-from dropsde.engines.choice import probing_engine
+from dropsde.engines.choice import engine_for_given_noise
 from dropsde.registry import ENGINES
 from dropsde.results.cells import Arrays
 from dropsde.results.tree import scenario_of
@@ -39,7 +39,7 @@ class BesideTorchsde(Method):
         steps = min(steps, STEPS, max(5, int(_SHARE_OF_RUN * steps)))
         batch = task.batch(change=lambda cell: cell.with_dynamics(method="euler"))
         start, ends = task.start(batch).weights, []
-        for engine in (probing_engine(batch.cell), ENGINES["torchsde"]):
+        for engine in (engine_for_given_noise(batch.cell), ENGINES["torchsde"]):
             state = task.start(batch)
             engine(batch).advance(state, steps)
             ends.append(state.weights.double())

@@ -1,4 +1,4 @@
-"""The interface of an engine."""
+"""The protocol of an engine: `declines` says whether it can run a cell, and `advance` does."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -16,6 +16,13 @@ _BLOCK_VALUES, _BLOCK_VALUES_ON_A_GPU, _BLOCK_STEPS = 2**21, 2**25, 2**14
 
 
 class Engine(ABC):
+    """Takes the training steps of one batch.
+
+    Callers use `declines` and `advance`. A subclass lists what it `implements`, and defines
+    `advance_block`, which gets its eta, step sizes and minibatches from `batch.take`. So it need
+    not know which noise it runs, unless it declares that it draws some itself.
+    """
+
     # The settings that it implements, as `scenario.support` reads them.
     implements: ClassVar[tuple[str, ...]]
     # The processes whose fresh masks for each example it draws as it goes, so that no block has to
@@ -31,7 +38,7 @@ class Engine(ABC):
 
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
-        """Say why this engine cannot run `cell`, or return None if it can."""
+        """Say why this engine cannot run `cell` on the cell's device, or return None if it can."""
         if key := unimplemented(cell, ANY_PROCESS, *cls.implemented_for(cell)):
             return f"it does not implement this {key}"
         if cls._draws_masks_of(cell) and type(cell.noise.process) not in cls.draws_own_masks:
@@ -43,17 +50,12 @@ class Engine(ABC):
         """Return `implements`, and any further settings that depend on the cell."""
         return cls.implements
 
-    @classmethod
-    def fails_on(cls, cell: Cell, device: str) -> str | None:
-        """Say what a short trial on `device` shows to be wrong, for an engine that needs one."""
-        return None
-
     def advance(self, state: State, count: int) -> None:
         """Move `state` on by `count` steps. How a run is cut into calls does not change it."""
         last = state.step + count
         while state.step < last:
-            until = min(last, state.step + self.longest_block, self.batch.next_switch(state.step))
-            self.advance_block(state, int(until) - state.step)
+            stop = min(last, state.step + self.longest_block, self.batch.next_switch(state.step))
+            self.advance_block(state, int(stop) - state.step)
 
     @abstractmethod
     def advance_block(self, state: State, count: int) -> None:
@@ -66,11 +68,13 @@ class Engine(ABC):
 
     @classmethod
     def _draws_masks_of(cls, cell: Cell) -> bool:
+        """Return whether the cell's masks are of the sort that this engine draws itself."""
         is_fresh_per_example = cell.per_example(cell.noise) and not cell.noise.correlated
         return bool(cls.draws_own_masks) and is_fresh_per_example
 
     @cached_property
     def longest_block(self) -> int:
+        """The most steps whose noise and minibatches are drawn at once."""
         batch, (cells, replicas) = self.batch, self.batch.shape
         values = sum(
             (1 if self.makes_masks else sampler.masks) * padded(sampler.width)

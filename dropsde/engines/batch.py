@@ -1,4 +1,4 @@
-"""The paths that advance together, and everything that drives their steps."""
+"""A batch: the paths that advance together, their state, and the inputs of their steps."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,10 @@ from dropsde.schedules import Window
 
 @dataclass
 class State:
-    """All that a run needs to go on. Every tensor is (cell, replica, ...)."""
+    """All that a run needs to go on from `step`. Every tensor is (cell, replica, ...).
+
+    `weights` is (cell, replica, parameter), and each of `eta` is (cell, replica, mask, unit).
+    """
 
     weights: Tensor
     # Each correlated noise at the step that starts here, by its site's name.
@@ -44,13 +47,13 @@ class State:
 
 
 def stored_name(group: str, name: str) -> str:
-    # Checkpoints of format 1 call the noise on the units plain "_eta".
+    """Return a tensor's name in files. The usual noise, on the units, is plain "_eta"."""
     return f"_{group} {name}".replace("_eta noise at units", "_eta")
 
 
 @dataclass(frozen=True)
 class Block:
-    """The inputs of consecutive steps."""
+    """The inputs of some consecutive steps: their noise, step sizes and minibatches."""
 
     # By site: (cell, replica, step, mask, value padded to whole vectors). Correlated noise has
     # one more step, for a method that looks at the end of a step.
@@ -63,7 +66,7 @@ class Block:
 
     @property
     def lookahead(self) -> int:
-        """How many steps on the first site's noise at the end of a step is."""
+        """1 if the first site's noise at a step's end is that of the next step, and 0 if fresh."""
         return self.eta[0].shape[2] - len(self.sizes)
 
     def all_rows(self) -> np.ndarray:
@@ -104,7 +107,7 @@ class Batch:
         if self.cell.max_norm:
             self.optimizer = MaxNorm(self.optimizer, partial(incoming_weights, self.model))
         self.variances = np.array(variances or [0.0] * len(cells))
-        self.speeds = np.array([each.dynamics.speed for each in cells])
+        self.speeds = np.array([cell.dynamics.speed for cell in cells])
         # When each noise acts, in steps of the clock.
         self._windows = {
             key: Window(*map(self.timeline.step_at, noise.window))
@@ -128,7 +131,11 @@ class Batch:
         return min((edge for edge in edges if edge > step), default=math.inf)
 
     def take(self, state: State, count: int, masks: int | None = None) -> Block:
-        """Return the next `count` steps, and move the state's noise and step past them."""
+        """Return the next `count` steps, and move the state's noise and step past them.
+
+        No noise may start or stop within them. `masks` overrides each site's number of masks, for
+        an engine that draws them itself.
+        """
         first, timeline = state.step, self.timeline
         eta, active = [], []
         for site, sampler in zip(self.objective.sites, self.samplers, strict=True):
@@ -156,8 +163,8 @@ class Batch:
             if sampler.is_silent or self.draws > 1 or not self._acts(site.key, state.step):
                 eta.append(None)
             elif not sampler.correlated:
-                has_own = site.per_example and site.place.role == "labels"
-                masks = self.objective.examples if has_own else 1
+                is_by_example = site.per_example and site.place.role == "labels"
+                masks = self.objective.examples if is_by_example else 1
                 eta.append(sampler.draw(state.step, masks))
             else:
                 covers_all = sampler.masks == self.objective.examples
@@ -168,6 +175,7 @@ class Batch:
         return bool(self._windows[key](step))
 
     def _sampler(self, site: Site) -> NoiseSampler:
+        """Return the sampler of one site's noise, for all cells."""
         noises, timeline = [cell.noises[site.key] for cell in self.cells], self.timeline
         masks = self.draws * masks_of(site, self.objective.examples, timeline)
         sampler = site.sampler(noises, timeline.dt, self.replicas, masks)

@@ -18,7 +18,7 @@ FUSED, GENERAL = "fused", "torch"
 
 
 class Placement(NamedTuple):
-    """What computes a job. Any two give the same paths, up to rounding."""
+    """An engine and a device. Any two such pairs give the same paths, up to rounding."""
 
     engine: str
     device: str
@@ -33,6 +33,8 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
+    """The engine and device that were chosen for a cell, and the reason that the plan gives."""
+
     engine: str
     device: str
     reason: str
@@ -42,6 +44,7 @@ class Choice:
 
 
 def engine_class(engine: str, cell: Cell, device: str) -> type[Engine]:
+    """Return the class behind an engine's name. "fused" is the model's kernel for the device."""
     if engine == FUSED:
         return load(MODELS[cell.model.kind].kernels[torch.device(device).type])
     return ENGINES[engine]
@@ -52,11 +55,15 @@ def engine_of(cell: Cell) -> type[Engine]:
     return engine_class(cell.engine, cell, cell.device)
 
 
-def probing_engine(cell: Cell) -> type[Engine]:
-    """Return the cell's own engine, or the general one in place of one that draws its noise."""
-    own = engine_of(cell)
-    draws_noise = own.integrates_noise or (own.draws_own_masks and cell.per_example(cell.noise))
-    return ENGINES[GENERAL] if draws_noise else own
+def engine_for_given_noise(cell: Cell) -> type[Engine]:
+    """Return an engine that runs the cell on whatever noise its batch hands over.
+
+    That is the cell's own engine, unless it draws some noise itself. Checks that replace the noise,
+    or compare two runs on one noise, need this.
+    """
+    engine = engine_of(cell)
+    draws_masks = engine.draws_own_masks and cell.per_example(cell.noise)
+    return ENGINES[GENERAL] if engine.integrates_noise or draws_masks else engine
 
 
 def placed(cell: Cell) -> Cell:
@@ -73,6 +80,10 @@ def placements_allowed(asked: Cell, cell: Cell) -> list[Placement]:
 
 
 def choose(cell: Cell) -> Choice:
+    """Choose the fastest engine and device that can run a cell, among those that it allows.
+
+    Raises a `ScenarioError` with the last objection if there is none.
+    """
     devices, remarks = _devices(cell)
     if cell.engine == "auto":
         candidates = [(engine, device) for engine in (FUSED, GENERAL) for device in devices]
@@ -103,14 +114,11 @@ def _reasons(cell: Cell, chosen: Placement, passed_over: dict[tuple[str, str], s
 
 
 def _objection(engine: str, cell: Cell, device: str) -> str | None:
+    """Say why an engine cannot run the cell on a device, or return None if it can."""
     if engine == FUSED and torch.device(device).type not in MODELS[cell.model.kind].kernels:
         return f"{cell.model.kind} has no fused kernel on {device}"
-    candidate = engine_class(engine, cell, device)
-    return (
-        candidate.declines(cell)
-        or _lack_of_room(cell.but(engine=engine), device)
-        or candidate.fails_on(cell, device)
-    )
+    reason = engine_class(engine, cell, device).declines(cell.but(device=device))
+    return reason or _lack_of_room(cell.but(engine=engine), device)
 
 
 def _lack_of_room(cell: Cell, device: str) -> str | None:
@@ -134,8 +142,8 @@ def _devices(cell: Cell) -> tuple[list[str], list[str]]:
             return ["cpu"], [f"not on cuda, because {fault}"]
         return ["cuda", "cpu"] if available else ["cpu"], []
     if (torch.device(cell.device).index or 0) >= available:
-        found = f"only {available} GPU(s)" if available else "no GPU"
-        fault = f"torch {torch.__version__} finds {found}"
+        cards = f"only {available} GPU(s)" if available else "no GPU"
+        fault = f"torch {torch.__version__} finds {cards}"
     elif not (fault := fault_of(cell.device)):
         return [cell.device], []
     problem = f"{fault}, so {cell.device} cannot be used."

@@ -1,4 +1,4 @@
-"""What the engines of the CPU kernels share."""
+"""The base classes of the engines that run compiled kernels on the CPU."""
 
 import math
 from abc import abstractmethod
@@ -84,8 +84,8 @@ class LoopKernel(CpuKernel):
         packed, slots = self._packed, self._slots
         tensors = state.weights, *state.optimizer.values()
         pairs = [
-            (own.reshape(*own.shape[:2], -1, self._lanes), each.view(-1, len(slots)).numpy())
-            for own, each in zip(packed, tensors, strict=True)
+            (array.reshape(*array.shape[:2], -1, self._lanes), tensor.view(-1, len(slots)).numpy())
+            for array, tensor in zip(packed, tensors, strict=True)
         ]
 
         def advance(work: Any, start: int, stop: int) -> None:
@@ -108,7 +108,7 @@ class LoopKernel(CpuKernel):
 
     @cached_property
     def _packed(self) -> np.ndarray:
-        """The kernel's `state`."""
+        """The weights and any velocity, for the kernel: (1 or 2, cell, replica, value)."""
         shape, values = self.batch.shape, self.template.repeat(self._lanes)
         if self.across_lanes:
             shape = 1, math.ceil(math.prod(shape) / WIDE)
@@ -118,6 +118,7 @@ class LoopKernel(CpuKernel):
 
     @cached_property
     def _rule(self) -> Rule:
+        """The cell's optimizer, as the numbers that the step loop takes."""
         cell, slots = self.batch.cell, torch.as_tensor(self.slots)[None, None] * self._lanes
         limited = [
             (vector[0] + lane, vector[1 % len(vector)] - vector[0], len(vector))

@@ -1,4 +1,4 @@
-"""Trying a GPU before trusting it, and the precision of its products."""
+"""Trying a GPU before trusting it, and setting the precision of its matrix products."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -24,10 +24,10 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-9}
 def trial(subject: str, compute: Callable[[], Tensor], expected: Tensor) -> str | None:
     """Say how a computation on a GPU fails or differs from the CPU's, or return None."""
     try:
-        found = compute().cpu()
+        computed = compute().cpu()
     except Exception as error:  # A card that the build omits, an old driver, a missing compiler.
         return f"{subject} failed ({Failure.of(error).summary})"
-    difference = float((found - expected).norm() / expected.norm())
+    difference = float((computed - expected).norm() / expected.norm())
     if difference <= _TOLERANCE[expected.dtype]:
         return None
     return f"{subject} differs from the CPU by {difference:.1e}"
@@ -35,7 +35,10 @@ def trial(subject: str, compute: Callable[[], Tensor], expected: Tensor) -> str 
 
 @cache
 def fault_of(device: str) -> str | None:
-    """Say why a GPU cannot be used. torch lists cards that it has no code for, and full ones."""
+    """Say why a GPU cannot be used, or return None if it can.
+
+    torch also lists cards that it has no code for, and cards that are full.
+    """
     with tf32_allowed(False, device):
         fault = trial("a trial on the GPU", lambda: _arithmetic(device), _arithmetic("cpu"))
     if not fault and (free := free_bytes(device)) < LEAST_FREE_BYTES:
@@ -65,6 +68,7 @@ def noise_kernel(device: str) -> Callable[..., None] | None:
 
 @cache
 def noise_kernel_fault(device: str) -> str | None:
+    """Say why Triton's noise kernel cannot be used on a device, or return None if it can."""
     if not find_spec("triton"):
         return "Triton is not installed"
 
@@ -77,13 +81,17 @@ def noise_kernel_fault(device: str) -> str | None:
 
 
 def tf32_allowed(allowed: bool, device: str = "cuda") -> AbstractContextManager:
-    """Within this, a GPU rounds products to ten bits only if `allowed`. By default it may."""
+    """Return a context in which a GPU rounds products to ten bits only if `allowed`.
+
+    Without it, torch allows that for convolutions.
+    """
     return nullcontext() if device == "cpu" else _products_in("tf32" if allowed else "ieee")
 
 
 @SharedSetting
 @contextmanager
 def _products_in(precision: str) -> Iterator[None]:
+    """Set all of torch's flags for the precision of float32 products, and restore them after."""
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as undo:
         # The first flag is the default of the others, which stop following it once they are set.
@@ -101,7 +109,7 @@ def _arithmetic(device: str) -> Tensor:
 
 
 def _noise(device: str, kernel: Callable[..., None] | None) -> Tensor:
-    """Return a first draw and a few steps of each law."""
+    """Return a first draw and a few steps of each compiled process."""
     replicas, paths = Replicas(2**40 + 1, [0, 3], torch.float32, torch.device(device)), []
     for process_type in COMPILED_PROCESSES:
         sampler = NoiseSampler([process_type(0.25, decay_rate=0.5)], 1.0, replicas, width=40)

@@ -33,7 +33,8 @@ class Gradient(Protocol):
 class Optimizer(ABC):
     """A rule for one step. Weights are (cell, replica, parameter), and step sizes (cell, 1, 1).
 
-    The step size already has the warm-up and the decay in it.
+    `settings` is the scenario's `dynamics`. The step size already has the warm-up and the decay in
+    it.
     """
 
     # The keys of `dynamics` that this optimizer reads. A scenario that sets another is refused.

@@ -16,13 +16,14 @@ from dropsde.runtime.torch_settings import plain_attention
 
 
 class DropoutSDE:
-    """dw = -rate grad L(w, eta) dt,  d eta = -gamma eta dt + sigma sqrt(2 gamma) dB.
+    """The weights and their OU noise as one SDE, for `torchsde.sdeint`.
+
+        dw = -rate grad L(w, eta) dt,    d eta = -gamma eta dt + sigma sqrt(2 gamma) dB
 
     The state is (path, parameters and then the noise at each place). `y0` holds each replica's
-    initial weights and a stationary eta; `split` takes a state or a solution apart. Several
-    copies of `y0`'s rows may be stacked, and autograd gives derivatives in the state. A general
-    solver is only as good as its step: Euler inflates the variance of eta by
-    1 / (1 - gamma dt / 2).
+    initial weights and a stationary eta; `split` takes a state or a solution apart. Several copies
+    of `y0`'s rows may be stacked, and autograd gives derivatives in the state. A general solver is
+    only as good as its step: Euler inflates the variance of eta by 1 / (1 - gamma dt / 2).
     """
 
     noise_type = "additive"
@@ -34,11 +35,12 @@ class DropoutSDE:
         self._batch = batch
         self._widths = [sampler.width for sampler in batch.samplers]
         self._speed, self._decay, self._scale = (
-            each[:, None, None] for each in (speed, decay, scale)
+            per_cell[:, None, None] for per_cell in (speed, decay, scale)
         )
 
     @classmethod
     def in_continuous_time(cls, batch: Batch, start: State) -> "DropoutSDE":
+        """Return the SDE of a one-cell batch in the scenario's own time, beginning at `start`."""
         noise = batch.cell.noise
         scale = math.sqrt(2 * noise.decay_rate * noise.variance)
         sde = cls(batch, *batch.replicas.tensor([[batch.speeds[0]], [noise.decay_rate], [scale]]))
@@ -47,6 +49,7 @@ class DropoutSDE:
 
     @property
     def y0(self) -> Tensor:
+        """The initial state, as (replica, parameters and noise)."""
         return joined(self._start)
 
     def split(self, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,6 +64,7 @@ class DropoutSDE:
         return objective.loss(weights).reshape(y.shape[:-1]).to(y.dtype)
 
     def f(self, t: Tensor, y: Tensor) -> Tensor:
+        """Return the drift, in the shape of `y`."""
         batch, (weights, eta) = self._batch, self.split(self._as_grid(y))
         by_site = eta[:, :, None].split(self._widths, dim=-1)
         if _is_differentiated(y):
@@ -68,15 +72,19 @@ class DropoutSDE:
                 total = self._differentiable.loss(weights, by_site).sum()
             (gradient,) = torch.autograd.grad(total, weights, create_graph=True)
         else:
-            gradient = batch.objective.gradient(weights.detach(), [e.detach() for e in by_site])
+            gradient = batch.objective.gradient(
+                weights.detach(), [part.detach() for part in by_site]
+            )
         gradient = batch.optimizer.with_decay(gradient, weights)
         return torch.cat([-self._speed * gradient, -self._decay * eta], dim=-1).reshape(y.shape)
 
     def g(self, t: Tensor, y: Tensor) -> Tensor:
+        """Return the diffusion matrices, as (path, entry of the state, value of noise)."""
         scales = self._scale.expand(*self._as_grid(y).shape[:2], sum(self._widths))
         return pad(torch.diag_embed(scales.flatten(0, 1)), (0, 0, self._batch.model.size, 0))
 
     def g_prod(self, t: Tensor, y: Tensor, increment: Tensor) -> Tensor:
+        """Return `g` times a Brownian increment, without building the matrices."""
         kicks = self._scale * increment.reshape(*self._as_grid(y).shape[:2], -1)
         return pad(kicks.flatten(0, 1), (self._batch.model.size, 0))
 
@@ -108,12 +116,13 @@ class DropoutSDE:
 
 
 def _is_differentiated(y: Tensor) -> bool:
+    """Return whether autograd follows this state. Forward mode is refused."""
     if unpack_dual(y).tangent is not None:
         raise InputError("This SDE has no forward-mode derivatives. Use backward or autograd.grad.")
     return y.requires_grad and torch.is_grad_enabled()
 
 
 def joined(state: State) -> Tensor:
-    """Return a state as the SDE has it."""
-    eta = (each[:, :, 0] for each in state.eta.values())
+    """Return a batch's state as the SDE has it: (cell x replica, parameters and noise)."""
+    eta = (masks[:, :, 0] for masks in state.eta.values())
     return torch.cat([state.weights, *eta], dim=-1).flatten(0, 1)

@@ -14,7 +14,7 @@ from dropsde.simd.vector import WIDE, full_wide, load_wide, store
 
 
 class Rule(NamedTuple):
-    """The optimizer: Heun's method, or the steps of `torch.optim.SGD`."""
+    """The optimizer of a kernel: Heun's method, or the steps of `torch.optim.SGD`."""
 
     heun: bool
     momentum: float
@@ -25,7 +25,7 @@ class Rule(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What drives a block of steps. With paths across the lanes, read "path" for "cell"."""
+    """The inputs of a block of steps. With paths across the lanes, read "path" for "cell"."""
 
     first: int
     eta: np.ndarray  # (cell, replica, step, mask, value)
@@ -47,12 +47,14 @@ def batch_at(steps: Steps, replica: int, step: int) -> tuple[int, int, slice]:
 
 @inline
 def clear(values: np.ndarray) -> None:
+    """Set a whole number of wide vectors to zero."""
     for i in range(0, len(values), WIDE):
         store(values, i, full_wide(values, 0))
 
 
 @inline
 def _nothing(problem: Any, work: Any, steps: Steps, replica: int, step: int) -> None:
+    """Prepare nothing, for a model whose cells share no work."""
     pass
 
 
@@ -127,6 +129,7 @@ def exchange(
 
 @inline
 def _add(out: Any, values: Any, factor: Any, others: Any) -> None:
+    """Set `out` to `values + factor * others`."""
     for i in range(0, len(out), WIDE):
         store(out, i, load_wide(values, i) + factor * load_wide(others, i))
 
@@ -143,6 +146,7 @@ def _accelerate(gradient: Any, velocity: Any, rule: Rule) -> None:
 
 @inline
 def _limit_norms(weights: Any, rule: Rule) -> None:
+    """Shorten each vector of `rule.limited` that is longer than `rule.max_norm`."""
     for k in range(len(rule.limited)):
         first, stride, length = rule.limited[k, 0], rule.limited[k, 1], rule.limited[k, 2]
         square = 0.0

@@ -1,7 +1,8 @@
-"""The general engine: any objective, any optimizer, any device."""
+"""The torch engine, which runs any objective with any optimizer on any device."""
 
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,19 +11,65 @@ from torch import Tensor
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
-from dropsde.engines.graphs import Replay
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.optional import RunsModules, at_step, descend
 from dropsde.objectives.pieces import keeping_views
 from dropsde.objectives.sites import Site
 from dropsde.scenario import Cell, support
 
+# A small model's step costs less than launching its kernels, so a GPU replays this many at once.
 GRAPH_STEPS = 16
 # A recording holds a second copy of the weights, and a large model's step outlasts its launches.
 _GRAPH_MAX_PARAMETERS = 2_000_000
+# torch allows one recording at a time in a process.
+_RECORDING = threading.Lock()
+
+
+class Replay:
+    """A function that is recorded once as a CUDA graph, and can then be called on other tensors.
+
+    It takes two lists of tensors, and may change only those of the first. A graph always works on
+    the same memory, so each call copies the tensors in, and the changed ones out again.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., None],
+        changed: Sequence[Tensor],
+        inputs: Sequence[Tensor | None],
+    ) -> None:
+        self._changed = [tensor.clone() for tensor in changed]
+        self._inputs = [None if tensor is None else tensor.clone() for tensor in inputs]
+        self._replay = capture(lambda: function(self._changed, self._inputs), changed[0].device)
+
+    def __call__(self, changed: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> None:
+        for recorded, new in zip([*self._changed, *self._inputs], [*changed, *inputs], strict=True):
+            if recorded is not None and new is not None:
+                recorded.copy_(new)
+        self._replay()
+        for recorded, original in zip(self._changed, changed, strict=True):
+            original.copy_(recorded)
+
+
+def capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Record a function's work on a GPU, and return what replays it."""
+    with _RECORDING, torch.cuda.device(device):
+        # Once beforehand and on another stream, so that lazy set-up stays out of the recording.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            function()
+        torch.cuda.current_stream().wait_stream(stream)
+        graph = torch.cuda.CUDAGraph()
+        # In the default mode, another thread's work on the GPU would spoil the recording.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            function()
+    return graph.replay
 
 
 class TorchEngine(Engine):
+    """Takes each step with the objective's own gradient. Other engines are tested against it."""
+
     implements = (
         support.ANY_PROBLEM,
         support.ANY_PLACE,
@@ -61,10 +108,12 @@ class TorchEngine(Engine):
         for first in range(0, count, GRAPH_STEPS):
             span = slice(first, first + GRAPH_STEPS)
             eta = [
-                path[:, :, first : span.stop + each.correlated, :, : each.width] if on else None
-                for path, on, each in zip(block.eta, block.active, batch.samplers, strict=True)
+                path[:, :, first : span.stop + sampler.correlated, :, : sampler.width]
+                if acts
+                else None
+                for path, acts, sampler in zip(block.eta, block.active, batch.samplers, strict=True)
             ]
-            given = [
+            inputs = [
                 step_sizes[:, :, span],
                 None if rows is None else rows[:, span],
                 variance,
@@ -76,14 +125,17 @@ class TorchEngine(Engine):
             )
             replay = None
             if self.uses_graphs and sizes == [batch.timeline.examples_per_step or 0] * GRAPH_STEPS:
-                replay = self._replay_of(steps, changed, given)
-            (replay or steps)(changed, given)
+                replay = self._replay_of(steps, changed, inputs)
+            (replay or steps)(changed, inputs)
 
-    def _replay_of(self, steps: partial, changed: list[Tensor], given: list) -> Replay | None:
-        present = tuple(each is not None for each in given)
+    def _replay_of(
+        self, steps: partial, changed: list[Tensor], inputs: list[Tensor | None]
+    ) -> Replay | None:
+        """Return the recording of `steps`, or None if this model cannot be recorded."""
+        present = tuple(tensor is not None for tensor in inputs)
         if present not in self._replays:
             try:
-                self._replays[present] = Replay(steps, changed, given)
+                self._replays[present] = Replay(steps, changed, inputs)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -98,10 +150,15 @@ class TorchEngine(Engine):
         buffer_names: list[str],
         state_names: list[str],
         changed: list[Tensor],
-        given: list,
+        inputs: list,
     ) -> None:
-        """Take a step for each size. All tensors come in two flat lists, as a replay needs."""
-        (weights, *rest), (step_sizes, all_rows, variance, *eta) = changed, given
+        """Take one step for each of `sizes`, which are the numbers of examples.
+
+        All tensors come in two flat lists, as a replay needs. `changed` has the weights, the
+        buffers and the optimizer's state. `inputs` has the step sizes, the rows, the variance and
+        each site's eta.
+        """
+        (weights, *rest), (step_sizes, all_rows, variance, *eta) = changed, inputs
         buffers = dict(zip(buffer_names, rest, strict=False))
         state = dict(zip(state_names, rest[len(buffers) :], strict=True))
         # Cut once, because indexing step by step costs as much as a small model's arithmetic.
@@ -152,7 +209,10 @@ class StepGradient:
             )
 
     def _of_draw(self, weights: Tensor, at_end: bool, draw: int) -> Tensor:
-        """Running statistics see each batch once, however often its gradient is asked for."""
+        """Return the gradient under one draw of the noise.
+
+        Running statistics see each minibatch once, however often its gradient is asked for.
+        """
         batch, is_repeat = self.batch, self._before is not None
         if self._before is not None:
             buffers = _copied(self._before)
@@ -164,12 +224,13 @@ class StepGradient:
             return batch.objective.gradient(weights, eta, self.rows, self.variance, buffers)
 
     def _noise(self, at_end: bool, draw: int) -> list[Tensor | None]:
+        """Return each site's eta as (cell, replica, example or 1, value), or None for no noise."""
         batch, eta = self.batch, []
-        for steps, site, each in zip(
+        for steps, site, sampler in zip(
             self.noise, batch.objective.sites, batch.samplers, strict=True
         ):
-            masks = None if steps is None else steps[self.step + (at_end and each.correlated)]
-            if masks is not None and each.masks > 1:
+            masks = None if steps is None else steps[self.step + (at_end and sampler.correlated)]
+            if masks is not None and sampler.masks > 1:
                 masks = self._of_examples(masks, site, draw)
             eta.append(masks)
         return eta

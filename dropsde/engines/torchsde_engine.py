@@ -1,4 +1,4 @@
-"""Weights and OU noise integrated together by `torchsde.sdeint`, on the project's own stream."""
+"""The engine that lets `torchsde.sdeint` integrate the weights and their OU noise together."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -17,11 +17,11 @@ from dropsde.scenario import Cell, support
 
 
 class TorchsdeEngine(Engine):
-    """Euler-Maruyama with the step index as time.
+    """Takes Euler-Maruyama steps with the step index as time, on the project's own random stream.
 
     The drift (rho - 1) eta and the scale sigma sqrt(1 - rho^2) make that step the exact OU
-    transition at any gamma * dt. Whole-number times also keep rounding from adding a step,
-    stalling the clock, or placing an output between two steps.
+    transition at any gamma * dt. Whole-number times also keep rounding from adding a step, stalling
+    the clock, or placing an output between two steps.
     """
 
     implements = (
@@ -65,21 +65,28 @@ class TorchsdeEngine(Engine):
     @torch.no_grad()
     def advance_block(self, state: State, count: int) -> None:
         batch, start = self.batch, joined(state)
-        normals = torch.cat([each.normals(state.step + 1, count) for each in batch.samplers], -1)
+        normals = torch.cat(
+            [sampler.normals(state.step + 1, count) for sampler in batch.samplers], -1
+        )
         # On the CPU, or every comparison of times would wait for the device.
         times = torch.tensor([0, count], dtype=torch.float64)
         brownian = _StreamIncrements(normals, batch.shape[0], batch.model.size)
         end = torchsde.sdeint(self._sde, start, times, brownian, method="euler", dt=1.0)[-1]
         weights, eta = self._split(end.unflatten(0, batch.shape))
-        parts = eta[:, :, None].split([each.width for each in batch.samplers], dim=-1)
-        for own, new in zip([state.weights, *state.eta.values()], [weights, *parts], strict=True):
-            own.copy_(new)
+        parts = eta[:, :, None].split([sampler.width for sampler in batch.samplers], dim=-1)
+        for tensor, new in zip(
+            [state.weights, *state.eta.values()], [weights, *parts], strict=True
+        ):
+            tensor.copy_(new)
         state.step += count
 
 
 class _StreamIncrements(torchsde.BaseBrownian):
-    """Unit-time increments. torchsde's own Brownian path changes with the horizon and the batch,
-    and overflows the stack on long runs."""
+    """A Brownian motion whose increments over unit times are `normals` (replica, step, unit).
+
+    torchsde's own Brownian path changes with the horizon and the batch, and overflows the stack on
+    long runs.
+    """
 
     levy_area_approximation = "none"
 

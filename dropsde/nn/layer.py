@@ -277,7 +277,7 @@ def read_noise(kind: str, settings: dict[str, Any], seed: int | None = None) -> 
     """Return the noise that a layer's arguments describe. Its strength may be left open."""
     with explained():
         noise = cast(Noise, Noise.read({"kind": kind, **settings}))
-    for key in settings.keys() & noise.placement.keys() - {"per"}:
+    for key in settings.keys() & noise.where_and_when.keys() - {"per"}:
         raise ScenarioError("is a key of scenarios, which a layer does not take.", key)
     if type(noise.process) not in _PROCESSES:
         problem = f"a layer cannot draw {noise.kind} noise. Use it in a scenario, or another kind."

@@ -1,1 +1,1 @@
-"""The random stream, and the noise paths and minibatches that are drawn from it."""
+"""The random stream, the noise processes, and the paths and minibatches drawn from the stream."""

@@ -10,6 +10,12 @@ from dropsde.simd.kernel import share_out
 
 
 class Minibatches:
+    """The minibatches of some replicas, `size` at a time from a training set of so many `examples`.
+
+    Any step's rows can be asked for at any time, since an epoch's order depends only on the seed,
+    the replica and the epoch.
+    """
+
     def __init__(self, seed: int, replicas: Sequence[int], examples: int, size: int) -> None:
         self._streams = [Stream(seed, Purpose.SHUFFLE, replica) for replica in replicas]
         self._examples = examples
@@ -19,12 +25,12 @@ class Minibatches:
         self._order = np.zeros((len(replicas), self._per_epoch * size), np.int32)
 
     def sizes(self, first: int, count: int) -> np.ndarray:
-        """The examples in each of `count` steps. An epoch's last batch takes what is left."""
+        """Return each step's number of examples. An epoch's last batch takes what is left."""
         seen = np.arange(first, first + count) % self._per_epoch * self._size
         return np.minimum(self._size, self._examples - seen)
 
     def rows(self, first: int, count: int) -> np.ndarray:
-        """Example numbers as (replica, step, example), valid up to each step's size."""
+        """Return example numbers as (replica, step, example), valid up to each step's size."""
         rows = np.empty((len(self._streams), count, self._size), np.int32)
         done = 0
         while done < count:
@@ -35,6 +41,8 @@ class Minibatches:
         return rows
 
     def _shuffled(self, epoch: int) -> np.ndarray:
+        """Return an epoch's order as (replica, batch, example). The latest epoch is kept."""
+
         def shuffle(start: int, stop: int) -> None:
             for replica in range(start, stop):
                 order = self._streams[replica].permutation(self._examples, step=epoch)

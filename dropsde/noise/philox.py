@@ -29,13 +29,16 @@ _log_over_shortfall = polynomial(lambda x: np.log1p(x - 1) / (1 - x), 0.5, 1)
 
 @register_jitable
 def in_groups(count: int) -> int:
-    """`count` rounded up to whole groups."""
+    """Round `count` up to whole groups."""
     return (count + GROUP - 1) // GROUP * GROUP
 
 
 @register_jitable(forceinline=True)
 def philox(first: Any, second: Any, third: Any, fourth: Any, seed: int) -> tuple[Any, ...]:
-    """Four words from four words, each held in 64 bits: in integers, tensors or vectors."""
+    """Return the four random words that belong to a counter of four words, and to a seed.
+
+    Each word is held in 64 bits, in an integer, a tensor or a vector.
+    """
     low_key, high_key = seed & _WORD, seed >> 32
     for _ in range(10):
         left, right = (first & _WORD) * 0xD2511F53, (third & _WORD) * 0xCD9E8D57
@@ -47,7 +50,7 @@ def philox(first: Any, second: Any, third: Any, fourth: Any, seed: int) -> tuple
 
 @register_jitable(forceinline=True)
 def _words(counters: Any, seed: int, purpose: int, replica: Any, step: Any) -> tuple[Any, ...]:
-    """Random integers that are uniform on [-2^31, 2^31), which any processor converts fast."""
+    """Return integers that are uniform on [-2^31, 2^31), which any processor converts fast."""
     zero = counters * 0
     first, second, third, fourth = philox(
         counters, zero + (step & _WORD), zero + replica, zero + ((step >> 32) * 256 + purpose), seed
@@ -69,7 +72,7 @@ def fill_words(
 
 @inline
 def words_to_normals(words: np.ndarray, out: np.ndarray) -> None:
-    """The Box-Muller transform: each two vectors of words give two vectors of normals."""
+    """Turn each two vectors of words into two of normals, by the Box-Muller transform."""
     for start in range(0, words.size, 2 * LANES):
         # The sign is dropped, so that float32 keeps its precision far out in the tail.
         uniform = (convert(out, load(words, start) & (_HALF - 1)) + 0.5) * 2.0**-31
@@ -81,7 +84,7 @@ def words_to_normals(words: np.ndarray, out: np.ndarray) -> None:
 
 @inline
 def _log(x: Any) -> Any:
-    """The logarithm on [2^-32, 1], by doubling into [1/2, 1]."""
+    """Return the logarithm on [2^-32, 1], by doubling into [1/2, 1]."""
     doublings = x * 0
     for bits in (16, 8, 4, 2, 1):
         small = x < 1 / (1 << bits)
@@ -91,7 +94,7 @@ def _log(x: Any) -> Any:
 
 
 def tensor_words(seed: int, purpose: int, replicas: Tensor, steps: Tensor, size: int) -> Tensor:
-    """The same words as `fill_words`, on the tensors' device: (replica, step, whole groups)."""
+    """Return the words of `fill_words` on the tensors' device: (replica, step, whole groups)."""
     counters = torch.arange(in_groups(size) // 4, device=steps.device).view(-1, LANES)
     counters = counters.expand(len(replicas), len(steps), -1, -1)
     words = _words(counters, seed, purpose, replicas.view(-1, 1, 1, 1), steps.view(-1, 1, 1))
@@ -99,7 +102,7 @@ def tensor_words(seed: int, purpose: int, replicas: Tensor, steps: Tensor, size:
 
 
 def tensor_normals(words: Tensor, dtype: torch.dtype) -> Tensor:
-    """The same normals as `words_to_normals`, up to rounding."""
+    """Return the same normals as `words_to_normals`, up to rounding."""
     for_radius, for_angle = words.unflatten(-1, (-1, 2, LANES)).unbind(-2)
     uniform = ((for_radius & (_HALF - 1)).to(dtype) + 0.5) * 2.0**-31
     radius = (-2 * uniform.log()).sqrt()

@@ -15,7 +15,10 @@ from dropsde.simd.kernel import kernel
 
 
 class Purpose(IntEnum):
-    """The values are part of every result: add to them, and never renumber."""
+    """What random numbers are for. Each purpose has numbers of its own.
+
+    The values are part of every result: add to them, and never renumber.
+    """
 
     NOISE = 0
     INIT = 1
@@ -43,7 +46,11 @@ def at_site(purpose: Purpose, site: int) -> int:
 
 @dataclass(frozen=True)
 class Stream:
-    """Draws on the host. A longer draw begins with the numbers of a shorter one."""
+    """One replica's random numbers for one purpose, as NumPy arrays.
+
+    It has no position: the same call always gives the same numbers, and another `step` gives
+    independent ones. A longer draw begins with the numbers of a shorter one.
+    """
 
     seed: int
     purpose: Purpose
@@ -58,12 +65,15 @@ class Stream:
         return normals[:count].reshape(shape)
 
     def uniform(self, count: int, step: int = 0) -> np.ndarray:
+        """Return `count` uniform numbers strictly between 0 and 1."""
         return (self._words(count, step)[:count] + 0.5) * 2.0**-32 + 0.5
 
     def signs(self, count: int) -> np.ndarray:
+        """Return `count` random signs, as int8."""
         return self._words(-(-count // 4), 0).view(np.int8)[:count] >> 7 | 1
 
     def permutation(self, count: int, step: int = 0) -> np.ndarray:
+        """Return the numbers below `count` in a random order."""
         order = np.empty(count, np.int32)
         _shuffle(self._words(count, step), order)
         return order
@@ -87,6 +97,7 @@ class Replicas:
         return len(self.numbers)
 
     def tensor(self, values: Any) -> Tensor:
+        """Return `values` as a tensor in the replicas' precision and on their device."""
         return torch.as_tensor(values, dtype=self.dtype, device=self.device)
 
     def streams(self, purpose: Purpose, site: int = 0) -> list[Stream]:
@@ -109,7 +120,7 @@ def _normals(words: np.ndarray, normals: np.ndarray) -> None:
 
 @kernel
 def _shuffle(words: np.ndarray, order: np.ndarray) -> None:
-    """Fisher and Yates's shuffle, inside out."""
+    """Fill `order` with a permutation, by Fisher and Yates's shuffle, inside out."""
     for placed in range(order.size):
         slot = ((words[placed] + 2**31) * (placed + 1)) >> 32
         order[placed] = order[slot]

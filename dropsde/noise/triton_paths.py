@@ -1,4 +1,7 @@
-"""`cpu_paths.fill_paths` for a GPU: the same words, normals and steps, in one launch."""
+"""The Triton kernel that draws paths of Gaussian noise and of masks, a block in one launch.
+
+It has the same words, normals and steps as `cpu_paths`.
+"""
 
 import numpy as np
 import torch
@@ -19,16 +22,20 @@ def fill_paths(
     replicas: np.ndarray,
     step: int,
 ) -> None:
+    """Fill `path` (cell, replica, step, value) from `table` (coefficient, cell).
+
+    A correlated path continues from its first entry.
+    """
     cells, count, steps, size = path.shape
     # In a tensor, so that Triton compiles once whatever their values.
     address = torch.as_tensor(np.array([seed, step, purpose, *replicas]), device=path.device)
     coefficients = torch.as_tensor(table.T.copy(), device=path.device)
     # A grid of one axis, since the others hold only 65,535 programs and a mask may need more.
     launch = fill_kernel[cells * count * triton.cdiv(size, _BLOCK),]
-    sizes, law = (count, steps, size), (gaussian, correlated)
+    sizes, flags = (count, steps, size), (gaussian, correlated)
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device_of(path):
-        launch(path, coefficients, address, *sizes, *law, _BLOCK, enable_fp_fusion=True)
+        launch(path, coefficients, address, *sizes, *flags, _BLOCK, enable_fp_fusion=True)
 
 
 @triton.jit(do_not_specialize=["replicas", "steps", "size"])
@@ -44,16 +51,16 @@ def fill_kernel(
     block: tl.constexpr,
 ) -> None:
     program, blocks = tl.program_id(0).to(tl.int64), (size + block - 1) // block
-    own, units = program // blocks, program % blocks * block + tl.arange(0, block)
+    path_number, units = program // blocks, program % blocks * block + tl.arange(0, block)
     dtype: tl.constexpr = path.dtype.element_ty
-    out, live = path + own * steps * size + units, units < size
-    first = tl.load(coefficients + 3 * (own // replicas))
-    second = tl.load(coefficients + 3 * (own // replicas) + 1)
-    kept = tl.load(coefficients + 3 * (own // replicas) + 2).to(dtype)
+    out, live = path + path_number * steps * size + units, units < size
+    first = tl.load(coefficients + 3 * (path_number // replicas))
+    second = tl.load(coefficients + 3 * (path_number // replicas) + 1)
+    kept = tl.load(coefficients + 3 * (path_number // replicas) + 2).to(dtype)
     seed, start, purpose = tl.load(address), tl.load(address + 1), tl.load(address + 2)
     counter, word = (units // 32 * 8 + units % 8).to(tl.uint32), units // 8 % 4
     zero = counter * 0
-    replica = zero + tl.load(address + 3 + own % replicas).to(tl.uint32)
+    replica = zero + tl.load(address + 3 + path_number % replicas).to(tl.uint32)
     pi = tl.full((), 3.141592653589793, dtype)
 
     eta, step = tl.zeros((block,), dtype), tl.zeros((), tl.int64)

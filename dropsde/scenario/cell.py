@@ -1,4 +1,4 @@
-"""One point of a sweep: model x criterion x noise x dynamics."""
+"""A cell: one point of a sweep, with a value for every setting."""
 
 import re
 from collections.abc import Callable
@@ -31,6 +31,8 @@ _LEAST_DRIFT, _LEAST_CHANGE = 1e-5, 1e-6
 
 
 class Cell(Settings):
+    """One model, criterion, noise and dynamics, and how their run is computed and recorded."""
+
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     """The seed of every random number."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(ModelSettings.read)]
@@ -169,17 +171,22 @@ class Cell(Settings):
         blocks["data"] = self.data.idle_keys if self.data else {}
         for key, noise in self.noises.items():
             if noise.is_none:
-                names = self._unused_without_noise(noise) if key == "noise" else [*noise.placement]
+                names = (
+                    self._unused_without_noise(noise) if key == "noise" else [*noise.where_and_when]
+                )
                 blocks[key] = dict.fromkeys(names, f"{key} has the kind none. Remove it.")
         return {f"{block}.{key}": why for block in blocks for key, why in blocks[block].items()}
 
     def _unused_without_noise(self, noise: Noise) -> list[str]:
-        """R is still measured at the place of a `noise` of the kind none. A dropout only scales."""
+        """List the keys that change nothing in a `noise` of the kind none.
+
+        Its place still counts, because R is measured there. A dropout can only scale.
+        """
         places = {word.partition(":")[0] for word in noise.words} or {self.model.default_place}
         return ["from", "until", "per", *(["acts"] if places == {DROPOUT} else [])]
 
     def per_example(self, noise: Noise) -> bool:
-        """Whether a noise on a layer's outputs gives each example of a batch its own values."""
+        """Return whether a noise on a layer's outputs has values of its own for each example."""
         if noise.is_none:
             return False
         if noise.per == "auto":
@@ -192,13 +199,14 @@ class Cell(Settings):
         return self.model_copy(update=changes)
 
     def with_dynamics(self, **changes: object) -> Self:
+        """Return a copy with some keys of `dynamics` replaced."""
         return self.but(dynamics=self.dynamics.model_copy(update=changes))
 
     def with_extra_noise(self, change: Callable[[str, Noise], Noise | None]) -> Self:
-        """Return a copy in which `change` of its key and itself replaces or drops each one."""
+        """Return a copy with each extra noise replaced by `change(key, noise)`. None drops it."""
         if self.extra_noise is None:
             return self
-        changed = {name: change(f"extra_noise.{name}", each) for name, each in self.extra_noise}
+        changed = {name: change(f"extra_noise.{name}", noise) for name, noise in self.extra_noise}
         kept = {name: noise for name, noise in changed.items() if noise}
         return self.but(extra_noise=ExtraNoise(**kept) if kept else None)
 
@@ -233,13 +241,13 @@ class Cell(Settings):
 
     @field_validator("noise", "extra_noise")
     @classmethod
-    def _complete_noises(cls, given: Any, info: ValidationInfo) -> Any:
+    def _complete_noises(cls, noises: Any, info: ValidationInfo) -> Any:
         # A scenario stays as it was typed, since an override may change what follows from it.
-        if cls is not Cell or given is None or "model" not in info.data:
-            return given
-        if isinstance(given, Noise):
-            return completed(given, info.data["model"])
-        return ExtraNoise(**{name: completed(each, info.data["model"]) for name, each in given})
+        if cls is not Cell or noises is None or "model" not in info.data:
+            return noises
+        if isinstance(noises, Noise):
+            return completed(noises, info.data["model"])
+        return ExtraNoise(**{name: completed(noise, info.data["model"]) for name, noise in noises})
 
     @model_validator(mode="after")
     def _noises_fit_the_model(self) -> Self:
@@ -284,9 +292,10 @@ class Cell(Settings):
 
 
 def completed(noise: Noise, model: ModelSettings) -> Noise:
-    """Spell out the masks and the variance of a noise at a module's own dropouts.
+    """Return a noise with `mask` and `relative` spelled out, if it acts at a module's dropouts.
 
-    Baselines make other noises from this one, and must keep both.
+    Their defaults depend on the noise's other keys. Baselines make other noises from this one, and
+    must keep both.
     """
     relative = noise.relative or noise.strength is None
     named = not noise.words or any(word.partition(":")[0] == DROPOUT for word in noise.words)

@@ -100,12 +100,15 @@ class Noise(_WithFrom):
         return self.window == Window()
 
     @property
-    def placement(self) -> dict[str, Any]:
+    def where_and_when(self) -> dict[str, Any]:
         """The keys that say where and when the noise acts, as opposed to those of its process."""
         return {key: getattr(self, key) for key in Noise.model_fields if key != "kind"}
 
     def silenced(self, *kept: str) -> "Noise":
-        """Return no noise, at the same place, so that R is still measured there."""
+        """Return no noise, at the same place, so that R is still measured there.
+
+        `kept` names further keys to carry over.
+        """
         return NO_NOISE.model_copy(
             update={key: getattr(self, key) for key in ("at", "acts", "mask", "relative", *kept)}
         )
@@ -114,17 +117,17 @@ class Noise(_WithFrom):
         """Return the noise with the same values that is drawn afresh at each step."""
         process = self.process
         if type(process) is MaskProcess:
-            return Bernoulli(kind="bernoulli", p=process.drop_chance, **self.placement)
+            return Bernoulli(kind="bernoulli", p=process.drop_chance, **self.where_and_when)
         if type(process) is GaussianProcess:
-            return Gaussian(kind="gaussian", sigma=self.variance**0.5, **self.placement)
-        return _Refreshed(kind=self.kind, source=self, **self.placement)
+            return Gaussian(kind="gaussian", sigma=self.variance**0.5, **self.where_and_when)
+        return _Refreshed(kind=self.kind, source=self, **self.where_and_when)
 
     @field_validator("at", mode="before")
     @classmethod
-    def _read_places(cls, given: object) -> object:
-        if given is None:
+    def _read_places(cls, at: object) -> object:
+        if at is None:
             return None
-        names = given if isinstance(given, list | tuple) else [given]
+        names = at if isinstance(at, list | tuple) else [at]
         # The layers of a Sequential are named by numbers, but 1.10 would be read as 1.1.
         if not names or any(type(name) not in (str, int) for name in names):
             raise ScenarioError(

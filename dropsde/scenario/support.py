@@ -44,9 +44,9 @@ def unimplemented(cell: Cell, *declared: str) -> str | None:
     }
     settings = cell.model_dump(include=wanted, exclude_defaults=True)
     if "noise" in settings:
-        placement = cell.noise.placement
+        counted = cell.noise.where_and_when
         settings["noise"] = {
-            key: value for key, value in settings["noise"].items() if key in placement
+            key: value for key, value in settings["noise"].items() if key in counted
         }
     for key, value in leaves(settings).items():
         if allowed.isdisjoint([key, f"{key}={value}", f"{key.rpartition('.')[0]}.*"]):
@@ -58,7 +58,7 @@ def unimplemented(cell: Cell, *declared: str) -> str | None:
 
 
 def beyond_theory(cell: Cell, *declared: str) -> str | None:
-    """Give `unimplemented` as the reason for which a theory declines the cell."""
+    """Say why a theory with these declarations declines the cell, or return None if it does not."""
     key = "criterion" if cell.criterion.code else unimplemented(cell, *declared)
     return key and f"the theory does not cover this {key}"
 

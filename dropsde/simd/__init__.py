@@ -1,1 +1,1 @@
-"""The ground that the CPU kernels stand on: explicit vectors, compilation and threads."""
+"""What the CPU kernels are built from: explicit vectors, compilation, its cache, and threads."""

@@ -1,4 +1,4 @@
-"""Machine code on disk, under a name that changes with every source that it was made from.
+"""A cache of machine code on disk, whose file names change with every source of the code.
 
 numba itself watches only a kernel's own file, and pip leaves its cache behind on an upgrade.
 """
@@ -36,7 +36,10 @@ class SourceKeyedCache(FunctionCache):
 
 
 class _Files:
-    """One file for each signature and processor, with no index for two processes to race over."""
+    """A kernel's cached files: one for each signature and processor.
+
+    There is no index, over which two processes could race.
+    """
 
     def __init__(self, folder: Path, function: Any, owner: Any) -> None:
         self._folder, self._name = folder, f"{owner.__module__}.{owner.__name__}"
@@ -56,6 +59,7 @@ class _Files:
         return None
 
     def save(self, key: str, code: Any) -> None:
+        """Store the code, and delete what was compiled from other sources."""
         # A full disk costs only a compilation next time.
         with suppress(OSError):
             for other in self._folder.glob(f"{self._name}-*.nbc"):

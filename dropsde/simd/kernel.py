@@ -45,7 +45,7 @@ def kernel(function: Callable[..., Any], owner: Callable[..., Any] | None = None
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An array of zeros on cache lines of its own, so that no vector or thread straddles two."""
+    """Return zeros on cache lines of their own, so that no vector or thread straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 2 * _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE

@@ -25,18 +25,22 @@ _FIRST_LANE = ir.IntType(32)(0)
 
 @dataclass
 class _Operand:
+    """A matrix in LLVM's terms: a pointer to its first element, and its strides."""
+
     builder: Any
     first: Any  # a pointer
     strides: list[Any]
 
     @classmethod
     def of(cls, context: Any, builder: Any, given: Any, value: Any) -> "_Operand":
+        """Read an operand from its tuple of an array, a first element and strides."""
         array, *numbers = cgutils.unpack_tuple(builder, value)
         start, *strides = _indices(context, builder, numbers, given.types[1:])
         data = context.make_array(given[0])(context, builder, array).data
         return cls(builder, builder.gep(data, [start]), strides)
 
     def address(self, *indices: Any, offset: Any = None, lanes: int = 1) -> Any:
+        """Return a pointer to an element, or to the vector of so many `lanes` that starts there."""
         pointer = self.first if offset is None else self.builder.gep(self.first, [offset])
         for index, stride in zip(indices, self.strides, strict=False):
             pointer = self.builder.gep(pointer, [self.builder.mul(index, stride)])
@@ -47,6 +51,7 @@ class _Operand:
         )
 
     def wide(self, row: Any, term: Any, is_scalar: bool = False) -> Any:
+        """Load a wide vector, or with `is_scalar` one number into all its lanes."""
         if not is_scalar:
             return self.builder.load(self.address(row, term, lanes=WIDE), align=1)
         scalar = self.builder.load(self.address(row, term))
@@ -78,6 +83,11 @@ def _in_blocks(builder: Any, count: Any, size: int, visit: Callable[[list[Any]],
 def _product(
     name: str, left_is_scalar: bool, finish: Callable[..., None], is_tall: bool = False
 ) -> Any:
+    """Make an intrinsic that multiplies two matrices, block by block.
+
+    `finish` writes a block of sums into the output. `is_tall` gives the blocks a single column.
+    """
+
     def product(typing: Any, out: Any, left: Any, right: Any, shape: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
             typed = zip((out, left, right), values, strict=False)
@@ -119,6 +129,7 @@ def _keep_rolled(builder: Any) -> None:
 def _store(
     builder: Any, out: _Operand, rows: list, columns: list, sums: list, combine: str | None = None
 ) -> None:
+    """Write a block of sums, after combining it with `out` by the LLVM instruction `combine`."""
     places = [(row, builder.mul(column, column.type(WIDE))) for row in rows for column in columns]
     for (row, offset), value in zip(places, sums, strict=True):
         address = out.address(row, offset=offset, lanes=WIDE)
@@ -128,7 +139,10 @@ def _store(
 
 
 def _add_totals(builder: Any, out: _Operand, rows: list, columns: list, sums: list) -> None:
-    """Halve the lanes of every sum four times, packing the halves of two vectors into one."""
+    """Add the total over each sum's lanes to `out`.
+
+    The lanes are halved four times, and the halves of two vectors are packed into one.
+    """
     lanes = WIDE
     while lanes := lanes // 2:
         pairs = list(zip(sums[::2], sums[1::2], strict=False)) or [(sums[0], sums[0])]

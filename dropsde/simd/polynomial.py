@@ -11,7 +11,10 @@ _NODES = 32
 
 
 def coefficients(function: Callable[[Any], Any], low: float, high: float, bits: int) -> np.ndarray:
-    """In rising powers of the argument mapped onto [-1, 1], for floats of so many bits."""
+    """Return a polynomial that equals `function` on [low, high], for floats of so many bits.
+
+    The coefficients are in rising powers of the argument, mapped onto [-1, 1].
+    """
     middle, radius = (high + low) / 2, (high - low) / 2
     series = chebyshev.chebinterpolate(lambda z: function(middle + radius * z), _NODES - 1)
     # The interpolation's own rounding leaves float64 coefficients of a few eps.
@@ -20,7 +23,10 @@ def coefficients(function: Callable[[Any], Any], low: float, high: float, bits: 
 
 
 def polynomial(function: Callable[[Any], Any], low: float, high: float) -> Any:
-    """A vector version of `function` on [low, high]. The library's would run lane by lane."""
+    """Return a vector version of `function` on [low, high].
+
+    The math library's version would run lane by lane.
+    """
     middle, radius = (high + low) / 2, (high - low) / 2
 
     def evaluate(typing: Any, vector: Any) -> Any:

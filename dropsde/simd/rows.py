@@ -15,11 +15,13 @@ from dropsde.simd.vector import LANES, WIDE, Vector, address_of, shuffle, sum_of
 
 
 def _pieces(offsets: Any) -> list[range]:
+    """Cut a row's lanes into wide vectors, of which the last may be half as long."""
     lanes = range(len(offsets) * LANES)
     return [lanes[start : start + WIDE] for start in lanes[::WIDE]]
 
 
 def _addresses(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    """Return a pointer to each piece of the row that starts at `array[index]`."""
     array, offsets = signature.args[0], signature.args[2]
     element = context.get_value_type(array.dtype)
     first = builder.bitcast(
@@ -36,6 +38,7 @@ def _addresses(context: Any, builder: Any, signature: Any, values: Any) -> list[
 
 @intrinsic
 def load_row(typing: Any, array: Any, index: Any, offsets: Any) -> Any:
+    """Load the row that starts at `array[index]`."""
     row = Vector(array.dtype, max(WIDE, 1 << (len(offsets) * LANES - 1).bit_length()))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -55,6 +58,8 @@ def load_row(typing: Any, array: Any, index: Any, offsets: Any) -> Any:
 
 @intrinsic
 def store_row(typing: Any, array: Any, index: Any, offsets: Any, row: Any) -> Any:
+    """Store a row from `array[index]` on."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         addresses = _addresses(context, builder, signature, values)
         for address, piece in zip(addresses, _pieces(offsets), strict=True):
@@ -65,6 +70,8 @@ def store_row(typing: Any, array: Any, index: Any, offsets: Any, row: Any) -> An
 
 @intrinsic
 def row_total(typing: Any, offsets: Any, row: Any) -> Any:
+    """Return the sum of a row's values, without its spare lanes."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         parts = [shuffle(builder, values[1], values[1], piece) for piece in _pieces(offsets)]
         if len(parts) > 1 and parts[-1].type.count < WIDE:

@@ -18,8 +18,9 @@ BLOCK = 4 * WIDE
 
 
 def _network(partners: Sequence[int], lanes: Sequence[int]) -> Any:
-    """Compare the key of each rank r with that of rank r ^ partner, for each partner in turn.
+    """Make an intrinsic that sorts, or partly sorts, keys in registers.
 
+    It compares the key of each rank r with that of rank r ^ partner, for each partner in turn.
     Meanwhile rank r lies in `lanes[r]`, so the keys must be in no order or `lanes` in its own.
     """
     ranks = sorted(range(len(lanes)), key=lanes.__getitem__)
@@ -81,6 +82,7 @@ def sort(keys: Any) -> None:
 
 @inline
 def _compare_vectors(keys: Any, partner: int, is_mirrored: bool) -> None:
+    """Order the vectors at i and i ^ partner lane by lane, the second reversed if mirrored."""
     for i in range(0, len(keys), WIDE):
         if i < i ^ partner < len(keys):
             own, other = load_wide(keys, i), load_wide(keys, i ^ partner)

@@ -25,11 +25,13 @@ _FUSE = ("contract",)
 
 
 def padded(count: int, lanes: int = LANES) -> int:
-    """`count` rounded up to whole vectors."""
+    """Round `count` up to whole vectors."""
     return -(-count // lanes) * lanes
 
 
 class Vector(types.Type):
+    """numba's type of a vector with so many `lanes` of one element type."""
+
     def __init__(self, dtype: Any, lanes: int = LANES) -> None:
         self.dtype = dtype
         self.lanes = lanes
@@ -44,6 +46,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _broadcast(context: Any, builder: Any, value: Any, given: Any, vector: Vector) -> Any:
+    """Return a scalar converted into every lane of `vector`. A vector is returned as it is."""
     if isinstance(given, Vector):
         return value
     empty = context.get_value_type(vector)(ir.Undefined)
@@ -53,7 +56,7 @@ def _broadcast(context: Any, builder: Any, value: Any, given: Any, vector: Vecto
 
 
 def address_of(context: Any, builder: Any, signature: Any, values: Any, vector: Vector) -> Any:
-    """The address of `array[index]`, these being the first two arguments."""
+    """Return the address of `array[index]`, which are an intrinsic's first two arguments."""
     array_type, index_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, values[0])
     if isinstance(index_type, types.BaseTuple):
@@ -66,6 +69,8 @@ def address_of(context: Any, builder: Any, signature: Any, values: Any, vector: 
 
 
 def _loader(lanes: int) -> Any:
+    """Make the intrinsic that loads so many lanes."""
+
     def load(typing: Any, array: Any, index: Any) -> Any:
         vector = Vector(array.dtype, lanes)
 
@@ -101,7 +106,7 @@ def as_matrix(typing: Any, flat: Any, rows: Any, columns: Any) -> Any:
 
 @intrinsic
 def load_partial(typing: Any, array: Any, index: Any, count: Any) -> Any:
-    """As `load_wide`, but lanes from `count` on are zero and their memory is not touched."""
+    """Load a wide vector whose lanes from `count` on are zero. Their memory is not touched."""
     vector = Vector(array.dtype, WIDE)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -142,6 +147,7 @@ def prefetch(typing: Any, array: Any, index: Any, count: Any) -> Any:
 
 
 def _call(builder: Any, symbol: str, result: Any, arguments: Any) -> Any:
+    """Call the LLVM function of this name."""
     function_type = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(
         cgutils.get_or_insert_function(builder.module, function_type, symbol), arguments
@@ -150,6 +156,8 @@ def _call(builder: Any, symbol: str, result: Any, arguments: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Write a vector along the last axis from `array[index]` on, with no bounds check."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[2], address_of(context, builder, signature, values, vector), align=1)
 
@@ -157,6 +165,8 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 def _filler(lanes: int) -> Any:
+    """Make the intrinsic that fills so many lanes with one value."""
+
     def full(typing: Any, array: Any, value: Any) -> Any:
         vector = Vector(array.dtype, lanes)
 
@@ -183,6 +193,7 @@ def zero_like(typing: Any, vector: Any) -> Any:
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    """Pick `lanes` from two vectors, counted through the first and on into the second."""
     lanes = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
@@ -197,6 +208,8 @@ def reverse(typing: Any, vector: Any) -> Any:
 
 @intrinsic
 def join(typing: Any, first: Any, second: Any) -> Any:
+    """Return two vectors as one that is twice as long."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return shuffle(builder, values[0], values[1], range(2 * first.lanes))
 
@@ -227,7 +240,7 @@ def transpose_records(typing: Any, fields: Any) -> Any:
 
 @intrinsic
 def convert(typing: Any, array: Any, source: Any) -> Any:
-    """The lanes in the element type of `array`.
+    """Convert the lanes to the element type of `array`.
 
     Integers become floats or smaller integers. Floats become integers, and must fit in them.
     """
@@ -243,6 +256,7 @@ def convert(typing: Any, array: Any, source: Any) -> Any:
 
 @intrinsic
 def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """Choose lane by lane, as `numpy.where` does. One of the two choices may be a scalar."""
     vector = chosen if isinstance(chosen, Vector) else otherwise
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -262,7 +276,7 @@ def sum_of_lanes(builder: Any, value: Any) -> Any:
 
 @intrinsic
 def total(typing: Any, vector: Any) -> Any:
-    """The sum of the lanes, added in halves."""
+    """Return the sum of the lanes, added in halves."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return sum_of_lanes(builder, values[0])
@@ -271,6 +285,8 @@ def total(typing: Any, vector: Any) -> Any:
 
 
 def _llvm_function(name: str) -> Any:
+    """Make the intrinsic that applies one of LLVM's functions to each lane."""
+
     def apply(typing: Any, vector: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             symbol = f"llvm.{name}.v{vector.lanes}f{vector.dtype.bitwidth}"
@@ -289,7 +305,7 @@ rounded = _llvm_function("rint")
 
 @intrinsic
 def power_of_two(typing: Any, exponent: Any) -> Any:
-    """2 to the power of whole numbers, which must lie within the element type's range."""
+    """Return 2 to the power of whole numbers, which must lie within the element type's range."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         bits, lanes = exponent.dtype.bitwidth, exponent.lanes

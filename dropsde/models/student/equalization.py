@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from dropsde.analysis.rate import RateExperiment, Rates
-from dropsde.engines.choice import engine_of, probing_engine
+from dropsde.engines.choice import engine_for_given_noise, engine_of
 from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
 from dropsde.objectives.base import build_objective
@@ -74,7 +74,7 @@ class Equalization(RateExperiment):
         state = batch.start()
         state.weights[:] = batch.replicas.tensor(self.rows).flatten()
         recording = Recording(batch, {"loss": COMMON["loss"], "norms": _NORMS})
-        return simulate(probing_engine(batch.cell)(batch), state, recording)
+        return simulate(engine_for_given_noise(batch.cell)(batch), state, recording)
 
     def rates(self, arrays: Arrays) -> Rates:
         """Fit the decay of the inequality's component along the initial one."""

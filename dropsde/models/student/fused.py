@@ -94,7 +94,9 @@ class FusedTriton(Engine):
         widest = MAX_PLANAR_WIDTH if model.dim == 2 else MAX_WIDTH
         if max(model.width, model.teacher.width) > widest or model.dim > MAX_DIM:
             return f"the GPU kernel takes widths up to {widest} and dimensions up to {MAX_DIM}"
-        return super().declines(cell)
+        if reason := super().declines(cell):
+            return reason
+        return cls.fails_on(cell, cell.device) if cell.device.startswith("cuda") else None
 
     @classmethod
     def fails_on(cls, cell: Cell, device: str) -> str | None:

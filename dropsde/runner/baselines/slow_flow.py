@@ -262,7 +262,7 @@ def katzenberger(cell: Cell) -> Job:
     """Return the job of Katzenberger's flow, in which a noise has only a place and a variance."""
 
     def without_memory(key: str, noise: Noise) -> Noise:
-        placement = noise.placement | {"per": "auto"}
+        placement = noise.where_and_when | {"per": "auto"}
         return Gaussian(kind="gaussian", sigma=noise.variance**0.5, **placement)
 
     method = SlowFlow(tuple(map(Memory.of, cell.noises.values())))
