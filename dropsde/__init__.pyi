@@ -9,7 +9,7 @@ from .nn.replacement import replace_dropout as replace_dropout
 from .nn.replacement import restore_dropout as restore_dropout
 from .report.comparison import compare as compare
 from .report.figures.gallery import plot as plot
-from .report.figures.painter import plot_variable as plot_variable
+from .report.figures.variable import plot_variable as plot_variable
 from .report.notebook import open_results as open_results
 from .results.summary import summary as summary
 from .runner.trained import trained_module as trained_module

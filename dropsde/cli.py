@@ -111,11 +111,11 @@ def run(
 ) -> None:
     """Run a scenario, or resume it."""
     scenario = _load(file, assignments, engine=engine, device=device)
-    from dropsde.report.figures.process import drawing_helper, has_spare_core
+    from dropsde.report.figures.process import drawing_process, has_spare_core
 
     # Between operations, torch's idle threads would spin on the core that draws the figures.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    with drawing_helper(not no_figures and has_spare_core()):
+    with drawing_process(not no_figures and has_spare_core()):
         with _without_garbage():
             from dropsde import api
         folder = out or Path("runs") / file.stem

@@ -8,7 +8,7 @@ import xarray as xr
 from dropsde.analysis.suite import experiments_for, jobs_of, judge
 from dropsde.errors import Failure
 from dropsde.report import plan_text
-from dropsde.report.figures.process import drawing_helper, has_spare_core
+from dropsde.report.figures.process import drawing_process, has_spare_core
 from dropsde.report.html.page import write_report
 from dropsde.report.overview import Overview
 from dropsde.report.publish import Publisher
@@ -53,8 +53,8 @@ class Pipeline:
             if not (tasks or overwrite) and folder.holds(plan.scenario, plan.keys, figures):
                 folder.tidy()
                 return Overview(open_results(folder.path))
-            with drawing_helper(figures and has_spare_core()) as helper:
-                publisher = Publisher(helper)
+            with drawing_process(figures and has_spare_core()) as process:
+                publisher = Publisher(process)
                 results, keys, failures = self._compute(tasks, folder.cells, publisher)
                 if not overwrite:
                     folder.refuse_other_numbers(results)

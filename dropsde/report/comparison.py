@@ -14,7 +14,9 @@ from dropsde.errors import InputError, printable
 from dropsde.files import replacing
 from dropsde.report import answer
 from dropsde.report.answer import Wording
-from dropsde.report.html.page import FirstUses, embedded, name_of, on_letters, template
+from dropsde.report.figures.rendered import files_by_name, on_missing_letters
+from dropsde.report.glossary import FirstUses
+from dropsde.report.html.page import embedded, name_of, template
 from dropsde.report.html.tables import table_of
 from dropsde.report.overview import Overview
 from dropsde.report.terminal import fitted, wrapped
@@ -110,7 +112,7 @@ class Comparison:
 
     def plot(self, width: float | None = None) -> dict[str, "Figure"]:
         """Draw the headline quantities of both runs, against time and across the sweep."""
-        from dropsde.report.figures.overlay import overlays  # matplotlib is slow to import.
+        from dropsde.report.figures.variable import overlays  # matplotlib is slow to import.
 
         runs = dict(zip(self.names, (self.first, self.second), strict=True))
         return overlays(runs, list(self._tail_means), self._tail_start, width)
@@ -123,9 +125,7 @@ class Comparison:
         ResultsFolder(folder).refuse_foreign(page, ownership.is_report)
         ResultsFolder(folder).refuse_foreign(table, ownership.is_comparison)
         figures = {name: rendered(figure, _CAPTIONS[name]) for name, figure in self.plot().items()}
-        FigureFiles(Path(folder) / "figures").write(
-            {name + end: data for name, each in figures.items() for end, data in each.files.items()}
-        )
+        FigureFiles(Path(folder) / "figures").write(files_by_name(figures))
         first, second = self._names_in_a_sentence
         settings, differences = self._settings_as_text(), self._differences_as_text()
         note = (
@@ -138,7 +138,7 @@ class Comparison:
             lead=[self._what_differs(), *(sentences[0] for sentences in paragraphs)],
             paragraphs=[
                 *(" ".join(sentences) for sentences in paragraphs),
-                *map(str, on_letters(figure.missing for figure in figures.values())),
+                *map(str, on_missing_letters(figure.missing for figure in figures.values())),
             ],
             method=self._method(),
             runs=dict(zip((first, second), self.overviews, strict=True)),

@@ -1,4 +1,4 @@
-"""The words of the field and of dropsde that the results use, each with its meaning."""
+"""The terms that the pages explain, and finding where a page first uses each."""
 
 import re
 from collections.abc import Mapping
@@ -30,11 +30,21 @@ GLOSSARY = {
 }
 
 
-def terms_in(text: str, glossary: Mapping[str, str] = GLOSSARY) -> dict[str, str]:
-    """Return the entries that a text uses. Only the case of a one-letter symbol matters."""
-    text = text.replace("vR", "v R")
-    return {
-        term: meaning
-        for term, meaning in glossary.items()
-        if re.search(rf"\b{term}\b" if len(term) == 1 else rf"(?i)\b{re.escape(term)}s?\b", text)
-    }
+class FirstUses:
+    """Hands out the meaning of each term once, for the first text of a page that uses it."""
+
+    def __init__(self, glossary: Mapping[str, str]) -> None:
+        self._unused = dict(glossary)
+
+    def __call__(self, *texts: str) -> dict[str, str]:
+        """Return the terms in these texts that were not explained yet, with their meanings."""
+        text = " ".join(texts).replace("vR", "v R")
+        terms = {term: self._unused.pop(term) for term in list(self._unused) if _uses(text, term)}
+        # A meaning may need another term, which is then explained with it.
+        return terms | (self(*terms.values()) if terms else {})
+
+
+def _uses(text: str, term: str) -> bool:
+    """Tell whether a text has a term or its plural. Only a one-letter symbol's case matters."""
+    pattern = rf"\b{term}\b" if len(term) == 1 else rf"(?i)\b{re.escape(term)}s?\b"
+    return re.search(pattern, text) is not None

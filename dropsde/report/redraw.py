@@ -1,4 +1,4 @@
-"""Drawing stored results again, into their own folder."""
+"""The command `dropsde plot`: drawing stored results again, into their own folder."""
 
 import re
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import click
 
 from dropsde.errors import InputError, printable
 from dropsde.report.figures.gallery import animations_of, files_of, plot
+from dropsde.report.figures.rendered import on_missing_letters
 from dropsde.report.figures.style import missing_letters
-from dropsde.report.html.page import on_letters
 from dropsde.report.overview import Overview
 from dropsde.report.publish import Publisher
 from dropsde.results import ownership
@@ -28,25 +28,29 @@ def redraw(
         raise InputError("--against is for a variable. Name one with --only.")
     files = animations_of(results) if animate else {}
     if animate and not files:
-        raise InputError(f"{folder.path} has no student weights to animate. Leave out --animate.")
+        raise InputError(
+            f"{folder.path} has no weights that a figure could animate. Leave out --animate."
+        )
     if not only and width is None:
         folder.refuse_foreign(folder.report, ownership.is_report)
         overview = Overview(results)
         earlier = overview.doubts
         written = [*folder.figures.write(files), *Publisher().publish(overview, folder)]
-        _report([verdict for verdict in overview.doubts if verdict not in earlier])
+        _warn([verdict for verdict in overview.doubts if verdict not in earlier])
         return written
-    # Named apart, so that the report's own figures stay as they are.
-    ending = f"_against_{against}" * (against != "time") + (f"_{width:g}in" if width else "")
+    # These get names of their own, so that the report's own figures stay as they are.
+    ending = "" if against == "time" else f"_against_{against}"
+    if width:
+        ending += f"_{width:g}in"
     figures = plot(results, only or None, width, against)
-    _report(on_letters(map(missing_letters, figures.values())))
+    _warn(on_missing_letters(map(missing_letters, figures.values())))
     for name, figure in figures.items():
         stem = re.sub(r"[^\w.-]", "_", name + ending)
         files |= {stem + suffix: content for suffix, content in files_of(figure).items()}
     return folder.figures.write(files)
 
 
-def _report(verdicts: list[Verdict]) -> None:
+def _warn(verdicts: list[Verdict]) -> None:
     """Print the warnings, and end the command with status 1 if a figure could not be drawn."""
     for verdict in verdicts:
         click.echo(printable(str(verdict)), err=True)

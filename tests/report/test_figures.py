@@ -14,7 +14,7 @@ import dropsde
 from dropsde.report import publish
 from dropsde.report.figures import gallery
 from dropsde.report.figures.gallery import files_of
-from dropsde.report.figures.process import drawing_helper
+from dropsde.report.figures.process import drawing_process
 from dropsde.report.figures.style import FAINT
 from dropsde.report.overview import Overview
 from dropsde.results.folder import ResultsFolder
@@ -91,13 +91,13 @@ def test_a_selection_from_the_results_is_drawn_by_its_labels():
 
 
 @pytest.mark.parametrize("fate", ["works", "dies"])
-def test_what_a_helper_does_not_draw_is_drawn_here(tmp_path, monkeypatch, fate):
+def test_what_the_second_process_does_not_draw_is_drawn_here(tmp_path, monkeypatch, fate):
     results, render, drawn_here = run(tmp_path), gallery.render, []
     monkeypatch.setattr(gallery, "render", lambda *given: drawn_here.append(1) or render(*given))
-    with drawing_helper(wanted=True) as helper:
-        opened = publish.Publisher(helper)
+    with drawing_process(wanted=True) as process:
+        opened = publish.Publisher(process)
         if fate == "dies":
-            helper.submit(os._exit, 1)
+            process.submit(os._exit, 1)
         for after_analyses in (False, True):
             opened.start(results, after_analyses)
         written = opened.publish(Overview(results), ResultsFolder(tmp_path))
@@ -156,6 +156,34 @@ def test_a_theory_is_faint_outside_its_range():
         faint = [line.get_ydata() for line in of_theory if line.get_alpha() == FAINT]
         assert len(firm) == len(faint) == 1
         assert name == "time_course" or np.isnan(firm[0]).tolist() == [True, False]
+
+
+def test_a_caption_explains_faint_curves_only_where_there_are_any():
+    values = np.ones((2, 4)) + np.arange(4)
+
+    def caption(role, name, outside):
+        theory = {"values": 2 * values, "flagged": np.array([[outside], [False]])}
+        results = made_up(values, baselines={role: theory}, sweep={"noise.gamma": [1, 2]})
+        return gallery._note_on_range(dropsde.plot(results, name)[name])
+
+    assert not caption("predicted", "final_values", outside=False)
+    assert "Open points" in caption("predicted", "prediction", outside=True)
+    assert caption("limit", "time_course", outside=True).endswith("not what it predicts.")
+
+
+def test_a_flagged_rate_is_faint_even_where_none_was_measured():
+    results = made_up(np.ones((3, 4)), sweep={"noise.gamma": [1, 2, 3]})
+    measured = "gamma", [np.nan, 0.5, 0.6]
+    rate = results.to_dataset()[["gamma"]].assign(
+        dict.fromkeys(["measured", "measured_low", "measured_high"], measured),
+        predicted=("gamma", [0.9, 0.5, 0.6]),
+        flagged=("gamma", [1.0, 0.0, 0.0]),
+    )
+    results["analysis/rate"] = rate.assign_attrs(quantity="rate")
+    figure = dropsde.plot(results, "regularization_rate")["regularization_rate"]
+    opacities = [line.get_alpha() for line in figure.axes[0].lines if 0.9 in line.get_ydata()]
+    assert opacities == [FAINT]
+    assert "outside the theory's range" in gallery.rendered(figure, "").caption
 
 
 def test_a_run_that_diverges_at_once_has_its_figures_and_advice(tmp_path):

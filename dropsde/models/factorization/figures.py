@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from dropsde.models.factorization.settings import MatrixSensing
 from dropsde.registry import BASELINES
 from dropsde.report.figures.pages import FigureOptions, Page, at
-from dropsde.report.figures.quantities import band, cell_panels, curves
+from dropsde.report.figures.painter import band
+from dropsde.report.figures.quantities import cell_panels, curves
 from dropsde.report.figures.style import (
     MUTED,
     StyledFigure,

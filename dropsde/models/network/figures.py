@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from dropsde.models.network.settings import MLP
 from dropsde.registry import BASELINES
 from dropsde.report.figures.pages import Page, at
-from dropsde.report.figures.quantities import band, cell_panels, final_values
+from dropsde.report.figures.painter import band
+from dropsde.report.figures.quantities import cell_panels, final_values
 from dropsde.report.figures.style import legend_below, legend_entry, log_y_if_wide
 from dropsde.results.statistics import healthy
 

@@ -1,4 +1,4 @@
-"""Every figure that a set of results has."""
+"""Which figures a set of results has, and drawing them: for a user, or as a report's files."""
 
 import io
 import os
@@ -7,34 +7,33 @@ from typing import NamedTuple, cast
 
 import xarray as xr
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from dropsde.errors import Failure, InputError, suggest
 from dropsde.registry import FIGURES, figures_for, load
 from dropsde.report.figures.pages import FigureOptions, Page, pages_of
-from dropsde.report.figures.painter import draw_variable
+from dropsde.report.figures.rendered import RenderedFigure
 from dropsde.report.figures.style import (
+    OUTSIDE,
     StyledFigure,
-    legend_below,
     missing_letters,
-    panels,
     styled,
     without_glyph_warnings,
 )
-from dropsde.report.html.page import Rendered
+from dropsde.report.figures.variable import variable_figure
 from dropsde.results.netcdf import as_results
-from dropsde.results.tails import tail_start
 from dropsde.results.tree import scenario_of
 
-WIDTHS = 2, 20
+MIN_WIDTH, MAX_WIDTH = 2, 20
 
 
-class Drawing(NamedTuple):
-    """A figure function answers None if it has nothing to show. Its docstring is its caption."""
+class _Candidate(NamedTuple):
+    """One kind of figure for one page. `draw` returns None if it has nothing to show there."""
 
     kind: str
     draw: Callable[[Page], Figure | None]
     page: Page
-    shown: FigureOptions
+    options: FigureOptions
 
 
 def plot(
@@ -49,33 +48,34 @@ def plot(
     a swept key. `width` is in inches, and lays the figures out for printing at that size.
     """
     tree = as_results(results)
-    if width is not None and not WIDTHS[0] <= width <= WIDTHS[1]:
-        raise InputError(f"A figure's width is in inches, from {WIDTHS[0]} to {WIDTHS[1]}.")
-    drawings = drawings_of(tree)
+    if width is not None and not MIN_WIDTH <= width <= MAX_WIDTH:
+        raise InputError(f"A figure's width is in inches, from {MIN_WIDTH} to {MAX_WIDTH}.")
+    candidates = _candidates(tree)
     with styled(width):
         if only is None:
-            return _drawn(drawings)
+            return _drawn(candidates)
         figures: dict[str, Figure] = {}
         for name in [only] if isinstance(only, str) else only:
-            found = _drawn({k: each for k, each in drawings.items() if name in (k, each.kind)})
-            if name in tree.data_vars and (against != "time" or not found):
-                found = {name: _of_variable(tree, name, against)}
-            if not found:
-                known = [*_drawn(drawings), *map(str, tree.data_vars)]
+            # A kind's name stands for the figures of all its pages.
+            named = _drawn({k: c for k, c in candidates.items() if name in (k, c.kind)})
+            if name in tree.data_vars and (against != "time" or not named):
+                named = {name: variable_figure(tree, name, against)}
+            if not named:
+                known = [*_drawn(candidates), *map(str, tree.data_vars)]
                 raise InputError(f"These results have no figure '{name}'. {suggest(name, known)}")
-            figures |= found
+            figures |= named
         return figures
 
 
-def render(results: xr.DataTree, after_analyses: bool) -> dict[str, Rendered | Failure]:
+def render(results: xr.DataTree, after_analyses: bool) -> dict[str, RenderedFigure | Failure]:
     """Draw the report's figures that need the analyses, or else those that do not."""
-    figures: dict[str, Rendered | Failure] = {}
-    for name, (kind, draw, page, shown) in drawings_of(results).items():
+    figures: dict[str, RenderedFigure | Failure] = {}
+    for name, (kind, draw, page, options) in _candidates(results).items():
         try:
             with styled():
-                wanted = shown.after_analyses == after_analyses and shown.when(page)
+                wanted = options.after_analyses == after_analyses and options.when(page)
                 if wanted and (figure := draw(page)):
-                    motion = load(moves)(page) if (moves := FIGURES[kind].motion) else None
+                    motion = load(mover)(page) if (mover := FIGURES[kind].motion) else None
                     still = rendered(figure, draw.__doc__ or "")
                     figures[name] = still._replace(motion=motion and motion.packed())
         except Exception as error:  # The report is worth having without one of its figures.
@@ -83,9 +83,10 @@ def render(results: xr.DataTree, after_analyses: bool) -> dict[str, Rendered | F
     return figures
 
 
-def rendered(figure: Figure, caption: str) -> Rendered:
-    """Return a figure in the form in which a page shows it."""
-    return Rendered(files_of(figure), " ".join(caption.split()), missing_letters(figure))
+def rendered(figure: Figure, caption: str) -> RenderedFigure:
+    """Return a figure's files with its caption, which also explains any faint curves."""
+    caption = " ".join(f"{caption} {_note_on_range(figure)}".split())
+    return RenderedFigure(files_of(figure), caption, missing_letters(figure))
 
 
 def files_of(figure: Figure) -> dict[str, bytes]:
@@ -101,35 +102,41 @@ def files_of(figure: Figure) -> dict[str, bytes]:
 def animations_of(results: xr.DataTree) -> dict[str, bytes]:
     """Return a GIF, by its file's name, for each figure that has one."""
     with styled(), without_glyph_warnings():
-        found = {
-            f"{name}.gif": load(animate)(each.page)
-            for name, each in drawings_of(results).items()
-            if (animate := FIGURES[each.kind].animation)
+        gifs = {
+            f"{name}.gif": load(animate)(candidate.page)
+            for name, candidate in _candidates(results).items()
+            if (animate := FIGURES[candidate.kind].animation)
         }
-    return {name: gif for name, gif in found.items() if gif}
+    return {name: gif for name, gif in gifs.items() if gif}
 
 
-def drawings_of(results: xr.DataTree) -> dict[str, Drawing]:
-    pages, drawings = pages_of(results), {}
-    kinds = {cell.model.kind for cell in scenario_of(results).cells.values()}
-    for kind, figure in figures_for(kinds).items():
+def _candidates(results: xr.DataTree) -> dict[str, _Candidate]:
+    """List every figure that these results' models may have, by the name of its file."""
+    all_pages, candidates = pages_of(results), {}
+    models = {cell.model.kind for cell in scenario_of(results).cells.values()}
+    for kind, figure in figures_for(models).items():
         draw = load(figure.draw)
-        shown = vars(draw).get("shown", FigureOptions())
-        own = pages[:1] if shown.once else pages
-        # Numbered, because a label could hold anything that a file name cannot.
-        for number, page in enumerate(own, 1):
-            name = f"{kind}_{number}" if len(own) > 1 else kind
-            drawings[name] = Drawing(kind, draw, page, shown)
-    return drawings
+        options = FigureOptions.of(draw)
+        pages = all_pages[:1] if options.once else all_pages
+        # Pages are numbered, because a label could hold anything that a file name cannot.
+        for number, page in enumerate(pages, 1):
+            name = f"{kind}_{number}" if len(pages) > 1 else kind
+            candidates[name] = _Candidate(kind, draw, page, options)
+    return candidates
 
 
-def _drawn(drawings: dict[str, Drawing]) -> dict[str, Figure]:
-    figures = {name: each.draw(each.page) for name, each in drawings.items()}
+def _drawn(candidates: dict[str, _Candidate]) -> dict[str, Figure]:
+    figures = {name: candidate.draw(candidate.page) for name, candidate in candidates.items()}
     return {name: figure for name, figure in figures.items() if figure}
 
 
-def _of_variable(results: xr.DataTree, name: str, against: str) -> Figure:
-    figure, ((axes,),) = panels(1, 1, (4.6, 2.8))
-    keys = draw_variable(axes, results, name, against, tail_start(results), baselines=True)
-    legend_below(figure, keys)
-    return figure
+def _note_on_range(figure: Figure) -> str:
+    """Return the sentence that goes with the legend's entry for a theory outside its range."""
+    for legend in figure.legends:
+        for text, handle in zip(legend.get_texts(), legend.legend_handles, strict=True):
+            if text.get_text() == OUTSIDE:
+                note = "Faint curves lie outside the theory's range, and are not what it predicts."
+                if cast(Line2D, handle).get_marker() == "o":
+                    note += " Open points are the simulation there."
+                return note
+    return ""

@@ -1,164 +1,228 @@
-"""Any one variable on a given Axes, against time or against a swept key."""
+"""Drawing one variable with its baselines, against time or along a swept key.
 
-import os
-from typing import Any
+Every figure of a recorded variable goes through `Painter`, so all of them show intervals, baselines
+and a theory outside its range alike.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.lines import Line2D
+from matplotlib.ticker import NullLocator
+from matplotlib.typing import ColorType
+from scipy.interpolate import pchip_interpolate
 
-from dropsde.errors import InputError, suggest
 from dropsde.registry import BASELINES
-from dropsde.report.figures.pages import Facet, pages_of
-from dropsde.report.figures.quantities import band, error_bars, log_time
-from dropsde.report.figures.style import (
-    FAINT,
-    OUTSIDE,
-    add_fonts,
-    as_text,
-    colours,
-    legend_entry,
-    log_y_if_wide,
-    panels,
-    styled,
-)
-from dropsde.results.netcdf import as_results
-from dropsde.results.statistics import healthy, spread_over
-from dropsde.results.tails import tail_mean, tail_start
-from dropsde.results.tree import (
-    baselines_of,
-    flagged,
-    mean_of,
-    measurement_of,
-    scenario_of,
-    selected,
-)
-from dropsde.wording import tail_in_words
+from dropsde.report.figures.pages import Facet, Page
+from dropsde.report.figures.style import FAINT, OUTSIDE, legend_entry, marks
+from dropsde.results.statistics import healthy
+from dropsde.results.tails import tail_mean
+from dropsde.results.tree import PREDICTED, flagged, mean_of
 
-MAX_LINES = 15
+# A simulation that is drawn as points against time gets at most so many.
+_POINTS_IN_TIME = 25
+# Along a sweep of more values than this, a band takes the place of points with error bars.
+_MAX_ERROR_BARS = 20
 
 
-def plot_variable(
-    results: xr.DataTree | str | os.PathLike[str],
-    name: str,
-    against: str = "time",
-    *,
-    ax: Axes | None = None,
-    baselines: bool = True,
-) -> Axes:
-    """Draw a variable's mean over the replicas, with 95% intervals, and return the Axes.
+class Series(NamedTuple):
+    """One coloured line of a panel."""
 
-    `against` is "time", or a swept key, along which the tail means of the summary are drawn.
-    Every other cell, and every entry of a variable that is not a single number, gets a line of its
-    own. Pick fewer with `results.sel(...)`. A given `ax` keeps its owner's style.
-    """
-    if ax is None:
-        with styled():
-            ax = panels(1, 1, (4.6, 2.6))[1][0, 0]
-            return plot_variable(results, name, against, ax=ax, baselines=baselines)
-    tree = as_results(results)
-    handles = draw_variable(ax, tree, name, against, tail_start(tree), baselines)
-    if len(handles) > 1:
-        place: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
-        ax.legend(handles=handles, frameon=False, **place if len(handles) > 5 else {})
-    add_fonts(ax)
-    return ax
+    # Its position on each dimension but the replicas and the one that runs across.
+    at: Mapping[str, int]
+    colour: ColorType
+    # How far its points stand aside where the x axis holds names, so that bars do not overlap.
+    shift: float = 0
 
 
-def draw_variable(
+@dataclass(frozen=True)
+class Painter:
+    """Draws the variables of `runs` and `baselines`, which are selections from `results`."""
+
+    results: xr.DataTree
+    runs: xr.Dataset
+    baselines: Mapping[str, xr.Dataset]
+    # The swept values on the x axis, in the order that the selections have. None stands for time.
+    across: Facet | None
+    # Along a sweep, values are means over each run from this share of its length on.
+    tail_start: float
+    # Whether time has a logarithmic axis, on which the start at time 0 has no place.
+    has_log_time: bool
+    # Whether the `predicted` baseline takes the line, and leaves points for the simulation.
+    prediction_leads: bool = True
+
+    @classmethod
+    def of(cls, page: Page, across: Facet | None = None) -> Self:
+        """Return the painter of a page's cells."""
+        return cls(
+            page.results, page.runs, page.baselines, across, page.tail_start, page.has_log_time
+        )
+
+    def draw(self, axes: Axes, name: str, series: Sequence[Series], **style: Any) -> np.ndarray:
+        """Draw a variable's means with their intervals, and then its baselines' means.
+
+        `style` applies to the simulation's lines. Returns the simulation's means as (series, x),
+        from which the caller can choose the scale of the y axis.
+        """
+        x = self.across.as_x_axis(axes) if self.across else None
+        values, means = self._values(self.runs, name), []
+        theory = self.baselines.get(PREDICTED) if self.prediction_leads else None
+        outside = flagged(theory) if theory is not None and name in theory else None
+        for at, colour, shift in series:
+            estimate = mean_of(self.results, name, values.isel(at))
+            means.append(estimate["mean"].values)
+            is_outside = None if outside is None else outside.isel(at, missing_dims="ignore").values
+            if x is None:
+                points = None if is_outside is None else marks(colour, is_open=bool(is_outside))
+                band(axes, estimate, colour, self.has_log_time, points, **style)
+                continue
+            joined = self._is_numeric and theory is None
+            error_bars(axes, x + shift, estimate, colour, joined, **style)
+            if is_outside is not None:
+                open_points(axes, (x + shift)[is_outside], means[-1][is_outside], colour)
+        for role, baseline in self.baselines.items():
+            if name in baseline:
+                self._draw_baseline(axes, role, name, series, x)
+        return np.array(means)
+
+    def baseline_entries(self) -> list[Line2D]:
+        """Return the legend's entries for the baselines, and for a theory outside its range."""
+        entries = [
+            legend_entry(role, color="black", linestyle=BASELINES[role].dashes, linewidth=1)
+            for role in self.baselines
+        ]
+        if any(flagged(baseline).any() for baseline in self.baselines.values()):
+            has_points = self.prediction_leads and PREDICTED in self.baselines
+            entries.append(outside_entry(has_points))
+        return entries
+
+    @property
+    def _is_numeric(self) -> bool:
+        return bool(self.across and self.across.numeric)
+
+    def _values(self, group: xr.Dataset, name: str) -> xr.DataArray:
+        """Return each healthy path's values at its snapshots, or its tail mean along a sweep."""
+        return tail_mean(group, name, self.tail_start) if self.across else healthy(group, name)
+
+    def _draw_baseline(
+        self, axes: Axes, role: str, name: str, series: Sequence[Series], x: np.ndarray | None
+    ) -> None:
+        """Draw a baseline for each series, or once in black if it is the same for all of them."""
+        baseline, dashes = self.baselines[role], BASELINES[role].dashes
+        values, outside = self._values(baseline, name), flagged(baseline)
+        means = [values.isel(line.at).mean("replica") for line in series]
+        faint = [outside.isel(line.at, missing_dims="ignore").values for line in series]
+        colours = [line.colour for line in series]
+        leads = self.prediction_leads and role == PREDICTED
+        if not leads and all(mean.variable.equals(means[0].variable) for mean in means):
+            means, faint, colours = means[:1], [np.all(faint, axis=0)], ["black"]
+        elif x is None and dashes == "solid" and role != PREDICTED:
+            # In colour, a solid line would pass for the simulation.
+            colours = ["black"] * len(series)
+        width = 0.7 if dashes == "solid" else 1
+        if leads:
+            width = 1 if x is None else 1.2
+
+        for mean, is_faint, colour in zip(means, faint, colours, strict=True):
+            if x is None:
+                shown = mean[int(self.has_log_time) :]
+                along, heights = shown["time"].values, shown.values
+            elif self._is_numeric:
+                along, heights = _smoothed(axes, x, mean.values) if leads else (x, mean.values)
+                # A stretch between two cells is faint if either of them is flagged.
+                is_faint = np.interp(along, x, is_faint) > 1e-9
+            else:
+                along, heights = _levels(x, mean.values)
+                is_faint = is_faint.repeat(3)
+            style: dict[str, Any] = {"color": colour, "linestyle": dashes, "linewidth": width}
+            if not is_faint.all():
+                axes.plot(along, np.where(is_faint, np.nan, heights), **style)
+            if is_faint.any():
+                axes.plot(along, heights, alpha=FAINT, **style)
+
+
+def band(
     axes: Axes,
-    results: xr.DataTree,
-    name: str,
-    against: str,
-    start: float,
-    baselines: bool,
+    estimate: xr.Dataset,
+    colour: ColorType,
+    skip_start: bool = False,
+    points: dict[str, Any] | None = None,
     **style: Any,
-) -> list[Any]:
-    """Draw it with some `style` for its lines, and return the keys of a legend.
+) -> None:
+    """Draw an estimate's `mean` against its `time`, and shade its interval from `low` to `high`.
 
-    Along a swept key, the values are means over the run from the share `start` on.
+    With the style of some `points`, draw a few evenly spaced points with error bars in its place.
+    `skip_start` leaves out the first snapshot, for a logarithmic time axis.
     """
-    runs, page = results.to_dataset(), pages_of(results)[0]
-    if name not in runs:
-        raise InputError(f"The results have no variable '{name}'. {suggest(name, map(str, runs))}")
-    sides = {each.name: Facet.along(each, results) for each in scenario_of(results).axes}
-    across = None if against == "time" else _side_named(against, sides)
-    if across is None and "snapshot" not in runs[name].dims:
-        raise InputError(f"{name} has one value for each path. Draw it against a swept key.")
-    along = across.axis.name if across and across.axis else "snapshot"
-
-    def in_order(values: xr.DataArray) -> xr.DataArray:
-        if across and along in values.dims:
-            return selected(values, {along: across.values})
-        return values.expand_dims(along)
-
-    def values_of(group: xr.Dataset) -> xr.DataArray:
-        if across is None:
-            return healthy(group, name)
-        return in_order(tail_mean(group, name, start))
-
-    values, logarithmic = values_of(runs), measurement_of(results, name).log_scale
-    sizes = {str(dim): size for dim, size in values.sizes.items() if dim not in (along, "replica")}
-    every = [dict(zip(sizes, at, strict=True)) for at in np.ndindex(*sizes.values())]
-    lines = spread_over(every, MAX_LINES)
-    palette, handles = colours(len(lines), ordered=len(lines) > 3), []
-    skip = int(across is None and page.has_log_time)
-    x = across.as_x_axis(axes) if across else None
-    for line, colour in zip(lines, palette, strict=True):
-        estimates = mean_of(results, name, values.isel(line))
-        if across and x is not None:
-            error_bars(axes, x, estimates, colour, across.numeric, **style)
-        else:
-            band(axes, estimates, colour, bool(skip), **style)
-        handles.append(legend_entry(_label(values, line, sides) or "simulation", color=colour))
-    for role, baseline in baselines_of(results).items() if baselines else ():
-        if name in baseline:
-            means = [values_of(baseline).isel(line).mean("replica") for line in lines]
-            shared = all(each.variable.equals(means[0].variable) for each in means)
-            look = {"linestyle": BASELINES[role].dashes, "linewidth": 0.7}
-            outside = in_order(flagged(baseline))
-            for line, mean, colour in zip(
-                lines, means, ["black"] if shared else palette, strict=False
-            ):
-                places = mean["time"].values if x is None else x
-                is_faint = outside.isel(line, missing_dims="ignore").values
-                firm = np.where(is_faint, np.nan, mean.values)
-                axes.plot(places[skip:], firm[skip:], color=colour, **look)
-                if is_faint.any():
-                    axes.plot(places[skip:], mean.values[skip:], color=colour, alpha=FAINT, **look)
-            handles.append(legend_entry(role, color="black", **look))
-            if outside.any():
-                handles.append(
-                    legend_entry(f"{role}, {OUTSIDE}", color="black", alpha=FAINT, **look)
-                )
-    if len(every) > len(lines):
-        handles.append(legend_entry(f"{len(lines)} of {len(every)} lines", linestyle=""))
-
-    axes.set_ylabel(runs[name].attrs.get("long_name", name))
-    if across is None:
-        axes.set_xlabel(page.time_label)
-    elif "snapshot" in runs[name].dims:
-        axes.set_title(f"means over {tail_in_words(start)}")
-    if skip:
-        log_time(axes, runs["time"])
-    if logarithmic:
-        drawn = [np.asarray(each.get_ydata(), float) for each in axes.lines]
-        log_y_if_wide(axes, values.mean("replica") if baselines else np.concatenate(drawn))
-    return handles
+    time, mean, low, high = (
+        estimate[part].values[int(skip_start) :] for part in ("time", "mean", "low", "high")
+    )
+    if points:
+        position = np.log(time) if skip_start else time
+        targets = np.linspace(np.nanmin(position), np.nanmax(position), _POINTS_IN_TIME)
+        kept = np.unique(np.nanargmin(abs(position[:, None] - targets), axis=0))
+        axes.plot(time[kept], mean[kept], **points, markersize=2.6, zorder=3)
+        axes.vlines(time[kept], low[kept], high[kept], color=colour, linewidth=0.5, alpha=0.45)
+    else:
+        marker = "o" if np.isfinite(mean).sum() < 3 else ""
+        axes.plot(time, mean, color=colour, marker=marker, **style)
+        axes.fill_between(time, low, high, color=colour, alpha=0.18, linewidth=0)
 
 
-def _side_named(against: str, sides: dict[str, Facet]) -> Facet:
-    by_key = {side.axis.key: side for side in sides.values() if side.axis}
-    if against not in sides | by_key:
-        raise InputError(f"'{against}' is not swept here. {suggest(against, ['time', *sides])}")
-    return (sides | by_key)[against]
+def error_bars(
+    axes: Axes, x: np.ndarray, estimate: xr.Dataset, colour: ColorType, joined: bool, **style: Any
+) -> None:
+    """Draw an estimate's `mean` as points at `x`, with bars from `low` to `high`."""
+    mean, low, high = (estimate[part].values for part in ("mean", "low", "high"))
+    if joined and len(x) > _MAX_ERROR_BARS:
+        axes.plot(x, mean, color=colour, **style)
+        axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+        return
+    if not joined:
+        style["linestyle"] = ""
+    axes.plot(x, mean, marker="o", color=colour, **style)
+    axes.vlines(x, low, high, color=colour, linewidth=0.9)
 
 
-def _label(values: xr.DataArray, line: dict[str, int], sides: dict[str, Facet]) -> str:
-    words = []
-    for dim, position in line.items():
-        if values.sizes[dim] > 1:
-            label = as_text(values[dim].values[position].item())
-            symbol = sides[dim].symbol if dim in sides else dim.replace("_", " ")
-            words.append(label if dim == "case" else f"{symbol} = {label}")
-    return ", ".join(words)
+def open_points(axes: Axes, x: np.ndarray, y: np.ndarray, colour: ColorType) -> None:
+    """Draw open points over the simulated ones that lie outside a prediction's range."""
+    axes.plot(x, y, **marks(colour, is_open=True), zorder=4)
+
+
+def outside_entry(has_points: bool) -> Line2D:
+    """Return the legend's entry for a theory outside its range: a faint line, and an open point."""
+    point = marks("black", is_open=True) | {"mec": "black"} if has_points else {}
+    return legend_entry(OUTSIDE, **point | {"linestyle": "solid", "color": to_rgba("black", FAINT)})
+
+
+def log_time(axes: Axes, times: xr.DataArray) -> None:
+    """Make the x axis logarithmic, over the range of these snapshots.
+
+    The range is set outright, since paths that diverged at once leave nothing to scale to.
+    """
+    first, last = float(times.where(times > 0).min()), float(times.max())
+    margin = max(1.1, (last / first) ** 0.04)
+    axes.set_xlim(first / margin, last * margin)
+    axes.set_xscale("log")
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+def _smoothed(axes: Axes, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Join a prediction's values by a curve that does not overshoot them."""
+    if len(x) < 3 or not (y > 0).all():
+        return x, y
+    scale = axes.xaxis.get_transform()
+    along = scale.transform(x.astype(float))
+    dense = np.linspace(along[0], along[-1], 100)
+    return scale.inverted().transform(dense), np.exp(pchip_interpolate(along, np.log(y), dense))
+
+
+def _levels(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return one broken line with a short level at each x, in three vertices: two and a gap."""
+    gaps = np.full(len(x), np.nan)
+    return np.ravel([x - 0.35, x + 0.35, gaps], "F"), np.ravel([y, y, gaps], "F")

@@ -1,4 +1,7 @@
-"""The second process, which draws while the first computes. This file is quick to import."""
+"""A second process, which draws figures while the first one computes.
+
+This module is quick to import, so that the command line can start that process before torch loads.
+"""
 
 import gc
 import io
@@ -14,61 +17,64 @@ from contextvars import ContextVar
 import loky
 import psutil
 
-_WATCH_SECONDS = 0.5
-_open: ContextVar[Executor | None] = ContextVar("helper", default=None)
+_POLL_SECONDS = 0.5
+_running: ContextVar[Executor | None] = ContextVar("drawing process", default=None)
 
 
 def has_spare_core() -> bool:
+    """Tell whether a second process would have a core, and the user has not asked for one only."""
     return loky.cpu_count() > 1 and os.environ.get("OMP_NUM_THREADS") != "1"
 
 
 @contextmanager
-def drawing_helper(wanted: bool) -> Iterator[Executor | None]:
-    """Start it, or go on with the one that a caller started. The earlier, the sooner it is ready.
+def drawing_process(wanted: bool) -> Iterator[Executor | None]:
+    """Yield the process as an executor, or None if it is not wanted. Nested calls share one.
 
-    loky neither forks beside threads nor runs the caller's script again, as multiprocessing would.
+    It comes from loky, which neither forks beside threads nor runs the caller's script again, as
+    multiprocessing would.
     """
-    if not wanted or _open.get():
-        yield _open.get() if wanted else None
+    if not wanted or _running.get():
+        yield _running.get() if wanted else None
         return
-    helper = loky.ProcessPoolExecutor(
+    process = loky.ProcessPoolExecutor(
         1, initializer=_end_with, initargs=(os.getpid(),), env={"OMP_NUM_THREADS": "1"}
     )
-    token = _open.set(helper)
+    token = _running.set(process)
     try:
-        helper.submit(_prepare)
-        yield helper
+        process.submit(_warm_up)
+        yield process
     finally:
-        _open.reset(token)
-        helper.shutdown(kill_workers=True)
+        _running.reset(token)
+        process.shutdown(kill_workers=True)
 
 
-def _end_with(run: int) -> None:
-    """End this process once the run's has gone. A killed run cannot ask for that."""
+def _end_with(parent_id: int) -> None:
+    """End this process once its parent has gone, since a killed run cannot shut it down."""
 
-    def watch() -> None:
+    def wait_and_exit() -> None:
         with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(run)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(_WATCH_SECONDS)
+            parent = psutil.Process(parent_id)
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_POLL_SECONDS)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=wait_and_exit, daemon=True).start()
 
 
-def _prepare() -> None:
-    """Load the libraries, the fonts and the reader of formulas."""
-    # The simulation's threads wait for each other, so they come first. But a helper that always
+def _warm_up() -> None:
+    """Load the libraries, the fonts and matplotlib's parser of formulas before they are needed."""
+    # The simulation's threads wait for each other, so they come first. But a process that always
     # gave way would still be drawing long after them.
     if hasattr(os, "nice"):
         os.nice(3)
+    # Imports make no garbage, so collecting meanwhile would only cost time.
     gc.disable()
     # If Dask is installed, xarray imports it only to learn that no array here is one of its own.
     sys.modules["dask"] = None  # type: ignore[assignment]
-    from dropsde.report.figures import gallery
+    from dropsde.report.figures import gallery, style  # noqa: F401
 
-    with gallery.styled():
-        figure = gallery.panels(1, 1)[0]
+    with style.styled():
+        figure = style.panels(1, 1)[0]
         figure.suptitle(r"$\gamma$")
         figure.savefig(io.BytesIO(), format="pdf")
     gc.freeze()

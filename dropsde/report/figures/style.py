@@ -1,11 +1,16 @@
-"""The look that all figures share, at their natural size or at a column's width."""
+"""The look that all figures share: fonts, colours, panels and legends.
+
+A figure has its natural size, or else a width that the user gives for print. Users' names in
+scripts that the figures' own fonts lack, such as Chinese, are set in any installed font that has
+them.
+"""
 
 import math
 import re
 import threading
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -20,6 +25,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.ticker import NullFormatter, NullLocator
+from matplotlib.typing import ColorType
+from numpy.typing import ArrayLike
 
 from dropsde.wording import label_text
 
@@ -54,11 +61,14 @@ RC: dict[Any, Any] = {
 _IN_A_COLUMN = dict.fromkeys(["font.size", "axes.titlesize", "figure.titlesize"], 8.0)
 _IN_A_COLUMN |= dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 7.0)
 INK, ACCENT, MUTED = "#14213d", "#d1342f", "#6b7280"
-# Outside its range, a theory is drawn with this opacity and this key.
+# Outside its range, a theory is drawn with this opacity, and has this entry in the legend.
 FAINT, OUTSIDE = 0.25, "outside the theory's range"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _CATEGORICAL = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+# The inches that a figure needs beside its panels.
 _MARGIN = 0.45
+# This font has every letter, and draws each as a box.
+_OF_BOXES = "Last Resort"
 _width: ContextVar[float | None] = ContextVar("width", default=None)
 # matplotlib's settings and its reader of formulas are shared by all threads.
 _drawing = threading.RLock()
@@ -85,12 +95,12 @@ class StyledFigure(Figure):
     """A figure that keeps its look when its user shows or saves it later."""
 
     def __init__(self, width: float, height: float) -> None:
-        self._given_width = _width.get()
-        super().__init__((self._given_width or width, height), layout="constrained")
+        self._print_width = _width.get()
+        super().__init__((self._print_width or width, height), layout="constrained")
 
     def fix_layout(self) -> None:
-        """Lay it out for good. Left to itself, matplotlib does so and draws twice for each file."""
-        with styled(self._given_width):
+        """Compute the layout once and keep it. matplotlib would redo it for each saved file."""
+        with styled(self._print_width):
             # At the PNG's resolution, so that each label is measured and parsed once for both.
             self.set_dpi(RC["savefig.dpi"])
             if layout := self.get_layout_engine():
@@ -98,26 +108,30 @@ class StyledFigure(Figure):
             self.set_layout_engine(None)
 
     def draw(self, renderer: Any) -> None:
-        with styled(self._given_width):
+        with styled(self._print_width):
             super().draw(renderer)
 
     def get_tightbbox(self, *arguments: Any, **options: Any) -> Any:
-        with styled(self._given_width):
+        with styled(self._print_width):
             return super().get_tightbbox(*arguments, **options)
 
     def savefig(self, *arguments: Any, **options: Any) -> None:
-        with styled(self._given_width):
+        with styled(self._print_width):
             super().savefig(*arguments, **options)
 
 
-def colours(count: int, ordered: bool) -> list[Any]:
+def colours(count: int, ordered: bool) -> list[ColorType]:
+    """Return colours for so many lines: a scale if they are `ordered` or many, else a palette."""
     if count == 1 or (not ordered and count <= len(_CATEGORICAL)):
         return _CATEGORICAL[:count]
     return list(matplotlib.colormaps["viridis"](np.linspace(0.03, 0.85, count)))
 
 
 def fitting(most: int, inches: float, beside: float = 0) -> int:
-    """Return how many panels of so many inches fit side by side, up to `most`."""
+    """Return how many panels of so many `inches` fit side by side, up to `most`.
+
+    `beside` is further room to leave, in inches. Without a width for print, all of them fit.
+    """
     width = _width.get()
     return max(1, min(most, int((width - _MARGIN - beside) / inches))) if width else most
 
@@ -136,9 +150,9 @@ def panels(
     else:
         lines, across = rows, columns
     width, height = size
-    if given := _width.get():
+    if print_width := _width.get():
         # Labels keep their size, so a flat panel has to be squarer when it is narrow.
-        height *= ((given - _MARGIN) / across / width) ** (0.75 if height < width else 1)
+        height *= ((print_width - _MARGIN) / across / width) ** (0.75 if height < width else 1)
     figure = StyledFigure(max(across * width + _MARGIN, 5), lines * min(height, 3.2) + 0.7)
     grid = figure.subplots(lines, across, squeeze=False, **sharing)
     for spare in grid.flat[count:]:
@@ -150,20 +164,22 @@ def panels(
 
 
 def legend_entry(label: str, **style: Any) -> Line2D:
+    """Return a line without data, which stands in a legend for all lines of its style."""
     return Line2D([], [], label=label, **style)
 
 
-def marks(colour: Any, is_open: bool) -> dict[str, Any]:
+def marks(colour: ColorType, is_open: bool) -> dict[str, Any]:
     """Return the style of simulated points. Open ones lie outside a prediction's range."""
     fill = "white" if is_open else colour
     return {"color": colour, "marker": "o", "linestyle": "", "mfc": fill, "mew": 0.7}
 
 
-def legend_below(figure: Figure, handles: list[Any], title: str = "") -> None:
+def legend_below(figure: Figure, handles: Sequence[Artist], title: str = "") -> None:
     """Finish a figure: its legend in as few rows as fit, and its title if it has one."""
     if handles:
         lengths = [
-            len(re.sub(r"\\[a-z]+", "x", each.get_label()).replace("$", "")) for each in handles
+            len(re.sub(r"\\[a-z]+", "x", str(handle.get_label())).replace("$", ""))
+            for handle in handles
         ]
         # The widest label sets the width of a column.
         points = matplotlib.rcParams["legend.fontsize"]
@@ -198,7 +214,12 @@ def _fit_labels(figure: Figure) -> None:
             axes.set_ylabel(re.sub(r" (\([^$]*\))$", r"\n\1", axes.get_ylabel()))
 
 
-def log_y_if_wide(axes: Axes, values: Any) -> None:
+def drawn_heights(axes: Axes) -> np.ndarray:
+    """Return the y values of all lines that a panel has so far."""
+    return np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
+
+
+def log_y_if_wide(axes: Axes, values: ArrayLike) -> None:
     """Use a logarithmic axis where the values are positive and span more than a decade.
 
     The wide intervals of a few replicas count too. They may leave the panel, so as not to flatten
@@ -215,27 +236,23 @@ def log_y_if_wide(axes: Axes, values: Any) -> None:
 
 
 def as_text(value: object) -> str:
-    """Users' words as they typed them: a dollar sign must not start mathematics."""
+    """Write a user's label for matplotlib: short, and with no dollar sign starting a formula."""
     text = f"{value:.4g}" if isinstance(value, float) else label_text(value)
     text = "".join(" " if unicodedata.category(letter) == "Cc" else letter for letter in text)
     return (text if len(text) <= 40 else f"{text[:39]}…").replace("$", r"\$")
 
 
-# It has every letter, and draws each as a box.
-_OF_BOXES = "Last Resort"
-
-
 def add_fonts(figure: Artist) -> None:
     """Give each label the installed fonts that it needs beyond its own."""
     for label in figure.findobj(Text):
-        for letter in _lacking(label):
+        for letter in _letters_without_font(label):
             if (family := _family_with(letter)) and family not in label.get_fontfamily():
                 label.set_fontfamily([*label.get_fontfamily(), family])
 
 
 def missing_letters(figure: Figure) -> str:
     """Return the letters that the figure shows as boxes."""
-    letters = (letter for label in figure.findobj(Text) for letter in _lacking(label))
+    letters = (letter for label in figure.findobj(Text) for letter in _letters_without_font(label))
     return "".join(dict.fromkeys(letters))
 
 
@@ -248,23 +265,29 @@ def without_glyph_warnings() -> Iterator[None]:
         yield
 
 
-def _lacking(label: Text) -> list[str]:
+def _letters_without_font(label: Text) -> list[str]:
+    """Return the letters of a label that none of its fonts has."""
     lacking = []
     for line in label.get_text().splitlines():
         # A line with a formula is set in the first font alone.
         families = label.get_fontfamily()[: 1 if cbook.is_math_text(line) else None]
         letters = [letter for letter in line if not letter.isascii() and letter.isprintable()]
-        lacking += [letter for letter in letters if not any(_has(f, letter) for f in families)]
+        lacking += [
+            letter for letter in letters if not any(_has_letter(f, letter) for f in families)
+        ]
     return lacking
 
 
 @cache
 def _family_with(letter: str) -> str | None:
+    """Return the name of an installed font that has this letter, if any has."""
     families = sorted({font.name for font in font_manager.fontManager.ttflist})
-    return next((f for f in families if not f.startswith(_OF_BOXES) and _has(f, letter)), None)
+    return next(
+        (f for f in families if not f.startswith(_OF_BOXES) and _has_letter(f, letter)), None
+    )
 
 
 @cache
-def _has(family: str, letter: str) -> bool:
+def _has_letter(family: str, letter: str) -> bool:
     file = font_manager.findfont(font_manager.FontProperties(family=[family]))
     return font_manager.get_font(file).get_char_index(ord(letter)) != 0

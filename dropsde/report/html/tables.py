@@ -2,8 +2,8 @@
 
 import base64
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 import xarray as xr
@@ -16,19 +16,24 @@ from dropsde.wording import label_text
 
 MAX_ROWS = 200
 OUTSIDE = "outside its range"
+# The variables of analyses that are truth values, stored as 0, 1 or NaN.
 _YES_OR_NO = "holds", "settled", "applies", "flagged"
 _ENDS = "_low", "_high"
 
 
 class Table(NamedTuple):
-    """Each row begins with its label. `note` says which columns of the CSV hold the numbers."""
+    """A table as the templates' macro `grid` shows it."""
 
     title: str
     columns: list[str]
+    # Each row begins with its label.
     rows: list[list[str]]
+    # The number of further rows that only the CSV file has.
     omitted: int
     file_name: str
+    # The CSV file itself, as a data URL.
     link: str
+    # Which of the file's columns hold the table's numbers.
     note: str
 
 
@@ -69,6 +74,7 @@ def tables_of(overview: Overview) -> list[Table]:
 
 
 def _means(overview: Overview, numbers: pd.DataFrame, axes: list[str]) -> Table:
+    """Tabulate the headline values. `numbers` is the summary, and `axes` its label columns."""
     stems = [f"tail_{quantity.name}" for quantity in overview.quantities]
     note = ""
     if stems:
@@ -78,42 +84,50 @@ def _means(overview: Overview, numbers: pd.DataFrame, axes: list[str]) -> Table:
             f"tail_{name}_mean, _low and _high. In summary.csv, {name}_mean is another number: "
             "that of the last snapshot."
         )
-    chosen = numbers[[*axes, "tail_from", "replicas", "diverged", *_parts(stems)]]
+    exact = numbers[[*axes, "tail_from", "replicas", "diverged", *_with_intervals(stems)]]
     title = f"Means over {overview.tail}"
-    return table_of(title, overview.table(MAX_ROWS), axes, chosen, "means.csv", note)
+    return table_of(title, overview.table(MAX_ROWS), axes, exact, "means.csv", note)
 
 
 def _differences(overview: Overview, numbers: pd.DataFrame, axes: list[str]) -> list[Table]:
+    """Tabulate the paired differences from each baseline, but not from a flagged theory."""
     tables, names = [], headline_of(overview.results)
     for role, baseline in baselines_of(overview.results).items():
         stems = {name: f"tail_{name}_minus_{role}" for name in names if name in baseline}
         if not stems:
             continue
         flags = [f"{role}_flagged"] if "flagged" in baseline else []
-        chosen = numbers[[*axes, *flags, *_parts(list(stems.values()))]]
-        shown = chosen.head(MAX_ROWS)
-        text = shown[axes].map(label_text)
+        exact = numbers[[*axes, *flags, *_with_intervals(list(stems.values()))]]
+        first_rows = exact.head(MAX_ROWS)
+        text = first_rows[axes].map(label_text)
         for name, stem in stems.items():
-            text[name] = [str(Estimate(*row)) for row in shown[_parts([stem])].to_numpy()]
+            text[name] = [
+                str(Estimate(*row)) for row in first_rows[_with_intervals([stem])].to_numpy()
+            ]
             if flags:
-                text[name] = text[name].mask(shown[flags[0]] == 1, OUTSIDE)
+                text[name] = text[name].mask(first_rows[flags[0]] == 1, OUTSIDE)
         example = next(iter(stems.values()))
         note = f"In it and in summary.csv, they are columns such as {example}_mean, _low and _high."
         title = f"Paired differences from the {role} baseline"
-        tables.append(table_of(title, text, axes, chosen, f"minus_{role}.csv", note))
+        tables.append(table_of(title, text, axes, exact, f"minus_{role}.csv", note))
     return tables
 
 
-def _parts(stems: list[str]) -> list[str]:
+def _with_intervals(stems: list[str]) -> list[str]:
+    """Return the names of the summary's three columns for each estimate."""
     return [f"{stem}{part}" for stem in stems for part in ("_mean", *_ENDS)]
 
 
 def _frames(estimates: xr.Dataset, axes: list[str]) -> list[tuple[list[str], pd.DataFrame]]:
-    """Tabulate estimates by row of the sweep, by cell, and by cell and bound or hypothesis."""
+    """Split an analysis into tables, each with the names of its label columns.
+
+    Variables with the same dimensions share a table: by line of the sweep, by cell, and by bound or
+    hypothesis. Those with other dimensions, such as curves, have none.
+    """
     frames = []
     fewer = [[other for other in axes if other != axis] for axis in axes]
     for dims in (*fewer, axes, ["bound"], [*axes, "bound"], [*axes, "hypothesis"]):
-        if names := [name for name, each in estimates.items() if set(each.dims) == set(dims)]:
+        if names := [name for name, array in estimates.items() if set(array.dims) == set(dims)]:
             part = estimates[names].reset_coords(drop=True).expand_dims("only")
             frame = part.to_dataframe(dim_order=["only", *dims]).dropna(how="all").reset_index()
             frames.append((dims, frame.drop(columns="only")))
@@ -134,7 +148,8 @@ def _as_text(frame: pd.DataFrame, labels: list[str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[name for name in frame if name not in ends])
 
 
-def _entry(name: str, row: dict) -> str:
+def _entry(name: str, row: Mapping[str, Any]) -> str:
+    """Write one value of an analysis's row, with its interval if the row has one."""
     value = row[name]
     if name in _YES_OR_NO:
         return "unknown" if math.isnan(value) else "yes" if value else "no"
