@@ -8,7 +8,7 @@ slow flow (`theory/manifold`) uses autograd instead, since it needs third deriva
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -71,7 +71,7 @@ def twice_differentiable(objective: Objective) -> Objective:
     if type(objective).derivative is FormulaObjective.derivative:
         return objective
     replicas, cell = objective.replicas, objective.cell.but(precision="float64")
-    precise = build_objective(cell, replicas.numbers, str(replicas.device))
+    precise = cast(FormulaObjective, build_objective(cell, replicas.numbers, str(replicas.device)))
     changed: Any = copy.copy(objective)
     changed.value = partial(_value, precise)
     return changed

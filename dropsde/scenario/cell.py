@@ -167,7 +167,7 @@ class Cell(Settings):
     @property
     def idle_keys(self) -> dict[str, str]:
         """The keys that would change nothing in this cell, each with the reason and a remedy."""
-        blocks = {"model": self.model.idle_keys(self)}
+        blocks = {"model": self.model.idle_keys(self.data, self.noises.values())}
         blocks["data"] = self.data.idle_keys if self.data else {}
         for key, noise in self.noises.items():
             if noise.is_none:

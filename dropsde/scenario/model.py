@@ -1,15 +1,14 @@
 """The `model` block: what the settings of every model have in common."""
 
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Iterable
+from typing import ClassVar
 
 from dropsde.errors import ScenarioError
 from dropsde.registry import MODEL_SETTINGS
 from dropsde.scenario.data import Data
 from dropsde.scenario.measurements import COMMON, Measurements
+from dropsde.scenario.noise import Noise
 from dropsde.scenario.settings import Count, Family
-
-if TYPE_CHECKING:
-    from dropsde.scenario.cell import Cell
 
 
 class ModelSettings(Family):
@@ -66,8 +65,8 @@ class ModelSettings(Family):
             for name in (key, *measurement.dims)
         }
 
-    def idle_keys(self, cell: "Cell") -> dict[str, str]:
-        """Return the model's keys that would change nothing in `cell`, with reason and remedy."""
+    def idle_keys(self, data: Data | None, noises: Iterable[Noise]) -> dict[str, str]:
+        """Return the model's keys that would change nothing, each with its reason and remedy."""
         return {}
 
     def check_limits(self) -> None:

@@ -1,14 +1,15 @@
 """Settings of the models that fit a matrix as U V', with the noise on the columns."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.models.factorization.measurements import COMPLETION_MEASUREMENTS, MEASUREMENTS
-from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Ratings
 from dropsde.scenario.model import ModelSettings
+from dropsde.scenario.noise import Noise
 from dropsde.scenario.settings import Count, Matrix, NonNegative, Positive, Settings
 
 PositiveList = Annotated[tuple[Positive, ...], Field(min_length=1)]
@@ -127,7 +128,7 @@ class MatrixCompletion(Factorization):
     sampling: Sampling = Sampling()
     """How often each row and each column is drawn."""
 
-    def idle_keys(self, cell: Cell) -> dict[str, str]:
+    def idle_keys(self, data: Data | None, noises: Iterable[Noise]) -> dict[str, str]:
         if self.sampling.rows and self.sampling.columns:
             return {"sampling.skew": "both rows and columns have their weights. Remove it."}
         return {}

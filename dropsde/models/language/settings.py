@@ -1,15 +1,15 @@
 """Settings of the transformer."""
 
+from collections.abc import Iterable
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.models.network.settings import NetworkSettings
-from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Text
 from dropsde.scenario.measurements import ON_DATA
-from dropsde.scenario.noise import DROPOUT
+from dropsde.scenario.noise import DROPOUT, Noise
 from dropsde.scenario.settings import Count, Fraction, Whole
 
 MAX_WIDTH = 1024
@@ -31,8 +31,8 @@ class Transformer(NetworkSettings):
     dropout: Fraction = 0.1
     """The p of its dropouts, for a noise that gives no p or sigma."""
 
-    def idle_keys(self, cell: Cell) -> dict[str, str]:
-        if any(noise.relative for noise in cell.noises.values()):
+    def idle_keys(self, data: Data | None, noises: Iterable[Noise]) -> dict[str, str]:
+        if any(noise.relative for noise in noises):
             return {}
         remedy = "Remove it, or use a noise without p or sigma, such as noise: bernoulli."
         return {"dropout": f"no noise takes its strength from the dropouts. {remedy}"}

@@ -1,14 +1,15 @@
 """Settings of the built-in networks."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.models.network.measurements import MEASUREMENTS
-from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data, Images, Ratings
 from dropsde.scenario.model import ModelSettings
+from dropsde.scenario.noise import Noise
 from dropsde.scenario.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
 
 MAX_DEPTH = 1000
@@ -72,8 +73,8 @@ class Dense(NetworkSettings):
         """The name of the activation, which for linear regression is `linear`."""
         return "linear"
 
-    def idle_keys(self, cell: Cell) -> dict[str, str]:
-        if cell.data:
+    def idle_keys(self, data: Data | None, noises: Iterable[Noise]) -> dict[str, str]:
+        if data:
             return {"test_samples": "the test set comes from the data. Remove it."}
         if self.teacher and (self.teacher.dim == 1 or (self.width == 1 and not self.hidden_widths)):
             return {"teacher.correlation": "there is only one input. Remove it."}

@@ -1,15 +1,16 @@
 """The `model` block of a user's own model."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_serializer, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.models.network.settings import NetworkSettings
-from dropsde.scenario.cell import Cell
 from dropsde.scenario.data import Data
 from dropsde.scenario.measurements import COMMON, ON_DATA, Measurement, Measurements
+from dropsde.scenario.noise import Noise
 from dropsde.scenario.objects import Code
 from dropsde.scenario.settings import Named, Number
 
@@ -61,7 +62,7 @@ class Custom(NetworkSettings):
     def recorded(self) -> Measurements:
         return COMMON if self.loss else self.measurements
 
-    def idle_keys(self, cell: Cell) -> dict[str, str]:
+    def idle_keys(self, data: Data | None, noises: Iterable[Noise]) -> dict[str, str]:
         return {"bias": "a plain loss has no readout. Remove it."} if self.loss else {}
 
     def check_data(self, data: Data | None) -> None:
