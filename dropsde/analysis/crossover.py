@@ -13,9 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import numpy as np
-import torch
 import xarray as xr
-from torch import Tensor
 
 from dropsde.analysis.base import (
     Analysis,
@@ -30,11 +28,9 @@ from dropsde.analysis.base import (
 from dropsde.analysis.decision import lies_beyond
 from dropsde.analysis.runs import FinishedRuns, is_sound, restored
 from dropsde.noise.laws import MaskProcess
-from dropsde.noise.stream import Purpose
-from dropsde.objectives.base import Objective, build_objective, main_sites
-from dropsde.objectives.curvature import hessian_product
-from dropsde.objectives.optional import HasOutputs, fitted_by, impurity_of
-from dropsde.objectives.regularizer import hadamard_row
+from dropsde.objectives.base import build_objective, main_sites
+from dropsde.objectives.curvature import noise_spectrum
+from dropsde.objectives.optional import HasOutputs, impurity_of
 from dropsde.results import NOISY
 from dropsde.results.cells import Arrays
 from dropsde.results.statistics import Estimate, healthy, named, spread_over
@@ -52,7 +48,7 @@ from dropsde.runner.job import Method, Simulate, Task, normalised
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support
 from dropsde.scenario.sweep import Axis, Index
-from dropsde.theory import felt_ratio, felt_spectrum
+from dropsde.theory import felt_ratio
 from dropsde.theory.crossing import fastest_possible, rise, slowest_possible
 from dropsde.wording import capitalised, label_text
 
@@ -64,7 +60,7 @@ CURVE_GAMMAS = np.geomspace(1e-6, 1e4, 201)
 _BINS = np.geomspace(1e-6, 1e4, 81)
 # A model is costly if its parameters times its examples exceed this. It gets fewer sign vectors.
 _COSTLY_WORK, _PROBES, _COSTLY_PROBES = 300_000, 64, 4
-_LANCZOS_STEPS, _EXAMPLES, _NUDGE = 14, 256, 1e-5
+_LANCZOS_STEPS = 14
 # Few values of noise leave less room: each allows this much variance, up to MAX_VARIANCE.
 _VARIANCE_PER_VALUE = 1 / 160
 _FEWEST_CORRELATION_TIMES = 20
@@ -184,39 +180,9 @@ class FeltSpectrum(Method):
                 cell = job.cell.but(precision="float64")
                 objective = build_objective(cell, [replica], cell.device)
                 weights, _ = restored(state, replica, objective)
-                spectra[:, row, column] = self._spectrum(objective, weights)
+                spectrum = noise_spectrum(objective, weights, self.probes, _LANCZOS_STEPS)
+                spectra[:, row, column] = spectrum or np.nan
         return {"curvatures": spectra[0], "shares": spectra[1]}
-
-    @torch.no_grad()
-    def _spectrum(
-        self, objective: Objective, weights: Tensor
-    ) -> tuple[np.ndarray, np.ndarray] | float:
-        """Return one path's curvatures and shares, or NaN if the noise has no effect on it.
-
-        Where the targets are the model's own outputs, the Hessian is the Gauss-Newton matrix. All
-        its products are then differences of gradients, so no second derivative is needed.
-        """
-        fitted, tensor = fitted_by(objective, weights, _EXAMPLES), objective.replicas.tensor
-        copies, signs, first = weights.expand(self.probes, -1, -1), [], 0
-        for site in main_sites(objective):
-            width = site.place.width
-            flips = objective.replicas.streams(Purpose.SIGNS, site.number)[0].signs(width)
-            rows = [flips * hadamard_row(k, first, width) for k in range(self.probes)]
-            signs.append(tensor(np.array(rows))[:, None, None])
-            first += width
-        at_rest, reach = fitted.gradient(weights), _NUDGE * float(weights.norm())
-
-        def product(directions: np.ndarray) -> np.ndarray:
-            along = tensor(directions)[:, None]
-            products = hessian_product(fitted.gradient, weights, along, reach, at_rest)
-            return products[:, 0].cpu().numpy()
-
-        forces = (fitted.gradient(copies, [_NUDGE * eta for eta in signs]) - at_rest) / _NUDGE
-        rises = sum(fitted.loss(copies, [k * 1e-3 * eta for eta in signs]) for k in (1, -1))
-        regularizer = float((rises - 2 * fitted.loss(weights)).mean()) / 2e-6
-        if not (regularizer > 0 and forces.isfinite().all()):
-            return np.nan
-        return felt_spectrum(product, forces[:, 0].cpu().numpy(), regularizer, _LANCZOS_STEPS)
 
 
 class _Caveats(NamedTuple):

@@ -15,14 +15,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dropsde.objectives.base import Objective, build_objective
+from dropsde.noise.stream import Purpose
+from dropsde.objectives.base import Objective, build_objective, main_sites
 from dropsde.objectives.formula import FormulaObjective
+from dropsde.objectives.optional import fitted_by
+from dropsde.objectives.regularizer import hadamard_row
+from dropsde.theory.felt import felt_spectrum
 from dropsde.theory.spectrum import largest_eigenvalue
 
 Gradient = Callable[[Tensor], Tensor]
 # Relative steps near the square root and the cube root of float64's precision, where a forward and
 # a central difference are most accurate.
 _FORWARD_STEP, _CENTRAL_STEP = 1e-8, 1e-6
+# The spectrum is measured on at most so many examples, with differences of this relative size.
+_MOST_EXAMPLES, _NUDGE = 256, 1e-5
 
 
 def hessian_product(
@@ -57,6 +63,39 @@ def sharpness(gradient: Gradient, weights: Tensor, tolerance: float = 0.02) -> f
         return hessian_product(gradient, weights, along, step, at_weights).cpu().numpy().ravel()
 
     return largest_eigenvalue(product, weights.shape[-1], tolerance)
+
+
+@torch.no_grad()
+def noise_spectrum(
+    objective: Objective, weights: Tensor, probes: int, steps: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the curvatures that the noise pushes on at one path's weights, and its share in each.
+
+    This is `theory.felt_spectrum` with so many Lanczos `steps` from each of `probes` vectors of
+    signs, which stand for eta. It needs the Gauss-Newton matrix, which is the Hessian where the
+    targets are the model's own outputs. The result is None if the noise has no effect.
+    """
+    fitted, tensor = fitted_by(objective, weights, _MOST_EXAMPLES), objective.replicas.tensor
+    copies, signs, first = weights.expand(probes, -1, -1), [], 0
+    for site in main_sites(objective):
+        width = site.place.width
+        flips = objective.replicas.streams(Purpose.SIGNS, site.number)[0].signs(width)
+        rows = [flips * hadamard_row(k, first, width) for k in range(probes)]
+        signs.append(tensor(np.array(rows))[:, None, None])
+        first += width
+    at_rest, reach = fitted.gradient(weights), _NUDGE * float(weights.norm())
+
+    def product(directions: np.ndarray) -> np.ndarray:
+        along = tensor(directions)[:, None]
+        products = hessian_product(fitted.gradient, weights, along, reach, at_rest)
+        return products[:, 0].cpu().numpy()
+
+    forces = (fitted.gradient(copies, [_NUDGE * eta for eta in signs]) - at_rest) / _NUDGE
+    rises = sum(fitted.loss(copies, [k * 1e-3 * eta for eta in signs]) for k in (1, -1))
+    regularizer = float((rises - 2 * fitted.loss(weights)).mean()) / 2e-6
+    if not (regularizer > 0 and forces.isfinite().all()):
+        return None
+    return felt_spectrum(product, forces[:, 0].cpu().numpy(), regularizer, steps)
 
 
 def twice_differentiable(objective: Objective) -> Objective:

@@ -1,6 +1,7 @@
 """A verdict claims only what was measured, in whole sentences, and `check` tells the flags."""
 
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -115,11 +116,13 @@ def test_the_survivors_of_a_cell_that_mostly_diverged_give_no_estimate(monkeypat
         assert results[f"analysis/{name}"].notnull().values.tolist() == [False, True], name
 
 
-def test_results_from_before_the_flags_get_them_as_they_are_opened():
-    results = dropsde.open_results(Path(__file__).parents[1] / "results/format_1")
-    rate = results["analysis/rate"]
-    assert rate["flagged"].dims == rate["predicted"].dims
-    assert (rate["flagged"] == 0).all()
+def test_results_from_before_the_flags_get_them_as_they_are_opened(tmp_path):
+    file = shutil.copy(Path(__file__).parents[1] / "results/format_1/results.nc", tmp_path)
+    unflagged = xr.Dataset({"measured": 0.5, "predicted": 0.6})
+    unflagged.to_netcdf(file, "a", group="analysis/crossover", engine="h5netcdf")
+    results = dropsde.open_results(tmp_path)
+    assert results["analysis/crossover/flagged"] == 0
+    assert "flagged" not in results["analysis/noise"]
 
 
 def curve(crossover):
