@@ -8,7 +8,6 @@ from typing import Any
 
 import xarray as xr
 
-from dropsde.engines.choice import GENERAL
 from dropsde.engines.sde import DropoutSDE
 from dropsde.errors import InputError, ScenarioError
 from dropsde.pipeline import Pipeline
@@ -93,7 +92,8 @@ def sde(scenario: ScenarioLike, *, allow_code: bool = False) -> DropoutSDE:
             f"the SDE cannot express this: {objection}. Leave that out, or use `run`."
         )
     job = replace(
-        Job.noisy(cell.but(engine=GENERAL)),
+        # As on that engine, a noise of strength 0 keeps its place in the state.
+        Job.noisy(cell.but(engine="torchsde")),
         origin=next(iter(origins_of(scenario, [NOISY]).values()), None),
     )
     task = Task((job,), tuple(range(scenario.replicas)), Footprint.of(job))
