@@ -66,6 +66,12 @@ def engine_for_given_noise(cell: Cell) -> type[Engine]:
     return ENGINES[GENERAL] if engine.integrates_noise or draws_masks else engine
 
 
+def placed_without_sde(cell: Cell) -> Cell:
+    """Place a cell whose OU noise was taken away, which leaves torchsde nothing to integrate."""
+    integrates = cell.engine in ENGINES and ENGINES[cell.engine].integrates_noise
+    return placed(cell.but(engine=GENERAL) if integrates else cell)
+
+
 def placed(cell: Cell) -> Cell:
     """Return the cell with its engine and its device named outright."""
     choice = choose(cell)

@@ -14,14 +14,13 @@ import torch
 from dropsde.data.source import load_data
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State, masks_of
-from dropsde.engines.choice import Placement, engine_of, placed
+from dropsde.engines.choice import Placement, engine_of, placed, placed_without_sde
 from dropsde.errors import ScenarioError
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.measurements import measurements_of
 from dropsde.objectives.model import incoming_weights
 from dropsde.objectives.optional import RunsModules, working_values
 from dropsde.objectives.sample import Shape
-from dropsde.registry import ENGINES
 from dropsde.results.cells import Arrays
 from dropsde.runner.memory import refuse_over_half_the_memory
 from dropsde.runner.recording import Recording
@@ -95,7 +94,9 @@ class Job:
 
     @classmethod
     def noisy(cls, cell: Cell) -> "Job":
-        return cls(placed(cell.but(noise=_simplest(cell.noise, cell))))
+        noise = _simplest(cell.noise, cell)
+        has_lost_its_memory = cell.noise.correlated and not noise.correlated
+        return cls((placed_without_sde if has_lost_its_memory else placed)(cell.but(noise=noise)))
 
     def by(self, method: Method) -> "Job":
         """Return an experiment on this job's cell."""
@@ -171,9 +172,11 @@ def digest(value: object) -> str:
 
 def _simplest(noise: Noise, cell: Cell) -> Noise:
     """Return the plainest way to write a noise, so that equal runs are one job."""
-    # An engine that integrates the noise itself needs one to integrate, however weak.
-    needs_noise = cell.engine in ENGINES and ENGINES[cell.engine].integrates_noise
-    if noise.variance == 0 and not needs_noise:
+    # A correlated noise of variance 0 keeps its kind, to share a batch with the stronger ones of
+    # its sweep. It cannot where its gamma makes those take sub-steps.
+    if noise.variance == 0 and (
+        not noise.correlated or cell.dynamics.substeps(noise.decay_rate) > 1
+    ):
         return noise.silenced()
     by_default = noise.model_copy(update={"per": "auto"})
     same = noise.at is None and cell.per_example(by_default) == cell.per_example(noise)

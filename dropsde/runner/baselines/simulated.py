@@ -5,11 +5,10 @@ A run's difference from `averaged` is what the noise does beyond the penalty tha
 
 from dataclasses import dataclass
 
-from dropsde.engines.choice import GENERAL, placed
+from dropsde.engines.choice import GENERAL, placed_without_sde
 from dropsde.objectives.base import Objective, build_objective, main_sites, scales_units
 from dropsde.objectives.examples import averages_exactly
 from dropsde.objectives.places import UNITS, of_weights
-from dropsde.registry import ENGINES
 from dropsde.runner.job import Job, Simulation
 from dropsde.scenario import Cell
 from dropsde.scenario.noise import Noise
@@ -25,7 +24,7 @@ class AveragedOverMasks(Simulation):
 
 def noiseless(cell: Cell) -> Job:
     """Return the job that trains the cell without any noise. R is still measured."""
-    return Job(_without_sde(cell.but(noise=cell.noise.silenced(), extra_noise=None)))
+    return Job(placed_without_sde(cell.but(noise=cell.noise.silenced(), extra_noise=None)))
 
 
 def averaged(cell: Cell) -> Job:
@@ -44,13 +43,13 @@ def averaged(cell: Cell) -> Job:
         quiet = cell.but(noise=cell.noise.silenced("from", "until"), extra_noise=None)
         # The kernels know only the units' R.
         quiet = quiet if scales_units(objective) else quiet.but(engine=GENERAL)
-        return Job(_without_sde(quiet), cell.noise.variance)
+        return Job(placed_without_sde(quiet), cell.noise.variance)
 
     def fresh(key: str, noise: Noise) -> Noise | None:
         return _fresh(key, objective) if key in averaged_keys else None
 
     sampled = cell.but(noise=fresh("noise", cell.noise) or cell.noise.silenced())
-    return Job(_without_sde(sampled.with_extra_noise(fresh)), method=AveragedOverMasks())
+    return Job(placed_without_sde(sampled.with_extra_noise(fresh)), method=AveragedOverMasks())
 
 
 def _averages_like_the_units(objective: Objective) -> bool:
@@ -86,9 +85,3 @@ def _fresh(key: str, objective: Objective) -> Noise:
         are_independent = objective.examples and not objective.model.mixes_examples
         per = "example" if per_example or are_independent else "batch"
     return noise.refreshed().model_copy(update={"per": per})
-
-
-def _without_sde(cell: Cell) -> Cell:
-    """Choose the engine for a baseline. It has no SDE, so torchsde cannot run it."""
-    integrates = cell.engine in ENGINES and ENGINES[cell.engine].integrates_noise
-    return placed(cell.but(engine=GENERAL) if integrates else cell)
