@@ -50,7 +50,7 @@ def from_format_1(results: xr.DataTree) -> xr.DataTree:
             group.dataset = stored.rename({name: _NOISE_CHECK_NAMES[name] for name in names})
         # The crossover and the rate had no flags, so every prediction counted as within range.
         if "measured" in group.data_vars and "flagged" not in group.data_vars:
-            group["flagged"] = xr.zeros_like(group["predicted"])
+            group["flagged"] = xr.zeros_like(group.dataset["predicted"])
     return _with_axes_of(scenario, results)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from dropsde.analysis.runs import FinishedRuns
+from dropsde.results import NOISY
 from dropsde.results.cells import Arrays
 from dropsde.results.verdicts import Verdict
 from dropsde.runner.job import Job
@@ -63,6 +64,11 @@ class Analysis:
     experiments: Callable[[FinishedRuns], Experiments] = lambda runs: Experiments()
     objections: Callable[[Plan], Reasons] = lambda plan: {}
     doubts: Callable[[Plan], Reasons] = lambda plan: {}
+
+
+def for_each_run(reason: Callable[[Cell], str | None]) -> Callable[[Plan], Reasons]:
+    """Turn a function of one cell into an analysis's `objections` or `doubts`."""
+    return lambda plan: {at: reason(job.cell) for at, job in plan.jobs[NOISY].items()}
 
 
 def finding(estimates: xr.Dataset, verdict: Verdict) -> xr.Dataset:

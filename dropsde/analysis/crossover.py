@@ -10,7 +10,7 @@ that differ only in gamma, and has one crossover.
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 import xarray as xr
@@ -20,8 +20,8 @@ from dropsde.analysis.base import (
     Experiments,
     Outcome,
     Outcomes,
-    Reasons,
     finding,
+    for_each_run,
     of_cells,
     per_cell,
 )
@@ -31,7 +31,6 @@ from dropsde.noise.laws import MaskProcess
 from dropsde.objectives.base import build_objective, main_sites
 from dropsde.objectives.curvature import noise_spectrum
 from dropsde.objectives.optional import HasOutputs, impurity_of
-from dropsde.results import NOISY
 from dropsde.results.cells import Arrays
 from dropsde.results.statistics import Estimate, healthy, named, spread_over
 from dropsde.results.tails import tail_interval, time_average
@@ -45,7 +44,6 @@ from dropsde.runner.baselines.theories import (
     response_of,
 )
 from dropsde.runner.job import Method, Simulate, Task, normalised
-from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario, support
 from dropsde.scenario.sweep import Axis, Index
 from dropsde.theory import felt_ratio
@@ -121,14 +119,6 @@ def doubt(cell: Cell) -> str | None:
     )
 
 
-def _objections(plan: Plan) -> Reasons:
-    return {at: objection(job.cell) for at, job in plan.jobs[NOISY].items()}
-
-
-def _doubts(plan: Plan) -> Reasons:
-    return {at: doubt(job.cell) for at, job in plan.jobs[NOISY].items()}
-
-
 def _has_memory(cell: Cell) -> bool:
     return cell.noise.correlated and cell.noise.variance > 0
 
@@ -185,15 +175,8 @@ class FeltSpectrum(Method):
         return {"curvatures": spectra[0], "shares": spectra[1]}
 
 
-class _Caveats(NamedTuple):
-    """Why a setting's prediction is declined, and why it is flagged."""
-
-    objection: str | None
-    doubt: str | None
-
-
 def experiments(runs: FinishedRuns) -> Experiments:
-    """Ask for the spectra of some cells, and note the caveats of each setting."""
+    """Ask for the spectra of some cells, and note each setting's objection and doubt."""
     spectra = {}
     candidates = [at for at, job in runs.jobs.items() if _has_crossover(job.cell)]
     for at in spread_over(candidates, MAX_CELLS):
@@ -206,7 +189,7 @@ def experiments(runs: FinishedRuns) -> Experiments:
     caveats = {}
     for setting, cells in _settings(runs.plan.scenario).items():
         cell = runs.jobs[cells[0]].cell
-        caveats[setting] = _Caveats(objection(cell), doubt(cell))
+        caveats[setting] = objection(cell), doubt(cell)
     return Experiments(spectra, caveats)
 
 
@@ -409,4 +392,4 @@ def _verdict(crossovers: dict[Index, Crossover], scenario: Scenario) -> Verdict:
     return Verdict(mark, _TITLE, " ".join(sentences))
 
 
-ANALYSIS = Analysis(judge, experiments, _objections, _doubts)
+ANALYSIS = Analysis(judge, experiments, for_each_run(objection), for_each_run(doubt))
