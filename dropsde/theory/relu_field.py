@@ -79,7 +79,12 @@ def planar_fields(rows: np.ndarray, gains: np.ndarray) -> np.ndarray:
 
 @kernel
 def _evaluate(
-    rows: Any, gains: Any, orders: Any, relu_sum: ReluSum, losses: Any, fields: Any
+    rows: np.ndarray,
+    gains: np.ndarray,
+    orders: np.ndarray,
+    relu_sum: ReluSum,
+    losses: np.ndarray,
+    fields: np.ndarray,
 ) -> None:
     """Copy each path's `rows` (path, row, dim) into `relu_sum`, and store its loss and its field.
 
@@ -193,7 +198,7 @@ def _planar_field(relu_sum: ReluSum) -> None:
 
 
 @inline
-def _sort_by_insertion(order: Any, angles: Any) -> None:
+def _sort_by_insertion(order: np.ndarray, angles: np.ndarray) -> None:
     """Sort the rows by angle, in linear time if a step has swapped few of them.
 
     Ties go by the row's number, so that the result does not depend on the earlier order. A NaN

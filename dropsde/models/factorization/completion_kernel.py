@@ -103,7 +103,7 @@ def advance_paths(
 
 
 @inline
-def _group(pairs: Any, labels: Any, chosen: Any, work: Workspace) -> None:
+def _group(pairs: np.ndarray, labels: np.ndarray, chosen: np.ndarray, work: Workspace) -> None:
     """Order the `chosen` ratings by item, with a counting sort that has no branch to mispredict.
 
     The five columns of `work.ratings` get each rating's user, its item, its position in the batch,
@@ -148,7 +148,7 @@ def _group(pairs: Any, labels: Any, chosen: Any, work: Workspace) -> None:
 
 @inline
 def _walk(
-    weights: Any,
+    weights: np.ndarray,
     replica: int,
     cells: tuple[int, int],
     problem: Problem,
@@ -213,7 +213,7 @@ def _walk(
 
 
 @inline
-def _limit_norm(table: Any, row: int, problem: Problem) -> None:
+def _limit_norm(table: np.ndarray, row: int, problem: Problem) -> None:
     """Shorten one row of a path's weights to max_norm, if it is longer."""
     values = load_row(table, row * problem.width, problem.offsets)
     live = load_row(problem.live, 0, problem.offsets)

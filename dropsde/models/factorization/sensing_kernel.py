@@ -4,7 +4,7 @@ A path's weights are the rows of U and then those of V. Each kernel descends on 
 0 except in the `averaged` baseline. `simd.matrices` explains the operands of the products.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,9 +36,9 @@ def population_gradient(
     problem: PopulationProblem,
     work: PopulationWorkspace,
     steps: Steps,
-    at: Any,
-    weights: Any,
-    out: Any,
+    at: tuple[int, ...],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Overwrite `out` with the gradient of the population loss, for a path in each of the lanes.
 
@@ -130,7 +130,12 @@ def _prepare(
 
 @inline
 def sampled_gradient(
-    problem: SampleProblem, work: SampleWorkspace, steps: Steps, at: Any, weights: Any, out: Any
+    problem: SampleProblem,
+    work: SampleWorkspace,
+    steps: Steps,
+    at: tuple[int, ...],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Overwrite `out` with the gradient on the step's measurements.
 

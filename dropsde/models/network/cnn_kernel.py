@@ -8,7 +8,7 @@ A path's weights are, in this order: the filters as (tap, filter), their biases,
 (unit, position, filter), its biases, and the readout.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def _prepare(problem: Problem, work: Workspace, steps: Steps, replica: int, step
 
 
 @inline
-def _cut_patches(problem: Problem, examples: Any, patches: Any) -> None:
+def _cut_patches(problem: Problem, examples: np.ndarray, patches: np.ndarray) -> None:
     """Copy the images of `examples` into `patches`, whose padding stays zero."""
     _, channels, rows, columns = problem.pixels.shape
     for position, example in enumerate(examples):
@@ -79,7 +79,12 @@ def _cut_patches(problem: Problem, examples: Any, patches: Any) -> None:
 
 @inline
 def convolutional_gradient(
-    problem: Problem, work: Workspace, steps: Steps, at: Any, weights: Any, out: Any
+    problem: Problem,
+    work: Workspace,
+    steps: Steps,
+    at: tuple[int, ...],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Overwrite `out` with the gradient of L + v R on the step's batch."""
     readout, (tiles, patches, features, feature_errors, errors) = problem.readout, work

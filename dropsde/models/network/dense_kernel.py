@@ -111,7 +111,7 @@ def tile_start(problem: Problem, tile_number: int) -> int:
 
 
 @inline
-def _gather(problem: Problem, memory: Any, examples: Any, replica: int) -> None:
+def _gather(problem: Problem, memory: np.ndarray, examples: np.ndarray, replica: int) -> None:
     """Copy the inputs and targets of `examples` into the batch's tiles.
 
     Classes become one-hot targets, and all targets are smoothed.
@@ -174,7 +174,13 @@ def _draw(
 
 @inline
 def add_tile_gradient(
-    problem: Problem, work: Workspace, steps: Steps, at: Any, part: Any, weights: Any, out: Any
+    problem: Problem,
+    work: Workspace,
+    steps: Steps,
+    at: tuple[int, ...],
+    part: tuple[int, int],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Add to `out` the gradient of L + v R on one `part`: the numbers of a draw and of a tile.
 
@@ -258,11 +264,11 @@ def _activation(kind: int, preactivation: Any, one: Any) -> tuple[Any, Any]:
 
 @inline
 def _activate(
-    problem: Problem, work: Workspace, steps: Steps, at: Any, layer: Any, span: Any, mask_span: Any
+    problem: Problem, work: Workspace, steps: Steps, at: Any, layer: Any, span: tuple, masks: tuple
 ) -> None:
     """Write a layer's units and their slopes, both times the gain 1 + eta.
 
-    `span` is where the pre-activations start, and the number of vectors in each row. `mask_span` is
+    `span` is where the pre-activations start, and the number of vectors in each row. `masks` is
     the tile's number among those of all draws, its first mask in the block of eta, and its number
     of examples.
     """
@@ -270,7 +276,7 @@ def _activate(
     (cell, replica, _, noise_step), (source, vectors), (tile_number, first, size) = (
         at,
         span,
-        mask_span,
+        masks,
     )
     mask, kind = layer.mask if steps.is_noisy else NO_MASK, layer.activation
     eta, coefficients = steps.eta[cell, replica, noise_step], problem.coefficients
@@ -310,13 +316,13 @@ def _activate(
 @inline
 def _add_penalty(
     problem: Problem,
-    memory: Any,
+    memory: np.ndarray,
     layer: Any,
     span: tuple[int, int],
     shares: int,
     variance: float,
-    weights: Any,
-    out: Any,
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Add v R's gradient in the readout to `out`, and store its derivative in the top units.
 
@@ -340,7 +346,13 @@ def _add_penalty(
 
 
 @inline
-def _store_errors(problem: Problem, memory: Any, starts: Any, outputs: int, vectors: int) -> None:
+def _store_errors(
+    problem: Problem,
+    memory: np.ndarray,
+    starts: tuple[int, int, int, int],
+    outputs: int,
+    vectors: int,
+) -> None:
     """Store the loss's derivative in each output, times the example's share of the loss.
 
     That is 2 (output - target) for the squared loss, and softmax(output) sum(target) - target for
@@ -369,7 +381,12 @@ def _store_errors(problem: Problem, memory: Any, starts: Any, outputs: int, vect
 
 @inline
 def dense_gradient(
-    problem: Problem, work: Workspace, steps: Steps, at: Any, weights: Any, out: Any
+    problem: Problem,
+    work: Workspace,
+    steps: Steps,
+    at: tuple[int, ...],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Overwrite `out` with the gradient on the step's batch, as a mean over the noise's draws."""
     clear(out)

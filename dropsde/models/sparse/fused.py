@@ -1,6 +1,6 @@
 """The fused CPU kernel of sparse regression, with the inputs along the vector lanes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,12 @@ class Workspace(NamedTuple):
 
 @inline
 def _gradient(
-    problem: Problem, work: Workspace, steps: Steps, at: Any, weights: Any, out: Any
+    problem: Problem,
+    work: Workspace,
+    steps: Steps,
+    at: tuple[int, ...],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Overwrite `out` (padded input) with the gradient of L + variance * R on the whole sample.
 

@@ -6,7 +6,7 @@ padding get a zero gradient, so they stay as they are. Every kernel descends on 
 variance v is 0 except in the `averaged` baseline.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class SampleProblem(NamedTuple):
 
 
 @inline
-def _store_gains(problem: PopulationProblem, eta: Any, gains: Any) -> None:
+def _store_gains(problem: PopulationProblem, eta: np.ndarray, gains: np.ndarray) -> None:
     """Fill `gains` (padded row) with readout * (1 + eta), followed by the teacher's gains."""
     # eta is shorter than the rows. Past its end the readout is zero, so any of its values will do.
     last = len(eta) - LANES
@@ -59,7 +59,9 @@ def _store_gains(problem: PopulationProblem, eta: Any, gains: Any) -> None:
 
 
 @inline
-def _add_penalty(problem: PopulationProblem, variance: float, rows: Any, gradient: Any) -> None:
+def _add_penalty(
+    problem: PopulationProblem, variance: float, rows: np.ndarray, gradient: np.ndarray
+) -> None:
     """Add the gradient of v R, which is v a^2 w, and zero that of the teacher and the padding."""
     readout = problem.readout
     shrinkage = variance * readout[0] * readout[0]
@@ -72,7 +74,12 @@ def _add_penalty(problem: PopulationProblem, variance: float, rows: Any, gradien
 
 @inline
 def _in_the_plane(
-    problem: PopulationProblem, scratch: Scratch, steps: Steps, at: Any, weights: Any, out: Any
+    problem: PopulationProblem,
+    scratch: Scratch,
+    steps: Steps,
+    at: tuple[int, ...],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Write the population gradient for inputs of two dimensions into `out`."""
     (cell, replica, _, noise_step), shape = at, (2, len(problem.readout))
@@ -84,7 +91,12 @@ def _in_the_plane(
 
 @inline
 def _in_space(
-    problem: PopulationProblem, scratch: Scratch, steps: Steps, at: Any, weights: Any, out: Any
+    problem: PopulationProblem,
+    scratch: Scratch,
+    steps: Steps,
+    at: tuple[int, ...],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Write the population gradient for inputs of any dimension into `out`."""
     (cell, replica, _, noise_step), shape = at, (problem.dim, len(problem.readout))
@@ -96,7 +108,12 @@ def _in_space(
 
 @inline
 def _on_batch(
-    problem: SampleProblem, scratch: Scratch, steps: Steps, at: Any, weights: Any, out: Any
+    problem: SampleProblem,
+    scratch: Scratch,
+    steps: Steps,
+    at: tuple[int, ...],
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Write the gradient on the step's examples into `out`, taking them one at a time.
 

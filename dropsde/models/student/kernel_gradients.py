@@ -75,7 +75,9 @@ class Scratch(NamedTuple):
 
 
 @inline
-def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: Scratch) -> None:
+def planar_gradient(
+    rows: np.ndarray, gains: np.ndarray, count: int, gradient: np.ndarray, scratch: Scratch
+) -> None:
     """Overwrite `gradient` (2, padded row) for `count` rows in the plane, with no loop over pairs.
 
     relu(z) = (z + |z|) / 2, and |z| depends only on a row's line. So each row is folded into the
@@ -153,7 +155,12 @@ def planar_gradient(rows: Any, gains: Any, count: int, gradient: Any, scratch: S
 
 @inline
 def pairwise_gradient(
-    rows: Any, gains: Any, width: int, count: int, gradient: Any, scratch: Scratch
+    rows: np.ndarray,
+    gains: np.ndarray,
+    width: int,
+    count: int,
+    gradient: np.ndarray,
+    scratch: Scratch,
 ) -> None:
     """Overwrite the first `width` rows of `gradient` (dim, padded row), in any dimension.
 
@@ -196,7 +203,7 @@ def pairwise_gradient(
 
 
 @inline
-def _fill_cosines(directions: Any, i: int, count: int, pairs: Any) -> None:
+def _fill_cosines(directions: np.ndarray, i: int, count: int, pairs: np.ndarray) -> None:
     """Fill `pairs` (row x lane) with each row's cosines with the sixteen rows from `i` on.
 
     Four rows are summed at once, which is as many as the multiply-add units need to stay busy.
@@ -212,7 +219,9 @@ def _fill_cosines(directions: Any, i: int, count: int, pairs: Any) -> None:
 
 
 @inline
-def _sum_over_pairs(pairs: Any, weighted: Any, count: int, gradient: Any, i: int) -> None:
+def _sum_over_pairs(
+    pairs: np.ndarray, weighted: np.ndarray, count: int, gradient: np.ndarray, i: int
+) -> None:
     """Set gradient[:, i : i + 16] = weighted @ pairs, four axes at a time for the same reason."""
     last = weighted.shape[0] - 1
     for axis in range(0, last + 1, 4):

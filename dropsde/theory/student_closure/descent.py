@@ -1,7 +1,7 @@
 """The student under gradient descent with fresh noise at every step."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -139,14 +139,14 @@ class DescentClosure:
 
 @kernel
 def _advance(
-    means: Any,
-    norm_variances: Any,
+    means: np.ndarray,
+    norm_variances: np.ndarray,
     coefficients: Coefficients,
     relu_sum: ReluSum,
-    shortfalls: Any,
-    spans: Any,
-    recorded_means: Any,
-    recorded_variances: Any,
+    shortfalls: np.ndarray,
+    spans: np.ndarray,
+    recorded_means: np.ndarray,
+    recorded_variances: np.ndarray,
 ) -> None:
     """Cover each span of steps in strides, and record m and V at its end."""
     paths, width, dim = means.shape
@@ -173,11 +173,11 @@ def _advance(
 
 @inline
 def _stride(
-    means: Any,
-    norm_variances: Any,
+    means: np.ndarray,
+    norm_variances: np.ndarray,
     coefficients: Coefficients,
     relu_sum: ReluSum,
-    shortfalls: Any,
+    shortfalls: np.ndarray,
     path: int,
     steps: int,
 ) -> None:

@@ -14,7 +14,7 @@ Each of x, u and g - xi is a sum of two exponential filters of xi, so their mome
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -167,9 +167,9 @@ def _advance(
     coefficients: Coefficients,
     settings: StepSettings,
     relu_sum: ReluSum,
-    spans: Any,
-    twins: Any,
-    residual_variances: Any,
+    spans: np.ndarray,
+    twins: np.ndarray,
+    residual_variances: np.ndarray,
 ) -> None:
     """Cover each span of time in equal steps, and record the twins and V at its end."""
     paths, width, dim = moments.means.shape

@@ -1,7 +1,7 @@
 """The student's Gauss-Newton matrix G, and its leading modes along a run."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -94,7 +94,7 @@ def norms_of(rows: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _fill_blocks(directions: Any, scale: float, matrix: Any) -> None:
+def _fill_blocks(directions: np.ndarray, scale: float, matrix: np.ndarray) -> None:
     """Fill `matrix` (path, dim, unit, dim, padded unit) from `directions` (path, dim, padded unit).
 
     `gauss_newton_modes` has the formula. One unit p is paired with eight units q at a time.
