@@ -7,11 +7,13 @@ with equal schedules can share a batch.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-import numpy as np
+# Reading a scenario imports this module, and does not wait for NumPy.
+if TYPE_CHECKING:
+    import numpy as np
 
-Times = TypeVar("Times", float, np.ndarray)
+Times = TypeVar("Times", float, "np.ndarray")
 
 
 class Schedule(Protocol):
@@ -38,7 +40,8 @@ class Warmup:
     steps: int
 
     def __call__(self, time: Times) -> Times:
-        return np.minimum((time + 1) / self.steps, 1)
+        rise = (time + 1) / self.steps
+        return rise * (rise < 1) + (rise >= 1)
 
 
 @dataclass(frozen=True)

@@ -83,10 +83,12 @@ def step_loop(
     ) -> None:
         cells, ahead = state.shape[1], stages[2]
         for replica in range(start // cells, (stop - 1) // cells + 1):
-            own = range(max(0, start - replica * cells), min(cells, stop - replica * cells))
+            cells_in_share = range(
+                max(0, start - replica * cells), min(cells, stop - replica * cells)
+            )
             for step in range(len(steps.sizes)):
                 prepare(problem, work, steps, replica, step)
-                for cell in own:
+                for cell in cells_in_share:
                     weights = state[0, cell, replica]
                     if across_lanes:
                         step_size = load_wide(steps.step_sizes, (step, replica * WIDE))

@@ -14,11 +14,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from dropsde.noise.process import Draws, Process
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 
@@ -68,10 +67,12 @@ class GaussianProcess(TabulatedProcess):
         return eta + (kick * draws.normal() - leak * eta)
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
+        import numpy as np
+
         return np.vectorize(math.erfc)(-values / math.sqrt(2 * self.peak_variance)) / 2
 
     def sampling_variances(self, lag: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return 1 + self.correlation(lag) ** 2, np.full(np.shape(lag), 2.0)
+        return 1 + self.correlation(lag) ** 2, 0 * lag + 2.0
 
 
 def drop_chance_of(variance: float) -> float:
@@ -115,7 +116,8 @@ class MaskProcess(TabulatedProcess):
         return kept.to(eta.dtype).where(words >= drop_below, -1).where(words < redraw_below, eta)
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
-        return np.where(values < self.peak_variance, self.drop_chance * (values >= -1), 1.0)
+        p = self.drop_chance
+        return p * (values >= -1) + (1 - p) * (values >= self.peak_variance)
 
     def with_variance(self, variance: float) -> Self:
         # By way of p, so that it is rounded as the mask of a scenario with that p is.

@@ -1,7 +1,7 @@
 """The protocol of a noise process: how eta is drawn, and what theory may know about it.
 
-Reading a scenario imports this module and the processes, so they must not import torch or numba.
-They call the methods of the tensors that they are given.
+Reading a scenario imports this module and the processes, and must stay quick. So they do not import
+torch or numba, nor NumPy until it is needed, and call the methods of the tensors that they get.
 """
 
 from __future__ import annotations
@@ -11,12 +11,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from dropsde.schedules import CONSTANT, Schedule, Times
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike
     from torch import Tensor
 
 
@@ -79,6 +78,8 @@ class Process(ABC):
 
     def correlation(self, lag: ArrayLike) -> np.ndarray:
         """Return the correlation C of two values that are a time `lag` apart."""
+        import numpy as np
+
         lag = np.abs(lag)
         # Fresh noise at no lag would give infinity times 0.
         return np.exp(-np.where(lag > 0, self.decay_rate, 0.0) * lag)

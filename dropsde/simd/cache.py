@@ -44,9 +44,9 @@ class _Files:
     def __init__(self, folder: Path, function: Any, owner: Any) -> None:
         self._folder, self._name = folder, f"{owner.__module__}.{owner.__name__}"
         # Read now, since a file may be replaced while this process still runs the old code.
-        sources = _with_imports({Path(inspect.getfile(each)) for each in (function, owner)})
+        sources = _with_imports({Path(inspect.getfile(code)) for code in (function, owner)})
         versions = f"{numba.__version__} {sys.implementation.cache_tag}".encode()
-        self._sources = _digest(b"".join(sorted(_read(each)[0] for each in sources)))
+        self._sources = _digest(b"".join(sorted(_read(source)[0] for source in sources)))
         self._stem = f"{self._name}-{self._sources}-{_digest(versions)}"
 
     def load(self, key: str) -> Any:
@@ -72,8 +72,8 @@ class _Files:
 
 def _with_imports(files: set[Path]) -> set[Path]:
     """Return the files, and every file of the package that they import, however indirectly."""
-    found = files.union(*(_read(file)[1] for file in files))
-    return found if found == files else _with_imports(found)
+    reached = files.union(*(_read(file)[1] for file in files))
+    return reached if reached == files else _with_imports(reached)
 
 
 @cache
@@ -83,8 +83,10 @@ def _read(file: Path) -> tuple[bytes, list[Path]]:
     imported: list[Path] = []
     for module, names in _IMPORT.findall(text.decode()):
         path = _PACKAGE.joinpath(*module.split("."))
-        for each in (path, *(path / name for name in re.findall(r"\w+", names))):
-            imported += filter(Path.is_file, (each.with_suffix(".py"), each / "__init__.py"))
+        for candidate in (path, *(path / name for name in re.findall(r"\w+", names))):
+            imported += filter(
+                Path.is_file, (candidate.with_suffix(".py"), candidate / "__init__.py")
+            )
     return hashlib.sha256(text).digest(), imported
 
 

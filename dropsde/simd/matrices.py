@@ -32,11 +32,11 @@ class _Operand:
     strides: list[Any]
 
     @classmethod
-    def of(cls, context: Any, builder: Any, given: Any, value: Any) -> "_Operand":
+    def of(cls, context: Any, builder: Any, tuple_type: Any, value: Any) -> "_Operand":
         """Read an operand from its tuple of an array, a first element and strides."""
         array, *numbers = cgutils.unpack_tuple(builder, value)
-        start, *strides = _indices(context, builder, numbers, given.types[1:])
-        data = context.make_array(given[0])(context, builder, array).data
+        start, *strides = _indices(context, builder, numbers, tuple_type.types[1:])
+        data = context.make_array(tuple_type[0])(context, builder, array).data
         return cls(builder, builder.gep(data, [start]), strides)
 
     def address(self, *indices: Any, offset: Any = None, lanes: int = 1) -> Any:
@@ -60,8 +60,10 @@ class _Operand:
         return shuffle(self.builder, first, empty, [0] * WIDE)
 
 
-def _indices(context: Any, builder: Any, values: Any, given: Any) -> list[Any]:
-    return [context.cast(builder, *each, types.intp) for each in zip(values, given, strict=True)]
+def _indices(context: Any, builder: Any, values: Any, value_types: Any) -> list[Any]:
+    return [
+        context.cast(builder, *typed, types.intp) for typed in zip(values, value_types, strict=True)
+    ]
 
 
 def _block_shape(context: Any, dtype: Any) -> tuple[int, int]:
@@ -91,7 +93,7 @@ def _product(
     def product(typing: Any, out: Any, left: Any, right: Any, shape: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
             typed = zip((out, left, right), values, strict=False)
-            target, first, second = (_Operand.of(context, builder, *each) for each in typed)
+            target, first, second = (_Operand.of(context, builder, *operand) for operand in typed)
             sizes = _indices(context, builder, cgutils.unpack_tuple(builder, values[3]), shape)
             zero = ir.VectorType(context.get_value_type(out[0].dtype), WIDE)(None)
 
@@ -101,10 +103,12 @@ def _product(
                     lefts = [first.wide(row, loop.index, left_is_scalar) for row in rows]
                     rights = [second.wide(column, loop.index) for column in columns]
                     terms = (builder.fmul(a, b, flags=_FUSE) for a in lefts for b in rights)
-                    for own, term in zip(sums, terms, strict=True):
-                        builder.store(builder.fadd(builder.load(own), term, flags=_FUSE), own)
+                    for running_sum, term in zip(sums, terms, strict=True):
+                        builder.store(
+                            builder.fadd(builder.load(running_sum), term, flags=_FUSE), running_sum
+                        )
                     _keep_rolled(builder)
-                finish(builder, target, rows, columns, [builder.load(each) for each in sums])
+                finish(builder, target, rows, columns, [builder.load(slot) for slot in sums])
 
             height, length = _block_shape(context, out[0].dtype)
             if is_tall:
@@ -176,13 +180,13 @@ def transpose(typing: Any, out: Any, source: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         target = _Operand.of(context, builder, out, values[0])
-        given = _Operand.of(context, builder, source, values[1])
+        original = _Operand.of(context, builder, source, values[1])
         index, last = values[2].type, builder.sub(values[2], values[2].type(1))
         rows = [
             builder.select(builder.icmp_signed("<", index(row), last), index(row), last)
             for row in range(WIDE)
         ]
-        loaded = [builder.load(given.address(row, lanes=LANES), align=1) for row in rows]
+        loaded = [builder.load(original.address(row, lanes=LANES), align=1) for row in rows]
         pairs = list(zip(loaded[::2], loaded[1::2], strict=True))
         vectors = [shuffle(builder, *two, range(WIDE)) for two in pairs]
         # Sorting all values into the even and the odd ones three times sorts them by column.

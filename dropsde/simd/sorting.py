@@ -28,16 +28,18 @@ def _network(partners: Sequence[int], lanes: Sequence[int]) -> Any:
     def compare(typing: Any, keys: Any, first: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
             at = address_of(context, builder, signature, values, Vector(keys.dtype, len(lanes)))
-            own = builder.load(at, align=1)
+            current = builder.load(at, align=1)
             for partner in partners:
-                other = shuffle(builder, own, own, (lanes[rank ^ partner] for rank in ranks))
+                other = shuffle(
+                    builder, current, current, (lanes[rank ^ partner] for rank in ranks)
+                )
                 low, high = (
-                    builder.select(builder.icmp_signed(test, own, other), own, other)
+                    builder.select(builder.icmp_signed(test, current, other), current, other)
                     for test in "<>"
                 )
                 picks = (k + len(lanes) * (rank > rank ^ partner) for k, rank in enumerate(ranks))
-                own = shuffle(builder, low, high, picks)
-            builder.store(shuffle(builder, own, own, lanes), at, align=1)
+                current = shuffle(builder, low, high, picks)
+            builder.store(shuffle(builder, current, current, lanes), at, align=1)
 
         return types.void(keys, types.intp), generate
 
@@ -85,8 +87,8 @@ def _compare_vectors(keys: Any, partner: int, is_mirrored: bool) -> None:
     """Order the vectors at i and i ^ partner lane by lane, the second reversed if mirrored."""
     for i in range(0, len(keys), WIDE):
         if i < i ^ partner < len(keys):
-            own, other = load_wide(keys, i), load_wide(keys, i ^ partner)
+            current, other = load_wide(keys, i), load_wide(keys, i ^ partner)
             other = reverse(other) if is_mirrored else other
-            high = where(own > other, own, other)
-            store(keys, i, where(own < other, own, other))
+            high = where(current > other, current, other)
+            store(keys, i, where(current < other, current, other))
             store(keys, i ^ partner, reverse(high) if is_mirrored else high)

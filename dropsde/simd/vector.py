@@ -45,12 +45,12 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _broadcast(context: Any, builder: Any, value: Any, given: Any, vector: Vector) -> Any:
+def _broadcast(context: Any, builder: Any, value: Any, value_type: Any, vector: Vector) -> Any:
     """Return a scalar converted into every lane of `vector`. A vector is returned as it is."""
-    if isinstance(given, Vector):
+    if isinstance(value_type, Vector):
         return value
     empty = context.get_value_type(vector)(ir.Undefined)
-    scalar = context.cast(builder, value, given, vector.dtype)
+    scalar = context.cast(builder, value, value_type, vector.dtype)
     first = builder.insert_element(empty, scalar, _INT32(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, vector.lanes)(None))
 
@@ -61,7 +61,9 @@ def address_of(context: Any, builder: Any, signature: Any, values: Any, vector: 
     array = context.make_array(array_type)(context, builder, values[0])
     if isinstance(index_type, types.BaseTuple):
         typed = zip(cgutils.unpack_tuple(builder, values[1]), index_type, strict=True)
-        indices = [context.cast(builder, value, given, types.intp) for value, given in typed]
+        indices = [
+            context.cast(builder, value, value_type, types.intp) for value, value_type in typed
+        ]
     else:
         indices = [context.cast(builder, values[1], index_type, types.intp)]
     pointer = cgutils.get_item_pointer(context, builder, array_type, array, indices)
@@ -96,10 +98,10 @@ def as_matrix(typing: Any, flat: Any, rows: Any, columns: Any) -> Any:
     matrix = flat.copy(ndim=2)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        given = context.make_array(flat)(context, builder, values[0])
-        view, size = context.make_array(matrix)(context, builder), given.itemsize
+        source = context.make_array(flat)(context, builder, values[0])
+        view, size = context.make_array(matrix)(context, builder), source.itemsize
         strides = builder.mul(values[2], size), size
-        return populate_array(view, given.data, values[1:], strides, size, None)._getvalue()
+        return populate_array(view, source.data, values[1:], strides, size, None)._getvalue()
 
     return matrix(flat, types.intp, types.intp), generate
 
@@ -232,7 +234,7 @@ def transpose_records(typing: Any, fields: Any) -> Any:
         vectors = cgutils.unpack_tuple(builder, values[0])
         for _ in range(2):
             pairs = (vectors[0], vectors[2]), (vectors[1], vectors[3])
-            vectors = [shuffle(builder, *pair, each) for pair in pairs for each in picks]
+            vectors = [shuffle(builder, *pair, pick) for pair in pairs for pick in picks]
         return context.make_tuple(builder, fields, vectors)
 
     return fields(fields), generate
@@ -323,8 +325,10 @@ def _define(function: Callable[..., Any], on_floats: str | None, on_integers: st
 
     def instruction(left: Any, right: Any) -> tuple[Any, str | None]:
         vector = left if isinstance(left, Vector) else right
-        others = (each for each in (left, right) if each != vector)
-        if not isinstance(vector, Vector) or not all(isinstance(e, types.Number) for e in others):
+        others = (side for side in (left, right) if side != vector)
+        if not isinstance(vector, Vector) or not all(
+            isinstance(side, types.Number) for side in others
+        ):
             return vector, None
         return vector, on_floats if isinstance(vector.dtype, types.Float) else on_integers
 
@@ -336,17 +340,17 @@ def _define(function: Callable[..., Any], on_floats: str | None, on_integers: st
         vector, name = instruction(*signature.args)
         is_float = isinstance(vector.dtype, types.Float)
         typed = zip(values, signature.args, strict=True)
-        operands = [_broadcast(context, builder, *each, vector) for each in typed]
+        operands = [_broadcast(context, builder, *operand, vector) for operand in typed]
         if name in ("<", ">"):
             return (builder.fcmp_ordered if is_float else builder.icmp_signed)(name, *operands)
         return getattr(builder, str(name))(*operands, flags=_FUSE if is_float else ())
 
     # Lowered in place. As overloads, each pair of types would be compiled as a function of its own.
     in_place = getattr(operator, f"i{function.__name__.rstrip('_')}", None)
-    for each in filter(None, (function, in_place)):
-        type_callable(each)(lambda typing: result)
+    for variant in filter(None, (function, in_place)):
+        type_callable(variant)(lambda typing: result)
         for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
-            lower_builtin(each, *operands)(generate)
+            lower_builtin(variant, *operands)(generate)
 
 
 _define(operator.add, "fadd", "add")
