@@ -22,9 +22,10 @@ from dropsde.runner.freshness import first_steps
 from dropsde.runner.job import Footprint, Job, Task, normalised
 from dropsde.runner.plan import Plan
 from dropsde.runner.start import origins_of
-from dropsde.runner.trained import keep_code, refuse_code_from_files
+from dropsde.runner.trained import keep_code
 from dropsde.runtime.torch_settings import usual_settings
 from dropsde.scenario import Scenario, load
+from dropsde.scenario.runnable import refuse_code_from_files
 
 ScenarioLike = Scenario | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -43,10 +44,14 @@ def run(
 ) -> xr.DataTree:
     """Simulate a scenario, given as a `Scenario`, a dict or the path of a file.
 
-    The root of the returned tree holds the noisy runs; each baseline is a child. With `out`, the
-    results and figures are also saved in that folder, and what is already there is reused.
-    `workers` starts a Dask cluster here; `scheduler` is the address of one, or a Dask client.
-    Diverged replicas and failed cells are listed in `attrs["problems"]`.
+    The root of the returned tree holds the noisy runs, and each baseline is a child. Variables are
+    (swept keys..., replica, snapshot, ...). Diverged replicas and failed cells are listed in
+    `attrs["problems"]`.
+
+    With `out`, the results, the report and the `figures` are also saved in that folder, and what is
+    already there is reused. Results of other settings are replaced only under `overwrite`.
+    `allow_code` lets the scenario run the Python files that it names. `workers` starts a Dask
+    cluster here; `scheduler` is the address of one, or a Dask client.
     """
     scenario = _as_scenario(scenario, allow_code)
     with _executor(scenario, workers, scheduler) as executor, scenario.locating_errors():
@@ -101,11 +106,12 @@ def sde(scenario: ScenarioLike, *, allow_code: bool = False) -> DropoutSDE:
     return DropoutSDE.in_continuous_time(batch, task.start(batch))
 
 
-def _as_scenario(given: ScenarioLike, allow_code: bool) -> Scenario:
-    if isinstance(given, Scenario):
-        scenario = given.revalidated()
+def _as_scenario(source: ScenarioLike, allow_code: bool) -> Scenario:
+    """Read or validate a scenario, and refuse one that runs a file without `allow_code`."""
+    if isinstance(source, Scenario):
+        scenario = source.revalidated()
     else:
-        scenario = Scenario(**given) if isinstance(given, Mapping) else load(given)
+        scenario = Scenario(**source) if isinstance(source, Mapping) else load(source)
     if not allow_code:
         refuse_code_from_files(scenario)
     return scenario
@@ -114,6 +120,7 @@ def _as_scenario(given: ScenarioLike, allow_code: bool) -> Scenario:
 def _executor(
     scenario: Scenario, workers: int | None, scheduler: Any
 ) -> AbstractContextManager[Executor]:
+    """Return what does the work: this process, or a Dask cluster that is held while it runs."""
     if workers is None and scheduler is None:
         return nullcontext(Executor())
     if workers is not None and (workers < 1 or scheduler is not None):

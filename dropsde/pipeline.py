@@ -1,12 +1,18 @@
-"""The course of one run: simulate, analyse, save, and draw meanwhile."""
+"""The steps of one run, in order: prepare the folder, simulate, analyse, save and report.
+
+A second process draws the figures while the analyses run.
+"""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import xarray as xr
 
 from dropsde.analysis.suite import experiments_for, jobs_of, judge
-from dropsde.errors import Failure
+from dropsde.errors import Failure, InputError
+from dropsde.files import Record
+from dropsde.migrate.cells import CellMigration, PlannedJob
 from dropsde.report import plan_text
 from dropsde.report.figures.process import drawing_process, has_spare_core
 from dropsde.report.html.page import write_report
@@ -14,17 +20,19 @@ from dropsde.report.overview import Overview
 from dropsde.report.publish import Publisher
 from dropsde.report.terminal import progress_bar, show
 from dropsde.results.cells import CellStore, MemoryStore
-from dropsde.results.folder import ResultsFolder
+from dropsde.results.folder import OVERWRITE_REMEDY, ResultsFolder
 from dropsde.results.netcdf import open_results
 from dropsde.runner import freshness
 from dropsde.runner.collect import collect
 from dropsde.runner.execute import Executor, Report
-from dropsde.runner.job import Job, Task
+from dropsde.runner.job import Job, Task, normalised
 from dropsde.runner.plan import Plan
 from dropsde.runner.seen_data import store_rows
 
 
 class _Computed(NamedTuple):
+    """The results of a run with its analyses, and the crashes on the way."""
+
     results: xr.DataTree
     keys: list[str]  # of every job, the analyses' experiments too
     failures: list[Failure]
@@ -32,26 +40,29 @@ class _Computed(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Carries out a plan. The `executor` does the computing, here or on a cluster."""
+
     plan: Plan
     executor: Executor
     quiet: bool
 
     def in_memory(self) -> Overview:
+        """Run without a results folder."""
         store = MemoryStore()
         self.executor.call(freshness.first_steps, self.plan)
         return Overview(self._compute(self._announce(store), store, Publisher()).results)
 
     def into(self, folder: ResultsFolder, figures: bool, overwrite: bool) -> Overview:
-        plan, call = self.plan, self.executor.call
-        review = call(freshness.review, plan, folder.cells, overwrite)
-        plan.stored_names = review.evidence.stored_names
-        with folder.claimed(plan.scenario, plan.keys, overwrite, call(Plan.former_keys, plan)):
-            call(review.apply, plan, folder.cells, overwrite)
-            histories = [job.origin.seen for job in plan.footprints if job.origin]
-            call(store_rows, list(plan.scenario.cells.values()), histories, folder.cells.folder)
+        """Run into a folder and reuse what it holds. The results are saved before any figure."""
+        plan = self.plan
+        # Before the folder is touched, since this is where faults in a user's code show.
+        evidence = self.executor.call(freshness.gather_evidence, plan)
+        with folder.locked_for(plan.scenario, overwrite):
+            migration = self._take_over(folder, evidence, overwrite)
             tasks = self._announce(folder.cells)
             if not (tasks or overwrite) and folder.holds(plan.scenario, plan.keys, figures):
                 folder.tidy()
+                migration.remove_old_cells()
                 return Overview(open_results(folder.path))
             with drawing_process(figures and has_spare_core()) as process:
                 publisher = Publisher(process)
@@ -61,6 +72,7 @@ class Pipeline:
                 folder.save(results, reused_all=not tasks)
                 folder.log(failures)
                 folder.tidy(keys, overwrite)
+                migration.remove_old_cells()
                 overview = Overview(results)
                 if figures:
                     with progress_bar("Drawing", self.quiet):
@@ -68,6 +80,33 @@ class Pipeline:
                 else:
                     write_report(overview, folder)
         return overview
+
+    def _take_over(
+        self, folder: ResultsFolder, evidence: freshness.Evidence, overwrite: bool
+    ) -> CellMigration:
+        """Leave in the locked folder only cells that count for this run, and claim it.
+
+        Without `overwrite`, a folder that would lose results by that is refused, and stays as it
+        was. The migration that is returned knows which old cells to remove in the end.
+        """
+        plan, call, store = self.plan, self.executor.call, folder.cells
+        stored_runs = list(folder.stored_runs().values())
+        migration = call(_find_migration, plan, store.folder, stored_runs)
+        if not overwrite:
+            folder.refuse_to_lose(plan.scenario, {*plan.keys, *migration.replaced})
+        with migration.copying(store.checkpoint_path):
+            for job, placement in plan.ruled_out(store, plan.footprints).items():
+                if not overwrite:
+                    raise InputError(
+                        f"{folder.path} holds results of other settings (engine or device): they "
+                        f"were computed by {placement}. {OVERWRITE_REMEDY}"
+                    )
+                store.discard(job.key)
+            call(freshness.reconcile, plan, store, evidence, overwrite)
+        folder.claim(plan.scenario, plan.keys)
+        histories = [job.origin.seen for job in plan.footprints if job.origin]
+        call(store_rows, list(plan.scenario.cells.values()), histories, store.folder)
+        return migration
 
     def _announce(self, store: CellStore) -> list[Task]:
         """Show the plan, and return the batches that the store lacks."""
@@ -80,6 +119,7 @@ class Pipeline:
         return tasks
 
     def _compute(self, tasks: list[Task], store: CellStore, publisher: Publisher) -> _Computed:
+        """Run the batches, collect their results, and add the findings of the analyses."""
         plan, call = self.plan, self.executor.call
         with progress_bar("Simulating", self.quiet) as report:
             failures = self._complete(tasks, list(plan.footprints), store, report)
@@ -90,6 +130,8 @@ class Pipeline:
             jobs = jobs_of(experiments)
             # What is found about a run that failed must not outlast the failure.
             store = MemoryStore() if failures else store
+            for job in plan.ruled_out(store, jobs):
+                store.discard(job.key)
             failures |= self._complete(call(plan.tasks, store, jobs), jobs, store, report)
             results, crashes = call(judge, results, plan, experiments, store, failures)
             publisher.start(results, after_analyses=True)
@@ -101,7 +143,18 @@ class Pipeline:
     ) -> dict[Job, Failure]:
         """Run the batches, and then whatever of `jobs` was removed from the store meanwhile."""
         failures = self.executor.run(tasks, store, report)
-        sound = [job for job in jobs if job not in failures]
-        if tasks and (removed := self.executor.call(self.plan.tasks, store, sound)):
+        intact = [job for job in jobs if job not in failures]
+        if tasks and (removed := self.executor.call(self.plan.tasks, store, intact)):
             failures |= self.executor.run(removed, store, report)
         return failures
+
+
+def _find_migration(plan: Plan, cells: Path, stored_runs: list[Record]) -> CellMigration:
+    """Match the plan's jobs with the cells that an earlier release has left in `cells`, if any."""
+    settings = plan.scenario.cells
+    jobs = (
+        PlannedJob(job, role, normalised(settings[at]).noise, tuple(plan.allowed_placements(job)))
+        for role, by_cell in plan.jobs.items()
+        for at, job in by_cell.items()
+    )
+    return CellMigration.find(cells, stored_runs, plan.scenario, jobs)

@@ -1,10 +1,13 @@
-"""Which dropsde this is."""
+"""The version of dropsde, of its numbers, and of its source code."""
 
 import hashlib
 from functools import cache
 from pathlib import Path
 
 VERSION = "0.1.0"
+# Part of every job's key. Raise it when the same settings give other numbers, so that stored cells
+# are not reused.
+NUMERICS_VERSION = 1
 
 
 @cache

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import InputError, ScenarioError
+from dropsde.migrate.state_dict import upgrade_layer_state
 from dropsde.nn import operators
 from dropsde.nn.dropouts import DropoutCall, scaled, unintercepted
 from dropsde.nn.operators import PATIENCE_AT_FIRST, PATIENCE_ONCE_DRIVEN, UNCOUNTED
@@ -20,7 +21,6 @@ from dropsde.scenario.noise import Noise
 from dropsde.scenario.settings import explained
 
 STATE = "noise_state"
-_FORMER_STATE = "_extra_state"
 _IDLE_CALLS = 100
 # A layer draws without the sampler, and so implements only these.
 _PROCESSES = GaussianProcess, MaskProcess, ZeroProcess
@@ -206,28 +206,19 @@ class NoiseLayer(nn.Module):
         return twin
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Also take a checkpoint of `nn.Dropout`, which has no state, and one that holds eta."""
-        if former := state.pop(prefix + _FORMER_STATE, None):
-            state[prefix + STATE] = self._from_former(**former)
+        """Also take an older state dict, and that of an `nn.Dropout`, which has no state."""
+        upgrade_layer_state(state, prefix, self._replay)
         state.setdefault(prefix + STATE, self.noise_state)
         if STATE in self._non_persistent_buffers_set:
             del state[prefix + STATE]
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def _from_former(self, seed: int | None, step: int, eta: Tensor) -> Tensor:
-        settings, self._width = operators.read_settings(self.settings), len(eta)
+    def _replay(self, seed: int | None, steps: int, width: int) -> tuple[Tensor, Tensor | None]:
+        """Return the state after so many steps under the present settings, and the values then."""
+        settings, self._width = operators.read_settings(self.settings), width
         seed = NO_SEED if seed is None else seed
-        state = NoiseState(seed, step - 1, max(step - 1, 0), settings.gamma, settings.strength)
-        if len(eta) and self.is_correlated:
-            replayed = state.eta(settings, len(eta))
-            if not torch.allclose(replayed, eta.cpu().float(), rtol=0.02, atol=1e-3):
-                warnings.warn(
-                    "This state was saved by a NoiseLayer with other settings, so the noise goes "
-                    "on from new values. To keep the old ones, load it under the old settings, and "
-                    "then set p, sigma or gamma.",
-                    stacklevel=2,
-                )
-        return state.tensor()
+        state = NoiseState(seed, steps - 1, max(steps - 1, 0), settings.gamma, settings.strength)
+        return state.tensor(), state.eta(settings, width) if width and self.is_correlated else None
 
     def _fresh_factor(self, dropout: DropoutCall, shape: tuple[int, ...]) -> Tensor | None:
         """Draw 1 + eta from torch's generator, with the layer's p or else the call's own."""

@@ -11,6 +11,7 @@ from dropsde.registry import ANALYSES
 from dropsde.report.terminal import wrapped
 from dropsde.results import NOISY
 from dropsde.results.cells import CellStore
+from dropsde.runner.checkpoint import saved_step
 from dropsde.runner.job import Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
@@ -53,7 +54,7 @@ def describe_resuming(plan: Plan, tasks: Sequence[Task], store: CellStore) -> st
             each for each in plan.computed_by(store, plan.footprints) if each not in chosen
         ]:
             lines.append(f"they include paths computed by {', '.join(map(str, others))}")
-    if any(store.has_checkpoint(task.key) for task in tasks):
+    if any(saved_step(task, store) is not None for task in tasks):
         lines.append("an interrupted batch goes on from its checkpoint")
     return "\n".join(aligned({"resuming": line}) for line in lines)
 

@@ -1,4 +1,4 @@
-"""The results folder."""
+"""The results folder: locking it, deciding whether a run may use it, and saving into it."""
 
 import logging
 import os
@@ -20,6 +20,7 @@ from dropsde.files import (
     replacing,
     write_record,
 )
+from dropsde.migrate import cells as old_cells
 from dropsde.results import ownership
 from dropsde.results.cells import FolderStore
 from dropsde.results.changes import group_with_other_losses, keys_that_lose
@@ -38,30 +39,38 @@ from dropsde.scenario.paths import relative_to
 from dropsde.version import source_digest
 
 LOG_FILE = "dropsde-errors.log"
-_REMEDY = "Choose another folder with --out, or replace them with --overwrite."
+OVERWRITE_REMEDY = "Choose another folder with --out, or replace them with --overwrite."
+_WAIT_REMEDY = "Wait for it, or choose another folder with --out."
 _log = logging.getLogger("dropsde")
-_WAIT = "Wait for it, or choose another folder with --out."
 
 
 class ResultsFolder:
+    """The folder into which a run writes, with the checks that keep it from losing anything.
+
+    A run locks it with `locked_for`, makes sure with `refuse_to_lose` that it drops no stored cell,
+    notes its own scenario with `claim`, and ends with `save` and `tidy`.
+    """
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.cells = FolderStore(self.path / "cells")
         self.figures = FigureFiles(self.path / "figures")
         self.report = self.path / "report.html"
+        self._results, self._summary = self.path / RESULTS_FILE, self.path / "summary.csv"
+        self._scenario = self.path / "scenario.yaml"
+        # The scenario and the keys of a run that has begun here and has not finished.
         self._claim = self.cells.unfinished / "claim.json"
         # The finished run's scenario and keys, and the checksum of each file made from results.nc.
         self._finished = self.cells.folder / "finished.json"
-        self._results, self._summary = self.path / RESULTS_FILE, self.path / "summary.csv"
-        self._scenario = self.path / "scenario.yaml"
+        # What results.nc said about its run when the folder was locked.
         self._stored: Record = {}
-        self._reads_scenario = self._has_saved = False
+        # Whether the scenario that is being run is this folder's own scenario.yaml.
+        self._reads_scenario = False
+        self._has_saved = False
 
     @contextmanager
-    def claimed(
-        self, scenario: Scenario, keys: Iterable[str], overwrite: bool, replaced: Iterable[str] = ()
-    ) -> Iterator[None]:
-        """Hold the folder for one run of the jobs `keys`, which take the place of `replaced`."""
+    def locked_for(self, scenario: Scenario, overwrite: bool) -> Iterator[None]:
+        """Hold the folder for one run, or refuse it if the run must not write there."""
         starts = {cell.start for cell in scenario.cells.values()}
         if any(start and Path(start).resolve() == self.path.resolve() for start in starts):
             remedy = "Give the continuation a folder of its own, with --out."
@@ -70,11 +79,10 @@ class ResultsFolder:
             )
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Give a folder for the results.")
-        claim = {"scenario": self._as_stored(scenario.to_yaml()), "cell_keys": " ".join(keys)}
         self._reads_scenario = scenario.was_read_from(self._scenario)
         version = self._version_of_results()
         damage = self._read_stored()
-        self._refuse_strangers(ownership.inputs_of(scenario))
+        self._refuse_foreign_files(ownership.inputs_of(scenario))
         self.cells.folder.mkdir(parents=True, exist_ok=True)
         with locked(self.path, self.cells.folder):
             for folder in (self.path, self.figures.path, *self.cells.folder.glob("**/")):
@@ -82,20 +90,46 @@ class ResultsFolder:
             # Another run may have ended before this one got the lock.
             if version != self._version_of_results():
                 damage = self._read_stored()
-            if not overwrite:
-                if damage and not self._stored:
-                    raise damage
-                self._refuse_to_lose(scenario, {*claim["cell_keys"].split(), *replaced})
             if damage and self._stored:
                 _log.warning("%s is damaged, and is built again.", printable(str(self._results)))
-            write_record(self._claim, claim)
+            elif damage and not overwrite:
+                raise damage
             yield
             if self._has_saved and self.report.exists():
                 self.note_written([self.report])
 
+    def stored_runs(self) -> dict[str, Record]:
+        """Return the `scenario` and `cell_keys` of each run that has left work here.
+
+        There may be a finished and an unfinished one. Each is under the words that name it.
+        """
+        runs = {"the results": self._stored} if self._stored else {}
+        if claim := self._read_claim():
+            folders = (self.cells.folder / key for key in claim["cell_keys"].split())
+            if any(folder.exists() for folder in folders) or self.cells.unfinished_batches():
+                runs["an unfinished run"] = claim
+        return runs
+
+    def refuse_to_lose(self, scenario: Scenario, keys: Iterable[str]) -> None:
+        """Raise an error if a stored run has more replicas, or a job that is not among `keys`."""
+        kept = set(keys)
+        for name, run in self.stored_runs().items():
+            old = self._parsed(run["scenario"])
+            if not kept.issuperset(run["cell_keys"].split()) or old.replicas > scenario.replicas:
+                causes = keys_that_lose(old, scenario)
+                cause = ", ".join(causes[:5]) or "the contents of the data or the code"
+                problem = f"{self.path} holds {name} of other settings ({cause})"
+                if self._reads_scenario:
+                    problem += f" than its {self._scenario.name} has now"
+                raise InputError(f"{problem}. {OVERWRITE_REMEDY}")
+
+    def claim(self, scenario: Scenario, keys: Iterable[str]) -> None:
+        """Note that a run of these jobs has begun, so that no other drops its work unasked."""
+        write_record(self._claim, self._record_of(scenario, keys))
+
     def holds(self, scenario: Scenario, keys: Iterable[str], figures: bool) -> bool:
         """Tell whether this very code has finished this scenario here, and every file is whole."""
-        wanted = {"scenario": self._as_stored(scenario.to_yaml()), "cell_keys": " ".join(keys)}
+        wanted = self._record_of(scenario, keys)
         if (self.path / LOG_FILE).exists() or self._stored.get("source") != source_digest():
             return False
         record = read_record(self._finished)
@@ -120,16 +154,20 @@ class ResultsFolder:
         with suppress(DamagedResultsError):
             if group := group_with_other_losses(open_results(self._results), results):
                 problem = f"another version of dropsde stored other numbers for {group}"
-                raise InputError(f"{self._results}: {problem}. {_REMEDY}")
+                raise InputError(f"{self._results}: {problem}. {OVERWRITE_REMEDY}")
 
     def save(self, results: xr.DataTree, reused_all: bool) -> None:
-        """Write the results. The report goes, and figures of other results become outdated."""
+        """Write results.nc, summary.csv and scenario.yaml, and remove the old report.
+
+        The figures are marked as outdated, unless the run has `reused_all` of its cells and its
+        scenario differs at most in the analyses.
+        """
         text = self._as_stored(results.attrs["scenario"])
         old, new = (
             stored and self._parsed(stored).override({"analyses": []})
             for stored in (self._stored.get("scenario"), text)
         )
-        # The record ends here, and with it a second witness of which figures are dropsde's.
+        # finished.json also lists the drawn figures, and is about to be removed.
         self.figures.adopt(self._recorded_figures())
         if not (reused_all and old == new):
             self.figures.outdate()
@@ -165,7 +203,10 @@ class ResultsFolder:
                 temporary.write_text("\n".join(dict.fromkeys(texts)), encoding="utf-8")
 
     def tidy(self, keys: Iterable[str] = (), overwritten: bool = False) -> None:
-        """Remove what no later run can use, now that the results are saved."""
+        """Remove the checkpoints and the claim, now that the results are saved.
+
+        If other results were `overwritten`, also remove the cells of all jobs but `keys`.
+        """
         shutil.rmtree(self.cells.unfinished, ignore_errors=True)
         if overwritten:
             self.cells.keep_only(keys)
@@ -178,13 +219,18 @@ class ResultsFolder:
                 "has changed since, and so it is not replaced. Move it, or choose another folder."
             )
 
+    def _record_of(self, scenario: Scenario, keys: Iterable[str]) -> Record:
+        return {"scenario": self._as_stored(scenario.to_yaml()), "cell_keys": " ".join(keys)}
+
     def _as_stored(self, scenario: str) -> str:
+        """Return a scenario's text with its paths relative to this folder."""
         return relative_to(self.path, scenario)
 
     def _parsed(self, scenario: str) -> Scenario:
         return parse(scenario, "the stored scenario", {}, self.path)
 
     def _entry_for(self, path: Path) -> Record:
+        """Return a file's entry in finished.json: its name here, and its checksum."""
         return {path.relative_to(self.path).as_posix(): checksum_of([path.read_bytes()])}
 
     def _recorded_figures(self) -> set[str]:
@@ -192,19 +238,20 @@ class ResultsFolder:
         return {path.name for path in paths if path.parent.name == self.figures.path.name}
 
     def _version_of_results(self) -> tuple[int, int] | None:
+        """Return a value that changes whenever results.nc is replaced."""
         if not self._results.exists():
             return None
         return (status := self._results.stat()).st_ino, status.st_mtime_ns
 
     def _read_stored(self) -> InputError | None:
-        """Learn which run results.nc holds, and return the error if the file cannot be read.
+        """Read which run results.nc holds, and return the error if the file cannot be read.
 
-        Of a damaged file, the record in cells/ may still tell. Then it can be built again.
+        If the file is damaged, finished.json may still tell. Then results.nc can be built again.
         """
         self._stored = {}
         try:
             if self._results.is_file():
-                self._stored = stored_attributes(self._results, _REMEDY)
+                self._stored = stored_attributes(self._results, OVERWRITE_REMEDY)
         except DamagedResultsError as error:
             self._stored = read_record(self._finished)
             return error
@@ -212,25 +259,28 @@ class ResultsFolder:
             return error
         return None
 
-    def _unfinished(self) -> Record:
+    def _read_claim(self) -> Record:
         """Return the claim of a run that did not finish. A damaged one claims nothing."""
         with suppress(InputError, KeyError):
-            claim = read_record(self._claim)
+            claim = read_record(self._claim) or old_cells.read_claim(self._claim)
             self._parsed(claim["scenario"])
             return claim
         return {}
 
-    def _refuse_strangers(self, inputs: set[Path]) -> None:
-        """Even --overwrite replaces only what a run wrote, and nothing that this run reads."""
-        records = self._stored, self._unfinished()
+    def _refuse_foreign_files(self, inputs: set[Path]) -> None:
+        """Refuse to replace a file that no run wrote, or one of this run's `inputs`.
+
+        This holds under --overwrite too.
+        """
+        records = self._stored, self._read_claim()
         stored = [record.get("as_written", record["scenario"]) for record in records if record]
-        is_own: dict[Path, Callable[[Path], bool]] = {
+        recognisers: dict[Path, Callable[[Path], bool]] = {
             self._results: ownership.is_results,
             self._summary: ownership.is_summary,
             self.report: ownership.is_report,
             self._scenario: partial(ownership.is_scenario, stored=stored),
         }
-        for path, recognises in is_own.items():
+        for path, recognises in recognisers.items():
             if ownership.is_among(path, inputs):
                 remedy = "Choose another folder with --out."
                 raise InputError(
@@ -242,25 +292,6 @@ class ResultsFolder:
     def _is_lost(self, path: Path) -> bool:
         """Tell whether a crash has left nothing but zeros of a file that a run wrote."""
         return bool(self._stored) and path.is_file() and ownership.is_blank(path)
-
-    def _refuse_to_lose(self, scenario: Scenario, wanted: set[str]) -> None:
-        held = {"the results": self._stored} if self._stored else {}
-        if unfinished := self._unfinished():
-            folders = (self.cells.folder / key for key in unfinished["cell_keys"].split())
-            if any(folder.exists() for folder in folders) or self.cells.has_checkpoint():
-                held["an unfinished run"] = unfinished
-        for what, other in held.items():
-            old = self._parsed(other["scenario"])
-            if (
-                not wanted.issuperset(other["cell_keys"].split())
-                or old.replicas > scenario.replicas
-            ):
-                keys = keys_that_lose(old, parse(scenario.to_yaml(), "", {}))
-                cause = ", ".join(keys[:5]) or "the contents of the data or the code"
-                problem = f"{self.path} holds {what} of other settings ({cause})"
-                if self._reads_scenario:
-                    problem += f" than its {self._scenario.name} has now"
-                raise InputError(f"{problem}. {_REMEDY}")
 
 
 @contextmanager
@@ -275,14 +306,14 @@ def locked(folder: Path, place: Path) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise InputError(f"{folder}: another run is writing here. {_WAIT}") from None
+        raise InputError(f"{folder}: another run is writing here. {_WAIT_REMEDY}") from None
     except OSError:
         lock = SoftFileLock(place / "lock.pid")
         try:
             # It takes one attempt to clear a dead process's file, and another to make its own.
             lock.acquire(timeout=0.3)
         except Timeout:
-            remedy = f"{_WAIT} If that run was killed, delete {lock.lock_file}."
+            remedy = f"{_WAIT_REMEDY} If that run was killed, delete {lock.lock_file}."
             raise InputError(f"{folder}: another run is writing here. {remedy}") from None
     try:
         yield

@@ -1,4 +1,4 @@
-"""Reading and writing results.nc."""
+"""Reading and writing results.nc, a netCDF-4 file that holds a checksum of its own bytes."""
 
 import io
 import os
@@ -18,7 +18,7 @@ from xarray.backends import H5NetCDFStore
 
 from dropsde.errors import InputError
 from dropsde.files import CHECKSUM_LENGTH, checksum_of, uninterrupted
-from dropsde.migrate import from_format_1, has_whole_heaps
+from dropsde.migrate.results import from_format_1, has_whole_heaps
 from dropsde.results import FORMAT_VERSION
 from dropsde.scenario.paths import anchored_at, relative_to
 
@@ -34,7 +34,11 @@ class DamagedResultsError(InputError):
 
 
 def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
-    """The results stored in `folder`, read into memory so that no file stays open."""
+    """Return the results that are stored in a folder, or in a file results.nc.
+
+    They are read into memory, so no file stays open. The root of the tree holds the noisy runs, and
+    each baseline is a child.
+    """
     path = Path(folder) if Path(folder).is_file() else Path(folder) / RESULTS_FILE
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder that `dropsde run` has finished.")
@@ -45,18 +49,22 @@ def open_results(folder: str | os.PathLike[str]) -> xr.DataTree:
         )
 
 
-def as_results(given: xr.DataTree | str | os.PathLike[str]) -> xr.DataTree:
-    if not isinstance(given, xr.DataTree):
-        return open_results(given)
-    if "scenario" not in given.attrs:
+def as_results(results: xr.DataTree | str | os.PathLike[str]) -> xr.DataTree:
+    """Return the whole tree of results, given that tree or the folder that holds it."""
+    if not isinstance(results, xr.DataTree):
+        return open_results(results)
+    if "scenario" not in results.attrs:
         raise InputError("Give the whole tree that `run` returned, and not one of its groups.")
-    return given
+    return results
 
 
 def stored_attributes(path: Path, remedy: str) -> dict[str, str]:
-    """Return what the file says of its run. `as_written` is the scenario's text as stored."""
+    """Return the attributes that tell which run a file holds, without reading its arrays.
+
+    `scenario` has absolute paths and today's keys. `as_written` is its text as it is stored.
+    """
     with opened(path, remedy) as results:
-        names = ("scenario", "cell_keys", *{"source"} & results.attrs.keys())
+        names = "scenario", "cell_keys", "source"
         as_written = results.encoding["scenario"]
         return {name: results.attrs[name] for name in names} | {"as_written": as_written}
 
@@ -65,7 +73,8 @@ def stored_attributes(path: Path, remedy: str) -> dict[str, str]:
 def opened(path: Path, remedy: str) -> Iterator[xr.DataTree]:
     """Check a file, and open it lazily: in today's format, and with absolute paths.
 
-    HDF5 gets a file object, on which it takes no lock. Some file systems have none to give.
+    `remedy` ends the error for a damaged file. HDF5 gets a file object, on which it takes no lock,
+    because some file systems have none to give.
     """
     with path.open("rb") as file, uninterrupted():
         checksum = _checksum_in(file)
@@ -89,6 +98,7 @@ def opened(path: Path, remedy: str) -> Iterator[xr.DataTree]:
 
 
 def _up_to_date(results: xr.DataTree, path: Path) -> xr.DataTree:
+    """Upgrade freshly opened results to today's format, and make their paths absolute."""
     version, as_written = results.attrs["format_version"], results.attrs["scenario"]
     if version > FORMAT_VERSION:
         raise InputError(
@@ -108,6 +118,7 @@ def _up_to_date(results: xr.DataTree, path: Path) -> xr.DataTree:
 
 
 def _refuse(path: Path, remedy: str) -> NoReturn:
+    """Raise the error for a file that fails its checks."""
     if _is_being_written(path):
         raise InputError(f"{path} is open for writing in another program. Close it there.")
     problem = "is damaged, or was written or changed by another program."
@@ -136,13 +147,15 @@ def has_checksum(path: Path) -> bool:
 
 
 class _Checksum(NamedTuple):
+    """Where a file holds its checksum, what should stand there, and whether it does."""
+
     position: int
     computed: bytes
     matches: bool
 
 
 def _checksum_in(file: BinaryIO) -> _Checksum | None:
-    """Find where a file holds its checksum, and compute what should stand there."""
+    """Compute a file's checksum, or return None if the file does not hold one."""
     head = file.read(_CHUNK_BYTES)
     if (start := head.find(_MARK.encode())) < 0:
         return None
@@ -163,7 +176,7 @@ def write_netcdf(results: xr.DataTree, path: Path) -> None:
             blank = {_CHECKSUM: _MARK + "0" * CHECKSUM_LENGTH}
             group.attrs = blank | group.attrs | {"scenario": scenario}
         # xarray would copy a baseline's repeats out in full, so large ones go slab by slab.
-        large = [key for key, each in group.data_vars.items() if each.nbytes > _LARGE_BYTES]
+        large = [key for key, array in group.data_vars.items() if array.nbytes > _LARGE_BYTES]
         with _LateFailingFile(path, "w+" if node.is_root else "r+") as file:
             # Beside a Dask client, xarray's own lock would send the open file to the scheduler.
             mode = "w" if node.is_root else "a"
@@ -180,6 +193,7 @@ def write_netcdf(results: xr.DataTree, path: Path) -> None:
 
 
 def _write_in_slabs(group: h5netcdf.Group, variable: xr.DataArray) -> None:
+    """Write a variable one cell of the sweep at a time, so that it is never copied whole."""
     target = group.create_variable(variable.name, variable.dims, variable.dtype, fillvalue=np.nan)
     target.attrs.update(
         variable.attrs | ({"coordinates": "time"} if "time" in variable.coords else {})
@@ -189,7 +203,10 @@ def _write_in_slabs(group: h5netcdf.Group, variable: xr.DataArray) -> None:
 
 
 class _LateFailingFile(io.FileIO):
-    """Holds a failed write back until it is closed. Told of a full disk, HDF5 crashes Python."""
+    """A file that raises the error of a failed write only when it is closed.
+
+    HDF5 crashes Python if it is told of a full disk in the middle of a write.
+    """
 
     _failure: OSError | None = None
 

@@ -105,26 +105,38 @@ def _reasons_to_doubt(plan: Plan, keys: dict[Index, str], flags: dict[str, Count
 
 
 def _divergences(plan: Plan, groups: dict[str, xr.Dataset]) -> list[str]:
-    found: dict[Job, tuple[str, np.ndarray]] = {}
+    """Say, for the first few jobs with diverged replicas, how many there are and what to try."""
+    diverged: dict[Job, tuple[str, np.ndarray]] = {}
     for role, jobs in plan.jobs.items():
         flags = groups[role]["diverged"].values
         for at, job in jobs.items():
             if flags[at].any():
-                found.setdefault(job, (_where(plan, role, at), flags[at]))
-    lines = []
-    for job, (where, flags) in list(found.items())[:_HINTS]:
-        key = job.cell.dynamics.step_key
-        step = getattr(job.cell.dynamics, key)
-        limit = stable_step(job, plan.footprints[job], int(flags.argmax()))
-        advice = f"At the start, dynamics.{key} is stable below about {limit:.2g}; try"
-        lines.append(
-            f"{where}: {flags.sum()} of {len(flags)} replicas diverged and are left out of the "
-            f"means. {advice if np.isfinite(limit) else f'For dynamics.{key}, try'} "
-            f"{np.fmin(limit, step) / 4:.1g} in place of {step:g}."
-        )
-    if len(found) > _HINTS:
-        lines.append(f"Replicas diverged in {len(found) - _HINTS} more runs; see `diverged`.")
+                diverged.setdefault(job, (_where(plan, role, at), flags[at]))
+    lines = [
+        f"{where}: {flags.sum()} of {len(flags)} replicas diverged and are left out of the means. "
+        + _advice_on_the_step(job, plan.footprints[job], int(flags.argmax()))
+        for job, (where, flags) in list(diverged.items())[:_HINTS]
+    ]
+    if len(diverged) > _HINTS:
+        lines.append(f"Replicas diverged in {len(diverged) - _HINTS} more runs; see `diverged`.")
     return lines
+
+
+def _advice_on_the_step(job: Job, footprint: Footprint, replica: int) -> str:
+    """Suggest a smaller step. The limit at the start is named only if the step passes it."""
+    dynamics = job.cell.dynamics
+    key, asked = dynamics.step_key, getattr(dynamics, dynamics.step_key)
+    # Under sub-steps, a flow takes shorter steps than the scenario says.
+    taken = footprint.timeline.dt if dynamics.is_continuous else asked
+    limit = stable_step(job, footprint, replica)
+    if limit < taken:
+        shown = min(float(f"{limit:.2g}"), taken)
+        advice = f"At the start, dynamics.{key} is stable below about {shown:g}; try"
+    elif np.isfinite(limit):
+        advice = f"The step is stable at the start, but not later. For dynamics.{key}, try"
+    else:
+        advice = f"For dynamics.{key}, try"
+    return f"{advice} {np.fmin(limit, taken) / 4:.1g} in place of {asked:g}."
 
 
 def _where(plan: Plan, role: str, at: tuple[int, ...]) -> str:

@@ -1,4 +1,4 @@
-"""Running a plan's batches in this process."""
+"""Running batches in this process, and the one loop that advances, records and checkpoints them."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -22,15 +22,18 @@ from dropsde.runner.plan import Plan
 from dropsde.runner.recording import Recording
 from dropsde.runtime.torch_settings import usual_settings
 
+# It is told the share of the work that is done, from 0 to 1.
 Report = Callable[[float], None]
 T = TypeVar("T")
-# Ctrl-C should be felt at once.
+# An engine is called for about so long at a time, so that Ctrl-C takes effect at once.
 _SECONDS_PER_CALL = 0.1
 
 
 class Executor:
+    """Does a run's work in this process. The subclass `OnCluster` hands it to Dask workers."""
+
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call it where the data and the devices are."""
+        """Call a function where the data and the devices are."""
         return function(*arguments)
 
     def check(self, plan: Plan, store: CellStore) -> None:
@@ -60,14 +63,15 @@ def run_task(
     report: Report = lambda share: None,
     before_writing: Callable[[], None] = lambda: None,
 ) -> None:
-    """Run a batch and store it. If it runs out of memory, go on in halves.
+    """Run a batch and store its paths. If it runs out of memory, go on in halves.
 
-    `before_writing` may raise, for a run that no longer holds its folder.
+    `before_writing` is called before anything is stored. A worker raises in it if its run has
+    ended.
     """
-    first, keys = task.jobs[0], [job.key for job in task.jobs]
+    first, keys = task.jobs[0], task.keys
     checkpoint = None
     if isinstance(store, FolderStore):
-        path = store.checkpoint_path(task.key)
+        path = store.checkpoint_path(keys, task.replicas)
         checkpoint = Checkpoint(path, keys, task.replicas, str(first.placement), before_writing)
 
     def with_checkpoints(engine: Engine, state: State, recording: Recording) -> Arrays:
@@ -103,6 +107,7 @@ def run_task(
 
 
 def _part_of(report: Report, start: float, length: float) -> Report:
+    """Return the report for a part of the work, which begins at the share `start` of it all."""
     return lambda share: report(start + share * length)
 
 
@@ -117,12 +122,15 @@ def simulate(
     checkpoint: Checkpoint | None = None,
     report: Callable[[float], None] = lambda share: None,
 ) -> Arrays:
-    """Move `state` to the end of the engine's batch. `report` gets the share that is done."""
+    """Advance `state` to the end of the engine's batch, and return the recorded arrays.
+
+    If the checkpoint has been saved before, the batch goes on from there.
+    """
     timeline = engine.batch.timeline
     if not (checkpoint and checkpoint.restore(state, recording)):
         recording.add(0, state)
-    # Steps that come in shorter calls are not replayed, and so would stay slow enough to keep the
-    # calls short.
+    # The number of steps in a call adapts to their speed. Under CUDA graphs it is a multiple of a
+    # graph's. Fewer would not be replayed, and so would stay slow enough to keep the calls short.
     stride = unit = GRAPH_STEPS if getattr(engine, "uses_graphs", False) else 1
     while (done := state.step - timeline.first_step) < timeline.steps:
         if recording.all_diverged:

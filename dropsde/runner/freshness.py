@@ -1,4 +1,4 @@
-"""Whether the stored cells of a user's code are those that today's code would give.
+"""Checking that the stored cells of a user's code are those that today's code would give.
 
 A job's key covers the file or the object that a scenario names. But code also imports files and
 reads settings. So a folder keeps the checksums of the user's imported files and the gradient of
@@ -7,13 +7,12 @@ each job's first step, and today's code must also repeat each job's last measure
 
 import inspect
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from dropsde.engines.choice import engine_of
 from dropsde.engines.torch_engine import next_gradient
@@ -22,14 +21,13 @@ from dropsde.files import read_record, write_record
 from dropsde.objectives.measurements import measurements_of, position_of
 from dropsde.objectives.own_code import file_checksum, files_imported_by, imported_files
 from dropsde.results.cells import Arrays, FolderStore
-from dropsde.results.netcdf import RESULTS_FILE, stored_attributes
+from dropsde.results.folder import OVERWRITE_REMEDY
+from dropsde.results.netcdf import RESULTS_FILE
 from dropsde.runner.execute import simulate
 from dropsde.runner.job import Job, Simulation, Task
 from dropsde.runner.plan import Plan
 from dropsde.runner.recording import Recording
 from dropsde.runner.start import hidden_state_in
-from dropsde.scenario.loading import parse
-from dropsde.scenario.objects import names_in
 
 _FILE = "code.json"
 _TOLERANCE = {"float32": 1e-3, "float64": 1e-8}
@@ -45,36 +43,13 @@ class Evidence:
     sources: dict[str, str] = field(default_factory=dict)
     # The first gradient of replica 0, or a sketch of it, by the job's key.
     first_steps: dict[str, list[float]] = field(default_factory=dict)
-    # For cells that were stored without evidence: the name that each Python object had there.
-    stored_names: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass
-class Review:
-    """Today's evidence, and the jobs whose stored cells could not be confirmed."""
-
-    evidence: Evidence
-    doubted: list[Job]
-
-    def apply(self, plan: Plan, store: FolderStore, overwrite: bool) -> None:
-        """Remove the cells that are to be computed again, and store the evidence."""
-        with_code = [job for job in plan.footprints if job.cell.code]
-        store.accept({job.key: plan.stand_ins(job) for job in with_code})
-        for job in with_code if overwrite else self.doubted:
-            store.discard(job.key)
-        if with_code and overwrite:
-            # The analyses' experiments ran that code too, and an interruption must not revive it.
-            store.keep_only(job.key for job in plan.footprints)
-            for keys, _ in list(store.checkpointed()):
-                if keys[0] not in plan.keys:
-                    store.discard(keys[0])
-            (store.folder.parent / RESULTS_FILE).unlink(missing_ok=True)
-        if with_code or self.evidence.stored_names:
-            write_record(store.folder / _FILE, {"evidence": json.dumps(asdict(self.evidence))})
 
 
 def first_steps(plan: Plan) -> dict[str, list[float]]:
-    """Take one gradient of each job that trains with a user's code. Its faults show here."""
+    """Return the first gradient of each job that trains with a user's code, by the job's key.
+
+    This is the first time that the code runs on real data, so its faults show here.
+    """
     gradients = {}
     for job, footprint in plan.footprints.items():
         if isinstance(job.method, Simulation) and (job.cell.model.code or job.cell.criterion.code):
@@ -87,49 +62,71 @@ def first_steps(plan: Plan) -> dict[str, list[float]]:
     return gradients
 
 
-def review(plan: Plan, store: FolderStore, overwrite: bool) -> Review:
-    """Hold today's code against a folder, and refuse the folder if that code has changed."""
-    jobs = [job for job in plan.footprints if job.cell.code]
-    today = Evidence(first_steps=first_steps(plan))
-    today.sources = _sources(plan)
+def gather_evidence(plan: Plan) -> Evidence:
+    """Run today's code once for each job, and take the checksums of the files that it imports."""
+    gradients = first_steps(plan)
+    return Evidence(_sources(plan), gradients)
+
+
+def reconcile(plan: Plan, store: FolderStore, today: Evidence, overwrite: bool) -> None:
+    """Leave in `store` only those cells of users' code that today's code would give again.
+
+    If the code has changed, the folder is refused. Cells that cannot be confirmed are removed, and
+    under `overwrite` all are. Then today's evidence is stored.
+    """
+    if not (jobs := [job for job in plan.footprints if job.cell.code]):
+        return
+    for job in jobs if overwrite else _unconfirmed(jobs, plan, store, today):
+        store.discard(job.key)
     if overwrite:
-        return Review(today, [])
-    stored = _read(store) or Evidence(stored_names=_stored_names(plan, store))
-    today.stored_names, doubted = stored.stored_names, []
+        # The analyses' experiments ran that code too, and an interruption must not revive it.
+        store.keep_only(plan.keys)
+        for batch in store.unfinished_batches():
+            if batch.keys[0] not in plan.keys:
+                store.discard(batch.keys[0])
+        (store.folder.parent / RESULTS_FILE).unlink(missing_ok=True)
+    write_record(store.folder / _FILE, {"evidence": json.dumps(asdict(today))})
+
+
+def _unconfirmed(jobs: list[Job], plan: Plan, store: FolderStore, today: Evidence) -> list[Job]:
+    """List the jobs whose stored paths cannot be checked. Raise an error if one fails its check."""
+    record = read_record(store.folder / _FILE)
+    stored = Evidence(**json.loads(record["evidence"])) if record else Evidence()
     edited = [name for name, now in today.sources.items() if stored.sources.get(name, now) != now]
-    unfinished = {key for keys, _ in store.checkpointed() for key in keys}
+    unfinished = {key for batch in store.unfinished_batches() for key in batch.keys}
+    unconfirmed = []
     for job in jobs:
-        keys = [job.key, *plan.stand_ins(job, stored.stored_names)]
-        cell = next(filter(None, (store.gathered(key, [0], bool) for key in keys)), {})
-        before = next(filter(None, map(stored.first_steps.get, keys)), None)
-        if not (cell or before or unfinished.intersection(keys)):
+        path, first_step = store.gathered(job.key, [0], bool), stored.first_steps.get(job.key)
+        if not (path or first_step or job.key in unfinished):
             continue
-        task = Task((job,), (0,), plan.footprints[job])
         if edited:
             raise _changed(store, f"the imported module {edited[0]} has been edited")
-        if before and _differ(today.first_steps[job.key], before, job):
+        if first_step and _differ(today.first_steps[job.key], first_step, job):
             raise _changed(store, "the first step comes out otherwise")
         if not isinstance(job.method, Simulation):
             continue
+        task = Task((job,), (0,), plan.footprints[job])
+        lacks_evidence = job.key in today.first_steps and not first_step
         # What a module does once it has built up hidden state cannot be replayed.
-        if hidden_state_in(cell) or (job.key in today.first_steps and not (before or cell)):
-            doubted.append(job)
-        elif job.key in today.first_steps and not before and not _repeats_its_start(task, cell):
+        if hidden_state_in(path) or (lacks_evidence and not path):
+            unconfirmed.append(job)
+        elif lacks_evidence and not _repeats_its_start(task, path):
             raise _changed(store, "the first steps come out otherwise")
-        elif name := _unrepeated_measurement(task, cell):
+        elif name := _unrepeated_measurement(task, path):
             raise _changed(store, f"the stored weights now give another {name}")
-    return Review(today, doubted)
+    return unconfirmed
 
 
 def _changed(store: FolderStore, cause: str) -> InputError:
-    return InputError(
-        f"{store.folder.parent.name} holds results of other code: {cause}. Choose another folder "
-        "with --out, or replace them with --overwrite."
-    )
+    problem = f"{store.folder.parent.name} holds results of other code: {cause}."
+    return InputError(f"{problem} {OVERWRITE_REMEDY}")
 
 
 def _sources(plan: Plan) -> dict[str, str]:
-    """Leave out the scripts that started this run, which may change to ask for more cells."""
+    """Return the checksums of the user's imported files, by the names of their modules.
+
+    The scripts that started this run are left out, since they may change to ask for more cells.
+    """
     if not (jobs := [job for job in plan.footprints if job.cell.code]):
         return {}
     callers = {Path(frame.filename) for frame in inspect.stack(0)}
@@ -140,27 +137,7 @@ def _sources(plan: Plan) -> dict[str, str]:
     return {name: file_checksum(file) for name, file in files.items()}
 
 
-def _read(store: FolderStore) -> Evidence | None:
-    """Return the stored evidence, or None if there is none or it is damaged."""
-    record = read_record(store.folder / _FILE)
-    return Evidence(**json.loads(record["evidence"])) if record else None
-
-
-def _stored_names(plan: Plan, store: FolderStore) -> dict[str, str]:
-    """Pair each Python object with the one under the same key of the stored scenario."""
-    names = names_in(plan.scenario.model_dump(warnings=False))
-    with suppress(InputError, OSError):
-        text = (
-            stored_attributes(store.folder.parent / RESULTS_FILE, "")["scenario"] if names else ""
-        )
-        stored = names_in(parse(text, "", {}).model_dump(warnings=False))
-        pairs = {name: stored[key] for key, name in names.items() if stored.get(key, name) != name}
-        keys = (key for job in plan.footprints for key in job.keys_on([job.placement], pairs))
-        return pairs if any(map(store.finished, keys)) else {}
-    return {}
-
-
-def _repeats_its_start(task: Task, cell: Arrays) -> bool:
+def _repeats_its_start(task: Task, path: Arrays) -> bool:
     """Train up to the first snapshot after the start, and tell whether the loss is as stored."""
     job, whole = task.jobs[0], task.footprint.timeline
     steps = whole.snapshots[1]
@@ -168,27 +145,28 @@ def _repeats_its_start(task: Task, cell: Arrays) -> bool:
     batch = task.batch(draws=getattr(job.method, "draws", 1), timeline=short)
     recording = Recording(batch, {"loss": measurements_of(batch.objective)[0]["loss"]})
     losses = simulate(engine_of(job.cell)(batch), task.start(batch), recording)["loss"]
-    today, stored = (np.nan_to_num(each, posinf=0) for each in (losses[0, 0], cell["loss"][0, :2]))
+    today = np.nan_to_num(losses[0, 0], posinf=0)
+    stored = np.nan_to_num(path["loss"][0, :2], posinf=0)
     rounding = 100 * np.finfo(stored.dtype).eps * abs(stored[0])
     limit = _SHARE_OF_CHANGE[job.cell.precision] * abs(stored[1] - stored[0]) + rounding
     return bool(abs(today - stored).max() <= limit)
 
 
-def _unrepeated_measurement(task: Task, cell: Arrays) -> str:
+def _unrepeated_measurement(task: Task, path: Arrays) -> str:
     """Name a measurement that the last stored weights no longer give, if there is one."""
-    if "_weights" not in cell or cell["diverged"].any():
+    if "_weights" not in path or path["diverged"].any():
         return ""
     job, batch = task.jobs[0], task.batch()
     state, measurements = batch.start(), measurements_of(batch.objective)[0]
     for name, tensor in state.tensors().items():
-        if name in cell and cell[name].shape == tensor.shape[1:]:
-            tensor[0] = torch.as_tensor(cell[name])
-    names = [name for name in ("loss", "test_loss", *job.cell.record.functions) if name in cell]
+        if name in path and path[name].shape == tensor.shape[1:]:
+            tensor[0] = torch.as_tensor(path[name])
+    names = [name for name in ("loss", "test_loss", *job.cell.record.functions) if name in path]
     recording = Recording(batch, {name: measurements[name] for name in names})
     for snapshot in (0, 1):
         recording.add(snapshot, state)
     for name in recording.arrays.keys() & names:
-        (first, second), stored = recording.arrays[name][0, 0, :2], cell[name][0]
+        (first, second), stored = recording.arrays[name][0, 0, :2], path[name][0]
         # Near 0, a value is mostly rounding, so its size at the start sets a floor.
         floor = 0.01 * _TOLERANCE[job.cell.precision] * np.linalg.norm(stored[0])
         is_random = _differ(first, second, job)
@@ -197,11 +175,10 @@ def _unrepeated_measurement(task: Task, cell: Arrays) -> str:
     return ""
 
 
-def _differ(today: Any, stored: Any, job: Job, floor: float = 0.0) -> bool:
-    today, stored = (
-        np.nan_to_num(np.ravel(values), posinf=0, neginf=0) for values in (today, stored)
-    )
-    if today.shape != stored.shape:
+def _differ(today: ArrayLike, stored: ArrayLike, job: Job, floor: float = 0.0) -> bool:
+    """Tell whether two arrays differ by more than the job's rounding, plus `floor`."""
+    new, old = (np.nan_to_num(np.ravel(values), posinf=0, neginf=0) for values in (today, stored))
+    if new.shape != old.shape:
         return True
-    limit = _TOLERANCE[job.cell.precision] * np.linalg.norm(stored) + floor
-    return bool(np.linalg.norm(today - stored) > limit)
+    limit = _TOLERANCE[job.cell.precision] * np.linalg.norm(old) + floor
+    return bool(np.linalg.norm(new - old) > limit)

@@ -1,13 +1,17 @@
-"""One computation to run for each replica. Many cells, baselines and analyses can share it."""
+"""Jobs, the units of work, and tasks, the batches in which they run.
 
-import hashlib
-import json
+A job is one computation for each replica: a cell's noisy run, a baseline, or an experiment of an
+analysis. Equal jobs run once, however many cells ask for them. A task is several similar jobs for
+some replicas, which advance together.
+"""
+
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from functools import cached_property, reduce
+from operator import getitem
+from typing import ClassVar, TypeVar
 
 import torch
 
@@ -16,23 +20,23 @@ from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State, masks_of
 from dropsde.engines.choice import Placement, engine_of, placed, placed_without_sde
 from dropsde.errors import ScenarioError
+from dropsde.files import checksum_of, checksum_of_json
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.measurements import measurements_of
 from dropsde.objectives.model import incoming_weights
 from dropsde.objectives.optional import RunsModules, working_values
 from dropsde.objectives.sample import Shape
-from dropsde.results.cells import Arrays
+from dropsde.results.cells import KEY_LENGTH, Arrays
 from dropsde.runner.memory import refuse_over_half_the_memory
 from dropsde.runner.recording import Recording
-from dropsde.runner.start import Origin, check_fit, end_of, go_on
+from dropsde.runner.start import StartingPoint, check_fit, end_of, go_on
 from dropsde.scenario import Cell
 from dropsde.scenario.measurements import Measurement
 from dropsde.scenario.noise import Noise
 from dropsde.scenario.timeline import Timeline
 from dropsde.simd.vector import padded
+from dropsde.version import NUMERICS_VERSION
 
-# Raise this when the same settings give other numbers, so that stored cells are not reused.
-NUMERICS_VERSION = 1
 # Runs an engine from a state to the end of its batch, with checkpoints and progress.
 Simulate = Callable[[Engine, State, Recording], Arrays]
 T = TypeVar("T")
@@ -40,17 +44,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Method(ABC):
-    """How a job is computed. Its fields are part of the job's key, unless they are not compared."""
+    """How a job is computed: by training, by a theory, or by an experiment.
+
+    Its name and its compared fields are part of the job's key.
+    """
 
     name: ClassVar[str]
-    # The names under which earlier releases stored what this method now computes better.
-    former_names: ClassVar[tuple[str, ...]] = ()
     # An experiment may need only the first few replicas.
     most_replicas: ClassVar[int | None] = None
 
     @property
     def key(self) -> str:
-        values = (getattr(self, each.name) for each in fields(self) if each.compare)
+        values = (getattr(self, setting.name) for setting in fields(self) if setting.compare)
         return " ".join(map(str, [self.name, *values]))
 
     def objection(self, job: "Job") -> str | None:
@@ -63,7 +68,7 @@ class Method(ABC):
 
     @abstractmethod
     def run(self, task: "Task", simulate: Simulate) -> Arrays:
-        """Return named arrays of (job, replica, ...)."""
+        """Compute a task, and return named arrays, each (job, replica, ...)."""
 
 
 @dataclass(frozen=True)
@@ -71,35 +76,40 @@ class Simulation(Method):
     """Train, and record all that the cell measures."""
 
     name = ""
+    # The gradient is the mean over so many draws of the noise.
     draws: ClassVar[int] = 1
 
     def run(self, task: "Task", simulate: Simulate) -> Arrays:
         batch = task.batch(draws=self.draws)
         state = task.start(batch)
-        return simulate(engine_of(batch.cell)(batch), state, Recording(batch)) | end_of(
-            batch, state, [job.origin for job in task.jobs]
-        )
+        recordings = simulate(engine_of(batch.cell)(batch), state, Recording(batch))
+        return recordings | end_of(batch, state, [job.origin for job in task.jobs])
 
 
 @dataclass(frozen=True)
 class Job:
-    """`cell` names its engine and device outright. `variance` adds variance * R to the loss."""
+    """One computation for each replica. Its `cell` names an engine and a device, never `auto`."""
 
     cell: Cell
+    # This times R is added to the loss, as the baseline `averaged` needs.
     variance: float = 0.0
     method: Method = field(default_factory=Simulation)
-    origin: Origin | None = None
+    # Where the paths go on from, if the cell has `start`.
+    origin: StartingPoint | None = None
     # A baseline takes the sub-steps of its run, so that both have the same solver error.
     substeps: int = 1
+    # Tells apart the jobs of one plan that would share a key, as in a comparison of engines.
+    variant: int = 0
 
     @classmethod
     def noisy(cls, cell: Cell) -> "Job":
+        """Return the job that trains a cell under its own noise."""
         noise = _simplest(cell.noise, cell)
         has_lost_its_memory = cell.noise.correlated and not noise.correlated
         return cls((placed_without_sde if has_lost_its_memory else placed)(cell.but(noise=noise)))
 
     def by(self, method: Method) -> "Job":
-        """Return an experiment on this job's cell."""
+        """Return the job that applies another method to the same cell, such as an experiment."""
         return replace(self, method=method)
 
     @property
@@ -108,54 +118,27 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        """The name of the job's files. It holds the engine and the type of the device."""
-        return next(iter(self.keys_on([self.placement])))
+        """A hash of all that decides the job's numbers, under which its paths are stored.
 
-    def keys_on(
-        self, placements: Iterable[Placement], names: Mapping[str, str] | None = None
-    ) -> dict[str, Placement]:
-        """Return the job's keys on these engines and devices, with its Python objects renamed."""
-        return self._keys_with(self.method.key, placements, names or {})
-
-    def former_keys_on(self, placements: list[Placement]) -> list[str]:
-        """Return the keys under which an earlier release may have stored what this job replaces."""
-        names = self.method.former_names
-        return [key for name in names for key in self._keys_with(name, placements, {})]
-
-    def _keys_with(
-        self, method: str, placements: Iterable[Placement], names: Mapping[str, str]
-    ) -> dict[str, Placement]:
-        """Leave defaults out, so that a new setting changes no key."""
+        Engines and devices agree up to rounding, so they are left out. So are defaults, in order
+        that a new setting changes no key. Data and code count by their contents, and not by where
+        their files lie.
+        """
         cell = self.cell
-        settings: dict[str, Any] = cell.model_dump(mode="json", exclude_defaults=True)
-        if cell.precision == "float32":
-            del settings["precision"]
-        if self.substeps > 1 or cell.mixes_memories:
-            substeps = Timeline.of(cell, None, self.substeps).substeps
-            settings |= {"substeps": substeps} if substeps > 1 else {}
+        settings = cell.model_dump(mode="json", exclude_defaults=True, exclude={"engine", "device"})
         if cell.data:
-            data = load_data(cell.data)
-            own = {
-                k: each
-                for k, each in settings["data"].items()
-                if k not in cell.data.keys_covered_by_checksum
-            }
-            # Keys of format 1 hold these four, as nulls.
-            nulls = dict.fromkeys(["path", "name", "columns", "decimal"])
-            settings["data"] = own | nulls | {"checksum": data.checksum}
+            data, unused = load_data(cell.data), cell.data.keys_covered_by_checksum
+            block = {name: value for name, value in settings["data"].items() if name not in unused}
+            settings["data"] = block | {"checksum": data.checksum}
             if cell.model.keeps_integers:
                 settings["data"]["integers"] = getattr(data, "integer_inputs", False)
-        for key, file in cell.code_files.items():
-            name = "code" if key.startswith("model.") else key
-            settings[name] = hashlib.sha256(file.read_bytes()).hexdigest()
-        for name, stored_name in names.items():
-            settings = json.loads(json.dumps(settings).replace(name, stored_name))
-        earlier = [self.origin.key] if self.origin else []
-        keys = {}
-        for each in placements:
-            settings |= {"engine": each.engine, "device": each.device.partition(":")[0]}
-            keys[digest([NUMERICS_VERSION, settings, self.variance, method, *earlier])] = each
-        return keys
+        for dotted_key, file in cell.code_files.items():
+            *parents, name = dotted_key.split(".")
+            block = reduce(getitem, parents, settings)
+            block[name] = block[name].replace(str(file), checksum_of([file.read_bytes()]))
+        origin = self.origin and self.origin.key
+        parts = [settings, self.variance, self.method.key, origin, self.substeps, self.variant]
+        return checksum_of_json([NUMERICS_VERSION, *parts])[:KEY_LENGTH]
 
 
 def normalised(cell: Cell) -> Cell:
@@ -164,10 +147,6 @@ def normalised(cell: Cell) -> Cell:
     if cell.noise.at == cell.model.default_place:
         cell = cell.but(noise=cell.noise.model_copy(update={"at": None}))
     return cell.with_extra_noise(lambda key, noise: noise if noise.variance else None)
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _simplest(noise: Noise, cell: Cell) -> Noise:
@@ -185,22 +164,25 @@ def _simplest(noise: Noise, cell: Cell) -> Noise:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What one path of a job takes, and what it records."""
+    """What one path of a job costs in steps and memory, and what it records."""
 
     timeline: Timeline
     parameters: int
     working_bytes: int
     recorded_bytes: int
+    # The length of each of the measurements' own dimensions.
     extents: dict[str, int]
     # Without their functions, which would keep the objective and its data alive.
     measurements: dict[str, Measurement]
+    # The sizes of the training data, if the model has any.
     shape: Shape | None
     has_buffers: bool
+    # What the plan says about how a module is run.
     remark: str
 
     @classmethod
     def of(cls, job: Job) -> "Footprint":
-        """Work it out, and so refuse before any simulation what could not be run."""
+        """Build the job's objective to find this out, and refuse a job that could not be run."""
         objective = build_objective(job.cell, [0])
         model, itemsize = objective.model, objective.replicas.dtype.itemsize
         timeline = Timeline.of(job.cell, objective.examples, job.substeps)
@@ -224,11 +206,11 @@ class Footprint:
         )
         measurements, extents = measurements_of(objective)
         recorded = itemsize * sum(
-            math.prod(extents.get(dim, 0) for dim in each.dims)
-            * (len(timeline.snapshots) if each.evolves else 1)
-            for each in measurements.values()
+            math.prod(extents.get(dim, 0) for dim in measurement.dims)
+            * (len(timeline.snapshots) if measurement.evolves else 1)
+            for measurement in measurements.values()
         )
-        described = {name: each.described() for name, each in measurements.items()}
+        described = {name: measurement.described() for name, measurement in measurements.items()}
         shape = objective.sample.shape if objective.sample else None
         return cls(
             timeline,
@@ -245,29 +227,37 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Task:
-    """Jobs that differ only in their noise levels and their speed, for some replicas."""
+    """A batch to run: some replicas of jobs that differ only in noise levels and speed."""
 
     jobs: tuple[Job, ...]
     replicas: tuple[int, ...]
     footprint: Footprint
 
     @property
-    def key(self) -> str:
-        return batch_key([job.key for job in self.jobs], self.replicas)
+    def keys(self) -> list[str]:
+        return [job.key for job in self.jobs]
+
+    @property
+    def paths(self) -> int:
+        return len(self.jobs) * len(self.replicas)
 
     @property
     def work(self) -> float:
         """A rough cost, for the progress bar."""
         timeline = self.footprint.timeline
         per_step = self.footprint.parameters * (timeline.examples_per_step or 1)
-        return float(len(self.jobs) * len(self.replicas) * timeline.steps * per_step)
+        return float(self.paths * timeline.steps * per_step)
 
     def halves(self) -> list["Task"]:
         """Return the same work in two batches, or none if it is a single path."""
-        for name in ("replicas", "jobs"):
-            if len(items := getattr(self, name)) > 1:
-                halves: Any = chunks(items, -(-len(items) // 2))
-                return [replace(self, **{name: half}) for half in halves]
+        if len(self.replicas) > 1:
+            halves = chunks(self.replicas, math.ceil(len(self.replicas) / 2))
+            return [replace(self, replicas=half) for half in halves]
+        if len(self.jobs) > 1:
+            return [
+                replace(self, jobs=half)
+                for half in chunks(self.jobs, math.ceil(len(self.jobs) / 2))
+            ]
         return []
 
     def batch(
@@ -276,12 +266,10 @@ class Task:
         timeline: Timeline | None = None,
         change: Callable[[Cell], Cell] | None = None,
     ) -> Batch:
-        """Build the batch, of the jobs' cells as `change` leaves them."""
+        """Build the batch that an engine advances. `change` is applied to each job's cell first."""
         cells = [change(job.cell) if change else job.cell for job in self.jobs]
-        variances, timeline = (
-            [job.variance for job in self.jobs],
-            timeline or self.footprint.timeline,
-        )
+        variances = [job.variance for job in self.jobs]
+        timeline = timeline or self.footprint.timeline
         return Batch(cells, self.replicas, cells[0].device, variances, draws, timeline)
 
     def start(self, batch: Batch) -> State:
@@ -293,11 +281,6 @@ class Task:
         return state
 
 
-def batch_key(keys: Sequence[str], replicas: Sequence[int]) -> str:
-    """Return the name of a batch's checkpoint."""
-    return digest([keys, replicas])
-
-
 def chunks(items: Sequence[T], most: int) -> list[tuple[T, ...]]:
     """Cut `items` into the fewest near-equal runs of at most `most`."""
     count = math.ceil(len(items) / most)
@@ -307,6 +290,7 @@ def chunks(items: Sequence[T], most: int) -> list[tuple[T, ...]]:
 
 
 def _refuse_lone_examples(objective: Objective) -> None:
+    """Refuse a batch size that would hand batch norm a single example."""
     examples = objective.examples or 0
     size = min(examples, objective.cell.batch_size or examples)
     if isinstance(objective, RunsModules):

@@ -1,4 +1,4 @@
-"""Everything that is decided before any work: jobs, timelines, memory and batches."""
+"""The plan of a run: its jobs, the memory that they need, and how they are cut into batches."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -37,39 +37,40 @@ _SMALLER = "Reduce record.points, replicas or the sweep"
 
 
 class Plan:
+    """The jobs of a scenario, with their costs. Making it refuses a scenario that cannot be run.
+
+    `jobs` has each cell's job by role, which is "noisy" or the name of a baseline. `footprints` and
+    `keys` list the distinct jobs. A plan needs the data and the devices, so on a cluster a worker
+    makes it.
+    """
+
     def __init__(self, scenario: Scenario) -> None:
         check_runnable(scenario)
         self.scenario = scenario
         forget_trials()
         TRIAL_RESULTS.clear()
         cells = {at: normalised(cell) for at, cell in scenario.cells.items()}
-        makers = {NOISY: Job.noisy} | {
-            name: load(BASELINES[name].job) for name in scenario.baselines
+        jobs = _jobs_by_role(scenario, cells)
+        distinct = dict.fromkeys(job for by_cell in jobs.values() for job in by_cell.values())
+        footprints = {job: Footprint.of(job) for job in distinct}
+        variants = _numbered_variants(distinct)
+        self.jobs = {
+            role: {at: variants[job] for at, job in by_cell.items()}
+            for role, by_cell in jobs.items()
         }
-        origins = origins_of(scenario, list(makers))
-        self.jobs: dict[str, dict[Index, Job]] = {
-            role: {
-                at: _beside(cell, replace(make(cell), origin=origins.get((role, at))))
-                for at, cell in cells.items()
-            }
-            for role, make in makers.items()
+        self.footprints = {variants[job]: footprint for job, footprint in footprints.items()}
+        self._footprints_of_runs = {
+            (job.cell, job.origin, job.substeps): footprint for job, footprint in footprints.items()
         }
-        distinct = dict.fromkeys(job for jobs in self.jobs.values() for job in jobs.values())
-        self.footprints = {job: Footprint.of(job) for job in distinct}
-        self._examined = {
-            (job.cell, job.origin, job.substeps): each for job, each in self.footprints.items()
-        }
-        self.keys = [job.key for job in distinct]
-        self._placements = self._allowed_placements(cells)
-        # The names that a folder's cells have for the scenario's Python objects, where they differ.
-        self.stored_names: Mapping[str, str] = {}
+        self.keys = [job.key for job in self.footprints]
+        self._allowed = _allowed_placements(jobs, cells)
         self.choices = list(dict.fromkeys(map(choose, cells.values())))
         sources = list(dict.fromkeys(cell.data for cell in cells.values() if cell.data))
-        self.data_read = " ".join(dict.fromkeys(load_data(each).describe() for each in sources[:3]))
+        self.data_read = " ".join(dict.fromkeys(load_data(data).describe() for data in sources[:3]))
         self.measurements = self._all_measurements()
         recorded = self.recorded_bytes
         refuse_over_half_the_memory(recorded, "the recordings need", f"{_SMALLER}.", "record")
-        # For a run into a folder. What is in use by now includes the data.
+        # The memory that a run into a folder adds to what is in use, which includes the data.
         self.added_bytes = _LOADED_LATER_BYTES + recorded + self._largest_batch_bytes()
         self.peak_bytes = bytes_in_use() + self.added_bytes
         is_one_path = self.working_bytes > recorded
@@ -79,9 +80,8 @@ class Plan:
     @property
     def extents(self) -> dict[str, int]:
         """The largest length of each of the measurements' own dimensions."""
-        return dict(
-            sorted(pair for each in self.footprints.values() for pair in each.extents.items())
-        )
+        footprints = self.footprints.values()
+        return dict(sorted(pair for footprint in footprints for pair in footprint.extents.items()))
 
     @property
     def remarks(self) -> dict[str, str]:
@@ -95,16 +95,9 @@ class Plan:
         where = f" in {len(losses)} of {len(cells)} cells" if len(losses) < len(cells) else ""
         return {"precision": f"float64{where}, because float32 would round away {losses[0]}"}
 
-    def former_keys(self) -> list[str]:
-        """List what a folder may hold in place of `keys`, with nothing lost by running into it."""
-        return [
-            key
-            for job in self.footprints
-            for key in (*self.stand_ins(job), *job.former_keys_on(self._placements[job.cell]))
-        ]
-
     @property
     def recorded_bytes(self) -> int:
+        """The size of all recordings in memory. A baseline that cells share counts once."""
         # Ragged cells are padded to the largest.
         largest = max(footprint.recorded_bytes for footprint in self.footprints.values())
         stored = len(self.scenario.cells) + sum(
@@ -114,58 +107,68 @@ class Plan:
 
     @property
     def working_bytes(self) -> int:
+        """The most memory that it takes to advance one path."""
         return max(footprint.working_bytes for footprint in self.footprints.values())
 
     def check_room_without_folder(self) -> None:
         """Refuse a run whose cells do not fit in memory beside the results."""
         examined = min(EXAMINED_REPLICAS, self.scenario.replicas)
         states = sum(
-            examined * each.parameters * getattr(torch, job.cell.precision).itemsize
-            for job, each in self.footprints.items()
+            examined * footprint.parameters * getattr(torch, job.cell.precision).itemsize
+            for job, footprint in self.footprints.items()
         )
         remedy = f"{_SMALLER}, or give a folder as `out`, which needs less."
         refuse_over_the_memory(self.peak_bytes + self.recorded_bytes + states, remedy, "record")
 
     def footprint(self, job: Job) -> Footprint:
         """Return a job's footprint. An experiment has that of the run which it examines."""
-        return self.footprints.get(job) or self._examined[job.cell, job.origin, job.substeps]
+        return (
+            self.footprints.get(job) or self._footprints_of_runs[job.cell, job.origin, job.substeps]
+        )
 
     def replicas_of(self, job: Job) -> tuple[int, ...]:
+        """Return the numbers of a job's replicas. An experiment may take only the first few."""
         return tuple(range(self.scenario.replicas)[: job.method.most_replicas])
 
-    def stand_ins(self, job: Job, names: Mapping[str, str] | None = None) -> dict[str, Placement]:
-        """Return the other keys whose cells count for a job, as far as `auto` admits them."""
-        placements, names = self._placements.get(job.cell, []), names or self.stored_names
-        keys = job.keys_on(placements) | (job.keys_on(placements, names) if names else {})
-        return {key: placement for key, placement in keys.items() if key != job.key}
+    def allowed_placements(self, job: Job) -> list[Placement]:
+        """List the engines and types of device whose stored paths count for a job."""
+        return self._allowed.get(job.cell, [])
 
     def computed_by(self, store: CellStore, jobs: Iterable[Job]) -> list[Placement]:
-        """List the engines and devices that took the steps of these jobs' stored paths."""
-        found: list[Placement] = []
+        """List the engines and devices that took the steps of these jobs' finished paths."""
+        names: list[str] = []
         for job in dict.fromkeys(jobs):
-            for key, piece in store.sourced_pieces(job.key, COMPUTED_BY.__eq__):
-                if not (used := piece["replica"] < self.scenario.replicas).any():
-                    continue
-                if COMPUTED_BY in piece:
-                    note = piece[COMPUTED_BY][used][0].decode()
-                    found += map(Placement.read, note.split(", "))
-                else:
-                    found.append(job.placement if key == job.key else self.stand_ins(job)[key])
-        return list(dict.fromkeys(found))
+            for piece in store.pieces(job.key, COMPUTED_BY.__eq__):
+                used = piece["replica"] < self.scenario.replicas
+                if COMPUTED_BY in piece and used.any():
+                    names += piece[COMPUTED_BY][used][0].decode().split(", ")
+        return [Placement.read(name) for name in dict.fromkeys(names)]
+
+    def ruled_out(self, store: CellStore, jobs: Iterable[Job]) -> dict[Job, Placement]:
+        """Find the jobs with stored paths from an engine or a device that the scenario excludes."""
+        begun_by: dict[str, list[Placement]] = defaultdict(list)
+        for batch in store.unfinished_batches():
+            for key in batch.keys:
+                begun_by[key] += map(Placement.read, batch.computed_by)
+        return {
+            job: placement
+            for job in jobs
+            if (allowed := self.allowed_placements(job))
+            for placement in self.computed_by(store, [job]) + begun_by[job.key]
+            if _without_index(placement) not in allowed
+        }
 
     def tasks(self, store: CellStore, jobs: Iterable[Job] | None = None) -> list[Task]:
         """Return batches for every replica that `store` lacks, of these jobs or of the plan's own.
 
         Those with a checkpoint come first. The rest are cut from a fresh run's batches, so that
-        resuming changes no rounding. `store` takes over the cells and checkpoints of stand-ins.
+        resuming changes no rounding.
         """
         wanted = {job: self.replicas_of(job) for job in (self.footprints if jobs is None else jobs)}
-        stand_ins = {job: self.stand_ins(job) for job in wanted}
-        store.accept({job.key: keys for job, keys in stand_ins.items()})
-        by_key = {key: job for job in wanted for key in (job.key, *stand_ins[job])}
+        by_key = {job.key: job for job in wanted}
         missing = {job: set(replicas) - store.finished(job.key) for job, replicas in wanted.items()}
         tasks = []
-        for keys, replicas in list(store.checkpointed()):
+        for keys, replicas, computed_by in store.unfinished_batches():
             members = tuple(by_key[key] for key in keys if key in by_key)
             if (
                 len(members) == len(keys)
@@ -173,8 +176,11 @@ class Plan:
                 and any(missing[job] & set(replicas) for job in members)
             ):
                 task = Task(members, replicas, self.footprint(members[0]))
-                is_own = keys == [job.key for job in members]
-                tasks += [task] if is_own else self._taken_over(task, keys, store)
+                if {str(job.placement) for job in members} <= set(computed_by):
+                    tasks.append(task)
+                else:
+                    # Another engine or device began it, and may have had room for larger batches.
+                    tasks += divided(task, self.batched(dict.fromkeys(members, replicas)), store)
                 missing |= {job: missing[job] - set(replicas) for job in members}
         for task in self.batched(wanted):
             left = {job: tuple(sorted(missing[job] & set(task.replicas))) for job in task.jobs}
@@ -182,6 +188,7 @@ class Plan:
         return tasks
 
     def batched(self, replicas: Mapping[Job, tuple[int, ...]]) -> list[Task]:
+        """Group these replicas of each job into tasks, each of a size that fits in memory."""
         groups: dict[tuple[Hashable, tuple[int, ...]], list[Job]] = defaultdict(list)
         for job, some in replicas.items():
             groups[self._batch_key(job), some].append(job)
@@ -191,27 +198,11 @@ class Plan:
         """Return what the host holds while it advances a batch or analyses two copies of a path."""
         sizes = []
         for task in self.batched({job: self.replicas_of(job) for job in self.footprints}):
-            paths, each = len(task.jobs) * len(task.replicas), task.footprint
-            on_host = task.jobs[0].cell.device == "cpu"
-            sizes.append(paths * each.recorded_bytes + on_host * max(2, paths) * each.working_bytes)
+            size = task.paths * task.footprint.recorded_bytes
+            if task.jobs[0].cell.device == "cpu":
+                size += max(2, task.paths) * task.footprint.working_bytes
+            sizes.append(size)
         return max(sizes)
-
-    def _allowed_placements(self, cells: dict[Index, Cell]) -> dict[Cell, list[Placement]]:
-        """A scenario that compares engines or devices must not let one stand in for another."""
-        own, allowed = set(self.keys), dict[Cell, list[Placement]]()
-        for jobs in self.jobs.values():
-            for at, job in jobs.items():
-                keys = job.keys_on(placements_allowed(cells[at], job.cell))
-                here = [each for key, each in keys.items() if key == job.key or key not in own]
-                allowed[job.cell] = [each for each in allowed.get(job.cell, here) if each in here]
-        return allowed
-
-    def _taken_over(self, task: Task, keys: list[str], store: CellStore) -> list[Task]:
-        """Cut a batch that another engine or device began into batches that suit this one."""
-        first = task.jobs[0]
-        begun_by = self.stand_ins(first).get(keys[0], first.placement)
-        parts = self.batched(dict.fromkeys(task.jobs, task.replicas))
-        return divided(task, parts, store, keys, str(begun_by))
 
     def _batch_key(self, job: Job) -> Hashable:
         """Return a value that is equal for jobs that differ only in noise levels and speed."""
@@ -226,37 +217,98 @@ class Plan:
         return rest, noises, self.footprint(job).timeline, job.variance > 0, job.method
 
     def _split(self, jobs: list[Job], replicas: tuple[int, ...]) -> Iterable[Task]:
+        """Cut jobs that can advance together into tasks of a size that suits their device."""
         footprint, cell = self.footprint(jobs[0]), jobs[0].cell
         on_cpu, threads = cell.device == "cpu", torch.get_num_threads()
         budget = CPU_BATCH_BYTES if on_cpu else free_bytes(cell.device) // 2
-        each = footprint.working_bytes + footprint.recorded_bytes
-        paths = max(1, budget // each)
+        path_bytes = footprint.working_bytes + footprint.recorded_bytes
+        paths = max(1, budget // path_bytes)
         # Cells share random numbers and data, so replicas are split first; but not so far that
         # every path is saved in a file of its own.
         replicas_at_once = max(1, paths // len(jobs), min(8, paths // 16))
         if on_cpu and engine_of(cell).is_fused and paths < 2 * threads:
             # A kernel gives each thread whole paths, so even large ones must come several at once.
-            paths = max(paths, min(2 * threads, memory_limit() // 8 // each))
+            paths = max(paths, min(2 * threads, memory_limit() // 8 // path_bytes))
             replicas_at_once = max(1, min(threads, paths // len(jobs)))
         for some_replicas in chunks(replicas, replicas_at_once):
             for some_jobs in chunks(jobs, paths // len(some_replicas)):
                 yield Task(some_jobs, some_replicas, footprint)
 
     def _all_measurements(self) -> dict[str, Measurement]:
-        found: dict[str, Measurement] = {}
+        """Return what any job records, by name. Jobs must agree on each one's dimensions."""
+        measurements: dict[str, Measurement] = {}
         for footprint in self.footprints.values():
-            for name, each in footprint.measurements.items():
-                known = found.setdefault(name, each)
-                if (known.dims, known.evolves) != (each.dims, each.evolves):
+            for name, measurement in footprint.measurements.items():
+                first = measurements.setdefault(name, measurement)
+                if (first.dims, first.evolves) != (measurement.dims, measurement.evolves):
                     problem = f"gives `{name}` different dimensions in different cells."
                     raise ScenarioError(f"{problem} Record the same in all of them.", "record")
-        return found
+        return measurements
 
 
-def _beside(cell: Cell, job: Job) -> Job:
+def _jobs_by_role(scenario: Scenario, cells: dict[Index, Cell]) -> dict[str, dict[Index, Job]]:
+    """Make the job of each cell's noisy run, and of each of its baselines."""
+    makers = {NOISY: Job.noisy} | {name: load(BASELINES[name].job) for name in scenario.baselines}
+    origins = origins_of(scenario, list(makers))
+    return {
+        role: {
+            at: _with_substeps_of(cell, replace(make(cell), origin=origins.get((role, at))))
+            for at, cell in cells.items()
+        }
+        for role, make in makers.items()
+    }
+
+
+def _with_substeps_of(cell: Cell, job: Job) -> Job:
     """Give a simulated baseline the sub-steps that the noise makes its cell take."""
     if not (isinstance(job.method, Simulation) and cell.dynamics.is_continuous):
         return job
     substeps = Timeline.of(cell, None).substeps
     is_coarser = substeps > 1 and Timeline.of(job.cell, None).substeps < substeps
     return replace(job, substeps=substeps) if is_coarser else job
+
+
+def _numbered_variants(jobs: Iterable[Job]) -> dict[Job, Job]:
+    """Map each job to one whose key is its own, where a scenario compares what keys leave out.
+
+    That is engines, types of device, or equal code files in different folders, which may import
+    different neighbours. The first of such jobs keeps its key.
+    """
+    variants_by_key: dict[str, list[Hashable]] = defaultdict(list)
+    numbered = {}
+    for job in jobs:
+        variants = variants_by_key[job.key]
+        variant = _without_index(job.placement), *job.cell.code_files.values()
+        if variant not in variants:
+            variants.append(variant)
+        number = variants.index(variant)
+        numbered[job] = replace(job, variant=number) if number else job
+    return numbered
+
+
+def _allowed_placements(
+    jobs: dict[str, dict[Index, Job]], cells: dict[Index, Cell]
+) -> dict[Cell, list[Placement]]:
+    """For each job's cell, list the placements whose paths count for it, with its own first.
+
+    `auto` admits any, except those with which the scenario compares this one. So the `jobs` are
+    taken before their variants are numbered.
+    """
+    compared: dict[str, set[Placement]] = defaultdict(set)
+    for by_cell in jobs.values():
+        for job in by_cell.values():
+            compared[job.key].add(_without_index(job.placement))
+    allowed: dict[Cell, list[Placement]] = {}
+    for by_cell in jobs.values():
+        for at, job in by_cell.items():
+            admitted = placements_allowed(cells[at], job.cell)
+            here = [_without_index(job.placement)]
+            here += [placement for placement in admitted if placement not in compared[job.key]]
+            earlier = allowed.get(job.cell, here)
+            allowed[job.cell] = [placement for placement in earlier if placement in here]
+    return allowed
+
+
+def _without_index(placement: Placement) -> Placement:
+    """Keep only the type of the device, since it makes no difference which GPU it is."""
+    return Placement(placement.engine, placement.device.partition(":")[0])

@@ -189,7 +189,7 @@ class Dispatch:
         self._pool, self._store = pool, store
         self._waiting = sorted(tasks, key=lambda task: task.work)
         self._running: dict[str, _Running] = {}
-        self._fruitless: dict[str, int] = {}
+        self._fruitless: dict[tuple[object, ...], int] = {}
         self._failures: dict[Job, Failure] = {}
         self._done = 0.0
         self._topic = f"dropsde-{secrets.token_hex(8)}"
@@ -270,7 +270,8 @@ class Dispatch:
 
     def _is_hopeless(self, lost: _Running) -> bool:
         """A batch may outlast any number of walltimes, but must not kill worker after worker."""
-        key, has_moved = lost.task.key, saved_step(lost.task, self._store) != lost.from_step
+        key = lost.task.jobs, lost.task.replicas
+        has_moved = saved_step(lost.task, self._store) != lost.from_step
         self._fruitless[key] = 0 if has_moved else self._fruitless.get(key, 0) + 1
         return self._fruitless[key] >= ATTEMPTS
 

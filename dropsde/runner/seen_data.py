@@ -19,7 +19,7 @@ from dropsde.data.leaks import RoundedHashes, row_hashes
 from dropsde.data.rows import Rows
 from dropsde.data.source import load_data, until_changed
 from dropsde.errors import InputError, ScenarioError
-from dropsde.results.cells import read_arrays, write_arrays
+from dropsde.files import read_arrays, write_arrays
 from dropsde.scenario import Cell
 from dropsde.scenario.data import RowData, SplitData
 

@@ -1,15 +1,14 @@
-"""Going on from where the paths of an earlier run ended.
+"""The key `start`: going on from where the paths of an earlier run ended.
 
 Each stored cell holds its paths' last state. That is too large for results.nc, which only says
 which stored cell belongs to which labels.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,72 +28,79 @@ from dropsde.scenario.loading import parse
 from dropsde.scenario.paths import names_file
 from dropsde.scenario.sweep import Axis, Index, value_at
 
-_RERUN = "Run that scenario again into a new folder, and start from there."
+_REBUILD = "Run that scenario again into the same folder, which computes only what is lost."
 
 
 @dataclass(frozen=True)
-class Origin:
-    """A job of an earlier run, and the clock and the shapes with which it ended.
+class StartingPoint:
+    """The end of a job of an earlier run, from which a job of this run goes on."""
 
-    The results list it as `listed_key`, which changes when another engine reuses its cells. `key`
-    is the one under which they were saved, and stays.
-    """
-
+    # It goes into the keys of the jobs that start here, so it stays even if the folder is migrated.
     key: str
+    # The clock at that end.
     step: int
     time: float
+    # The folder cells/ that has the last states, and the key under which it has them.
     cells: Path = field(compare=False)
-    listed_key: str = field(compare=False)
+    stored_key: str = field(compare=False)
+    # The sizes of the model's tensors, in words.
     shapes: str = field(compare=False)
+    # Digests of a module's frozen tensors, and of the tensors that are its plain attributes. The
+    # second is None if it is not known.
     frozen: str = field(compare=False)
-    # Of what the run trained on, and of its module's random attributes, if it has any.
-    seen: DataHistory = field(compare=False)
     constants: str | None = field(compare=False)
-    # For a run that stored no note of its data: its cell, and the last loss of its replica 0.
+    # What that run, and those before it, trained on.
+    seen: DataHistory = field(compare=False)
+    # If the stored cell has no note of its data: its settings, and the last loss of its replica 0.
     unnoted: tuple[Cell, float] | None = field(compare=False)
 
 
-def end_of(batch: Batch, state: State, origins: Sequence[Origin | None]) -> Arrays:
-    """Return the arrays from which a later run can go on."""
-    timeline, sites = batch.timeline, batch.objective.sites
-    arrays = {name: each.cpu().numpy() for name, each in state.tensors().items()}
+def end_of(batch: Batch, state: State, origins: Sequence[StartingPoint | None]) -> Arrays:
+    """Return the arrays from which a later run can go on, each (cell, replica, ...).
+
+    They are the state's tensors, and in `_end` a note in JSON on how each path ended. `origins` are
+    the starting points of the batch's own cells.
+    """
+    timeline, objective = batch.timeline, batch.objective
+    # The digests are of the batch's first replica, and only the note of replica 0 is read for them.
+    shared = {
+        "step": timeline.first_step + timeline.steps,
+        "time": timeline.times[-1],
+        "shapes": _shapes(batch.model),
+        "frozen": _frozen(objective),
+        "constants": _constants(objective),
+        "hidden": hidden_state(objective),
+        "seen": data_note(batch.cell),
+    }
     notes = [
         {
-            "step": timeline.first_step + timeline.steps,
-            "time": timeline.times[-1],
-            "shapes": _shapes(batch.model),
             "laws": {
-                s.name: [cell.noises[s.key].process.name, cell.noises[s.key].variance]
-                for s in sites
+                site.name: [cell.noises[site.key].process.name, cell.noises[site.key].variance]
+                for site in objective.sites
             },
             "seen_before": origin.seen.notes if origin else [],
         }
         for cell, origin in zip(batch.cells, origins, strict=True)
     ]
-    # Only the first replica's note is read for the frozen tensors, and it is first in its batch.
-    frozen: dict[str, Any] = {
-        "frozen": _frozen(batch.objective),
-        "hidden": hidden_state(batch.objective),
-    }
-    frozen |= {"seen": data_note(batch.cell), "constants": _constants(batch.objective)}
-    texts = np.array([json.dumps(each | frozen).encode() for each in notes])
+    texts = np.array([json.dumps(shared | note).encode() for note in notes])
+    arrays = {name: tensor.cpu().numpy() for name, tensor in state.tensors().items()}
     return arrays | {"_end": np.broadcast_to(texts[:, None], batch.shape)}
 
 
 def hidden_state_in(cell: Arrays) -> str:
     """Name some state that a stored cell's modules had and that the cell lacks, if any."""
-    states = (json.loads(note).get("hidden", "") for note in cell.get("_end", ()))
+    states = (json.loads(note)["hidden"] for note in cell.get("_end", ()))
     return next(filter(None, states), "")
 
 
-def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
+def go_on(origin: StartingPoint, batch: Batch, state: State, position: int) -> None:
     """Put the origin's last state into the cell at `position` of a fresh state.
 
     Noise and optimizer state that the earlier run did not have stay as they are at a start.
     """
-    ends = FolderStore(origin.cells).gathered(origin.listed_key, batch.replicas.numbers, _is_state)
+    ends = FolderStore(origin.cells).gathered(origin.stored_key, batch.replicas.numbers, _is_state)
     if "_end" not in ends:
-        raise ScenarioError(f"{origin.cells} has lost cells during this run. {_RERUN}", "start")
+        raise ScenarioError(f"{origin.cells} has lost cells during this run. {_REBUILD}", "start")
     laws = json.loads(ends["_end"][0])["laws"]
     for site in batch.objective.sites:
         noise, name = batch.cells[position].noises[site.key], stored_name("eta", site.name)
@@ -109,7 +115,7 @@ def go_on(origin: Origin, batch: Batch, state: State, position: int) -> None:
     state.weights[position, torch.as_tensor(ends["diverged"])] = torch.nan
 
 
-def check_fit(origin: Origin, objective: Objective) -> None:
+def check_fit(origin: StartingPoint, objective: Objective) -> None:
     """Raise an error unless the objective, of replica 0, can rightly go on from the origin."""
     model = objective.model
     if origin.constants not in (None, _constants(objective)):
@@ -130,66 +136,70 @@ def check_fit(origin: Origin, objective: Objective) -> None:
 
 
 @torch.no_grad()
-def _refuse_changed_file(origin: Origin, objective: Objective, earlier: Cell, loss: float) -> None:
-    """Without a note of the data, only the loss can show that a file is no longer the same."""
+def _refuse_changed_file(
+    origin: StartingPoint, objective: Objective, earlier: Cell, loss: float
+) -> None:
+    """Refuse data on which the earlier run's last weights no longer give its last `loss`.
+
+    Without a note of the data, nothing else can show that a file has changed.
+    """
     cell = objective.cell
-    ends = FolderStore(origin.cells).gathered(origin.listed_key, [0], is_model_state)
-    if (cell.data, cell.criterion, cell.model, cell.seed) != (
-        earlier.data,
-        earlier.criterion,
-        earlier.model,
-        earlier.seed,
-    ):
+    if any(getattr(cell, k) != getattr(earlier, k) for k in ("data", "criterion", "model", "seed")):
         return
+    ends = FolderStore(origin.cells).gathered(origin.stored_key, [0], is_model_state)
     buffers = {
         name: torch.as_tensor(ends[stored_name("buffer", name)]).to(tensor).view_as(tensor)
         for name, tensor in initial_buffers(objective.model, 1).items()
     }
     weights = objective.replicas.tensor(ends["_weights"])[None]
-    if (
-        abs(float(objective.evaluate(weights, (), None, buffers)["loss"]) - loss)
-        > 1e-3 * loss + 1e-7
-    ):
+    loss_now = float(objective.evaluate(weights, (), None, buffers)["loss"])
+    if abs(loss_now - loss) > 1e-3 * loss + 1e-7:
         problem = "the weights of that run no longer give its loss, so the data has changed."
         raise ScenarioError(f"{problem} Give it as it was.", "start")
 
 
-def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Index], Origin]:
-    """Find where each cell's run and baselines go on from.
+def origins_of(scenario: Scenario, roles: Sequence[str]) -> dict[tuple[str, Index], StartingPoint]:
+    """Find where each cell's run and baselines go on from, by their role and the cell's position.
 
-    A baseline goes on from the same baseline, or from the noisy run if the folder lacks it.
+    A baseline goes on from the same baseline. If the earlier run lacks it, or it is a theory with
+    no state, it goes on from the noisy run.
     """
     origins = {}
     starts = {at: Path(cell.start) for at, cell in scenario.cells.items() if cell.start}
     for folder in dict.fromkeys(starts.values()):
         earlier, keys = _read(folder)
-        if earlier.replicas < scenario.replicas:
-            problem = f"{folder} holds only {earlier.replicas} replicas. Use at most as many."
-            raise ScenarioError(problem, "replicas")
-        for axis in scenario.axes:
-            is_idle = all(value_at(cell, axis.key) is None for cell in scenario.cells.values())
-            if is_idle and axis.key not in ("cases", *(each.key for each in earlier.axes)):
-                problem = f"no cell has this setting, and {folder} does not sweep it. Remove it."
-                raise ScenarioError(problem, f"sweep.{axis.key}")
-        found: dict[str, Origin | None] = {}
+        _check_sweep(scenario, earlier, folder)
+        by_key: dict[str, StartingPoint | None] = {}
         for at in (at for at in starts if starts[at] == folder):
             there = tuple(_position(axis, earlier, scenario, at, folder) for axis in earlier.axes)
             for role in roles:
-                candidates = [keys[name][there] for name in (role, NOISY) if name in keys]
-                # Only a baseline that is there and has no state, as a theory, may fall back.
-                store, replicas = FolderStore(folder / "cells"), set(range(scenario.replicas))
-                if candidates and not store.finished(candidates[0]) >= replicas:
-                    candidates = candidates[:1]
-                for key in candidates:
-                    if key not in found:
-                        found[key] = _origin(
-                            folder / "cells", key, scenario.replicas, earlier.cells[there]
-                        )
-                if not (origin := next(filter(None, map(found.get, candidates)), None)):
-                    problem = f"{folder} does not hold the last state of its paths, in cells/."
-                    raise ScenarioError(f"{problem} {_RERUN}", "start")
-                origins[role, at] = origin
+                for key in (keys[name][there] for name in (role, NOISY) if name in keys):
+                    if key not in by_key:
+                        by_key[key] = _origin(folder, key, scenario.replicas, earlier.cells[there])
+                    if origin := by_key[key]:
+                        origins[role, at] = origin
+                        break
+                else:
+                    remedy = "Run that scenario again into a new folder, and start from there."
+                    raise ScenarioError(f"{_lacks_states(folder)} {remedy}", "start")
     return origins
+
+
+def _lacks_states(folder: Path) -> str:
+    return f"{folder} does not hold the last state of its paths, in cells/."
+
+
+def _check_sweep(scenario: Scenario, earlier: Scenario, folder: Path) -> None:
+    """Refuse more replicas than the earlier run had, and an axis that means nothing in either."""
+    if earlier.replicas < scenario.replicas:
+        problem = f"{folder} holds only {earlier.replicas} replicas. Use at most as many."
+        raise ScenarioError(problem, "replicas")
+    earlier_keys = {"cases", *(axis.key for axis in earlier.axes)}
+    for axis in scenario.axes:
+        is_idle = all(value_at(cell, axis.key) is None for cell in scenario.cells.values())
+        if is_idle and axis.key not in earlier_keys:
+            problem = f"no cell has this setting, and {folder} does not sweep it. Remove it."
+            raise ScenarioError(problem, f"sweep.{axis.key}")
 
 
 def _is_state(name: str) -> bool:
@@ -202,12 +212,12 @@ def _read(folder: Path) -> tuple[Scenario, dict[str, dict[Index, str]]]:
         problem = f"{folder} holds no results. Give a folder that `dropsde run` has finished."
         raise ScenarioError(problem, "start")
     try:
-        with opened(folder / RESULTS_FILE, _RERUN) as stored:
+        with opened(folder / RESULTS_FILE, _REBUILD) as stored:
             scenario = parse(stored.attrs["scenario"], "the stored scenario", {})
-            jobs = json.loads(stored.attrs.get("jobs", "{}"))
+            jobs = json.loads(stored.attrs["jobs"])
     except InputError as error:
         raise ScenarioError(str(error), "start") from None
-    keys = {role: dict(zip(scenario.cells, each, strict=True)) for role, each in jobs.items()}
+    keys = {role: dict(zip(scenario.cells, jobs[role], strict=True)) for role in jobs}
     return scenario, keys
 
 
@@ -217,7 +227,7 @@ def _position(axis: Axis, earlier: Scenario, scenario: Scenario, at: Index, fold
     # A file's label is only as much of its path as tells it from the others in its own sweep.
     if names_file(axis.key, value) and value in earlier.sweep[axis.key]:
         return earlier.sweep[axis.key].index(value)
-    labels = {mine.key: mine.labels[k] for mine, k in zip(scenario.axes, at, strict=True)}
+    labels = {swept.key: swept.labels[k] for swept, k in zip(scenario.axes, at, strict=True)}
     label = labels.get(axis.key, value)
     for spelling in (label, value):
         if spelling is not None and (position := axis.position_of(spelling)) is not None:
@@ -231,9 +241,12 @@ def _position(axis: Axis, earlier: Scenario, scenario: Scenario, at: Index, fold
     raise ScenarioError(f"{problem} Use one of {', '.join(map(str, axis.labels))}.", "start")
 
 
-def _origin(cells: Path, key: str, replicas: int, cell: Cell) -> Origin | None:
-    store, is_end = FolderStore(cells), "_end".__eq__
-    ends = store.gathered(key, range(replicas), is_end)
+def _origin(folder: Path, key: str, replicas: int, cell: Cell) -> StartingPoint | None:
+    """Read how a stored job of the earlier `cell` ended. Return None if it keeps no last state."""
+    store = FolderStore(folder / "cells")
+    ends = store.gathered(key, range(replicas), "_end".__eq__)
+    if "replica" not in ends:
+        raise ScenarioError(f"{_lacks_states(folder)} {_REBUILD}", "start")
     if "_end" not in ends:
         return None
     if hidden := hidden_state_in(ends):
@@ -243,42 +256,42 @@ def _origin(cells: Path, key: str, replicas: int, cell: Cell) -> Origin | None:
             "start",
         )
     note = json.loads(ends["_end"][0])
-    saved = next(own for own, piece in store.sourced_pieces(key, is_end) if 0 in piece["replica"])
-    seen, unnoted = note.get("seen", {}), None
-    if "seen" not in note and cell.data:
+    seen, unnoted = note["seen"] or {}, None
+    if note["seen"] is None and cell.data:
         unnoted = cell, float(store.gathered(key, [0], "loss".__eq__)["loss"][0, -1])
         with suppress(InputError):  # Its data is gone, so this run has other data.
             seen = data_note(cell)
-    ending = (
-        note["shapes"],
-        note["frozen"],
-        DataHistory.read([*note.get("seen_before", []), seen], cells, cell),
-        note.get("constants"),
-        unnoted,
+    return StartingPoint(
+        key=note.get("first_key", key),
+        step=note["step"],
+        time=note["time"],
+        cells=store.folder,
+        stored_key=key,
+        shapes=note["shapes"],
+        frozen=note["frozen"],
+        constants=note["constants"],
+        seen=DataHistory.read([*note["seen_before"], seen], store.folder, cell),
+        unnoted=unnoted,
     )
-    return Origin(saved, note["step"], note["time"], cells, key, *ending)
 
 
 def _constants(objective: Objective) -> str:
-    return digest_of_arrays(
-        {
-            name: each.float()
-            for name, each in (
-                objective.constants() if isinstance(objective, RunsModules) else {}
-            ).items()
-        }
-    )
+    return _digest(objective.constants() if isinstance(objective, RunsModules) else {})
 
 
 def _frozen(objective: Objective) -> str:
-    return digest_of_arrays(
-        {name: each.float() for name, each in frozen_tensors(objective, 0).items()}
-    )
+    return _digest(frozen_tensors(objective, 0))
+
+
+def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Return a digest of the values in float32, so that a run may go on in another precision."""
+    return digest_of_arrays({name: tensor.float() for name, tensor in tensors.items()})
 
 
 def _shapes(model: Model) -> str:
+    """Describe the sizes of a model's weights and buffers, as in "10 x 2, 10"."""
     shapes = [
         *model.layout.values(),
-        *(each.shape[1:] for each in model.initial_buffers().values()),
+        *(buffer.shape[1:] for buffer in model.initial_buffers().values()),
     ]
     return ", ".join(" x ".join(map(str, shape)) or "1" for shape in shapes)

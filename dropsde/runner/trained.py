@@ -1,11 +1,11 @@
-"""A trained network, as a torch module, from stored results."""
+"""`trained_module`: rebuilding a trained network, as a torch module, from stored results."""
 
+import itertools
 import json
 import os
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,21 @@ import xarray as xr
 from torch import Tensor, nn
 
 from dropsde.data.source import load_data
-from dropsde.errors import InputError, ScenarioError, suggest
+from dropsde.errors import InputError, suggest
+from dropsde.migrate.keys import format_1_keys
+from dropsde.migrate.results import is_usable_scaling, scaling_as_trained
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.datasets import split_rows
 from dropsde.objectives.model import Exportable, unpack_buffers
 from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.results.cells import Arrays
 from dropsde.results.statistics import final
 from dropsde.results.tree import scenario_of
 from dropsde.runner.job import Job, normalised
 from dropsde.runtime.torch_settings import usual_settings
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.objects import LiveObjects, given_objects, is_object
+from dropsde.scenario.runnable import refuse_code_from_files
 
 # The code behind the networks in each results folder that this process has written.
 _code_by_folder: dict[Path, LiveObjects] = {}
@@ -75,9 +79,9 @@ def trained_module(
         )
     settings = _with_given_code(settings, replica, last)
     shape = _stored_shape(results, list(scenario.cells).index(at))
-    if not (shape and shape.centered):
-        settings = settings.uncentered()
     stored = {name: last(name) for name in ("input_scaling", "target_mean") if name in path}
+    # A cell that lacks what others of its sweep have is padded with NaN.
+    stored = {name: values for name, values in stored.items() if not np.isnan(values.flat[0])}
     if settings.data and not (shape and _describes_the_data(stored, shape)):
         objective = _on_the_same_data(results, settings, replica)
         stored = _moments_of(objective, stored.get("input_scaling"))
@@ -88,35 +92,44 @@ def trained_module(
     tensors = model.unpack(tensor(last("parameters")[: model.size]))
     if model.initial_buffers():
         buffers = unpack_buffers(model, tensor(last("buffers"))[None])
-        tensors |= {name: each[0] for name, each in buffers.items()}
+        tensors |= {name: buffer[0] for name, buffer in buffers.items()}
     if not isinstance(model, Exportable):
         raise InputError("These results hold no network. Run one with record: {weights: true}.")
-    network = model.module({name: each.clone() for name, each in tensors.items()})
+    network = model.module({name: values.clone() for name, values in tensors.items()})
 
+    return _for_raw_data(network, objective, stored).eval()
+
+
+def _for_raw_data(network: nn.Module, objective: Objective, moments: Arrays) -> nn.Module:
+    """Add the layers that standardize a network's inputs and give its outputs their mean back."""
+    model, tensor = objective.model, objective.replicas.tensor
+    assert isinstance(model, Exportable)
     before: dict[str, nn.Module] = {}
     after: dict[str, nn.Module] = {}
     shape = objective.sample.shape if objective.sample else None
     # A sweep pads its cells to the largest.
     if shape and shape.standardized:
-        scaling = tensor(stored["input_scaling"])[:, : np.prod(shape.inputs)]
+        scaling = tensor(moments["input_scaling"])[:, : np.prod(shape.inputs)]
         before["standardize"] = Standardize(*scaling.reshape(2, 1, *shape.inputs))
     if shape and shape.centered:
-        after["add_mean"] = AddMean(tensor(stored["target_mean"])[: shape.outputs])
+        after["add_mean"] = AddMean(tensor(moments["target_mean"])[: shape.outputs])
     if before or after:
         layers = dict(network.named_children()) if model.is_sequence else {"module": network}
         chain = WithKeywords if shape and shape.keywords else nn.Sequential
         network = chain(OrderedDict(before | layers | after))
-    return network.eval()
+    return network
 
 
 class WithKeywords(nn.Sequential):
-    """A module that takes keyword inputs, and the layer that follows it."""
+    """A module and one layer after it. Unlike `nn.Sequential`, it passes keyword inputs on."""
 
     def forward(self, *inputs: Any, **keywords: Any) -> Tensor:
         return self[1](self[0](*inputs, **keywords))
 
 
 class Standardize(nn.Module):
+    """Subtracts the training inputs' mean, and divides by their standard deviation."""
+
     mean: Tensor
     spread: Tensor
 
@@ -151,73 +164,48 @@ def keep_code(scenario: Scenario, results: xr.DataTree, out: str | os.PathLike[s
             _code_by_folder[Path(out).resolve()] = code
 
 
-def refuse_code_from_files(scenario: Scenario, under: str = "") -> None:
-    """Raise an error if a key that begins with `under` would run a file."""
-    with scenario.locating_errors():
-        for cell in scenario.cells.values():
-            for key, file in cell.code_files.items():
-                if key.startswith(under):
-                    remedy = "If you trust it, add --allow-code (from Python, allow_code=True)."
-                    raise ScenarioError(f"this runs the code in {file}. {remedy}", key)
-
-
 def _stored_shape(results: xr.DataTree, position: int) -> Shape | None:
-    if not (shapes := json.loads(results.attrs.get("shapes", "[]"))) or not shapes[position]:
+    """Return the sizes of the data of the cell at this position, if the results have them."""
+    if not (shapes := json.loads(results.attrs["shapes"])) or not shapes[position]:
         return None
     stored = shapes[position].items()
-    values: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in stored}
+    values: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in stored}
     return Shape(**values)
 
 
-def _describes_the_data(stored: dict[str, np.ndarray], shape: Shape) -> bool:
+def _describes_the_data(moments: Arrays, shape: Shape) -> bool:
     """Tell whether the stored means and deviations are all that the network needs."""
-    if shape.centered and np.isnan(stored.get("target_mean", np.full(1, np.nan))[0]):
+    if shape.centered and "target_mean" not in moments:
         return False
     if not shape.standardized:
         return True
-    mean, spread = stored.get("input_scaling", np.full((2, 1), np.nan))
-    return not (np.isnan(mean[0]) or _is_rounding_error(spread, mean).any())
+    return "input_scaling" in moments and is_usable_scaling(moments["input_scaling"])
 
 
-def _is_rounding_error(spread: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    return (spread < 1e-10 * abs(mean)) & (spread != 1)
-
-
-def _moments_of(objective: Objective, scaling: np.ndarray | None) -> dict[str, np.ndarray]:
-    """Return the means and deviations of a replica's data. `scaling` is what was stored, if any.
-
-    Earlier releases divided a constant column by the rounding error of its mean, and so trained on
-    +1 or -1 there. That value is given back, without the division.
-    """
+def _moments_of(objective: Objective, stored_scaling: np.ndarray | None) -> Arrays:
+    """Compute the means and deviations of a replica's data, as its network was trained with."""
     assert objective.sample
     assert objective.cell.data
     shape, train = objective.sample.shape, objective.sample.train
     moments = {} if train.target_mean is None else {"target_mean": train.target_mean[0].numpy()}
     if train.scaling is None:
         return moments
+    if stored_scaling is None and shape.centered:
+        return moments | {"input_scaling": train.scaling[0].flatten(1).numpy()}
     rows = load_data(objective.cell.data)
-    inputs = rows.inputs[split_rows(rows, shape, objective.replicas)[0]]
-    first, mean, spread = (each.ravel() for each in (inputs[:, 0], inputs.mean(1), inputs.std(1)))
-    found = train.scaling[0].flatten(1).numpy().copy()
-    if scaling is not None and not np.isnan(scaling[0, 0]):
-        found = scaling[:, : len(first)]
-    elif not shape.centered:
-        found = np.stack([mean, np.where(spread == 0, 1, spread)])
-    flat = _is_rounding_error(found[1], found[0]) & (np.ptp(inputs, axis=1).ravel() == 0)
-    unit = np.maximum(1, abs(first))
-    found = np.where(flat, [first - np.sign(first - mean) * unit, unit], found)
-    return moments | {"input_scaling": found}
+    inputs = rows.inputs[split_rows(rows, shape, objective.replicas)[0][0]]
+    scaling = scaling_as_trained(inputs.reshape(len(inputs), -1), stored_scaling)
+    return moments | {"input_scaling": scaling}
 
 
 def _on_the_same_data(results: xr.DataTree, cell: Cell, replica: int) -> Objective:
-    """Read the data again, for results that do not say enough about it. It must be unchanged."""
+    """Read the data again, for results that do not say enough about it. It must be unchanged.
+
+    The keys of the stored jobs hold the data's checksum, so they tell.
+    """
     job = Job.noisy(normalised(cell).but(engine="auto", device="cpu"))
-    placings = (
-        replace(job, cell=job.cell.but(engine=engine, device=device))
-        for engine in results.attrs["engine"].split(", ")
-        for device in results.attrs["device"].split(", ")
-    )
-    if {each.key for each in placings}.isdisjoint(results.attrs["cell_keys"].split()):
+    placements = itertools.product(results.attrs["engine"].split(", "), ("cpu", "cuda"))
+    if {job.key, *format_1_keys(job, placements)}.isdisjoint(results.attrs["cell_keys"].split()):
         raise InputError(
             "The data or the model's file has changed since this run, whose results do not hold "
             "the scale of its inputs. Restore the file, or run the scenario again."
@@ -226,17 +214,18 @@ def _on_the_same_data(results: xr.DataTree, cell: Cell, replica: int) -> Objecti
 
 
 def _stand_in_for(shape: Shape, cell: Cell) -> Sample:
-    """Return one example of ones, from which a lazy layer can learn its shape."""
+    """Return a sample of one example of ones, from which a lazy layer can learn its shape."""
     dtype = torch.int64 if shape.integer_inputs else getattr(torch, cell.precision)
     ones = torch.ones((1, 1, *shape.inputs), dtype=dtype)
     return Sample(shape, lambda: [Examples(ones, ones)])
 
 
 def _with_given_code(cell: Cell, replica: int, last: Callable[[str], np.ndarray]) -> Cell:
-    """Find the model's code among the objects that this process was given.
+    """Return the cell with its model's code taken from the objects that this process was given.
 
-    Its name is a digest, which changes with the release and with Python's version. Code under
-    another name is taken if the stored weights give the stored loss with it.
+    The stored name of such code is a digest, which may change with the version of dropsde or of
+    Python. So code under another name is taken if the stored weights give the stored loss with it.
+    `last` returns the path's last values of a variable.
     """
     candidates = [held for held in given_objects() if callable(held.value)]
     for key, name in cell.model.code.items():

@@ -72,11 +72,6 @@ class Cell(Settings):
         return self.extra_noise is None and self.noise.acts_throughout
 
     @property
-    def centers_targets(self) -> bool:
-        """Whether the mean of a table's or an array's training targets is subtracted."""
-        return isinstance(self.data, RowData) and bool(self.data.center)
-
-    @property
     def batch_size(self) -> int | None:
         return self.dynamics.batch_size
 
@@ -209,12 +204,6 @@ class Cell(Settings):
         changed = {name: change(f"extra_noise.{name}", noise) for name, noise in self.extra_noise}
         kept = {name: noise for name, noise in changed.items() if noise}
         return self.but(extra_noise=ExtraNoise(**kept) if kept else None)
-
-    def uncentered(self) -> Self:
-        """Return the cell as it ran before a table's targets were centred by default."""
-        if not (self.data and self.centers_targets):
-            return self
-        return self.but(data=self.data.model_copy(update={"center": False}))
 
     def in_real_time(self) -> Self:
         """Return the cell with its length spelled out, since a baseline has no slow time."""

@@ -102,16 +102,6 @@ def objects_in(value: Any) -> Iterator[NamedObject]:
             yield from objects_in(item)
 
 
-def names_in(value: Any, key: str = "") -> dict[str, str]:
-    """Return the name of every object in nested lists and dicts, by its dotted key."""
-    if isinstance(value, str):
-        return {key: str(value)} if is_object(value) else {}
-    if not isinstance(value, Mapping | list | tuple):
-        return {}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {k: name for part, item in items for k, name in names_in(item, f"{key}.{part}").items()}
-
-
 def file_of(code: str) -> Path | None:
     """Return the file that a reference to code names, or None if it is an object."""
     return None if is_object(code) else Path(code.rpartition(":")[0])

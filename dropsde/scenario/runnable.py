@@ -30,6 +30,19 @@ def check_runnable(scenario: Scenario) -> None:
         _refuse_unstorable_labels(axis)
 
 
+def refuse_code_from_files(scenario: Scenario, under: str = "") -> None:
+    """Raise an error if a key that begins with `under` would run a Python file.
+
+    A scenario may come from anyone, so its files run only with the user's consent, `allow_code`.
+    """
+    with scenario.locating_errors():
+        for cell in scenario.cells.values():
+            for key, file in cell.code_files.items():
+                if key.startswith(under):
+                    remedy = "If you trust it, add --allow-code (from Python, allow_code=True)."
+                    raise ScenarioError(f"this runs the code in {file}. {remedy}", key)
+
+
 def _check_noises(cell: Cell) -> None:
     """Refuse too many noises, and slow time where there is no single variance to define it."""
     if (count := len(cell.noises) - 1) > MAX_EXTRA_NOISES:

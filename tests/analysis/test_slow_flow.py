@@ -1,9 +1,7 @@
 import numpy as np
 import pytest
 
-from dropsde.models.factorization.prediction import EffectiveFlow
 from dropsde.runner.baselines import slow_flow
-from dropsde.runner.baselines.slow_flow import Limit, SlowFlow
 from dropsde.theory import equalized_factors
 from dropsde.theory.equalization import cluster_spectrum, flow_slowdown
 from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, assert_close, last, run, student
@@ -43,17 +41,6 @@ def test_a_path_that_stops_early_says_so_and_is_not_taken_for_diverged(monkeypat
     assert "it stops early" in limit.attrs["declined"]
     assert limit["loss"].notnull().all("replica").values[[0, -1]].tolist() == [True, False]
     assert not limit["diverged"].any()
-
-
-def test_a_released_folders_theories_are_replaced_and_not_refused(tmp_path, monkeypatch):
-    settings = THEORY | {"baselines": ["limit", "katzenberger", "predicted"], "replicas": 1}
-    with monkeypatch.context() as patch:
-        patch.setattr(SlowFlow, "key", "slow flow of katzenberger")
-        patch.setattr(Limit, "key", "slow flow at any gamma")
-        patch.setattr(EffectiveFlow, "key", "predicted")
-        first = run(tmp_path, **settings)
-    keys = [set(each.attrs["cell_keys"].split()) for each in (first, run(tmp_path, **settings))]
-    assert len(keys[0] - keys[1]) == 3
 
 
 def test_a_drift_that_is_short_beside_the_jitter_is_flagged():

@@ -65,7 +65,8 @@ def test_targets_are_centred_with_the_inputs_and_that_makes_another_job(keys, cr
     targets = objective_and_weights(**settings)[0].sample.train.targets
     assert bool(targets.min() < 0) == centered
     cell = scenario(**settings).cells[()]
-    assert (Job.noisy(cell).key != Job.noisy(cell.uncentered()).key) == centered
+    uncentered = cell.but(data=cell.data.model_copy(update={"center": False}))
+    assert (Job.noisy(cell).key != Job.noisy(uncentered).key) == centered
 
 
 def test_classes_cannot_be_centred():

@@ -1,4 +1,4 @@
-"""Short runs of every released model on every engine, whose numbers and job keys are pinned.
+"""Short runs of every released model on every engine, with their numbers and job keys of then.
 
 `python -m tests.released.runs` wrote `pinned.json` and `folder/` with the code of commit 2cfe619.
 Do not run it with a later one: the point is that these numbers never change.

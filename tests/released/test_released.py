@@ -1,4 +1,4 @@
-"""What was released keeps its numbers, its job keys and its folders."""
+"""What was released keeps its numbers and its folders."""
 
 import contextlib
 import json
@@ -11,7 +11,9 @@ import torch
 import xarray as xr
 
 import dropsde
+from dropsde.migrate.keys import format_1_keys
 from dropsde.runner import execute
+from dropsde.runner.plan import Plan
 from tests.released import stored
 from tests.released.runs import HERE, fingerprint, scenarios, stored_scenario
 
@@ -19,10 +21,12 @@ PINNED = json.loads((HERE / "pinned.json").read_text())
 
 
 @pytest.mark.parametrize("name", PINNED)
-def test_a_short_run_keeps_its_numbers_and_its_job_keys(name, here):
+def test_a_short_run_keeps_its_numbers_and_the_migration_finds_its_cells(name, here):
     given, pinned = scenarios(here)[name], PINNED[name]
     found = fingerprint(given)
-    assert found["keys"] == pinned["keys"]
+    if pinned["keys"]:
+        old_keys = [format_1_keys(job, [job.placement]) for job in Plan(given).footprints]
+        assert " ".join(key for (key,) in old_keys) == pinned["keys"]
     # Another processor may round differently, so the last bits are left open.
     rounding = 1e-9 if given.precision == "float64" else 1e-4
     for variable, expected in pinned["sums"].items():

@@ -192,7 +192,9 @@ def test_a_stored_path_leads_back_to_its_file(monkeypatch, folder, path, stored)
 
 
 def test_a_sweep_over_files_of_format_1_is_labelled_as_its_scenario_is(here):
-    results = run(**write_project(here), baselines=["noiseless"])
+    settings = write_project(here)
+    settings["data"] |= {"repeats": "keep", "row_numbers": "keep"}
+    results = run(**settings, baselines=["noiseless"])
     labels = [str(here / "data" / name) for name in ("a.csv", "b.csv")]
     older = {path: group.assign_coords(path=labels) for path, group in results.to_dict().items()}
     older["/"].attrs["format_version"] = 1
@@ -203,7 +205,7 @@ def test_a_sweep_over_files_of_format_1_is_labelled_as_its_scenario_is(here):
 def test_the_first_releases_table_run_says_that_it_was_not_centred():
     first = dropsde.open_results(Path(__file__).parents[1] / "released/table_2cfe619")
     assert settings_of(scenario_of(first))["data.center"] is False
-    assert not scenario_of(first).cells[()].centers_targets
+    assert scenario_of(first).cells[()].data.center is False
 
 
 def test_a_variable_that_is_named_like_a_group_is_read_before_the_file_closes(tmp_path):

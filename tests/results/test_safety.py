@@ -15,8 +15,9 @@ import xarray as xr
 
 import dropsde
 from dropsde import pipeline
+from dropsde.files import read_arrays, write_arrays
 from dropsde.results import netcdf
-from dropsde.results.cells import FolderStore, read_arrays, write_arrays
+from dropsde.results.cells import KEY_LENGTH, FolderStore
 from dropsde.results.folder import locked
 from dropsde.runner.execute import Executor
 from dropsde.scenario.settings import leaves
@@ -70,7 +71,7 @@ def test_a_damaged_claim_claims_nothing(tmp_path, text):
 
 
 def remove_cells(folder):
-    for path in (folder / "cells").glob("[0-9a-f]" * 16):
+    for path in (folder / "cells").glob("[0-9a-f]" * KEY_LENGTH):
         shutil.rmtree(path)
 
 
@@ -149,17 +150,15 @@ def test_damaged_results_are_built_again_but_only_as_they_were(tmp_path):
     xr.testing.assert_identical(dropsde.open_results(tmp_path), expected)
 
 
-def test_a_discarded_job_loses_its_cells_its_stand_ins_and_its_checkpoints(tmp_path):
-    store, (job, stand_in, other) = FolderStore(tmp_path), (letter * 16 for letter in "abc")
-    for replica, key in enumerate((job, stand_in, other)):
+def test_a_discarded_job_loses_its_cells_and_its_checkpoints(tmp_path):
+    store, (job, other) = FolderStore(tmp_path), (letter * KEY_LENGTH for letter in "ab")
+    for replica, key in enumerate((job, other)):
         store.save(key, [replica], {})
-        write_arrays(
-            store.checkpoint_path(key), {"_keys": np.array([key]), "_replicas": np.ones(1)}
-        )
-    store.accept({job: [stand_in]})
+        members = {"_keys": np.array([key]), "_replicas": np.ones(1)}
+        write_arrays(store.checkpoint_path([key], [1]), members)
     store.discard(job)
-    assert [store.finished(key) for key in (job, stand_in, other)] == [set(), set(), {2}]
-    assert [keys for keys, _ in store.checkpointed()] == [[other]]
+    assert [store.finished(key) for key in (job, other)] == [set(), {1}]
+    assert [batch.keys for batch in store.unfinished_batches()] == [[other]]
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])

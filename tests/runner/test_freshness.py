@@ -144,3 +144,29 @@ def test_any_sequence_serves_as_a_list_and_lists_of_data_are_told_apart():
     assert given.axes[0].labels == (0.1, 1)
     data = [{"kind": "arrays", "x": X[:2], "y": y} for y in ([1, 11], [11, 1], Y[:2])]
     assert len({scenario(model={"kind": "linear"}, data=each).data.y for each in data}) == 3
+
+
+def write_code(folder, scale=1):
+    folder.mkdir()
+    (folder / "scale.txt").write_text(str(scale))
+    (folder / "own.py").write_text(
+        "from pathlib import Path\n"
+        "SCALE = float(Path(__file__).with_name('scale.txt').read_text())\n"
+        "def loss(w, eta): return SCALE * w.square().sum()\n"
+    )
+    return {"kind": "custom", "width": 1, "init": [1], "loss": f"{folder}/own.py:loss"}
+
+
+def test_a_project_with_a_code_file_moves_with_its_results(here, monkeypatch):
+    model = write_code(here / "first")
+    expected = run({"model": model}, "first/out")["loss"]
+    (here / "first").rename("second")
+    forbid_computing(monkeypatch)
+    moved = {"model": model | {"loss": "second/own.py:loss"}}
+    assert run(moved, "second/out")["loss"].equals(expected)
+
+
+def test_equal_code_files_with_other_neighbours_are_other_jobs(here):
+    first, second = write_code(here / "a"), write_code(here / "b", scale=2)
+    results = run({"model": first, "sweep": {"model.loss": [first["loss"], second["loss"]]}})
+    assert_close(results["loss"].isel(replica=0, snapshot=0), [1, 2])

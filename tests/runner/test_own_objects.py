@@ -131,7 +131,8 @@ def test_a_stored_network_does_not_change_with_its_data_file(here):
     expected = dropsde.trained_module(results)(x)
     # As a release without these two stored it.
     older = results.copy()
-    del older["input_scaling"], older.attrs["shapes"]
+    del older["input_scaling"]
+    older.attrs["shapes"] = "[]"
     assert torch.equal(dropsde.trained_module(older)(x), expected)
     np.savetxt("t.csv", 5 * X, delimiter=",")
     with pytest.raises(dropsde.InputError, match="has changed since this run"):

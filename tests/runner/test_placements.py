@@ -8,7 +8,7 @@ import pytest
 import dropsde
 from dropsde.engines.choice import Placement
 from dropsde.registry import MODELS
-from dropsde.results.cells import COMPUTED_BY, FolderStore, read_arrays, write_arrays
+from dropsde.results.cells import FolderStore
 from dropsde.runner import execute
 from dropsde.runner.plan import Plan
 from tests.engines.pretend import pretend_gpu
@@ -74,22 +74,16 @@ def test_stored_cells_count_and_keep_their_engine_and_device(elsewhere, first, b
     assert [each[:2] for each in batches] == [("fused", (2, 1))]
     assert grown["weights"][:, :2].equals(before["weights"])
     assert_close(grown["weights"], run(**SWEEP, replicas=3)["weights"])
-    assert computed_by(tmp_path, scenario(**SWEEP, replicas=3)) == [FUSED, first]
+    assert computed_by(tmp_path, scenario(**SWEEP, replicas=3)) == [first, FUSED]
 
 
-@pytest.mark.parametrize("is_released", [False, True])
-def test_a_gpus_checkpoint_goes_on_in_batches_that_suit_the_cpu(
-    is_released, batches, tmp_path, monkeypatch
-):
+def test_a_gpus_checkpoint_goes_on_in_batches_that_suit_the_cpu(batches, tmp_path, monkeypatch):
     settings = SWEEP | {"replicas": 3, "record": {"points": 5, "spacing": "linear"}}
     with pytest.MonkeyPatch.context() as patch:
         on_a_gpu(patch)
         interrupt(patch)
         with pytest.raises(KeyboardInterrupt):
             run(tmp_path, **settings)
-    (saved,) = tmp_path.glob("cells/unfinished/*.npz")
-    if is_released:
-        write_arrays(saved, read_arrays(saved, COMPUTED_BY.__ne__))
     monkeypatch.setattr(Plan, "_split", in_single_replicas(Plan._split))
     resumed = run(tmp_path, **settings)
     assert [(*each[:2], each[2] > 0.5) for each in batches] == [("fused", (2, 1), True)] * 3
@@ -123,7 +117,9 @@ def test_a_named_engine_or_device_takes_no_others_cells(tmp_path):
             run(tmp_path, **SWEEP | named)
     run(tmp_path, **SWEEP)
     named = SWEEP | {"engine": "fused"}
-    run(tmp_path, **named)
+    with pytest.raises(dropsde.InputError, match="computed by torch on cuda"):
+        run(tmp_path, **named)
+    dropsde.run(scenario(**named), tmp_path, overwrite=True, quiet=True, figures=False)
     assert computed_by(tmp_path, scenario(**named)) == [FUSED]
 
 

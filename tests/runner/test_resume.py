@@ -98,7 +98,7 @@ def test_a_damaged_cell_file_is_computed_again(tmp_path):
 
 
 def test_a_second_run_on_a_busy_folder_is_refused(tmp_path):
-    busy = ResultsFolder(tmp_path).claimed(scenario(), [], overwrite=False)
+    busy = ResultsFolder(tmp_path).locked_for(scenario(), overwrite=False)
     with busy, pytest.raises(dropsde.InputError, match="another run is writing"):
         run(tmp_path)
 

@@ -100,3 +100,21 @@ def test_a_noise_of_variance_zero_gives_the_noiseless_numbers_at_any_gamma(noise
 def test_a_noise_of_variance_zero_takes_no_substeps_on_torchsde():
     found = run(noise={"kind": "ou", "sigma": 0, "gamma": 100}, engine="torchsde")
     assert found["loss"].values == pytest.approx(run(noise="none")["loss"].values, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("loss", "lr", "advice"),
+    [
+        (
+            lambda w: 1.25 * w**2,
+            3,
+            "At the start, dynamics.lr is stable below about 0.8; try 0.2 in",
+        ),
+        (lambda w: w**2 / 2 - w**3 / 12 - 10 * w, 0.4, "not later. For dynamics.lr, try 0.1 in"),
+    ],
+    ids=["from the start", "later"],
+)
+def test_the_hint_for_a_diverged_run_names_a_limit_only_if_the_step_is_over_it(loss, lr, advice):
+    model = {"kind": "custom", "width": 1, "init": [1], "loss": lambda w, eta: loss(w).sum()}
+    dynamics = {"kind": "descent", "lr": lr, "steps": 40}
+    assert advice in run(model=model, noise="none", dynamics=dynamics).attrs["problems"]

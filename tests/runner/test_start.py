@@ -146,3 +146,14 @@ def test_a_number_finds_its_path_on_an_axis_of_mixed_values(tmp_path):
     first = run(tmp_path, sweep={"model.beta": ["sqrt_n", 2]}, engine="torch")
     second = run(start=tmp_path, model=student(beta=2), engine="torch")
     assert_close(second["weights"][:, 0], last(first["weights"])[1], 0)
+
+
+@pytest.mark.parametrize("pattern", ["results.nc", "cells/*/*.npz"])
+def test_a_damaged_origin_is_mended_as_the_error_says(pattern, tmp_path):
+    first = run(tmp_path)
+    (damaged,) = tmp_path.glob(pattern)
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    with pytest.raises(dropsde.InputError, match=r"start: .* again into the same folder"):
+        run(start=tmp_path)
+    run(tmp_path)
+    assert_close(run(start=tmp_path)["weights"][:, 0], last(first["weights"]), 0)

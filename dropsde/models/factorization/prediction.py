@@ -50,7 +50,6 @@ class EffectiveFlow(Predicted):
     """
 
     name = "effective flow"
-    former_names = ("predicted",)
     implements = (
         support.GAUSSIAN_OR_MASK,
         support.PLAIN_STEPS,

@@ -29,7 +29,6 @@ class StudentClosure(Predicted):
     """Predicts a student's whole run from its initial weights, by `theory.student_closure`."""
 
     name = "student closure"
-    former_names = ("predicted",)
     implements = IMPLEMENTS
 
     def objection(self, job: Job) -> str | None:

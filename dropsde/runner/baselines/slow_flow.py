@@ -81,7 +81,6 @@ class SlowFlow(Method):
     """
 
     name = "flagged slow flow of katzenberger"
-    former_names: ClassVar[tuple[str, ...]] = ("katzenberger", "slow flow of katzenberger")
     needs_fast_noise: ClassVar[bool] = True
     implements: ClassVar[tuple[str, ...]] = (
         support.ANY_PROBLEM,
@@ -237,7 +236,6 @@ class Limit(SlowFlow):
     """Follow the slow flow that allows for the weights following the noise."""
 
     name = "flagged slow flow at any gamma"
-    former_names = ("limit", "slow flow at any gamma")
     needs_fast_noise = False
 
     def objection(self, job: Job) -> str | None:
