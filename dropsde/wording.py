@@ -1,4 +1,4 @@
-"""Small helpers for the sentences that analyses and reports write."""
+"""Small helpers for the sentences that analyses and reports write: counts, lists and labels."""
 
 import re
 
@@ -23,7 +23,7 @@ def capitalised(text: str) -> str:
 
 
 def listed(words: list[str], most: int = 3) -> str:
-    """Join words as in "a, b and c", and count those beyond the first few."""
+    """Join words as in "a, b and c". Of a long list, name only `most` and count the rest."""
     if len(words) > most + 1:
         words = [*words[:most], f"{len(words) - most} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

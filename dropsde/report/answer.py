@@ -114,12 +114,11 @@ def of_theory(
     cells = max(accuracy.cells for accuracy in accuracies)
     gaps = [f"{_percent(a.median)} in {wordings[a.quantity].name}" for a in accuracies]
     median = "a median of " if cells > 1 else ""
-    text = f"theory, with no fitted number, is off by {median}{listed(gaps, most=len(gaps))}."
     if outside:
-        text = f"in the {cells:,} of {cells + outside:,} cells within its range, {text}"
-    elif cells > 1:
-        text = f"over {cells:,} cells, {text}"
-    text = capitalised(text)
+        scope = f"within its range in {cells:,} of {cells + outside:,} cells. There it is off"
+    else:
+        scope = "off"
+    text = f"Theory, with no fitted number, is {scope} by {median}{listed(gaps, most=len(gaps))}."
     if any(accuracy.missed for accuracy in accuracies):
         return text  # `of_miss` gives each miss a verdict of its own.
 

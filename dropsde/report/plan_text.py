@@ -1,4 +1,8 @@
-"""The plan, in words."""
+"""The plan of a run in words, as `check` prints it and `run` begins with it.
+
+Each function returns lines of a heading and a text. This is the one module of the report that works
+on a live plan, and so needs torch.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -25,6 +29,7 @@ _MOST_NAMES = 8
 
 
 def describe_plan(plan: Plan) -> str:
+    """Say what will be run, on which engine, in how much memory and on which time scales."""
     scenario = plan.scenario
     cells, replicas = len(scenario.cells), scenario.replicas
     grid = " x ".join(f"{len(axis.labels)} {axis.name}" for axis in scenario.axes)
@@ -32,7 +37,9 @@ def describe_plan(plan: Plan) -> str:
         "cells": f"{cells:,} ({grid or 'no sweep'}), each with {counted(replicas, 'replica')}: "
         f"{counted(cells * replicas, 'training run')}",
         "baselines": ", ".join(scenario.baselines) or "none",
-        "model": "; ".join(sorted({each.remark for each in plan.footprints.values()} - {""})),
+        "model": "; ".join(
+            sorted({footprint.remark for footprint in plan.footprints.values()} - {""})
+        ),
         "data": plan.data_read,
         "steps": _steps(plan),
         "engine": "; ".join(map(str, plan.choices)),
@@ -42,21 +49,22 @@ def describe_plan(plan: Plan) -> str:
     }
     for heading, remark in plan.remarks.items():
         lines[heading] = "; ".join(filter(None, [lines.get(heading), remark]))
-    return aligned({name: text for name, text in lines.items() if text})
+    return _aligned({name: text for name, text in lines.items() if text})
 
 
 def describe_resuming(plan: Plan, tasks: Sequence[Task], store: CellStore) -> str:
+    """Say what a folder already holds. `tasks` are those that remain to be done."""
     paths, lines = len(plan.footprints) * plan.scenario.replicas, []
     if reused := paths - sum(len(task.jobs) * len(task.replicas) for task in tasks):
         lines.append(f"{reused:,} of {paths:,} paths are already stored")
         chosen = {job.placement for job in plan.footprints}
         if others := [
-            each for each in plan.computed_by(store, plan.footprints) if each not in chosen
+            engine for engine in plan.computed_by(store, plan.footprints) if engine not in chosen
         ]:
             lines.append(f"they include paths computed by {', '.join(map(str, others))}")
     if any(saved_step(task, store) is not None for task in tasks):
         lines.append("an interrupted batch goes on from its checkpoint")
-    return "\n".join(aligned({"resuming": line}) for line in lines)
+    return "\n".join(_aligned({"resuming": line}) for line in lines)
 
 
 def describe_places(plan: Plan) -> str:
@@ -125,28 +133,27 @@ def _names_of(scenario: Scenario, cells: list[Index]) -> str:
 
 
 def describe_stability(plan: Plan) -> str:
-    """Describe the cell that is nearest its limit, among the first and the last few."""
+    """Compare the step with the limit of stability, in the cell that comes nearest to it.
+
+    Finding a limit takes a while, so only the first and the last few cells are examined.
+    """
     jobs = list(dict.fromkeys(plan.jobs[NOISY].values()))
-    limits = {job: stable_step(job, plan.footprints[job]) for job in {*jobs[:4], *jobs[-4:]}}
-    if not (
-        limits := {job: limits[job] for job in jobs if math.isfinite(limits.get(job, math.nan))}
-    ):
-        return aligned({"stability": "these steps have no limit that the curvature would set"})
-    steps = {
-        job: plan.footprints[job].timeline.dt
-        if job.cell.dynamics.is_continuous
-        else job.cell.dynamics.speed
-        for job in limits
-    }
-    job = max(limits, key=lambda job: steps[job] / limits[job])
-    key = job.cell.dynamics.step_key
-    text = f"{key} {steps[job]:.3g} against a limit of about {limits[job]:.2g} at the start"
-    return aligned(
-        {"stability": text + (f"; lower dynamics.{key}" if steps[job] > limits[job] else "")}
-    )
+    candidates = []
+    for job in dict.fromkeys([*jobs[:4], *jobs[-4:]]):
+        dynamics, footprint = job.cell.dynamics, plan.footprints[job]
+        if math.isfinite(limit := stable_step(job, footprint)):
+            step = footprint.timeline.dt if dynamics.is_continuous else dynamics.speed
+            candidates.append((step, limit, dynamics.step_key))
+    if not candidates:
+        return _aligned({"stability": "these steps have no limit that the curvature would set"})
+    step, limit, key = max(candidates, key=lambda candidate: candidate[0] / candidate[1])
+    text = f"{key} {step:.3g} against a limit of about {limit:.2g} at the start"
+    if step > limit:
+        text += f"; lower dynamics.{key}"
+    return _aligned({"stability": text})
 
 
-def aligned(lines: dict[str, str]) -> str:
+def _aligned(lines: dict[str, str]) -> str:
     """Set each text beside its heading, and wrap it to the terminal's width."""
     return "\n".join(
         wrapped(text, f"{heading} ".ljust(len(_MARGIN)), _MARGIN) for heading, text in lines.items()
@@ -159,38 +166,41 @@ def _listing(heading: str, entries: list[str]) -> str:
 
 
 def _steps(plan: Plan) -> str:
+    """Count the steps of a run, and say where they are shorter than the scenario asked for."""
     timelines = {job: plan.footprints[job].timeline for job in plan.jobs[NOISY].values()}
-    text = f"{span((each.steps for each in timelines.values()), ',')} per run"
-    flows = [(job.cell.dynamics, each) for job, each in timelines.items()]
+    text = f"{_span((timeline.steps for timeline in timelines.values()), ',')} per run"
+    whole_steps = {job: timeline.dt * timeline.substeps for job, timeline in timelines.items()}
     shrunk = [
-        each.dt * each.substeps
-        for flow, each in flows
-        if each.dt * each.substeps < flow.longest_step(0) * (1 - 1e-9)
+        dt for job, dt in whole_steps.items() if dt < job.cell.dynamics.longest_step(0) * (1 - 1e-9)
     ]
     if shrunk:
-        text += f"; dt shrinks to {span(shrunk, '.4g')} to divide the duration"
-    if split := [each.substeps for each in timelines.values() if each.substeps > 1]:
-        text += f"; {span(split, ',')} sub-steps where gamma * dt > {MAX_DECAY_PER_STEP}"
+        text += f"; dt shrinks to {_span(shrunk, '.4g')} to divide the duration"
+    if split := [timeline.substeps for timeline in timelines.values() if timeline.substeps > 1]:
+        text += f"; {_span(split, ',')} sub-steps where gamma * dt > {MAX_DECAY_PER_STEP}"
     return text
 
 
 def _time_scales(plan: Plan) -> str:
+    """Set the length of the run beside the noise's memory and the slow time."""
     runs = [(job.cell, plan.footprints[job].timeline) for job in plan.jobs[NOISY].values()]
-    text = f"the run lasts {span((timeline.duration for _, timeline in runs), 'g')}"
+    text = f"the run lasts {_span((timeline.duration for _, timeline in runs), 'g')}"
     memories = [cell.noise.process.transform(0) for cell, _ in runs if cell.noise.correlated]
     if correlation_times := list(filter(math.isfinite, memories)):
-        text += f"; the noise forgets in {span(correlation_times)}"
-    windows = ((noise.window, each.times) for cell, each in runs for noise in cell.noises.values())
+        text += f"; the noise forgets in {_span(correlation_times)}"
+    windows = (
+        (noise.window, timeline.times) for cell, timeline in runs for noise in cell.noises.values()
+    )
     if any(start >= times[-1] or stop <= times[0] for (start, stop), times in windows):
         text += "; a noise never acts, because `from` and `until` miss the run"
     if math.inf in memories:
         text += "; at gamma 0 it is frozen"
     if slow_times := [1 / cell.slow_rate for cell, _ in runs if cell.slow_rate]:
-        text += f"; one slow time is {span(slow_times)}"
+        text += f"; one slow time is {_span(slow_times)}"
     return text
 
 
-def span(values: Iterable[float], style: str = ".4g") -> str:
+def _span(values: Iterable[float], style: str = ".4g") -> str:
+    """Write the range of some numbers, as in "0.1 to 1000", or the one value that they share."""
     values = list(values)
     low, high = format(min(values), style), format(max(values), style)
     return low if low == high else f"{low} to {high}"

@@ -1,4 +1,8 @@
-"""Means over replicas, with their intervals."""
+"""Means over replicas, with their 95% intervals.
+
+Replicas are independent, so each function treats them as a plain sample. NaN stands for a replica
+that has no value, and is left out.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,18 +17,24 @@ from dropsde.scenario.measurements import UNBOUNDED, Limits
 
 CONFIDENCE = 0.95
 _RESAMPLES = 2000
-# Resampled means stay within the range of the values, which for fewer is itself too narrow. For
-# more, resampling takes much memory and gives the same. Both get Student's interval.
-_RESAMPLED_COUNTS = range(6, 1001)
+# The numbers of replicas that are bootstrapped. All others get Student's interval. With fewer, the
+# bootstrap is too narrow, since a resampled mean never leaves the range of the values. With more,
+# it takes much memory and gives the same.
+_BOOTSTRAPPED_COUNTS = range(6, 1001)
+# The most resampled means that are held in memory at once.
 _VALUES_AT_ONCE = 2**22
 
+Item = TypeVar("Item")
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
-# Takes samples as rows, and returns the lower and the upper ends of their means' intervals.
+# Takes samples as (sample, replica), and returns the low and high ends of their means' intervals.
 Ends = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class Estimate(NamedTuple):
-    """A mean with the ends of its interval, which are NaN if it has none."""
+    """A mean with the ends of its interval, which are NaN if it has none.
+
+    As text, it has only the digits that its interval supports.
+    """
 
     mean: float
     low: float = math.nan
@@ -32,6 +42,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def at(cls, estimates: xr.Dataset, at: tuple[int, ...] = ()) -> Self:
+        """Pick one estimate from a dataset of `mean`, `low` and `high`."""
         return cls(*(float(estimates[part].values[at]) for part in cls._fields))
 
     @property
@@ -40,10 +51,12 @@ class Estimate(NamedTuple):
 
     @property
     def value(self) -> str:
+        """The mean alone, rounded."""
         return self._rounded(self.mean)
 
     @property
     def ends(self) -> str:
+        """The interval alone, as in "0.72 to 0.90"."""
         return f"{self._rounded(self.low)} to {self._rounded(self.high)}"
 
     def __str__(self) -> str:
@@ -51,25 +64,27 @@ class Estimate(NamedTuple):
         return f"{self.value} ({self.ends})" if self.low < self.high else self.value
 
     def times(self, factor: float, plus: float = 0) -> Self:
+        """Return the estimate of `factor` times this quantity, `plus` a constant."""
         mean, *ends = (factor * part + plus for part in self)
         return type(self)(mean, *sorted(ends))
 
     def beside(self, change: Self) -> str:
-        """Write the value with the digits to show a paired change, which may be known better."""
+        """Write the mean with the digits to show a paired `change`, which may be known better."""
         is_finer = change._error < self._error
         return (change.times(1, plus=self.mean - change.mean) if is_finer else self).value
 
     def as_percent(self) -> str:
-        own = self.times(100)
-        ends = own.ends.replace(" to", "% to")
-        return f"{own.value}% ({ends}%)" if self.low < self.high else f"{own.value}%"
+        """Write a share as in "20% (10% to 30%)"."""
+        percent = self.times(100)
+        ends = percent.ends.replace(" to", "% to")
+        return f"{percent.value}% ({ends}%)" if self.low < self.high else f"{percent.value}%"
 
     @property
     def _error(self) -> float:
         return min(self.mean - self.low, self.high - self.mean)
 
     def _rounded(self, number: float) -> str:
-        """Keep the error's first digit, and its second too if the first is below 3."""
+        """Round a number to the error's first digit, or to its second if the first is below 3."""
         if not math.isfinite(number):
             return "-" if math.isnan(number) else f"{number}".replace("inf", "infinity")
         if abs(number) < 1e-9 * self._error < math.inf:  # Nothing but rounding is left of it.
@@ -90,10 +105,10 @@ class Estimate(NamedTuple):
 
 
 def healthy(runs: xr.Dataset, name: str) -> xr.DataArray:
-    """Return a variable with diverged replicas blanked from their start.
+    """Return a variable with NaN at every snapshot of the replicas that diverged.
 
-    Where most replicas of a cell diverged, all are blanked. The rest are the lucky ones, and their
-    mean would flatter the cell.
+    Where most replicas of a cell diverged, all of them become NaN. The rest are the lucky ones, and
+    their mean would flatter the cell.
     """
     diverged = runs["diverged"]
     if not diverged.values.any():
@@ -113,15 +128,15 @@ def final(values: Labelled) -> Labelled:
 
 
 def interval(values: xr.DataArray, skewed: bool = False, limits: Limits = UNBOUNDED) -> xr.Dataset:
-    """Return `mean`, `low` and `high` over the replicas that are not NaN.
+    """Return `mean`, `low` and `high` over the replicas, with the other dimensions of `values`.
 
-    A `skewed` quantity is positive and may span decades, as a loss does. Its interval stays above
-    zero, so that it can be drawn on a logarithmic axis. An interval is cut off at the `limits` of
-    the quantity, unless a value itself lies beyond them, as a user's own loss may.
+    The interval is a bootstrap's. A `skewed` quantity is positive and may span decades, as a loss
+    does. Its interval is made on the logarithm, and so stays above zero. An interval is cut off at
+    the `limits` of the quantity, unless a value itself lies beyond them, as a user's own loss may.
     """
 
     def ends(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        low, high = _skewed(samples) if skewed else _resampled(samples)
+        low, high = _skewed(samples) if skewed else _bootstrap(samples)
         least, greatest = limits
         return (
             np.where(samples.min(-1) < least, low, np.maximum(low, least)),
@@ -132,16 +147,16 @@ def interval(values: xr.DataArray, skewed: bool = False, limits: Limits = UNBOUN
 
 
 def student_interval(values: xr.DataArray, comparisons: int = 1) -> xr.Dataset:
-    """Return Student's interval, which suits paired differences.
+    """Return `mean`, `low` and `high` by Student's t, which suits paired differences.
 
-    So many `comparisons` all hold at once in 95% of runs, however they depend on each other,
-    by Bonferroni's inequality.
+    The intervals are widened so that a number of `comparisons` all hold at once in 95% of runs,
+    however they depend on each other (Bonferroni's inequality).
     """
     return _over_replicas(values, partial(_student, comparisons=comparisons))
 
 
 def student_ends(sample: np.ndarray, comparisons: int = 1) -> tuple[float, float, float]:
-    """Return the same mean and interval for one plain sample, which is far quicker."""
+    """Return what `student_interval` gives, for one plain array (replica,). It is far quicker."""
     sample = sample[np.isfinite(sample)].astype(float)
     if len(sample) < 2:
         return float(sample[0]) if len(sample) else math.nan, math.nan, math.nan
@@ -150,37 +165,43 @@ def student_ends(sample: np.ndarray, comparisons: int = 1) -> tuple[float, float
 
 
 def named(**estimates: xr.Dataset) -> xr.Dataset:
-    """Put intervals side by side, as `name`, `name_low` and `name_high`."""
+    """Gather several estimates in one dataset, each as `name`, `name_low` and `name_high`."""
     parts = {"mean": "", "low": "_low", "high": "_high"}
     return xr.Dataset(
         {
-            name + suffix: each[part].drop_vars("time", errors="ignore")
-            for name, each in estimates.items()
+            name + suffix: estimate[part].drop_vars("time", errors="ignore")
+            for name, estimate in estimates.items()
             for part, suffix in parts.items()
         }
     )
 
 
 def quantile(freedom: Any, comparisons: int = 1) -> Any:
-    """Return the half-width of an interval in standard errors."""
+    """Return an interval's half-width in standard errors, for so many degrees of `freedom`."""
     return -special.stdtrit(freedom, (1 - CONFIDENCE) / 2 / max(1, comparisons))
 
 
 def _over_replicas(values: xr.DataArray, ends: Ends) -> xr.Dataset:
+    """Average over the finite replicas, and get the interval's ends from the function `ends`.
+
+    Entries with the same number of finite replicas are treated together, as one array.
+    """
     values = values.transpose(..., "replica")
     columns = values.values.reshape(-1, values.shape[-1]).astype(float)
     valid = np.isfinite(columns)
     counts = valid.sum(-1)
     estimates = np.full((3, len(columns)), np.nan)
     for count in np.unique(counts[counts > 0]).tolist():
-        chosen = np.flatnonzero(counts == count)
-        for some in np.array_split(chosen, math.ceil(len(chosen) * _RESAMPLES / _VALUES_AT_ONCE)):
-            samples = columns[some][valid[some]].reshape(-1, count)
-            estimates[0, some] = samples.mean(-1)
+        with_this_count = np.flatnonzero(counts == count)
+        for rows in np.array_split(
+            with_this_count, math.ceil(len(with_this_count) * _RESAMPLES / _VALUES_AT_ONCE)
+        ):
+            samples = columns[rows][valid[rows]].reshape(-1, count)
+            estimates[0, rows] = samples.mean(-1)
             if count > 1:
-                estimates[1:, some] = ends(samples)
+                estimates[1:, rows] = ends(samples)
     parts = zip(("mean", "low", "high"), estimates.reshape(3, *values.shape[:-1]), strict=True)
-    labels = {name: each for name, each in values.coords.items() if "replica" not in each.dims}
+    labels = {name: coord for name, coord in values.coords.items() if "replica" not in coord.dims}
     return xr.Dataset({name: (values.dims[:-1], part) for name, part in parts}, labels)
 
 
@@ -190,17 +211,17 @@ def _student(samples: np.ndarray, comparisons: int = 1) -> tuple[np.ndarray, np.
     return mean - half_width, mean + half_width
 
 
-def _resampled(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _bootstrap(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the bootstrap's percentile interval.
 
     Plain percentiles are too narrow for a handful of replicas. They are widened to the quantile
     of Student's t (Hesterberg's expanded interval).
     """
     count, mean = samples.shape[-1], samples.mean(-1)
-    if count not in _RESAMPLED_COUNTS:
+    if count not in _BOOTSTRAPPED_COUNTS:
         return _student(samples)
     tail = int(_RESAMPLES * special.ndtr(-quantile(count - 1) * math.sqrt(count / (count - 1))))
-    means = np.sort(samples @ _resampling(count), axis=-1)
+    means = np.sort(samples @ _bootstrap_weights(count), axis=-1)
     return np.minimum(means[:, tail], mean), np.maximum(means[:, -1 - tail], mean)
 
 
@@ -224,17 +245,20 @@ def _skewed(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @lru_cache(maxsize=4)
-def _resampling(count: int) -> np.ndarray:
-    """Return (value, resample) weights. They are fixed, so the same results give the same table."""
+def _bootstrap_weights(count: int) -> np.ndarray:
+    """Return the weight of each value in each resample, as (value, resample).
+
+    They are seeded, so that the same results always give the same table.
+    """
     draws = np.random.default_rng(count).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
     return draws.T / count
 
 
-T = TypeVar("T")
+def spread_over(items: Sequence[Item], most: int) -> list[Item]:
+    """Pick at `most` so many of the items, evenly spaced, with the first and the last among them.
 
-
-def spread_over(items: Sequence[T], most: int) -> list[T]:
-    """At most `most` of the items, evenly spaced, with both ends among them."""
+    This samples a sweep that is too large to check or to draw whole.
+    """
     if not items:
         return []
     return [items[k] for k in np.unique(np.linspace(0, len(items) - 1, most).round().astype(int))]

@@ -1,4 +1,4 @@
-"""One row per cell: means over the replicas with their intervals."""
+"""The table of summary.csv: one row for each cell, with means over the replicas and intervals."""
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ def summary(results: xr.DataTree) -> pd.DataFrame:
     runs, baselines = results.to_dataset(), baselines_of(results)
     cells = runs["diverged"].isel(replica=0, drop=True)
     labels = np.meshgrid(*(cells[dim].values for dim in cells.dims), indexing="ij")
-    columns = {str(dim): each.ravel() for dim, each in zip(cells.dims, labels, strict=True)}
+    columns = {str(dim): grid.ravel() for dim, grid in zip(cells.dims, labels, strict=True)}
 
     def add(name: str, values: xr.DataArray | xr.Variable) -> None:
         on_cells = xr.DataArray(values).variable.set_dims(dict(cells.sizes))
@@ -31,8 +31,9 @@ def summary(results: xr.DataTree) -> pd.DataFrame:
             add(f"{name}_{part}", values)
 
     add("time", runs["time"].max("snapshot"))
-    for prefix, group in {"": runs, **{f"{k}_": v for k, v in baselines.items()}}.items():
-        scalars = [str(name) for name, each in group.items() if each.dims[-1] == "snapshot"]
+    groups = {"": runs} | {f"{role}_": baseline for role, baseline in baselines.items()}
+    for prefix, group in groups.items():
+        scalars = [str(name) for name, array in group.items() if array.dims[-1] == "snapshot"]
         ends = final(group[[*scalars, "diverged"]])
         add(f"{prefix}replicas", healthy(ends, "loss").count("replica"))
         add(f"{prefix}diverged", group["diverged"].sum("replica"))
@@ -54,7 +55,10 @@ def summary(results: xr.DataTree) -> pd.DataFrame:
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    """A spreadsheet would run a label that begins like a formula, so those get an apostrophe."""
+    """Return a table as CSV text.
+
+    A spreadsheet would run a label that begins like a formula, so those get an apostrophe.
+    """
     table = table.copy()
     for name in table.select_dtypes(exclude=["number", "bool"]):
         table[name] = table[name].str.replace(r"^(?=\s*[=+\-@])", "'", regex=True)

@@ -1,4 +1,9 @@
-"""Averages over the late part of a run."""
+"""Averages over the tail of a run, which is usually its last half.
+
+One snapshot scatters with the noise. So headline values are tail means: each path's mean over the
+tail, weighted by time. Parts of a run are given as shares of its length, since cells may differ in
+length.
+"""
 
 import math
 
@@ -10,11 +15,12 @@ from dropsde.results.tree import cells_of, scenario_of
 
 # The share of a run after which its tail begins, unless a noise switches later than that.
 HALF = 0.5
+# The number of stretches into which a lone replica's tail is cut, to get an interval.
 _STRETCHES = 5
 
 
 def time_average(values: xr.DataArray, start: float = HALF, stop: float = 1.0) -> xr.DataArray:
-    """Return each replica's mean between two fractions of its run.
+    """Return each path's mean between two shares of its run: (..., snapshot) becomes (...).
 
     A snapshot stands for the time since the one before it, so that log spacing does not favour
     early times.
@@ -22,7 +28,7 @@ def time_average(values: xr.DataArray, start: float = HALF, stop: float = 1.0) -
     shares = progress(values).clip(start, stop)
     spans = (shares - shares.shift(snapshot=1)).fillna(0)
     weighted = values.variable.where(spans > 0, 0) * (spans / spans.sum("snapshot"))
-    labels = {name: each for name, each in values.coords.items() if name != "time"}
+    labels = {name: coord for name, coord in values.coords.items() if name != "time"}
     return xr.DataArray(weighted.sum("snapshot", skipna=False), labels)
 
 
@@ -36,7 +42,7 @@ def tail_start(results: xr.DataTree) -> float:
     scenario, latest = scenario_of(results), HALF
     if all(n.acts_throughout for cell in scenario.cells.values() for n in cell.noises.values()):
         return HALF
-    first, last = (each.values for each in run_ends(results.to_dataset()))
+    first, last = (end.values for end in run_ends(results.to_dataset()))
     for at, cell in cells_of(results).items():
         switches = [
             time for noise in cell.noises.values() if noise.variance for time in noise.window
@@ -60,7 +66,7 @@ def tail_mean(runs: xr.Dataset, name: str, start: float = HALF) -> xr.DataArray:
 
 
 def tail_interval(values: xr.DataArray, skewed: bool = False) -> xr.Dataset:
-    """Return the mean over the last half of the run, with an interval.
+    """Return `mean`, `low` and `high` of (..., replica, snapshot) over the run's last half.
 
     Replicas are independent however correlated each is in time, so the interval is that of their
     averages. A lone replica is cut into five stretches, whose means stand in for replicas.
@@ -80,6 +86,7 @@ def tail_interval(values: xr.DataArray, skewed: bool = False) -> xr.Dataset:
 
 
 def snapshots_in_tail(values: xr.DataArray | xr.Dataset, start: float = HALF) -> xr.Variable:
+    """Count each cell's snapshots after the share `start` of its run."""
     return (progress(values) > start).sum("snapshot")
 
 

@@ -1,4 +1,9 @@
-"""Finding things in a tree of results."""
+"""Finding things in a tree of results.
+
+The root holds the noisy runs, whose variables have the dimensions (swept axes..., replica,
+snapshot, ...). Each baseline is a child with the same dimensions, and each analysis is a group
+under `analysis`. The scenario is stored as text, in an attribute of the root.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -19,10 +24,11 @@ PREDICTED = "predicted"
 # A group cannot have the name of a swept key, so then it gets this ending.
 _BESIDE_AN_AXIS = "_analysis"
 
-Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset, xr.DataTree)
+Selectable = TypeVar("Selectable", xr.DataArray, xr.Dataset, xr.DataTree)
 
 
 def scenario_of(results: xr.DataTree) -> Scenario:
+    """Return the scenario that made these results. It is the whole one, even for a selection."""
     return _parsed(results.attrs["scenario"])
 
 
@@ -31,7 +37,7 @@ def swept_dimensions(results: xr.DataTree) -> dict[str, str]:
     return {axis.key: axis.name for axis in scenario_of(results).axes if axis.name in results.dims}
 
 
-def selected(data: Labelled, labels: Mapping[str, Any]) -> Labelled:
+def selected(data: Selectable, labels: Mapping[str, Any]) -> Selectable:
     """Select by labels as `sel` does, which would take a list of booleans for a mask."""
     positions = {
         dim: xr.apply_ufunc(np.vectorize(data.indexes[dim].tolist().index), wanted)
@@ -56,11 +62,11 @@ def cells_of(results: xr.DataTree) -> dict[Index, Cell]:
 
 
 def baselines_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
-    """Those that have any values. One that was declined has none."""
+    """Return the baselines by name, without those that were declined and so have no values."""
     groups = {
         name: node.to_dataset() for name, node in results.children.items() if name != ANALYSIS
     }
-    return {name: each for name, each in groups.items() if each["loss"].notnull().any()}
+    return {name: group for name, group in groups.items() if group["loss"].notnull().any()}
 
 
 def prediction_of(results: xr.DataTree) -> xr.Dataset | None:
@@ -79,22 +85,25 @@ def flagged(prediction: xr.Dataset) -> xr.DataArray:
 
 
 def strength_axis(scenario: Scenario) -> Axis | None:
-    """The axis that sweeps the noise's variance over at least two values above zero."""
+    """Return the axis that sweeps the noise's variance over at least two values above zero."""
     axes = (axis for axis in scenario.axes if axis.key in ("noise.sigma", "noise.p"))
     return next((axis for axis in axes if sum(map(bool, axis.labels)) > 1), None)
 
 
 def findings_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
+    """Return what each analysis found, by its name. The attributes hold its verdict."""
     nodes = results.children[ANALYSIS].children if ANALYSIS in results.children else {}
     return {name.removesuffix(_BESIDE_AN_AXIS): node.to_dataset() for name, node in nodes.items()}
 
 
-def add_finding(results: xr.DataTree, name: str, found: xr.Dataset) -> None:
-    results[f"{ANALYSIS}/{name}{_BESIDE_AN_AXIS * (name in results.coords)}"] = xr.DataTree(found)
+def add_finding(results: xr.DataTree, name: str, finding: xr.Dataset) -> None:
+    """Store what an analysis found, as the group analysis/<name>."""
+    group = name + _BESIDE_AN_AXIS if name in results.coords else name
+    results[f"{ANALYSIS}/{group}"] = xr.DataTree(finding)
 
 
 def measurement_of(results: xr.DataTree, name: str) -> Measurement:
-    """Return what a variable's model says of it. Of a user's own it says nothing."""
+    """Return a variable's declaration by its model, or a plain one if it is a user's own."""
     models = (cell.model for cell in scenario_of(results).cells.values())
     known = (model.measurements[name] for model in models if name in model.measurements)
     return next(known, Measurement(name))
@@ -107,7 +116,7 @@ def mean_of(results: xr.DataTree, name: str, values: xr.DataArray) -> xr.Dataset
 
 
 def headline_of(results: xr.DataTree) -> list[str]:
-    """The scalar variables that tell most about these results."""
+    """Name the scalar variables that tell most about these results, with the user's own first."""
     cells = scenario_of(results).cells.values()
     names = dict.fromkeys(name for cell in cells for name in cell.model.headline)
     return own_scalars(results) + [name for name in names if name in results.data_vars]

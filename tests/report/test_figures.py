@@ -175,7 +175,7 @@ def test_a_flagged_rate_is_faint_even_where_none_was_measured():
     results = made_up(np.ones((3, 4)), sweep={"noise.gamma": [1, 2, 3]})
     measured = "gamma", [np.nan, 0.5, 0.6]
     rate = results.to_dataset()[["gamma"]].assign(
-        dict.fromkeys(["measured", "measured_low", "measured_high"], measured),
+        **dict.fromkeys(["measured", "measured_low", "measured_high"], measured),
         predicted=("gamma", [0.9, 0.5, 0.6]),
         flagged=("gamma", [1.0, 0.0, 0.0]),
     )

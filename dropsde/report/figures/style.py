@@ -123,7 +123,7 @@ class StyledFigure(Figure):
 def colours(count: int, ordered: bool) -> list[ColorType]:
     """Return colours for so many lines: a scale if they are `ordered` or many, else a palette."""
     if count == 1 or (not ordered and count <= len(_CATEGORICAL)):
-        return _CATEGORICAL[:count]
+        return list(_CATEGORICAL[:count])
     return list(matplotlib.colormaps["viridis"](np.linspace(0.03, 0.85, count)))
 
 

@@ -65,7 +65,7 @@ def prediction(page: Page) -> Figure | None:
 def crossover(page: Page) -> Figure | None:
     """The points show how much the noise raises the loss during the run, as a share of the vR that
     it adds at fixed weights, and any curves are theory. Below zero, the weights follow the noise.
-    A diamond marks the measured crossover, and grey shows the rates at which they can follow."""
+    Grey shows the rates at which they can, and a diamond marks the measured crossover."""
     page = page.thinned(5, 20)
     analysis, axis = page.finding("crossover"), page.columns.axis
     if analysis is None or not axis or axis.key != "noise.gamma" or analysis["felt"].isnull().all():
@@ -123,7 +123,7 @@ def _draw_histogram(axes: Axes, spectrum: xr.DataArray) -> None:
     """Draw the mean of the cells' spectra along the foot of the panel."""
     shares = spectrum.fillna(0).mean([dim for dim in spectrum.dims if dim != "spectrum_rate"])
     heights = 0.16 * shares / shares.max()
-    place = {"transform": axes.get_xaxis_transform(), "zorder": 0, "linewidth": 0}
+    place: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "zorder": 0, "linewidth": 0}
     axes.fill_between(shares["spectrum_rate"], heights, step="mid", color=_HISTOGRAM, **place)
 
 
@@ -150,8 +150,8 @@ def regularization_rate(page: Page) -> Figure | None:
         outside = np.broadcast_to(_is_flagged(setting), x.shape)
         open_points(axes, x[outside], setting["measured"].values[outside], colour)
         _draw_rate(axes, x, predicted, outside, page, "black" if is_shared else colour)
-        has_firm |= np.isfinite(predicted[~outside]).any()
-        has_faint |= outside.any()
+        has_firm |= bool(np.isfinite(predicted[~outside]).any())
+        has_faint |= bool(outside.any())
         entries.append(legend_entry(label or "simulation", color=colour, **_POINTS))
     if has_firm:
         entries.append(legend_entry("theory, no fit", color="black", linewidth=0.9))

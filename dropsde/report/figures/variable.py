@@ -112,7 +112,7 @@ def _overlay(
 ) -> Figure:
     """Draw a panel for each variable. Colours tell cells apart, and line styles the two runs."""
     figure, (grid,) = panels(1, len(names))
-    of_cells = {}
+    of_cells: dict[object, Line2D] = {}
     for axes, name in zip(grid, names, strict=True):
         for tree, style in zip(runs.values(), _RUN_STYLES, strict=True):
             axes.autoscale()
