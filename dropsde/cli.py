@@ -18,10 +18,13 @@ from dropsde.version import VERSION
 if TYPE_CHECKING:
     from dropsde.scenario import Scenario
 
+# The exit statuses. A problem is a failed cell or a diverged replica, and the rest is then saved.
 PROBLEM, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 class _Commands(click.Group):
+    """The group of all commands. It turns the errors that a user can mend into one line."""
+
     def invoke(self, context: click.Context) -> Any:
         # A scheduler ends a job with SIGTERM, which should be as tidy as Ctrl-C.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -49,8 +52,11 @@ def _stop(message: str, status: int) -> NoReturn:
 
 
 @contextmanager
-def _without_garbage() -> Iterator[None]:
-    """Spare the libraries loaded within this from being searched for garbage, now and at exit."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Keep the garbage collector from searching the libraries that this block imports.
+
+    They have very many objects and no garbage, so that saves time at the start and at exit.
+    """
     gc.disable()
     try:
         yield
@@ -61,6 +67,7 @@ def _without_garbage() -> Iterator[None]:
 
 
 def _scenario_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the argument and the options that `run` and `check` share."""
     for option in (
         click.option(
             "--allow-code", is_flag=True, help="Let the scenario run its own Python file."
@@ -81,10 +88,11 @@ def _scenario_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _load(file: Path, assignments: tuple[str, ...], **flags: str | None) -> "Scenario":
+    """Read a scenario file, with the overrides of --set, --engine and --device."""
     from dropsde.scenario.loading import load, parse_assignments
 
-    given = {key: value for key, value in flags.items() if value is not None}
-    return load(file, parse_assignments(assignments) | given)
+    overrides = {key: value for key, value in flags.items() if value is not None}
+    return load(file, parse_assignments(assignments) | overrides)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -116,7 +124,7 @@ def run(
     # Between operations, torch's idle threads would spin on the core that draws the figures.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     with drawing_process(not no_figures and has_spare_core()):
-        with _without_garbage():
+        with _without_garbage_collection():
             from dropsde import api
         folder = out or Path("runs") / file.stem
         results = api.run(scenario, folder, figures=not no_figures, **options)
@@ -158,7 +166,7 @@ def compare(folders: tuple[Path, Path], out: str | None) -> None:
 
     compared = comparison.compare(*folders)
     show(str(compared))
-    first, second = ((each.parent if each.is_file() else each).resolve() for each in folders)
+    first, second = ((path.parent if path.is_file() else path).resolve() for path in folders)
     page = compared.save(out or second.with_name(f"{second.name}-vs-{first.name}"))
     show(f"\nThe figures are in {page}")
 

@@ -13,7 +13,7 @@ _UNPRINTABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069
 
 
 def printable(text: str) -> str:
-    """Return text with escapes such as \\x1b for whatever a terminal would obey, and not show."""
+    """Return text in which each character that a terminal would obey is written as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -25,7 +25,7 @@ class InputError(ValueError):
 
 
 class ScenarioError(InputError):
-    """A fault at one dotted key of a scenario."""
+    """A fault at one dotted key of a scenario. `place` names its file and line."""
 
     def __init__(self, problem: str, key: str = "", place: str = "") -> None:
         super().__init__(": ".join(part for part in (place, key, problem) if part))
@@ -43,6 +43,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        """Describe an exception by its first line and its traceback."""
         first_line = str(error).strip().partition("\n")[0]
         texts = f"{type(error).__name__}: {first_line}", "".join(traceback.format_exception(error))
         return cls(*(printable(_without_home(text)) for text in texts))

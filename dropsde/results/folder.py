@@ -117,7 +117,10 @@ class ResultsFolder:
             old = self._parsed(run["scenario"])
             if not kept.issuperset(run["cell_keys"].split()) or old.replicas > scenario.replicas:
                 causes = keys_that_lose(old, scenario)
-                cause = ", ".join(causes[:5]) or "the contents of the data or the code"
+                hidden_cause = "the contents of the data or the code"
+                if run.get("source") != source_digest():
+                    hidden_cause += ", or how another version of dropsde computed a cell"
+                cause = ", ".join(causes[:5]) or hidden_cause
                 problem = f"{self.path} holds {name} of other settings ({cause})"
                 if self._reads_scenario:
                     problem += f" than its {self._scenario.name} has now"
@@ -125,7 +128,7 @@ class ResultsFolder:
 
     def claim(self, scenario: Scenario, keys: Iterable[str]) -> None:
         """Note that a run of these jobs has begun, so that no other drops its work unasked."""
-        write_record(self._claim, self._record_of(scenario, keys))
+        write_record(self._claim, self._record_of(scenario, keys) | {"source": source_digest()})
 
     def holds(self, scenario: Scenario, keys: Iterable[str], figures: bool) -> bool:
         """Tell whether this very code has finished this scenario here, and every file is whole."""

@@ -1,4 +1,4 @@
-"""Running a plan's batches on Dask workers."""
+"""Running a plan on a Dask cluster: one that exists, or one that is started on this machine."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ except ImportError:
         'Workers need Dask and cryptography. From the checkout, run: pip install ".[cluster]"'
     ) from None
 
-from dropsde.runner.pool import ATTEMPTS, Dispatch, WorkerLostError, WorkerPool
+from dropsde.runner.pool import ATTEMPTS, Dispatcher, WorkerLostError, WorkerPool
 from dropsde.runner.worker import Needs
 
 T = TypeVar("T")
@@ -40,13 +40,17 @@ _log = logging.getLogger("dropsde")
 
 
 class OnCluster(Executor):
-    """Workers write their cells into the results folder themselves, and checkpoint there."""
+    """An executor whose work is done by Dask workers.
+
+    They write their cells and checkpoints into the results folder themselves.
+    """
 
     def __init__(self, client: Client) -> None:
         self._pool = WorkerPool(client)
         self._token: Path | None = None
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function on any ready worker, and on another if that one is lost."""
         for _ in range(ATTEMPTS):
             assignment = self._pool.submit(self._pool.wait_for_one(), function, *arguments)
             with closing(assignment), suppress(WorkerLostError):
@@ -59,8 +63,10 @@ class OnCluster(Executor):
         )
 
     def check(self, plan: Plan, store: CellStore) -> None:
+        """Have every worker examined for this plan, and wait until one has passed."""
         super().check(plan, store)
-        kinds = {
+        # One job of each sort is enough to examine a worker.
+        examples = {
             (job.cell.data, job.cell.model.kind, job.placement, *job.cell.code_files.values()): job
             for job in plan.footprints
         }
@@ -68,21 +74,25 @@ class OnCluster(Executor):
             store.unfinished.mkdir(parents=True, exist_ok=True)
             self._token = store.unfinished / f"token-{secrets.token_hex(8)}"
             self._token.touch()
-        jobs = {job.key: job for job in kinds.values()}
+        jobs = {job.key: job for job in examples.values()}
         self._pool.require(Needs(jobs, self._token, plan.added_bytes))
         self._pool.wait_for_one()
 
     def run(self, tasks: Sequence[Task], store: CellStore, report: Report) -> dict[Job, Failure]:
-        return Dispatch(self._pool, tasks, store).run(report)
+        return Dispatcher(self._pool, tasks, store).run(report)
 
     def close(self) -> None:
+        """Remove the file by which workers showed that they can see the results folder."""
         if self._token:
             self._token.unlink(missing_ok=True)
 
 
 @contextmanager
 def connected(scenario: Scenario, workers: int | None, scheduler: Any) -> Iterator[OnCluster]:
-    """`scheduler` is an address or a client. Without one, `workers` are started on this machine."""
+    """Yield an executor on a cluster, and afterwards close whatever was opened for it.
+
+    `scheduler` is an address or a Dask client. Without one, `workers` are started on this machine.
+    """
     if workers and any(":" in cell.device for cell in scenario.cells.values()):
         raise InputError(
             "Each worker gets its own GPU. Use device: cuda, and choose cards with "
@@ -171,10 +181,10 @@ def _local_cluster(workers: int) -> Iterator[Client]:
                 cluster.scheduler_address,
                 *options.split(),
             ]
-            own_gpu = {"CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)]}
+            gpu = {"CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)]}
             process = subprocess.Popen(
                 program,
-                env=os.environ | settings | own_gpu,
+                env=os.environ | settings | gpu,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )

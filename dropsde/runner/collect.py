@@ -1,87 +1,102 @@
-"""From the jobs' recordings to the labelled results."""
+"""Collecting the jobs' stored recordings into the results, laid out along the sweep's axes."""
 
 import json
 import platform
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from dropsde.errors import Failure
 from dropsde.results import FORMAT_VERSION, NOISY
-from dropsde.results.cells import CellStore
+from dropsde.results.cells import Arrays, CellStore
 from dropsde.runner.job import Footprint, Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.scenario import Scenario
-from dropsde.scenario.measurements import Measurement
 from dropsde.scenario.sweep import Index
 from dropsde.version import VERSION, source_digest
 
 _LIBRARIES = ("torch", "torchsde", "numba", "numpy")
-_HINTS = 3
-# Text that a job may store for each of its paths.
-NOTES = "declined", "fault", "flag"
-# Beside the notes stand the numbers of the replicas that were read.
-FOUND = "found"
+# A message names at most so many cells.
+_MOST_NAMED = 3
+
+
+@dataclass
+class _StoredJob:
+    """What was found in the store for one job, apart from its numbers."""
+
+    replicas: set[int] = field(default_factory=set)
+    # Three kinds of text that a job may store for each path, with the number of paths that have
+    # each text: why a theory stopped, why it is outside its range, and why a measurement failed.
+    notes: dict[str, Counter[str]] = field(
+        default_factory=lambda: {name: Counter() for name in ("declined", "flag", "fault")}
+    )
 
 
 def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.DataTree:
-    scenario, groups = plan.scenario, {}
-    faults: dict[str, None] = {}
+    """Return the results of a plan: the noisy runs at the root, and a child for each baseline.
+
+    The attribute `problems` has a line for each thing that went wrong, such as the `failures`.
+    """
+    groups: dict[str, xr.Dataset] = {}
+    faults: Counter[str] = Counter()
     lost: list[str] = []
     for role, jobs in plan.jobs.items():
-        keys = {at: job.key for at, job in jobs.items()}
-        times = {job.key: plan.footprints[job].timeline.times for job in set(jobs.values())}
-        layout = Layout(scenario, plan.measurements, plan.extents)
-        groups[role], notes = assemble(layout, keys, times, store, repeat_in_place=role != NOISY)
-        faults |= dict.fromkeys(sum(notes["fault"].values(), Counter()))
+        groups[role], stored = _group_of(plan, role, store)
+        declined: Counter[str] = Counter()
+        for stored_job in stored.values():
+            declined += stored_job.notes["declined"]
+            faults += stored_job.notes["fault"]
+        flags = {at: stored[job.key].notes["flag"] for at, job in jobs.items()}
+        texts = {"declined": _reasons_to_decline(declined), "flags": _reasons_to_doubt(plan, flags)}
+        groups[role].attrs |= {name: text for name, text in texts.items() if text}
         lost += [
             f"{_where(plan, role, at)} is NaN where its files were removed from the folder during "
             "the run. The same command computes it again."
             for at, job in jobs.items()
-            if job not in failures and notes[FOUND][job.key].total() < len(plan.replicas_of(job))
+            if job not in failures and len(stored[job.key].replicas) < len(plan.replicas_of(job))
         ]
-        texts = {
-            "declined": _reasons_to_decline(sum(notes["declined"].values(), Counter())),
-            "flags": _reasons_to_doubt(plan, keys, notes["flag"]),
-        }
-        groups[role].attrs |= {name: text for name, text in texts.items() if text}
-
     problems = [
         f"{_where(plan, role, at)} failed: {failures[job].summary}"
         for role, jobs in plan.jobs.items()
         for at, job in jobs.items()
         if job in failures
     ]
-    problems += lost[:_HINTS]
+    problems += lost[:_MOST_NAMED]
     problems += [f"{fault} Its values are NaN where it failed." for fault in faults]
     problems += _divergences(plan, groups)
+    groups[NOISY].attrs = _attributes(plan) | {"problems": "\n".join(problems)}
+    return xr.DataTree.from_dict(
+        {"/" if role == NOISY else role: group for role, group in groups.items()}
+    )
+
+
+def _attributes(plan: Plan) -> dict[str, object]:
+    """Return what the results say about how they were made."""
     noisy = plan.jobs[NOISY].values()
     versions = [f"dropsde {VERSION}", f"python {platform.python_version()}"]
-    groups[NOISY].attrs = {
+    keys = {role: [job.key for job in jobs.values()] for role, jobs in plan.jobs.items()}
+    return {
         "format_version": FORMAT_VERSION,
-        "scenario": scenario.to_yaml(),
+        "scenario": plan.scenario.to_yaml(),
         "versions": _listed([*versions, *(f"{name} {version(name)}" for name in _LIBRARIES)]),
         "source": source_digest(),
         "engine": _listed(job.cell.engine for job in noisy),
         "device": _listed(job.cell.device for job in noisy),
         "cell_keys": " ".join(plan.keys),
-        "jobs": json.dumps({k: [job.key for job in v.values()] for k, v in plan.jobs.items()}),
+        "jobs": json.dumps(keys),
         "shapes": json.dumps([_shape_of(plan.footprints[job]) for job in noisy]),
         "data": plan.data_read,
-        "problems": "\n".join(problems),
     }
-    return xr.DataTree.from_dict(
-        {"/" if role == NOISY else role: data for role, data in groups.items()}
-    )
 
 
 def _reasons_to_decline(reasons: Counter[str]) -> str:
+    """Say for how many paths a theory gave up, and why. An empty reason means that it did not."""
     return " ".join(
         f"For {count} of {reasons.total()} paths, {reason}."
         for reason, count in sorted(reasons.items())
@@ -89,17 +104,19 @@ def _reasons_to_decline(reasons: Counter[str]) -> str:
     )
 
 
-def _reasons_to_doubt(plan: Plan, keys: dict[Index, str], flags: dict[str, Counter[str]]) -> str:
-    """Name the cells in which at least half of the predicted paths are flagged."""
+def _reasons_to_doubt(plan: Plan, flags: dict[Index, Counter[str]]) -> str:
+    """Name the cells in which at least half of the predicted paths are flagged, and say why."""
     cells: dict[str, list[str]] = {}
-    for at, key in keys.items():
-        counts = flags.get(key, Counter()).copy()
+    for at, reasons in flags.items():
+        counts = reasons.copy()
         if counts.pop("", 0) <= counts.total() > 0:
             cells.setdefault(counts.most_common(1)[0][0], []).append(plan.scenario.name_of(at))
     sentences = []
     for reason, names in cells.items():
-        listed = "; ".join(names[:_HINTS]) + "; and others" * (len(names) > _HINTS)
-        where = f" in {len(names)} of {len(keys)} cells ({listed})" if len(keys) > 1 else ""
+        listed = "; ".join(names[:_MOST_NAMED])
+        if len(names) > _MOST_NAMED:
+            listed += "; and others"
+        where = f" in {len(names)} of {len(flags)} cells ({listed})" if len(flags) > 1 else ""
         sentences.append(f"It is outside its range{where}, because {reason}.")
     return " ".join(sentences)
 
@@ -115,10 +132,12 @@ def _divergences(plan: Plan, groups: dict[str, xr.Dataset]) -> list[str]:
     lines = [
         f"{where}: {flags.sum()} of {len(flags)} replicas diverged and are left out of the means. "
         + _advice_on_the_step(job, plan.footprints[job], int(flags.argmax()))
-        for job, (where, flags) in list(diverged.items())[:_HINTS]
+        for job, (where, flags) in list(diverged.items())[:_MOST_NAMED]
     ]
-    if len(diverged) > _HINTS:
-        lines.append(f"Replicas diverged in {len(diverged) - _HINTS} more runs; see `diverged`.")
+    if len(diverged) > _MOST_NAMED:
+        lines.append(
+            f"Replicas diverged in {len(diverged) - _MOST_NAMED} more runs; see `diverged`."
+        )
     return lines
 
 
@@ -140,6 +159,7 @@ def _advice_on_the_step(job: Job, footprint: Footprint, replica: int) -> str:
 
 
 def _where(plan: Plan, role: str, at: tuple[int, ...]) -> str:
+    """Name one cell's run or baseline, for the start of a sentence."""
     name = "The run" if role == NOISY else f"The {role} baseline"
     return f"{name} at {plan.scenario.name_of(at)}" if at else name
 
@@ -153,103 +173,97 @@ def _listed(words: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(words))
 
 
-class Layout(NamedTuple):
-    """What all groups of the results share. `extents` has the longest of each dimension."""
+def _group_of(plan: Plan, role: str, store: CellStore) -> tuple[xr.Dataset, dict[str, _StoredJob]]:
+    """Return the noisy runs or one baseline as a dataset, and what was stored under each key.
 
-    scenario: Scenario
-    measurements: dict[str, Measurement]
-    extents: dict[str, int]
-
-
-def assemble(
-    layout: Layout,
-    keys: dict[Index, str],
-    times: dict[str, list[float]],
-    store: CellStore,
-    repeat_in_place: bool,
-) -> tuple[xr.Dataset, dict[str, dict[str, Counter[str]]]]:
-    """Return one group of the results, and of each kind of note a count by the job's key.
-
-    What is ragged or was not computed is NaN.
-    With `repeat_in_place`, an axis along which all jobs are the same takes no memory, at the
-    price of read-only arrays. A baseline is the same along most axes.
+    Variables are (swept keys..., replica, snapshot, ...), with NaN where cells are ragged or were
+    not computed. A baseline is the same along most axes. It repeats there without taking memory, so
+    its arrays are read-only.
     """
-    scenario, measurements, extents = layout
+    scenario, measurements, jobs = plan.scenario, plan.measurements, plan.jobs[role]
     axes = [axis.name for axis in scenario.axes]
-    grid = _on_grid(scenario, keys)
-    stored = _without_repeats(grid) if repeat_in_place else grid
-    extents = extents | {"snapshot": max(map(len, times.values()))}
-    dims = {name: ("snapshot",) * each.evolves + each.dims for name, each in measurements.items()}
-    dtype = np.result_type(*{cell.precision for cell in scenario.cells.values()})
-    paths = (*stored.shape, scenario.replicas)
-
-    def blank(name: str) -> np.ndarray:
-        return np.full((*paths, *(extents[dim] for dim in dims[name])), np.nan, dtype)
-
-    arrays = {name: blank(name) for name in ("loss", "noisy_loss", "regularizer")}
-    recorded: set[str] = set()
-    arrays["diverged"] = np.zeros(paths, bool)
-    notes: dict[str, dict[str, Counter[str]]] = {name: {} for name in NOTES}
-    found: dict[str, Counter[str]] = {key: Counter() for key in stored.flat}
-    for at, key in np.ndenumerate(stored):
-        counts: dict[str, Counter[str]] = {name: Counter() for name in NOTES}
-        for piece in store.pieces(key):
-            wanted = piece["replica"] < scenario.replicas
-            found[key] |= Counter(map(str, piece["replica"][wanted].tolist()))
-            for name in piece.keys() & notes.keys():
-                counts[name].update(piece[name][wanted].tolist())
-                notes[name][key] = counts[name]
-            recorded |= piece.keys()
-            for name in piece.keys() & measurements.keys():
-                if name not in arrays:
-                    arrays[name] = blank(name)
-                place: Any = (piece["replica"][wanted], *map(slice, piece[name].shape[1:]))
-                arrays[name][at][place] = piece[name][wanted]
-
-    # A theory has only the variables that it predicts.
-    if "flagged" in recorded and "noisy_loss" not in recorded:
-        del arrays["noisy_loss"]
+    keys = np.empty([len(axis.labels) for axis in scenario.axes], object)
+    for at, job in jobs.items():
+        keys[at] = job.key
+    times = {job.key: plan.footprints[job].timeline.times for job in set(jobs.values())}
+    extents = plan.extents | {"snapshot": max(map(len, times.values()))}
+    dims = {
+        name: ("snapshot", *measurement.dims) if measurement.evolves else measurement.dims
+        for name, measurement in measurements.items()
+    }
+    shapes = {name: [extents.get(dim, 0) for dim in dims[name]] for name in dims}
+    distinct = keys if role == NOISY else _without_repeats(keys)
+    arrays, stored = _read_arrays(scenario, distinct, shapes, store)
 
     variables = {}
     for name in filter(arrays.__contains__, measurements):
         array = arrays[name]
-        if stored.shape != grid.shape:
-            array = np.broadcast_to(array, grid.shape + array.shape[grid.ndim :])
+        if distinct.shape != keys.shape:
+            array = np.broadcast_to(array, keys.shape + array.shape[keys.ndim :])
         variables[name] = xr.Variable([*axes, "replica", *dims[name]], array)
-
-    time = _time(axes, grid, times, extents["snapshot"])
-    variables["penalty"] = variables["regularizer"] * _variance_at(time, scenario).astype(dtype)
+    time = _time(axes, keys, times, extents["snapshot"])
+    regularizer = variables["regularizer"]
+    variables["penalty"] = regularizer * _variance_at(time, scenario).astype(regularizer.dtype)
     for name, variable in variables.items():
         variable.attrs["long_name"] = measurements[name].label
-    coordinates: dict[str, Any] = {axis.name: list(axis.labels) for axis in scenario.axes}
+
+    coordinates: dict[str, object] = {axis.name: list(axis.labels) for axis in scenario.axes}
     coordinates["replica"] = np.arange(scenario.replicas)
     coordinates |= {
         dim: np.arange(extents[dim]) for name in arrays for dim in measurements[name].dims
     }
     coordinates["time"] = time
-    return xr.Dataset(variables, coordinates), notes | {FOUND: found}
+    return xr.Dataset(variables, coordinates), stored
 
 
-def _on_grid(scenario: Scenario, values: dict[Index, Any]) -> np.ndarray:
-    grid = np.empty([len(axis.labels) for axis in scenario.axes], object)
-    for at, value in values.items():
-        grid[at] = value
-    return grid
+def _read_arrays(
+    scenario: Scenario, keys: np.ndarray, shapes: dict[str, list[int]], store: CellStore
+) -> tuple[Arrays, dict[str, _StoredJob]]:
+    """Read the jobs of an array of keys, into arrays of (*keys.shape, replica, *shapes[name])."""
+    dtype = np.result_type(*{cell.precision for cell in scenario.cells.values()})
+    paths = (*keys.shape, scenario.replicas)
+
+    def blank(name: str) -> np.ndarray:
+        return np.full((*paths, *shapes[name]), np.nan, dtype)
+
+    arrays = {name: blank(name) for name in ("loss", "noisy_loss", "regularizer")}
+    arrays["diverged"] = np.zeros(paths, bool)
+    recorded: set[str] = set()
+    stored: dict[str, _StoredJob] = {}
+    for at, key in np.ndenumerate(keys):
+        stored[key] = stored_job = _StoredJob()
+        for piece in store.pieces(key):
+            wanted = piece["replica"] < scenario.replicas
+            replicas = piece["replica"][wanted]
+            stored_job.replicas.update(replicas.tolist())
+            for name in piece.keys() & stored_job.notes.keys():
+                stored_job.notes[name].update(piece[name][wanted].tolist())
+            recorded |= piece.keys()
+            for name in piece.keys() & shapes.keys():
+                if name not in arrays:
+                    arrays[name] = blank(name)
+                place: Any = (replicas, *map(slice, piece[name].shape[1:]))
+                arrays[name][at][place] = piece[name][wanted]
+    # A theory has only the variables that it predicts.
+    if "flagged" in recorded and "noisy_loss" not in recorded:
+        del arrays["noisy_loss"]
+    return arrays, stored
 
 
-def _without_repeats(grid: np.ndarray) -> np.ndarray:
-    for axis in range(grid.ndim):
-        first = grid.take([0], axis)
-        grid = first if (grid == first).all() else grid
-    return grid
+def _without_repeats(keys: np.ndarray) -> np.ndarray:
+    """Shorten to length 1 each axis along which the keys do not change."""
+    for axis in range(keys.ndim):
+        first = keys.take([0], axis)
+        keys = first if (keys == first).all() else keys
+    return keys
 
 
 def _time(
-    axes: list[str], grid: np.ndarray, times: dict[str, list[float]], count: int
+    axes: list[str], keys: np.ndarray, times: dict[str, list[float]], count: int
 ) -> xr.Variable:
-    """Along `snapshot`, and along only those axes on which the cells' times differ."""
-    table = np.full((*grid.shape, count), np.nan)
-    for at, key in np.ndenumerate(grid):
+    """Return the times of the snapshots, along only those axes on which cells' times differ."""
+    table = np.full((*keys.shape, count), np.nan)
+    for at, key in np.ndenumerate(keys):
         table[at][: len(times[key])] = times[key]
     time = xr.Variable([*axes, "snapshot"], table)
     for axis in axes:

@@ -1,4 +1,4 @@
-"""How much memory this process may use. Under Docker or Slurm that is not the machine's."""
+"""How much memory this process may use. Under Docker or Slurm, the machine may have more."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,16 +28,22 @@ def memory_limit() -> int:
 
 
 def bytes_in_use() -> int:
+    """Return the memory that this process holds now."""
     return psutil.Process().memory_info().rss
 
 
 def refuse_over_half_the_memory(size: int, subject: str, remedy: str, key: str) -> None:
+    """Raise an error at `key` if `size` bytes are too many for one part of a run.
+
+    `subject` begins the sentence, as in "the recordings need".
+    """
     if size > (limit := memory_limit() // 2):
         over = f"over the limit of half {_whose_memory()} ({decimal(limit)})"
         raise ScenarioError(f"{subject} {decimal(size)}, {over}. {remedy}", key)
 
 
 def refuse_over_the_memory(size: int, remedy: str, key: str) -> None:
+    """Raise an error at `key` if a whole run of `size` bytes does not fit."""
     if size > (limit := memory_limit()):
         over = f"over {_whose_memory()} ({decimal(limit)})"
         raise ScenarioError(f"the run needs about {decimal(size)} in all, {over}. {remedy}", key)
@@ -62,7 +68,7 @@ def _cgroup_limits() -> Iterator[int]:
             top, name = CGROUPS / "memory", "memory.limit_in_bytes"
         else:
             continue
-        own = Path(group.lstrip("/"))
-        for level in (own, *own.parents):
+        path = Path(group.lstrip("/"))
+        for level in (path, *path.parents):
             with suppress(OSError, ValueError):  # A level may be hidden, or say "max".
                 yield int((top / level / name).read_text())

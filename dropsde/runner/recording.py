@@ -1,4 +1,4 @@
-"""The measurements of a batch, snapshot by snapshot."""
+"""Recording the measurements of a batch, snapshot by snapshot."""
 
 from collections.abc import Mapping
 
@@ -17,9 +17,11 @@ BLOW_UP = 1e4
 
 
 class Recording:
-    """`arrays` are (cell, replica, snapshot, ...). A path is NaN from where it diverges.
+    """The measurements of a batch so far.
 
-    An experiment gives its own `measurements`, which include the loss. They are kept in float64.
+    `arrays` are (cell, replica, snapshot, ...), and `diverged` is (cell, replica). A path is NaN
+    from where it diverges. An experiment gives its own `measurements`, which must include the loss
+    and are kept in float64.
     """
 
     def __init__(self, batch: Batch, measurements: Mapping[str, Measurement] | None = None) -> None:
@@ -33,43 +35,51 @@ class Recording:
         return bool(self.arrays["diverged"].all())
 
     @torch.no_grad()
-    def add(self, snapshot: int, state: State) -> None:
-        at, finite = self._snapshot_of(state)
-        loss = self._to_host(at.training["loss"])
-        start = self.arrays["loss"][:, :, 0] if snapshot else loss
+    def add(self, index: int, state: State) -> None:
+        """Measure a state as the snapshot with this index, and note which paths have diverged."""
+        snapshot, finite = self._snapshot_of(state)
+        loss = self._to_host(snapshot.training["loss"])
+        start = self.arrays["loss"][:, :, 0] if index else loss
         diverged = self.arrays["diverged"]
         diverged |= ~(finite & (loss / BLOW_UP <= np.maximum(start, 1)) & np.isfinite(loss))
-        at.healthy = ~diverged
-        for name, values in self._measure(at, evolving=True).items():
+        snapshot.healthy = ~diverged
+        for name, values in self._measure(snapshot, evolving=True).items():
             if name not in self.arrays:
                 shape = (*self._batch.shape, len(self._batch.timeline.snapshots), *values.shape[2:])
                 self.arrays[name] = np.full(shape, np.nan, values.dtype)
-            self.arrays[name][at.healthy, snapshot] = values[at.healthy]
+            self.arrays[name][snapshot.healthy, index] = values[snapshot.healthy]
 
     @torch.no_grad()
     def finish(self, state: State) -> Arrays:
-        """Add the measurements that are taken once, at the end. A diverged path has none."""
+        """Return all arrays, with the measurements that are taken only at the end.
+
+        Those are (cell, replica, ...), and NaN for a diverged path.
+        """
         diverged = self.arrays["diverged"]
-        at = Snapshot(self._batch.objective, state.weights, (), state.buffers)
+        snapshot = Snapshot(self._batch.objective, state.weights, (), state.buffers)
         final = {
             name: np.where(diverged.T, np.nan, values.T).T
-            for name, values in self._measure(at, evolving=False).items()
+            for name, values in self._measure(snapshot, evolving=False).items()
         }
         return self.arrays | final
 
     def _snapshot_of(self, state: State) -> tuple[Snapshot, np.ndarray]:
+        """Return the state ready for measuring, and which paths are finite, as (cell, replica)."""
         weights, finite = state.weights, state.weights.sum(-1).isfinite()
         if not finite.all():
             # Decompositions raise on NaN, which would take the healthy paths down as well.
             weights = torch.where(finite[..., None], weights, 0)
-        at = Snapshot(self._batch.objective, weights, self._batch.noise_at(state), state.buffers)
-        return at, finite.cpu().numpy()
+        snapshot = Snapshot(
+            self._batch.objective, weights, self._batch.noise_at(state), state.buffers
+        )
+        return snapshot, finite.cpu().numpy()
 
-    def _measure(self, at: Snapshot, evolving: bool) -> Arrays:
+    def _measure(self, snapshot: Snapshot, evolving: bool) -> Arrays:
+        """Take either the measurements that evolve, or those of the end."""
         measured = {}
         for name, measurement in self._measurements.items():
             try:
-                values = measurement.compute(at) if measurement.evolves == evolving else None
+                values = measurement.compute(snapshot) if measurement.evolves == evolving else None
             except ScenarioError as error:
                 if not error.key.startswith("record."):
                     raise

@@ -1,4 +1,4 @@
-"""What runs on a Dask worker."""
+"""The worker's side of a cluster: checking that it can take part, and running one batch."""
 
 import ctypes
 import os
@@ -30,8 +30,10 @@ WORTH_SHARING_SECONDS = 10.0
 _REPORT_SECONDS = 1.0
 # Dask pauses a worker at this share of its memory limit, and kills it a little above.
 _DASK_PAUSES_AT = 0.8
+# What Dask's nanny sets MALLOC_TRIM_THRESHOLD_ to, and glibc's numbers for two options of mallopt.
 _NANNYS_THRESHOLD = "65536"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The Dask keys of the running batches that the client would like to cut.
 _asked_to_pause: set[str] = set()
 
 
@@ -43,28 +45,36 @@ class Stopped(Enum):
 
 
 class _Cancelled(BaseException):
-    pass
+    """Stops a batch that its run no longer wants."""
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a worker must have. `token` is a file that only this run's folder holds."""
+    """What a worker must have to take part in a run."""
 
+    # One job for each data set, code file and device of the run, under the key that the plan has
+    # for it. A worker with other data or code computes another key.
     jobs: dict[str, Job]
+    # A file in the results folder, which a worker sees only if it shares that file system.
     token: Path | None
+    # The bytes that the run adds to a process.
     memory: int
 
 
 @dataclass(frozen=True)
 class Profile:
+    """What a worker has found out about itself."""
+
+    # Why it cannot take part, as the rest of a sentence about it.
     objection: str | None
     host: str = ""
     process: int = 0
     cores: frozenset[int] = frozenset()
-    # Without hyper-threads, and within a container's quota.
+    # The number of cores without hyper-threads, and within a container's quota.
     usable_cores: int = 1
-    # By Slurm, which need not bind a job to its cores.
+    # The number that Slurm has granted. It need not bind a job to its cores.
     granted_cores: int = 1
+    # What the user has set in OMP_NUM_THREADS.
     given_threads: int | None = None
 
 
@@ -80,6 +90,7 @@ def examine(needs: Needs | None) -> Profile:
 
 
 def objection_to(needs: Needs, dask_limit: int | None = None) -> str | None:
+    """Say why this process cannot take part, if it lacks the folder, data, device or memory."""
     if needs.token and not _appears(needs.token):
         remedy = "Put --out on a file system that all workers share."
         return f"cannot write to {needs.token.parents[2]}. {remedy}"
@@ -116,24 +127,28 @@ def on_threads(threads: int | None, function: Callable[..., T], *arguments: Any)
 
 def run_batch(task: Task, store: FolderStore | None, topic: str) -> MemoryStore | Stopped:
     """Run a batch into `store`, or into the store that is returned. Progress goes to `topic`."""
-    own, watch = MemoryStore(), _Watch(topic, has_checkpoints=store is not None)
+    in_memory, reporter = MemoryStore(), _ProgressReporter(topic, has_checkpoints=store is not None)
     try:
-        run_task(task, store or own, watch.report, watch.stop_if_cancelled)
+        run_task(task, store or in_memory, reporter.report, reporter.stop_if_cancelled)
     except Paused:
         return Stopped.PAUSED
     except _Cancelled:
         return Stopped.CANCELLED
     finally:
-        _asked_to_pause.discard(watch.key)
-    return own
+        _asked_to_pause.discard(reporter.key)
+    return in_memory
 
 
 def ask_to_pause(key: str) -> None:
+    """Ask the batch with this Dask key to stop at a checkpoint, so that it can be shared."""
     _asked_to_pause.add(key)
 
 
-class _Watch:
-    """Dask cannot stop a running task, so the task itself looks whether it is still wanted."""
+class _ProgressReporter:
+    """Sends a batch's progress to the client, and stops the batch if the client wants that.
+
+    Dask cannot stop a running task, so the task itself has to look.
+    """
 
     def __init__(self, topic: str, has_checkpoints: bool) -> None:
         self._worker, self._topic, self._has_checkpoints = get_worker(), topic, has_checkpoints
@@ -143,13 +158,14 @@ class _Watch:
         self._first: tuple[float, float] | None = None
 
     def stop_if_cancelled(self) -> None:
-        """The scheduler also cancels the tasks of a client that was killed."""
+        """Raise if the task was cancelled. The scheduler also does that when a client is killed."""
         task = self._worker.state.tasks.get(self.key)
         is_open = self._worker.status.name in ("running", "paused", "closing_gracefully")
         if not (is_open and task and task.state == "executing"):
             raise _Cancelled
 
     def report(self, share: float) -> None:
+        """Send the share that is done. Pause on request, if enough work is left to share."""
         self.stop_if_cancelled()
         now = time.monotonic()
         if self._first is None:
@@ -191,6 +207,7 @@ def _given_threads() -> int | None:
 
 
 def _appears(token: Path) -> bool:
+    """Tell whether a file shows up here within two seconds, in a folder that can be written."""
     # A network file system may show a new file a little late.
     for _ in range(10):
         if token.exists():

@@ -99,12 +99,12 @@ def test_a_worker_under_a_nanny_gets_its_share_of_the_cores(dask):
     ids=["alone", "sharing", "bound to cores", "granted by Slurm", "named"],
 )
 def test_workers_share_the_cores_that_they_may_use(workers, threads):
-    team = pool.WorkerPool(None)
-    team._profiles = {
+    shared = pool.WorkerPool(None)
+    shared._profiles = {
         k: worker.Profile(None, host, 0, frozenset(cores), *rest)
         for k, (host, cores, *rest) in enumerate(workers)
     }
-    assert [team._threads(k) for k in team._profiles] == threads
+    assert [shared._threads(k) for k in shared._profiles] == threads
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def growing(monkeypatch):
     monkeypatch.setattr("dropsde.runner.checkpoint.INTERVAL_SECONDS", 0)
     monkeypatch.setattr("dropsde.runner.checkpoint.MAX_SHARE_OF_TIME", 1e9)
     monkeypatch.setattr(worker, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr(pool, "_ROLL_CALL_SECONDS", 0.02)
+    monkeypatch.setattr(pool, "_UPDATE_SECONDS", 0.02)
     options = {"processes": False, "host": "127.0.0.1", "protocol": "tcp://", "memory_limit": 0}
     with (
         distributed.LocalCluster(
