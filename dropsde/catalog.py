@@ -147,6 +147,7 @@ registry.PLACES.add(
     weights=":weights",
     labels=":labels",
     dropout=":dropout",
+    gradient=":gradient",
 )
 registry.DYNAMICS.add("scenario.dynamics", flow=":Flow", descent=":Descent")
 registry.METHODS.add("engines.optimizers", euler=":Euler", heun=":Heun")
@@ -160,6 +161,9 @@ BASELINES["noiseless"] = BaselineKind(
 )
 BASELINES["averaged"] = BaselineKind(
     "dropsde.runner.baselines.simulated:averaged", dashes=(0, (4, 2))
+)
+BASELINES["implicit"] = BaselineKind(
+    "dropsde.runner.baselines.simulated:implicit", dashes=(0, (7, 2)), needs=("noiseless",)
 )
 BASELINES["predicted"] = BaselineKind("dropsde.runner.baselines.predicted:predicted")
 BASELINES["katzenberger"] = BaselineKind(

@@ -63,6 +63,8 @@ class BaselineKind:
     job: str
     # The style of its lines, as matplotlib takes it.
     dashes: Any = "solid"
+    # The baselines without which it cannot be read. A scenario that asks for it gets them too.
+    needs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,7 @@ def test_the_gradient_resuming_and_parity(model, place, steps, files, tmp_path, 
     if place == "submodule":
         word = next((word for word in reversed(offered) if word not in registry.PLACES), "layer")
     cell = scenario(**settings, noise=OU | {"sigma": 0.2, "at": word})
-    if place not in PLACES[model].split():
+    if place not in [*PLACES[model].split(), "gradient"]:  # Every model has a gradient.
         with pytest.raises(dropsde.InputError, match=rf"noise\.at: .* no place '{word}'"):
             dropsde.check(cell)
         return
@@ -206,7 +206,8 @@ def assert_gradient_matches_a_finite_difference(batch):
     direction = torch.arange(batch.model.size, dtype=torch.float64).sin() + 0.1
     nudge = 1e-6 / direction.norm()
     ahead, behind = (objective.loss(weights + k * nudge * direction, eta) for k in (1, -1))
-    assert not torch.equal(objective.loss(weights, eta), objective.loss(weights))
+    is_in_the_loss = not batch.cell.noise.on_gradient
+    assert torch.equal(objective.loss(weights, eta), objective.loss(weights)) != is_in_the_loss
     assert_close(objective.gradient(weights, eta) @ direction, (ahead - behind) / (2 * nudge), 1e-5)
 
 

@@ -120,7 +120,9 @@ def doubt(cell: Cell) -> str | None:
 
 
 def _has_memory(cell: Cell) -> bool:
-    return cell.noise.correlated and cell.noise.variance > 0
+    """Tell whether `noise` acts in the loss, and forgets at a rate that could be the crossover."""
+    noise = cell.noise
+    return noise.decay_rate < np.inf and noise.variance > 0 and not noise.on_gradient
 
 
 def _has_one_noise(cell: Cell) -> bool:

@@ -54,7 +54,7 @@ _IMPLEMENTS = (
     support.MINIBATCHES,
     support.ON_UNITS,
     "dynamics.method dynamics.optimizer=adam dynamics.momentum dynamics.nesterov dynamics.betas",
-    "dynamics.eps",
+    "dynamics.eps dynamics.draws",
 )
 
 

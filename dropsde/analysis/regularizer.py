@@ -123,7 +123,11 @@ def _sampled_ratio(
 
 def experiments(runs: FinishedRuns) -> Experiments:
     """Ask for the sampled ratio in some of the noisy cells."""
-    noisy = {at: job for at, job in runs.jobs.items() if job.cell.noise.variance > 0}
+    noisy = {
+        at: job
+        for at, job in runs.jobs.items()
+        if job.cell.noise.variance > 0 and not job.cell.noise.on_gradient
+    }
     costly = any(runs.plan.footprints[job].parameters > _COSTLY_SIZE for job in noisy.values())
     most_cells, draws = (MAX_COSTLY_CELLS, _COSTLY_DRAWS) if costly else (MAX_CELLS, _DRAWS)
     jobs = {}

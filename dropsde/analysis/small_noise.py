@@ -30,7 +30,7 @@ _IMPLEMENTS = (
     support.STEP_SCHEDULE,
     support.MINIBATCHES,
     support.ON_UNITS,
-    "dynamics.method dynamics.max_norm dynamics.momentum dynamics.nesterov",
+    "dynamics.method dynamics.max_norm dynamics.momentum dynamics.nesterov dynamics.draws",
 )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dropsde.engines.devices import noise_kernel
 from dropsde.engines.optimizers import Clipped, MaxNorm, SparingUnused, make_optimizer
+from dropsde.engines.passes import Passes
 from dropsde.noise.halving import HeldOver
 from dropsde.noise.minibatches import Minibatches
 from dropsde.noise.sampler import NoiseSampler
@@ -79,8 +80,9 @@ class Block:
 class Batch:
     """A grid of cells x replicas. The cells differ only in their noise levels and their speed.
 
-    Two arguments make the averaged baseline: `variances` adds each cell's variance * R to its
-    loss, and `draws` averages the loss over that many independent draws of the noise.
+    Two arguments make baselines: `variances` adds each cell's variance * R to its loss, and
+    `passes` takes the place of the cells' `dynamics.draws`. The copies of a noise lie one after
+    another along the axis of its masks.
     """
 
     def __init__(
@@ -89,17 +91,20 @@ class Batch:
         replicas: Sequence[int],
         device: str = "cpu",
         variances: Sequence[float] = (),
-        draws: int = 1,
+        passes: Passes | None = None,
         timeline: Timeline | None = None,
     ) -> None:
-        self.cells, self.cell, self.draws = cells, cells[0], draws
+        self.cells, self.cell = cells, cells[0]
+        self.passes = passes or Passes(self.cell.dynamics.draws)
         self.shape = len(cells), len(replicas)
         self.objective = objective = build_objective(self.cell, replicas, device)
         self.model, self.replicas = objective.model, objective.replicas
         self.timeline = timeline or Timeline.of(self.cell, objective.examples)
         self.samplers = [self._sampler(site) for site in objective.sites]
         self.optimizer = make_optimizer(self.cell.dynamics)
-        if isinstance(objective, RunsModules) and not self.optimizer.rests_without_gradient:
+        self.has_gradient_noise = any(site.on_gradient for site in objective.sites)
+        rests = self.optimizer.rests_without_gradient and not self.has_gradient_noise
+        if isinstance(objective, RunsModules) and not rests:
             sizes = map(math.prod, self.model.layout.values())
             self.optimizer = SparingUnused(self.optimizer, list(sizes), objective.skipped)
         if self.cell.clip:
@@ -156,19 +161,22 @@ class Batch:
         """Return the noise of the step that starts at `state`, for the whole training set.
 
         Labels, and correlated noise without minibatches, have a mask for each example. Elsewhere
-        the step's first mask stands for all.
+        the step's first mask stands for all. Of several draws this is the first, and a baseline
+        that has passes of its own has no such noise.
         """
+        is_baseline = self.passes != Passes(self.cell.dynamics.draws)
         eta: list[Tensor | None] = []
         for site, sampler in zip(self.objective.sites, self.samplers, strict=True):
-            if sampler.is_silent or self.draws > 1 or not self._acts(site.key, state.step):
+            if sampler.is_silent or is_baseline or not self._acts(site.key, state.step):
                 eta.append(None)
             elif not sampler.correlated:
                 is_by_example = site.per_example and site.place.role == "labels"
                 masks = self.objective.examples if is_by_example else 1
                 eta.append(sampler.draw(state.step, masks))
             else:
-                covers_all = sampler.masks == self.objective.examples
-                eta.append(state.eta[site.name][:, :, : None if covers_all else 1])
+                masks = sampler.masks // self.passes.copies
+                covers_all = masks == self.objective.examples
+                eta.append(state.eta[site.name][:, :, : masks if covers_all else 1])
         return eta
 
     def _acts(self, key: str, step: int) -> bool:
@@ -177,7 +185,7 @@ class Batch:
     def _sampler(self, site: Site) -> NoiseSampler:
         """Return the sampler of one site's noise, for all cells."""
         noises, timeline = [cell.noises[site.key] for cell in self.cells], self.timeline
-        masks = self.draws * masks_of(site, self.objective.examples, timeline)
+        masks = self.passes.copies * masks_of(site, self.objective.examples, timeline)
         sampler = site.sampler(noises, timeline.dt, self.replicas, masks)
         sampler.device_kernel = noise_kernel(str(self.replicas.device))
         # Redrawn at each sub-step, a fresh noise would weaken as another noise's gamma grows.

@@ -12,6 +12,7 @@ from dropsde.engines.batch import Batch, State
 from dropsde.errors import InputError
 from dropsde.objectives.base import Objective
 from dropsde.objectives.curvature import twice_differentiable
+from dropsde.objectives.sites import split_off_gradient_noise
 from dropsde.runtime.torch_settings import plain_attention
 
 
@@ -66,16 +67,20 @@ class DropoutSDE:
     def f(self, t: Tensor, y: Tensor) -> Tensor:
         """Return the drift, in the shape of `y`."""
         batch, (weights, eta) = self._batch, self.split(self._as_grid(y))
-        by_site = eta[:, :, None].split(self._widths, dim=-1)
+        by_site, added = split_off_gradient_noise(
+            batch.objective.sites, eta[:, :, None].split(self._widths, dim=-1)
+        )
         if _is_differentiated(y):
             with plain_attention():
                 total = self._differentiable.loss(weights, by_site).sum()
             (gradient,) = torch.autograd.grad(total, weights, create_graph=True)
         else:
             gradient = batch.objective.gradient(
-                weights.detach(), [part.detach() for part in by_site]
+                weights.detach(), [None if part is None else part.detach() for part in by_site]
             )
-        gradient = batch.optimizer.with_decay(gradient, weights)
+        gradient = batch.optimizer.with_decay(
+            gradient if added is None else gradient + added, weights
+        )
         return torch.cat([-self._speed * gradient, -self._decay * eta], dim=-1).reshape(y.shape)
 
     def g(self, t: Tensor, y: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from dropsde.engines.batch import Batch, State
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.optional import RunsModules, at_step, descend
 from dropsde.objectives.pieces import keeping_views
-from dropsde.objectives.sites import Site
+from dropsde.objectives.sites import Site, split_off_gradient_noise
 from dropsde.scenario import Cell, support
 
 # A small model's step costs less than launching its kernels, so a GPU replays this many at once.
@@ -78,7 +78,7 @@ class TorchEngine(Engine):
         support.STEP_SCHEDULE,
         support.MINIBATCHES,
         "criterion.* extra_noise.* dynamics.clip dynamics.max_norm dynamics.method",
-        "dynamics.optimizer",
+        "dynamics.optimizer dynamics.draws",
     )
 
     @classmethod
@@ -190,11 +190,10 @@ class StepGradient:
     _before: Tensors | None = None
 
     def __call__(self, weights: Tensor, at_end: bool = False) -> Tensor:
-        total, *others = (self._of_draw(weights, at_end, draw) for draw in range(self.batch.draws))
-        return sum(others, total) / self.batch.draws if others else total
+        return self.batch.passes.combine(partial(self._of_copy, weights, at_end))
 
     def descend(self, weights: Tensor, step_size: Tensor) -> None:
-        if self.batch.draws > 1:
+        if self.batch.passes.copies > 1 or self.batch.has_gradient_noise:
             weights.addcmul_(step_size, self(weights), value=-1)
             return
         with at_step(self.batch.objective, self.first_step + self.step, is_repeat=False):
@@ -208,8 +207,8 @@ class StepGradient:
                 self.buffers,
             )
 
-    def _of_draw(self, weights: Tensor, at_end: bool, draw: int) -> Tensor:
-        """Return the gradient under one draw of the noise.
+    def _of_copy(self, weights: Tensor, at_end: bool, copy: int | None) -> Tensor:
+        """Return the gradient under one copy of the noise, or with eta = 0 if `copy` is None.
 
         Running statistics see each minibatch once, however often its gradient is asked for.
         """
@@ -217,13 +216,14 @@ class StepGradient:
         if self._before is not None:
             buffers = _copied(self._before)
         else:
-            buffers, may_repeat = self.buffers, batch.draws > 1 or batch.cell.uses_heun
+            buffers, may_repeat = self.buffers, batch.passes.copies > 1 or batch.cell.uses_heun
             self._before = _copied(buffers) if may_repeat else buffers
+        eta, added = split_off_gradient_noise(batch.objective.sites, self._noise(at_end, copy))
         with at_step(batch.objective, self.first_step + self.step, is_repeat):
-            eta = self._noise(at_end, draw)
-            return batch.objective.gradient(weights, eta, self.rows, self.variance, buffers)
+            gradient = batch.objective.gradient(weights, eta, self.rows, self.variance, buffers)
+        return gradient if added is None else gradient + added
 
-    def _noise(self, at_end: bool, draw: int) -> list[Tensor | None]:
+    def _noise(self, at_end: bool, copy: int | None) -> list[Tensor | None]:
         """Return each site's eta as (cell, replica, example or 1, value), or None for no noise."""
         batch, eta = self.batch, []
         for steps, site, sampler in zip(
@@ -231,15 +231,15 @@ class StepGradient:
         ):
             masks = None if steps is None else steps[self.step + (at_end and sampler.correlated)]
             if masks is not None and sampler.masks > 1:
-                masks = self._of_examples(masks, site, draw)
-            eta.append(masks)
+                masks = self._of_examples(masks, site, copy or 0)
+            eta.append(torch.zeros_like(masks) if masks is not None and copy is None else masks)
         return eta
 
-    def _of_examples(self, masks: Tensor, site: Site, draw: int) -> Tensor:
-        """Pick one draw's masks, and of those the ones for this step's examples."""
+    def _of_examples(self, masks: Tensor, site: Site, copy: int) -> Tensor:
+        """Pick one copy's masks, and of those the ones for this step's examples."""
         rows = self.rows
-        if self.batch.draws > 1:
-            masks = masks.chunk(self.batch.draws, dim=2)[draw]
+        if (copies := self.batch.passes.copies) > 1:
+            masks = masks.chunk(copies, dim=2)[copy]
         if rows is not None and site.follows_examples:
             return masks[:, torch.arange(len(rows), device=rows.device)[:, None], rows]
         return (

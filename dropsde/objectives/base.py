@@ -15,9 +15,10 @@ from dropsde.noise.stream import Replicas
 from dropsde.objectives.model import Model, Tensors, initial_buffers
 from dropsde.objectives.places import Place, of_weights
 from dropsde.objectives.sample import Sample
-from dropsde.objectives.sites import Eta, Site, sites_of
+from dropsde.objectives.sites import Eta, Site, sites_of, split_off_gradient_noise
 from dropsde.registry import DATA, MODELS, load
 from dropsde.scenario import Cell
+from dropsde.scenario.noise import GRADIENT
 
 
 class Objective(ABC):
@@ -27,7 +28,8 @@ class Objective(ABC):
     attributes only say what the objective was built from. The methods share these arguments:
 
     - `weights` is (cell, replica, parameter).
-    - `eta` holds one tensor (cell, replica, example or 1, value) for each of the `sites`.
+    - `eta` holds one tensor (cell, replica, example or 1, value) for each of the `sites`. Noise on
+      the gradient is no part of the loss, so the caller adds it: see `split_off_gradient_noise`.
     - `rows` is a minibatch of example numbers, (replica, example). None is the whole training set.
     - `buffers` holds tensors (cell, replica, ...) by name. Left out, the initial ones are used.
     """
@@ -51,7 +53,7 @@ class Objective(ABC):
         """Every place at which a noise could act."""
         tensors = self.model.layout.items()
         weights = [Place(of_weights(name), tuple(shape), "weights") for name, shape in tensors]
-        return self.model.places + weights
+        return [*self.model.places, *weights, Place(GRADIENT, (self.model.size,), "gradient")]
 
     @abstractmethod
     def loss(self, weights: Tensor, eta: Eta = (), rows: Tensor | None = None) -> Tensor:
@@ -110,8 +112,11 @@ class Objective(ABC):
 
 
 def main_sites(objective: Objective) -> list[Site]:
-    """Return the sites of `noise`, to which R belongs. They precede those of `extra_noise`."""
-    return [site for site in objective.sites if site.key == "noise"]
+    """Return the sites of `noise`, to which R belongs. They precede those of `extra_noise`.
+
+    Noise on the gradient has none, and so has R = 0.
+    """
+    return [site for site in objective.sites if site.key == "noise" and not site.on_gradient]
 
 
 def scales_units(objective: Objective) -> bool:
@@ -135,13 +140,15 @@ def flat_loss(
     """Return the loss of an objective's one path, as a function of flat weights and a flat eta.
 
     This is the form that the theory takes. `shapes` has each site's (masks, width), in the order
-    in which eta holds them.
+    in which eta holds them. Noise on the gradient becomes the term eta . w.
     """
 
     def loss(weights: Tensor, eta: Tensor | None = None) -> Tensor:
         parts = () if eta is None else eta.split([masks * width for masks, width in shapes])
         by_site = [part.reshape(1, 1, *shape) for part, shape in zip(parts, shapes, strict=False)]
-        return objective.loss(weights.reshape(1, 1, objective.model.size), by_site)[0, 0]
+        in_loss, added = split_off_gradient_noise(objective.sites, by_site)
+        value = objective.loss(weights.reshape(1, 1, objective.model.size), in_loss)[0, 0]
+        return value if added is None else value + (added[0, 0] * weights).sum()
 
     # An objective cannot set itself up under a transform of torch.func, so it is called once now.
     loss(objective.model.initial_weights()[0])

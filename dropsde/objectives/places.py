@@ -8,20 +8,18 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from dropsde.scenario.noise import DROPOUT
+from dropsde.scenario.noise import DROPOUT, GRADIENT
 
 UNITS, INPUTS, LABELS = "units", "inputs", "labels"
 
 
 @dataclass(frozen=True)
 class Place:
-    """A tensor of the forward pass at which a noise may act. `shape` is for one example of one
-    path.
-    """
+    """A tensor at which a noise may act. `shape` is for one example of one path."""
 
     name: str
     shape: tuple[int, ...]
-    role: Literal["hidden", "layer", "inputs", "weights", "labels", "dropout"] = "layer"
+    role: Literal["hidden", "layer", "inputs", "weights", "labels", "dropout", "gradient"] = "layer"
     # Why no noise can act here, if none can.
     objection: str = ""
     # Of a module's own dropout: the shape of torch's mask, what a unit is there, and its own p.
@@ -39,6 +37,11 @@ class Place:
     def width(self) -> int:
         """The number of values in one mask for this place."""
         return math.prod(self.shape)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all examples of a batch have the same tensor here, and so the same noise."""
+        return self.role in ("weights", GRADIENT)
 
     def __str__(self) -> str:
         if self.unit:
@@ -81,6 +84,11 @@ def weights(offered: list[Place]) -> list[Place]:
     """Pick the matrices and filters, as DropConnect does, or all weights if there are none."""
     tensors = [place for place in offered if place.role == "weights"]
     return [place for place in tensors if len(place.shape) > 1] or tensors
+
+
+def gradient(offered: list[Place]) -> list[Place]:
+    """Pick the gradient in all the weights, as the optimizer gets it."""
+    return [place for place in offered if place.role == GRADIENT]
 
 
 def labels(offered: list[Place]) -> list[Place]:

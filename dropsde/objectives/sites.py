@@ -19,7 +19,7 @@ from dropsde.objectives.places import UNITS, Place, dropout, of_dropout, of_weig
 from dropsde.registry import PLACES
 from dropsde.scenario import Cell
 from dropsde.scenario.cell import completed
-from dropsde.scenario.noise import DROPOUT, Noise
+from dropsde.scenario.noise import DROPOUT, GRADIENT, Noise
 
 # The noise of one step, site by site, each as (cell, replica, example or 1, value). None is no
 # noise at that site, and so is an entry that is left off the end.
@@ -48,6 +48,11 @@ class Site:
     def scales_units(self) -> bool:
         """Whether it multiplies the units, as plain dropout does."""
         return self.place.name == UNITS and not self.adds
+
+    @property
+    def on_gradient(self) -> bool:
+        """Whether it is added to the gradient, and takes no part in the forward pass."""
+        return self.place.role == GRADIENT
 
     def sampler(
         self, noises: Sequence[Noise], dt: float, replicas: Replicas, masks: int = 1
@@ -89,7 +94,7 @@ class Pass:
         self.units: Tensor | None = None
         self.noise: dict[str, list[tuple[Site, Tensor]]] = {}
         for site, values in zip(sites, eta, strict=False):
-            if values is not None:
+            if values is not None and not site.on_gradient:
                 self.noise.setdefault(site.place.name, []).append((site, of_paths(values, paths)))
 
     def __call__(self, place: str, values: Tensor) -> Tensor:
@@ -98,6 +103,19 @@ class Pass:
         for site, eta in self.noise.get(place, ()):
             values = site.apply(values, eta)
         return values
+
+
+def split_off_gradient_noise(sites: Sequence[Site], eta: Eta) -> tuple[Eta, Tensor | None]:
+    """Return the eta that acts in the loss, and the sum of that which is added to the gradient.
+
+    The sum is (cell, replica, parameter), or None if there is no such noise.
+    """
+    in_loss, added = list(eta), None
+    for position, (site, values) in enumerate(zip(sites, eta, strict=False)):
+        if site.on_gradient and values is not None:
+            in_loss[position] = None
+            added = values[:, :, 0] if added is None else added + values[:, :, 0]
+    return in_loss, added
 
 
 def of_paths(tensor: Tensor, paths: tuple[int, ...]) -> Tensor:
@@ -116,9 +134,9 @@ def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
                 problem = "all examples of a batch share the weights. Use per: batch."
                 raise ScenarioError(problem, f"{key}.per")
             per_example = noise.per != "batch" if on_labels else cell.per_example(noise)
-            per_example &= place.role != "weights" and not noise.is_none
+            per_example &= not place.is_shared and not noise.is_none
             number = _number(key, place, {site.number for site in sites})
-            adds = noise.acts == "add" if noise.acts else on_labels
+            adds = noise.acts == "add" if noise.acts else on_labels or noise.on_gradient
             follows_examples = on_labels and per_example and noise.correlated
             if place.role == "dropout":
                 place = _as_masked(place, noise, per_example, key)

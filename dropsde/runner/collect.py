@@ -143,6 +143,8 @@ def _divergences(plan: Plan, groups: dict[str, xr.Dataset]) -> list[str]:
 
 def _advice_on_the_step(job: Job, footprint: Footprint, replica: int) -> str:
     """Suggest a smaller step. The limit at the start is named only if the step passes it."""
+    if job.method.why_it_diverges:
+        return job.method.why_it_diverges
     dynamics = job.cell.dynamics
     key, asked = dynamics.step_key, getattr(dynamics, dynamics.step_key)
     # Under sub-steps, a flow takes shorter steps than the scenario says.

@@ -54,7 +54,7 @@ def first_steps(plan: Plan) -> dict[str, list[float]]:
     for job, footprint in plan.footprints.items():
         if isinstance(job.method, Simulation) and (job.cell.model.code or job.cell.criterion.code):
             task = Task((job,), (0,), footprint)
-            state = task.start(batch := task.batch(draws=job.method.draws))
+            state = task.start(batch := task.batch())
             with torch.no_grad():
                 gradient = next_gradient(batch, state)(state.weights)
             gradients[job.key] = position_of(batch.model, gradient).flatten().tolist()
@@ -142,7 +142,7 @@ def _repeats_its_start(task: Task, path: Arrays) -> bool:
     job, whole = task.jobs[0], task.footprint.timeline
     steps = whole.snapshots[1]
     short = replace(whole, steps=steps, duration=steps * whole.dt, snapshots=(0, steps))
-    batch = task.batch(draws=getattr(job.method, "draws", 1), timeline=short)
+    batch = task.batch(timeline=short)
     recording = Recording(batch, {"loss": measurements_of(batch.objective)[0]["loss"]})
     losses = simulate(engine_of(job.cell)(batch), task.start(batch), recording)["loss"]
     today = np.nan_to_num(losses[0, 0], posinf=0)

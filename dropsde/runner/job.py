@@ -19,6 +19,7 @@ from dropsde.data.source import load_data
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State, masks_of
 from dropsde.engines.choice import Placement, engine_of, placed, placed_without_sde
+from dropsde.engines.passes import Passes
 from dropsde.errors import ScenarioError
 from dropsde.files import checksum_of, checksum_of_json
 from dropsde.objectives.base import Objective, build_objective
@@ -52,11 +53,17 @@ class Method(ABC):
     name: ClassVar[str]
     # An experiment may need only the first few replicas.
     most_replicas: ClassVar[int | None] = None
+    # Why its paths may diverge at any step size, if they may, in sentences for the user.
+    why_it_diverges: ClassVar[str] = ""
 
     @property
     def key(self) -> str:
         values = (getattr(self, setting.name) for setting in fields(self) if setting.compare)
         return " ".join(map(str, [self.name, *values]))
+
+    def passes(self, cell: Cell) -> Passes:
+        """Return the passes that make up the gradient of each step."""
+        return Passes(cell.dynamics.draws)
 
     def objection(self, job: "Job") -> str | None:
         """Say why a theory will decline the job, as far as that is known before it runs."""
@@ -76,11 +83,9 @@ class Simulation(Method):
     """Train, and record all that the cell measures."""
 
     name = ""
-    # The gradient is the mean over so many draws of the noise.
-    draws: ClassVar[int] = 1
 
     def run(self, task: "Task", simulate: Simulate) -> Arrays:
-        batch = task.batch(draws=self.draws)
+        batch = task.batch()
         state = task.start(batch)
         recordings = simulate(engine_of(batch.cell)(batch), state, Recording(batch))
         return recordings | end_of(batch, state, [job.origin for job in task.jobs])
@@ -105,6 +110,8 @@ class Job:
     def noisy(cls, cell: Cell) -> "Job":
         """Return the job that trains a cell under its own noise."""
         noise = _simplest(cell.noise, cell)
+        if noise.is_none and cell.extra_noise is None:
+            cell = cell.with_dynamics(draws=1)
         has_lost_its_memory = cell.noise.correlated and not noise.correlated
         return cls((placed_without_sde if has_lost_its_memory else placed)(cell.but(noise=noise)))
 
@@ -195,7 +202,7 @@ class Footprint:
         ):
             problem = "this model has no units with incoming weights to limit. Remove it."
             raise ScenarioError(problem, "dynamics.max_norm")
-        masks = sum(
+        masks = job.method.passes(job.cell).copies * sum(
             masks_of(site, objective.examples, timeline) * padded(site.place.width)
             for site in objective.sites
         )
@@ -262,7 +269,6 @@ class Task:
 
     def batch(
         self,
-        draws: int = 1,
         timeline: Timeline | None = None,
         change: Callable[[Cell], Cell] | None = None,
     ) -> Batch:
@@ -270,7 +276,8 @@ class Task:
         cells = [change(job.cell) if change else job.cell for job in self.jobs]
         variances = [job.variance for job in self.jobs]
         timeline = timeline or self.footprint.timeline
-        return Batch(cells, self.replicas, cells[0].device, variances, draws, timeline)
+        passes = self.jobs[0].method.passes(cells[0])
+        return Batch(cells, self.replicas, cells[0].device, variances, passes, timeline)
 
     def start(self, batch: Batch) -> State:
         """Return the batch's first state, which may be the last of an earlier run."""

@@ -164,6 +164,8 @@ class Cell(Settings):
         """The keys that would change nothing in this cell, each with the reason and a remedy."""
         blocks = {"model": self.model.idle_keys(self.data, self.noises.values())}
         blocks["data"] = self.data.idle_keys if self.data else {}
+        if all(noise.is_none for noise in self.noises.values()):
+            blocks["dynamics"] = {"draws": "there is no noise to draw. Remove it."}
         for key, noise in self.noises.items():
             if noise.is_none:
                 names = (

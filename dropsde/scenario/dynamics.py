@@ -15,6 +15,7 @@ from dropsde.scenario.settings import (
     NonNegative,
     Positive,
     Settings,
+    Whole,
     word_from,
 )
 from dropsde.schedules import CONSTANT, Product, Schedule, StepDecay, Warmup
@@ -22,6 +23,7 @@ from dropsde.schedules import CONSTANT, Product, Schedule, StepDecay, Warmup
 # Past this gamma * dt the weights see each noise value held too long, and the run measures dt.
 MAX_DECAY_PER_STEP = 0.5
 MAX_STEPS = 10**12
+MAX_DRAWS = 1024
 
 
 class Dynamics(Family):
@@ -40,6 +42,8 @@ class Dynamics(Family):
     """The length of the run in slow time, so that weaker noise runs longer."""
     weight_decay: NonNegative | None = None
     """This times the weights is added to the gradient, or under adamw taken from them."""
+    draws: Annotated[Whole, Field(ge=1, le=MAX_DRAWS)] = 1
+    """The gradient is the mean over so many independent copies of every noise."""
 
     if TYPE_CHECKING:
         # Each is a key of one kind, and a constant of the other.

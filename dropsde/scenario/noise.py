@@ -22,6 +22,8 @@ from dropsde.schedules import Window
 
 # The word for a module's own dropouts. With a colon and a path, it names some of them.
 DROPOUT = "dropout"
+# The word for the one place that lies outside the loss: eta is added to its gradient.
+GRADIENT = "gradient"
 
 if TYPE_CHECKING:
 
@@ -64,6 +66,11 @@ class Noise(_WithFrom):
     def words(self) -> tuple[str, ...]:
         """The places as they were named."""
         return self.at if isinstance(self.at, tuple) else (self.at,) if self.at else ()
+
+    @property
+    def on_gradient(self) -> bool:
+        """Whether eta is added to the gradient, and so leaves the loss as it is."""
+        return GRADIENT in self.words
 
     def make_process(self) -> Process:
         """Return the process that this kind's own keys describe."""
@@ -136,6 +143,19 @@ class Noise(_WithFrom):
             )
         words = [str(name).lower() if str(name).lower() in PLACES else str(name) for name in names]
         return words[0] if len(words) == 1 else tuple(words)
+
+    @model_validator(mode="after")
+    def _fits_the_gradient(self) -> Self:
+        if not self.on_gradient:
+            return self
+        if len(self.words) > 1:
+            remedy = "Give it a noise of its own, in extra_noise."
+            raise ScenarioError(f"the gradient cannot share a noise with a place. {remedy}", "at")
+        if self.acts == "scale":
+            raise ScenarioError("noise on the gradient is always added. Remove it.", "acts")
+        if self.per == "example":
+            raise ScenarioError("a batch has only one gradient. Use per: batch.", "per")
+        return self
 
     @model_validator(mode="after")
     def _acts_for_some_time(self) -> Self:

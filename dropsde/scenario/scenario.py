@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, field_validator
 
 from dropsde.errors import ScenarioError, printable, suggest
 from dropsde.registry import ANALYSES, BASELINES
@@ -146,6 +146,12 @@ class Scenario(Cell):
     def to_yaml(self) -> str:
         """Return the scenario as text, with every default and range written out."""
         return yaml_text.write(_map_objects(self._document(), str))
+
+    @field_validator("baselines")
+    @classmethod
+    def _add_needed_baselines(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        needed = (other for name in names for other in BASELINES[name].needs)
+        return tuple(dict.fromkeys([*(other for other in needed if other not in names), *names]))
 
     def _document(self) -> Block:
         """Return the plain dicts from which this scenario can be built again."""

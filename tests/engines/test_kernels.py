@@ -9,6 +9,7 @@ import torch
 from dropsde.data.source import load_data
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose, engine_class
+from dropsde.engines.passes import Passes
 from dropsde.models.network.fused import FusedCNN
 from tests.helpers import BERNOULLI, DESCENT, FLOW, NOISES, OU, assert_close, scenario, write_idx
 
@@ -95,8 +96,8 @@ def test_the_averaged_baseline_follows_the_torch_engine(problem):
     else:
         for noise in (BERNOULLI, BERNOULLI | {"per": "example"}, NOISES[2] | {"per": "example"}):
             sampled = scenario(**PROBLEMS[problem], dynamics=SLOW, noise=noise | {"at": "hidden"})
-            assert_parity(sampled, draws=4)
-            assert_parity(with_minibatches(sampled), draws=4)
+            assert_parity(sampled, passes=Passes(4))
+            assert_parity(with_minibatches(sampled), passes=Passes(4))
 
 
 def test_sparse_regression_takes_the_torch_engines_steps_on_units_and_labels():
@@ -104,7 +105,9 @@ def test_sparse_regression_takes_the_torch_engines_steps_on_units_and_labels():
         for where in ({}, {"at": "labels", "until": 4}, {"at": "labels", "per": "batch"}):
             assert_parity(scenario(model=SPARSE, noise=noise | where, dynamics=dynamics))
     assert_parity(scenario(model=SPARSE, dynamics=SLOW), variances=[0.3, 0.0])
-    assert_parity(scenario(model=SPARSE, dynamics=SLOW, noise=OU | {"at": "labels"}), draws=4)
+    assert_parity(
+        scenario(model=SPARSE, dynamics=SLOW, noise=OU | {"at": "labels"}), passes=Passes(4)
+    )
 
 
 @pytest.fixture
@@ -119,7 +122,9 @@ def test_the_convolutional_kernel_takes_the_torch_engines_steps(cnn):
         assert_parity(with_minibatches(scenario(**cnn, noise=noise, dynamics=dynamics)))
     assert_parity(scenario(**cnn, dynamics=SLOW | {"batch_size": 9}), variances=[0.3, 0.1])
     noise = BERNOULLI | {"per": "example"}
-    assert_parity(scenario(**cnn, dynamics=SLOW, noise=noise, criterion="cross_entropy"), draws=4)
+    assert_parity(
+        scenario(**cnn, dynamics=SLOW, noise=noise, criterion="cross_entropy"), passes=Passes(4)
+    )
     for key, value in {"model.batch_norm": True, "noise.at": "hidden", "model.width": 9999}.items():
         assert choose(scenario(**cnn).override({key: value})).engine == "torch"
 

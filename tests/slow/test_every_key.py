@@ -162,6 +162,7 @@ OTHER = {
     "none noise.relative": True,
     "dynamics.slow_duration": 0.01,
     "dynamics.weight_decay": 0.5,
+    "dynamics.draws": 2,
     "dynamics.rate": 0.02,
     "dynamics.dt": 0.25,
     "dynamics.duration": 2,

@@ -102,7 +102,7 @@ class DenseEngine(LoopKernel):
             np.asarray(layers).view(dense_kernel.LAYER),
             padded(math.ceil(examples / math.ceil(examples / self.largest_tile)), WIDE),
             int((layers.units + 1).sum() + layers.outputs[-1]),
-            batch.draws,
+            batch.passes.draws,
             examples,
             source.table if source else np.zeros((3, batch.shape[0])),
             batch.replicas.seed,
@@ -135,7 +135,7 @@ class FusedDense(DenseEngine):
         CLASSIFIERS,
         "noise.at=hidden noise.at=inputs data.* model.depth model.hidden",
         "model.bias model.samples model.test_samples model.teacher.* model.activation=tanh",
-        "model.activation=linear",
+        "model.activation=linear dynamics.draws",
     )
 
     def __init__(self, batch: Batch) -> None:
@@ -173,7 +173,7 @@ class FusedDense(DenseEngine):
 class FusedCNN(DenseEngine):
     """The engine of the small convolutional network. Its dense network is only the readout."""
 
-    implements = (*DenseEngine.implements, CLASSIFIERS, "data.*")
+    implements = (*DenseEngine.implements, CLASSIFIERS, "data.* dynamics.draws")
     largest_tile = 256
 
     def __init__(self, batch: Batch) -> None:

@@ -100,8 +100,14 @@ class FusedSparse(LoopKernel):
         inputs = aligned((*train.inputs.shape[:2], padded(width, WIDE)), dtype)
         inputs[..., :width] = train.inputs.numpy()
         labels, on_labels = train.targets[..., 0].numpy().copy(), batch.cell.noise.at == LABELS
-        self.problem = Problem(inputs, labels, np.square(inputs).mean(1), on_labels, batch.draws)
+        self.problem = Problem(
+            inputs, labels, np.square(inputs).mean(1), on_labels, batch.passes.draws
+        )
         self.template, self.slots = np.zeros(inputs.shape[2], dtype), np.arange(width)
+
+    @classmethod
+    def implemented_for(cls, cell: Cell) -> tuple[str, ...]:
+        return (*cls.implements, "dynamics.draws") if cell.noise.at == LABELS else cls.implements
 
     @classmethod
     def declines(cls, cell: Cell) -> str | None:

@@ -1,11 +1,13 @@
-"""The baselines that are simulated: `noiseless`, and `averaged`, which trains on the mean loss.
+"""The baselines that are simulated: `noiseless`, and one for each part of the noise's effect.
 
-A run's difference from `averaged` is what the noise does beyond the penalty that it is on average.
+`averaged` trains on the mean loss, and so has the noise's penalty without its jitter. `implicit`
+has the jitter without the penalty. To first order in the variance, their effects add up.
 """
 
 from dataclasses import dataclass
 
 from dropsde.engines.choice import GENERAL, placed_without_sde
+from dropsde.engines.passes import Passes
 from dropsde.objectives.base import Objective, build_objective, main_sites, scales_units
 from dropsde.objectives.examples import averages_exactly
 from dropsde.objectives.places import UNITS, of_weights
@@ -13,18 +15,45 @@ from dropsde.runner.job import Job, Simulation
 from dropsde.scenario import Cell
 from dropsde.scenario.noise import Noise
 
+# The draws that stand for the mean over a noise, where that has no closed form.
+AVERAGED_DRAWS = 4
+
 
 @dataclass(frozen=True)
 class AveragedOverMasks(Simulation):
-    """Train on the loss averaged over several fresh draws of the noise."""
+    """Train on the loss averaged over fresh draws of the noise, several for each of the run's."""
 
     name = "averaged over masks"
-    draws = 4
+
+    def passes(self, cell: Cell) -> Passes:
+        return Passes(AVERAGED_DRAWS * cell.dynamics.draws)
+
+
+@dataclass(frozen=True)
+class JitterOnly(Simulation):
+    """Train on the clean gradient, plus a difference of noisy ones that has the run's scatter."""
+
+    name = "jitter only"
+    why_it_diverges = (
+        "Without the penalty, its loss has no lower bound while a noise lasts, so a smaller step "
+        "may not help. Make the noise weaker or faster."
+    )
+
+    def passes(self, cell: Cell) -> Passes:
+        return Passes(cell.dynamics.draws, jitter_only=True)
 
 
 def noiseless(cell: Cell) -> Job:
     """Return the job that trains the cell without any noise. R is still measured."""
-    return Job(placed_without_sde(cell.but(noise=cell.noise.silenced(), extra_noise=None)))
+    return Job(placed_without_sde(_with_only(cell.noise.silenced(), cell)))
+
+
+def implicit(cell: Cell) -> Job:
+    """Return the job that has the jitter of the cell's noises, and not their penalty."""
+    if not any(noise.variance for noise in cell.noises.values()):
+        return noiseless(cell)
+    # No kernel takes differences of gradients.
+    return Job.noisy(cell.but(engine=GENERAL)).by(JitterOnly())
 
 
 def averaged(cell: Cell) -> Job:
@@ -40,7 +69,7 @@ def averaged(cell: Cell) -> Job:
     if averaged_keys == ["noise"] and _averages_like_the_units(objective):
         objective = build_objective(cell := _on_the_units(cell), [0])
     if averaged_keys == ["noise"] and averages_exactly(objective):
-        quiet = cell.but(noise=cell.noise.silenced("from", "until"), extra_noise=None)
+        quiet = _with_only(cell.noise.silenced("from", "until"), cell)
         # The kernels know only the units' R.
         quiet = quiet if scales_units(objective) else quiet.but(engine=GENERAL)
         return Job(placed_without_sde(quiet), cell.noise.variance)
@@ -49,7 +78,15 @@ def averaged(cell: Cell) -> Job:
         return _fresh(key, objective) if key in averaged_keys else None
 
     sampled = cell.but(noise=fresh("noise", cell.noise) or cell.noise.silenced())
-    return Job(placed_without_sde(sampled.with_extra_noise(fresh)), method=AveragedOverMasks())
+    method, sampled = AveragedOverMasks(), sampled.with_extra_noise(fresh)
+    # The engine must be one that implements several draws.
+    chosen = placed_without_sde(sampled.with_dynamics(draws=method.passes(sampled).draws))
+    return Job(sampled.but(engine=chosen.engine, device=chosen.device), method=method)
+
+
+def _with_only(silent: Noise, cell: Cell) -> Cell:
+    """Return the cell with a silent noise in place of all of its noises, and so nothing to draw."""
+    return cell.but(noise=silent, extra_noise=None).with_dynamics(draws=1)
 
 
 def _averages_like_the_units(objective: Objective) -> bool:
@@ -66,8 +103,10 @@ def _on_the_units(cell: Cell) -> Cell:
 
 
 def _moves_the_mean(key: str, objective: Objective) -> bool:
-    """Tell whether a noise changes the mean gradient, which noise on the labels may not."""
+    """Tell whether a noise changes the mean gradient, as noise on the labels may not."""
     cell = objective.cell
+    if cell.noises[key].on_gradient:
+        return False
     on_labels = all(site.place.role == "labels" for site in objective.sites if site.key == key)
     return cell.noises[key].variance > 0 and not (on_labels and cell.criterion.averages_label_noise)
 
