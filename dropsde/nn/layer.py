@@ -270,6 +270,9 @@ def read_noise(kind: str, settings: dict[str, Any], seed: int | None = None) -> 
         noise = cast(Noise, Noise.read({"kind": kind, **settings}))
     for key in settings.keys() & noise.where_and_when.keys() - {"per"}:
         raise ScenarioError("is a key of scenarios, which a layer does not take.", key)
+    for key in noise.schedules:
+        problem = "a layer does not know how long your loop is, and so takes no schedule."
+        raise ScenarioError(f"{problem} Give a number, and set layer.{key} as you train.", key)
     if type(noise.process) not in _PROCESSES:
         problem = f"a layer cannot draw {noise.kind} noise. Use it in a scenario, or another kind."
         raise ScenarioError(problem, "kind")

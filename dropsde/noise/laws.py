@@ -4,6 +4,12 @@ With the persistence rho = exp(-gamma dt), a Gaussian value shrinks by rho and g
 restores its variance, and a mask's value is redrawn with probability 1 - rho. Both steps are exact
 at any gamma * dt. Fresh noise is rho = 0, and so is the first draw of correlated noise, which
 therefore starts stationary.
+
+Under a schedule for gamma, rho = exp(-integral of gamma over the step). When a mask's p moves to
+p', the fewest further units change sides that make the share of dropped ones p' at once:
+
+    P(drop | dropped) = (1 - rho) p' + rho min(1, p' / p)
+    P(drop | kept)    = (1 - rho) p' + rho max(0, p' - p) / (1 - p)
 """
 
 from __future__ import annotations
@@ -15,6 +21,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from dropsde.noise.process import Draws, Process
+from dropsde.schedules import Times
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,6 +39,14 @@ class TabulatedProcess(Process):
     def coefficients(self, dt: float) -> tuple[float, float, float]:
         """Return the coefficients of a step of length `dt`. An infinite one is a fresh draw."""
 
+    @abstractmethod
+    def coefficients_into(self, steps: np.ndarray, dt: float) -> np.ndarray:
+        """Return the (step, coefficient) that lead to each of `steps` from the one before it.
+
+        They follow the process's schedules, which must count time in steps. Without a schedule,
+        they take the very steps of `coefficients`.
+        """
+
     @staticmethod
     @abstractmethod
     def step(eta: Tensor, draws: Draws, coefficients: Iterable[Tensor]) -> Tensor:
@@ -43,6 +58,14 @@ class TabulatedProcess(Process):
     def renewal(self, dt: float) -> float:
         """Return 1 - rho, with all its digits even where rho rounds to 1."""
         return 1.0 if math.isinf(dt) else -math.expm1(-self.decay_rate * dt)
+
+    def renewals_into(self, steps: np.ndarray, dt: float) -> np.ndarray:
+        """Return 1 - rho on the way to each of `steps` from the one before it."""
+        import numpy as np
+
+        if self.decay_rates and math.isfinite(dt):
+            return -np.expm1(-self.decay(steps - 1, dt))
+        return np.full(steps.shape, self.renewal(dt))
 
 
 class GaussianProcess(TabulatedProcess):
@@ -60,6 +83,12 @@ class GaussianProcess(TabulatedProcess):
         leak = self.renewal(dt)
         return leak, math.sqrt(self.peak_variance * leak * (2 - leak)), 0.0
 
+    def coefficients_into(self, steps: np.ndarray, dt: float) -> np.ndarray:
+        import numpy as np
+
+        leak = self.renewals_into(steps, dt)
+        return np.stack([leak, np.sqrt(self.peak_variance * leak * (2 - leak)), 0 * leak], axis=1)
+
     @staticmethod
     def step(eta: Tensor, draws: Draws, coefficients: Iterable[Tensor]) -> Tensor:
         leak, kick, _ = (coefficient.to(eta.dtype) for coefficient in coefficients)
@@ -75,7 +104,7 @@ class GaussianProcess(TabulatedProcess):
         return 1 + self.correlation(lag) ** 2, 0 * lag + 2.0
 
 
-def drop_chance_of(variance: float) -> float:
+def drop_chance_of(variance: Times) -> Times:
     """Return the p of the dropout whose mask has this variance, which is p / (1 - p)."""
     return variance / (1 + variance)
 
@@ -110,9 +139,30 @@ class MaskProcess(TabulatedProcess):
         renewal = self.renewal(dt)
         return _word_at(renewal * self.drop_chance), _word_at(renewal), self.peak_variance
 
+    def coefficients_into(self, steps: np.ndarray, dt: float) -> np.ndarray:
+        """Add two coefficients: the word above which a unit takes a set value, and that value.
+
+        Those words lie at the top of the range, so they never belong to a unit that is redrawn.
+        """
+        import numpy as np
+
+        renewal, kept = self.renewals_into(steps, dt), self.drawn_variance(steps)
+        before, p = drop_chance_of(self.drawn_variance(steps - 1)), drop_chance_of(kept)
+        moved = np.where(
+            p > before, (p - before) / (1 - before), (before - p) / before.clip(1e-300)
+        )
+        chances = np.stack([renewal * p, renewal, 1 - (1 - renewal) * moved])
+        drop_below, redraw_below, set_from = (chances * 2**32).round() - 2**31
+        words = np.minimum([drop_below, redraw_below, set_from - 1], 2**31 - 1).clip(-(2**31))
+        return np.stack([*words[:2], kept, words[2], np.where(p > before, -1, kept)], axis=1)
+
     @staticmethod
     def step(eta: Tensor, draws: Draws, coefficients: Iterable[Tensor]) -> Tensor:
-        (drop_below, redraw_below, kept), words = coefficients, draws.words()
+        (drop_below, redraw_below, kept, *of_schedule), words = coefficients, draws.words()
+        if of_schedule:
+            set_above, set_to = of_schedule
+            eta = kept.to(eta.dtype).where(eta >= 0, -1)
+            eta = set_to.to(eta.dtype).where(words > set_above, eta)
         return kept.to(eta.dtype).where(words >= drop_below, -1).where(words < redraw_below, eta)
 
     def cdf(self, values: np.ndarray) -> np.ndarray:

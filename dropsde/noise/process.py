@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
-from dropsde.schedules import CONSTANT, Schedule, Times
+from dropsde.schedules import CONSTANT, Constant, Curve, Product, Schedule, Times
 
 if TYPE_CHECKING:
     import numpy as np
@@ -54,6 +54,10 @@ class Process(ABC):
     decay_rate: float = math.inf
     # The factor of the variance at each time. The process runs on while the factor is 0.
     schedule: Schedule = CONSTANT
+    # The variance and the decay rate at each time, if they have schedules. The two numbers above
+    # are then their largest values, and `init`, `advance` and `cdf` describe the noise at those.
+    variances: Schedule | None = field(default=None, kw_only=True)
+    decay_rates: Curve | None = field(default=None, kw_only=True)
 
     # What declarations and stored states call the process. By default, its class's name.
     name: ClassVar[str]
@@ -74,7 +78,44 @@ class Process(ABC):
 
     def variance(self, time: Times) -> Times:
         """Return the variance with which the noise acts at a time, or at each of some times."""
-        return self.peak_variance * self.schedule(time)
+        level = self.variances(time) if self.variances else self.peak_variance
+        return level * self.schedule(time)
+
+    @property
+    def changes_law(self) -> bool:
+        """Whether a schedule changes how values are drawn, and not only their `amplitude`."""
+        return bool(self.decay_rates or (self.variances and not self.variance_only_scales))
+
+    def amplitude(self, time: np.ndarray) -> np.ndarray:
+        """Return the factor by which the drawn values are multiplied before they act.
+
+        Where the variance only scales the values, they are drawn at the peak variance throughout.
+        A schedule that went into the kicks instead would lag by the correlation time.
+        """
+        if self.variances and self.variance_only_scales and self.peak_variance:
+            return (self.variances(time) / self.peak_variance) ** 0.5
+        return 0.0 * time + 1.0
+
+    def drawn_variance(self, time: Times) -> Times:
+        """Return the variance of the values that are drawn at a time, before their `amplitude`."""
+        if self.variances and not self.variance_only_scales:
+            return self.variances(time)
+        return 0.0 * time + self.peak_variance
+
+    def held_at(self, time: float) -> Self:
+        """Return the process without schedules whose values have the law of those drawn then."""
+        variance = float(self.drawn_variance(time))
+        return replace(self, peak_variance=variance, variances=None, decay_rates=None)
+
+    def decay(self, steps: np.ndarray, dt: float) -> np.ndarray:
+        """Return the integral of the decay rate over each of the steps, which last `dt`.
+
+        Here the process's schedules must count time in steps.
+        """
+        if not self.decay_rates:
+            return 0.0 * steps + self.decay_rate * dt
+        integral = self.decay_rates.integral
+        return dt * (integral(steps + 1) - integral(steps)).clip(0)
 
     def correlation(self, lag: ArrayLike) -> np.ndarray:
         """Return the correlation C of two values that are a time `lag` apart."""
@@ -126,6 +167,11 @@ class Process(ABC):
     def with_variance(self, variance: float) -> Self:
         """Return the same kind of process with another peak variance."""
         return replace(self, peak_variance=variance)
+
+    def times(self, factor: float) -> Self:
+        """Return the same kind of process with `factor` times the variance, at all times."""
+        variances = self.variances and Product((self.variances, Constant(factor)))
+        return replace(self.with_variance(self.peak_variance * factor), variances=variances)
 
     def factor_from(self, name: str, variance: float) -> float | None:
         """Return the factor that turns stored values of another process into values of this one.

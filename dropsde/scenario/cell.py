@@ -23,7 +23,9 @@ from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.noise import DROPOUT, NO_NOISE, AnyNoise, ExtraNoise, Noise
 from dropsde.scenario.objects import file_of
 from dropsde.scenario.record import Record
+from dropsde.scenario.schedule import Scheduled
 from dropsde.scenario.settings import Settings, Whole
+from dropsde.scenario.slow_time import length_of_slow_time, low_share, slow_time
 
 # float32 resolves a change of 6e-8 of a weight. The noise's drift is known only to its order of
 # magnitude, and so needs a wider margin than the step size or the weight decay.
@@ -68,8 +70,16 @@ class Cell(Settings):
 
     @property
     def has_one_noise(self) -> bool:
-        """Whether `noise` is the only noise, and acts throughout the run."""
-        return self.extra_noise is None and self.noise.acts_throughout
+        """Whether `noise` is the only noise, and is the same throughout the run."""
+        is_steady = self.noise.acts_throughout and not self.noise.schedules
+        return self.extra_noise is None and is_steady
+
+    @property
+    def schedules(self) -> dict[str, Scheduled]:
+        """Every schedule, by its dotted key."""
+        blocks = {key: noise.schedules for key, noise in self.noises.items()}
+        blocks["dynamics"] = self.dynamics.schedules
+        return {f"{block}.{key}": blocks[block][key] for block in blocks for key in blocks[block]}
 
     @property
     def batch_size(self) -> int | None:
@@ -121,7 +131,8 @@ class Cell(Settings):
         Where there is one, `precision: auto` chooses float64.
         """
         dynamics, fastest = self.dynamics, max(self.decay_rates.values(), default=0.0)
-        step = dynamics.drift_speed * dynamics.longest_step(fastest)
+        peak_step = dynamics.drift_speed * dynamics.longest_step(fastest)
+        step = peak_step * self._low_share(NO_NOISE)
         if step < _LEAST_CHANGE:
             return f"steps of {step:.1g}"
         # While the weights keep moving, the rounding has no direction.
@@ -129,9 +140,20 @@ class Cell(Settings):
             return ""
         if 0 < (decay := step * (dynamics.weight_decay or 0)) < _LEAST_CHANGE:
             return f"a weight decay of {decay:.1g} a step"
-        variance = max(noise.variance for noise in self.noises.values())
-        drift = step * self.model.drift_scale * variance
+        variance = max(noise.variance * self._low_share(noise) for noise in self.noises.values())
+        drift = peak_step * self.model.drift_scale * variance
         return f"a drift of about {drift:.1g} a step" if 0 < drift < _LEAST_DRIFT else ""
+
+    def _low_share(self, noise: Noise) -> float:
+        """Return the share of its peak to which schedules lower a noise's drift for long."""
+        if not self.schedules:
+            return 1.0
+        length = self.in_real_time().dynamics.steps_and_duration(None)[1]
+        if self.dynamics.epochs or self.start:
+            # Where the run lies on the clock is not known yet.
+            times = (time for key in self.schedules.values() for time in key.times or ())
+            length = max([length, *times])
+        return low_share(self.dynamics, noise, length)
 
     @property
     def is_ou_flow(self) -> bool:
@@ -141,8 +163,14 @@ class Cell(Settings):
 
     @property
     def slow_rate(self) -> float:
-        """Slow time per unit of time."""
+        """Slow time per unit of time, while the speed and the variance are at their peaks."""
         return self.dynamics.drift_speed * self.noise.variance
+
+    def mean_slow_rate(self, start: float, stop: float) -> float:
+        """Return the slow time per unit of time, on average over a run from `start` to `stop`."""
+        if not self.schedules:
+            return self.slow_rate
+        return slow_time(self.dynamics, self.noise, start, stop) / (stop - start)
 
     @property
     def code(self) -> dict[str, str]:
@@ -211,8 +239,14 @@ class Cell(Settings):
         """Return the cell with its length spelled out, since a baseline has no slow time."""
         if self.dynamics.slow_duration is None:
             return self
-        length = self.dynamics.slow_duration / self.slow_rate
-        return self.but(dynamics=self.dynamics.with_length(length))
+        return self.but(dynamics=self.dynamics.with_length(self._length_of_slow_time()))
+
+    def _length_of_slow_time(self) -> float:
+        """Return the real length of a run that is given in slow time."""
+        assert self.dynamics.slow_duration
+        if self.dynamics.schedules or self.noise.strength_key in self.noise.schedules:
+            return length_of_slow_time(self.dynamics, self.noise)
+        return self.dynamics.slow_duration / self.slow_rate
 
     @field_validator("device", mode="before")
     @classmethod
@@ -272,6 +306,10 @@ class Cell(Settings):
         if (slow := self.dynamics.slow_duration) and self.slow_rate * MAX_STEPS < slow:
             problem = "slow time needs noise with a variance well above 0. Give the real length."
             raise ScenarioError(problem, "dynamics.slow_duration")
+        if slow and self._length_of_slow_time() > MAX_STEPS:
+            problem = "the schedule falls to 0 before so much slow time has passed."
+            remedy = "Lower it, or give the real length."
+            raise ScenarioError(f"{problem} {remedy}", "dynamics.slow_duration")
         self.in_real_time().dynamics.refuse_endless_run(self.decay_rates)
         return self
 

@@ -8,6 +8,13 @@ from pydantic import Field, WithJsonSchema, model_validator
 
 from dropsde.errors import ScenarioError
 from dropsde.registry import DYNAMICS, METHODS, OPTIMIZERS
+from dropsde.scenario.schedule import (
+    CurveOf,
+    Scheduled,
+    number_or_schedule,
+    peak_of,
+    schedules_of,
+)
 from dropsde.scenario.settings import (
     Count,
     Family,
@@ -18,7 +25,7 @@ from dropsde.scenario.settings import (
     Whole,
     word_from,
 )
-from dropsde.schedules import CONSTANT, Product, Schedule, StepDecay, Warmup
+from dropsde.schedules import CONSTANT, Constant, Product, Schedule, StepDecay, Warmup
 
 # Past this gamma * dt the weights see each noise value held too long, and the run measures dt.
 MAX_DECAY_PER_STEP = 0.5
@@ -67,8 +74,18 @@ class Dynamics(Family):
 
     @property
     def speed(self) -> float:
-        """The weights move by `speed * gradient` per unit of time."""
-        return getattr(self, self.speed_key)
+        """The weights move by `speed * gradient` per unit of time. Of a schedule, the peak."""
+        return peak_of(getattr(self, self.speed_key))
+
+    @property
+    def schedules(self) -> dict[str, Scheduled]:
+        """The keys that have a schedule, with their schedules."""
+        return schedules_of(self)
+
+    def speeds(self, curve_of: CurveOf) -> Schedule:
+        """Return the speed as a function of time, before any warm-up and decay."""
+        scheduled = self.schedules.get(self.speed_key)
+        return curve_of(scheduled) if scheduled else Constant(self.speed)
 
     @property
     def drift_speed(self) -> float:
@@ -199,8 +216,8 @@ class Descent(Dynamics):
     step_key = "lr"
     alternatives = ("steps", "epochs", "slow_duration")
 
-    lr: Positive
-    """The step size."""
+    lr: Annotated[Positive | Scheduled, number_or_schedule(Positive, NonNegative)]
+    """The step size, or a schedule of it."""
     steps: Count | None = None
     """The length of the run in steps."""
     epochs: Count | None = None
@@ -259,6 +276,12 @@ class Descent(Dynamics):
         if self.epochs and self.batch_size and examples:
             return math.ceil(examples / self.batch_size)
         return 1
+
+    @model_validator(mode="after")
+    def _weights_move(self) -> Self:
+        if not self.speed:
+            raise ScenarioError("needs a value above 0, or no step moves.", "lr.schedule")
+        return self
 
     @model_validator(mode="after")
     def _optimizer_reads_every_key(self) -> Self:

@@ -17,13 +17,23 @@ from dropsde.errors import ScenarioError
 from dropsde.noise.laws import GaussianProcess, MaskProcess, ZeroProcess
 from dropsde.noise.process import Process
 from dropsde.registry import NOISES, PLACES
+from dropsde.scenario.schedule import (
+    CurveOf,
+    Scheduled,
+    number_or_schedule,
+    peak_of,
+    schedules_of,
+)
 from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Positive
-from dropsde.schedules import Window
+from dropsde.schedules import Mapped, Schedule, Times, Window
 
 # The word for a module's own dropouts. With a colon and a path, it names some of them.
 DROPOUT = "dropout"
 # The word for the one place that lies outside the loss: eta is added to its gradient.
 GRADIENT = "gradient"
+
+_Sigma = Annotated[NonNegative, Field(le=1e6)]
+_Gamma = Annotated[NonNegative | Scheduled, number_or_schedule(NonNegative)]
 
 if TYPE_CHECKING:
 
@@ -59,8 +69,32 @@ class Noise(_WithFrom):
 
     @property
     def strength(self) -> float | None:
-        """The p or the sigma. It is None where each dropout is to keep its own variance."""
-        return getattr(self, self.strength_key, 0.0)
+        """The p or the sigma, at its peak. It is None where each dropout keeps its own."""
+        strength = getattr(self, self.strength_key, 0.0)
+        return None if strength is None else peak_of(strength)
+
+    @staticmethod
+    def variance_of(strength: Times) -> Times:
+        """Return the variance that a value of the `strength_key` gives."""
+        return strength**2
+
+    @property
+    def schedules(self) -> dict[str, Scheduled]:
+        """The keys that have a schedule, with their schedules."""
+        return schedules_of(self)
+
+    def variances(self, curve_of: CurveOf) -> Schedule | None:
+        """Return the variance as a function of time, or None unless the strength has a schedule."""
+        scheduled = self.schedules.get(self.strength_key)
+        return Mapped(self.variance_of, curve_of(scheduled)) if scheduled else None
+
+    def process_along(self, curve_of: CurveOf) -> Process:
+        """Return the process with its schedules, as `curve_of` lays them out on a run's clock."""
+        if self.is_none or not self.schedules:
+            return self.process
+        gamma = self.schedules.get("gamma")
+        decay_rates = curve_of(gamma) if gamma else None
+        return replace(self.process, variances=self.variances(curve_of), decay_rates=decay_rates)
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -78,13 +112,13 @@ class Noise(_WithFrom):
 
     @property
     def process(self) -> Process:
-        """The random process eta, with the times at which it acts."""
+        """The random process eta with the times at which it acts, at any schedule's peak."""
         process = self.make_process()
         return process if self.acts_throughout else replace(process, schedule=self.window)
 
     @property
     def variance(self) -> float:
-        """The process's peak variance. `process.variance(time)` gives that at one time."""
+        """The process's peak variance. Under a schedule, see `process_along`."""
         return self.make_process().peak_variance
 
     @property
@@ -120,13 +154,22 @@ class Noise(_WithFrom):
             update={key: getattr(self, key) for key in ("at", "acts", "mask", "relative", *kept)}
         )
 
+    def as_penalty(self) -> "Noise":
+        """Return no noise, but one that says when and how strongly this noise's penalty acts."""
+        silent = self.silenced("from", "until")
+        if self.strength_key not in self.schedules:
+            return silent
+        return _Penalty(kind="none", source=self.refreshed(), **silent.where_and_when)
+
     def refreshed(self) -> "Noise":
         """Return the noise with the same values that is drawn afresh at each step."""
-        process = self.process
+        process, scheduled = self.process, self.schedules.get(self.strength_key)
         if type(process) is MaskProcess:
-            return Bernoulli(kind="bernoulli", p=process.drop_chance, **self.where_and_when)
+            p = scheduled or process.drop_chance
+            return Bernoulli(kind="bernoulli", p=p, **self.where_and_when)
         if type(process) is GaussianProcess:
-            return Gaussian(kind="gaussian", sigma=self.variance**0.5, **self.where_and_when)
+            sigma = scheduled or self.variance**0.5
+            return Gaussian(kind="gaussian", sigma=sigma, **self.where_and_when)
         return _Refreshed(kind=self.kind, source=self, **self.where_and_when)
 
     @field_validator("at", mode="before")
@@ -158,6 +201,15 @@ class Noise(_WithFrom):
         return self
 
     @model_validator(mode="after")
+    def _process_can_follow_schedules(self) -> Self:
+        for key in schedules_of(self):
+            process = self.make_process()
+            only_scales = key == self.strength_key and process.variance_only_scales
+            if not only_scales and type(process) not in (GaussianProcess, MaskProcess):
+                raise ScenarioError(f"takes no schedule in {self.kind} noise. Give a number.", key)
+        return self
+
+    @model_validator(mode="after")
     def _acts_for_some_time(self) -> Self:
         if self.window.start >= self.window.stop:
             raise ScenarioError("must come after `from`, or the noise never acts.", "until")
@@ -180,11 +232,15 @@ class Bernoulli(Noise):
 
     strength_key = "p"
 
-    p: Fraction | None = None
+    p: Annotated[Fraction | Scheduled | None, number_or_schedule(Fraction | None, Fraction)] = None
     """The chance that a unit is dropped. A module's dropouts keep their own if it is left out."""
 
+    @staticmethod
+    def variance_of(strength: Times) -> Times:
+        return strength / (1 - strength)
+
     def make_process(self) -> Process:
-        return MaskProcess(1.0 if self.p is None else self.p / (1 - self.p))
+        return MaskProcess(1.0 if self.strength is None else self.variance_of(self.strength))
 
 
 class Gaussian(Noise):
@@ -192,37 +248,53 @@ class Gaussian(Noise):
 
     strength_key = "sigma"
 
-    sigma: Annotated[NonNegative, Field(le=1e6)] | None = None
+    sigma: Annotated[_Sigma | Scheduled | None, number_or_schedule(_Sigma | None, _Sigma)] = None
     """The standard deviation of eta. A module's dropouts keep their own if it is left out."""
 
     def make_process(self) -> Process:
-        return GaussianProcess(1.0 if self.sigma is None else self.sigma**2)
+        return GaussianProcess(1.0 if self.strength is None else self.variance_of(self.strength))
 
 
 class OrnsteinUhlenbeck(Gaussian):
     """Ornstein-Uhlenbeck noise: Gaussian, with a memory that lasts a time 1 / gamma."""
 
-    gamma: NonNegative
+    gamma: _Gamma
     """The rate at which the noise forgets. At 0 it is frozen."""
 
     def make_process(self) -> Process:
-        return replace(super().make_process(), decay_rate=self.gamma)
+        return replace(super().make_process(), decay_rate=peak_of(self.gamma))
 
 
 class Telegraph(Bernoulli):
     """A dropout mask with a memory, which lasts a time 1 / gamma."""
 
-    gamma: NonNegative
+    gamma: _Gamma
     """The rate at which each unit's mask is redrawn. At 0 it is frozen."""
 
     def make_process(self) -> Process:
-        return replace(super().make_process(), decay_rate=self.gamma)
+        return replace(super().make_process(), decay_rate=peak_of(self.gamma))
 
 
-class _Refreshed(Noise):
-    """Another noise without its memory, for a law that has no fresh kind of its own."""
+class _Derived(Noise):
+    """A baseline's noise, which is made from a run's and follows the schedule of its strength."""
 
     source: SerializeAsAny[Noise]
+
+    @property
+    def schedules(self) -> dict[str, Scheduled]:
+        schedules = self.source.schedules
+        return {key: schedules[key] for key in schedules if key != "gamma"}
+
+    def variances(self, curve_of: CurveOf) -> Schedule | None:
+        return self.source.variances(curve_of)
+
+
+class _Penalty(_Derived, NoNoise):
+    """No noise, in a run that has another noise's penalty v(t) R in its loss."""
+
+
+class _Refreshed(_Derived):
+    """Another noise without its memory, for a law that has no fresh kind of its own."""
 
     def make_process(self) -> Process:
         return replace(self.source.make_process(), decay_rate=math.inf)

@@ -6,6 +6,7 @@ from typing import Any
 from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.objects import plain
+from dropsde.scenario.schedule import is_schedule
 from dropsde.scenario.settings import (
     Block,
     accepts,
@@ -52,7 +53,7 @@ def _set(document: Block, key: str, value: Any) -> Block:
 
     if key in sweep and (isinstance(value, list) or is_range(value)):
         return document | {"sweep": sweep | {key: value}}
-    if isinstance(value, dict) and value and key not in sweep:
+    if isinstance(value, dict) and value and key not in sweep and not is_schedule(value):
         # A block is its keys one by one, after its kind has replaced any block of another.
         if "kind" in value:
             document = _set_one(document, key, {"kind": value["kind"]}, axes_and_cases)

@@ -52,6 +52,11 @@ def _check_noises(cell: Cell) -> None:
         problem = "slow time needs one variance, and each dropout has its own."
         remedy = f"Give noise.{cell.noise.strength_key} without `relative`, or the real length."
         raise ScenarioError(f"{problem} {remedy}", "dynamics.slow_duration")
+    has_times = any(scheduled.times for scheduled in cell.schedules.values())
+    if cell.dynamics.slow_duration and cell.start and has_times:
+        problem = "slow time cannot follow a schedule's `times` on the clock of an earlier run."
+        remedy = "Leave `times` out, or give the real length."
+        raise ScenarioError(f"{problem} {remedy}", "dynamics.slow_duration")
 
 
 def _refuse_idle_keys(cells: Collection[Cell], swept: set[str]) -> None:

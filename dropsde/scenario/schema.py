@@ -1,12 +1,13 @@
 """The scenario format as a JSON Schema, for an editor's completion and checking."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
 from dropsde.registry import ANALYSES, BASELINES
 from dropsde.scenario.scenario import Scenario
+from dropsde.scenario.schedule import Scheduled
 from dropsde.scenario.settings import Family, Named, Settings
 
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
@@ -42,6 +43,9 @@ def _block(settings: type[Settings]) -> dict[str, Any]:
     for key, field in settings.model_fields.items():
         if nested := settings.nested(key):
             properties[key] = _any_kind(nested)
+            if nested is Scheduled:
+                number = TypeAdapter(get_args(field.annotation)[0]).json_schema()
+                properties[key] = {"anyOf": [_with_standard_bounds(number), properties[key]]}
         else:
             properties[key] = _with_standard_bounds(
                 TypeAdapter(field.rebuild_annotation()).json_schema()

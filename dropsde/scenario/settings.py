@@ -88,6 +88,11 @@ class Settings(BaseModel):
         return cls.model_fields
 
     @classmethod
+    def is_replaced_by(cls, block: Block) -> bool:
+        """Tell whether an override with `block` replaces such a block, and is not merged in."""
+        return False
+
+    @classmethod
     def types_of(cls, key: str) -> list[Any]:
         """Return the types that `key` may have, without their annotations."""
         annotation = cls.model_fields[key].annotation if key in cls.model_fields else None
@@ -290,7 +295,7 @@ def merged(family: type[Settings], block: Block, changes: Block) -> Block:
             result[name] = {"kind": value}
         elif nested and rest:
             result[name] = merged(nested, current, {rest: value})
-        elif nested and isinstance(value, dict):
+        elif nested and isinstance(value, dict) and not nested.is_replaced_by(value):
             same_kind = nested.variant(current | value) is nested.variant(current)
             result[name] = merged(nested, current if same_kind else {}, value)
         else:

@@ -3,7 +3,7 @@
 A declaration is a list of dotted keys, separated by spaces. `key` allows any value, `key=value`
 allows one, and `block.*` allows a whole block. `process=NAME` allows the noise process of that
 name, and `process` allows any. So a key or a process that is added later is declined until someone
-has declared it.
+has declared it. A noise with a schedule needs the word `noise_schedules`.
 """
 
 from functools import cache
@@ -23,6 +23,9 @@ MINIBATCHES = "dynamics.batch_size noise.per"
 ON_UNITS = "noise.at=units noise.acts=scale noise.per=batch"
 ANY_PLACE = "noise.at noise.acts noise.mask noise.relative"
 WINDOW = "noise.from noise.until"
+_NOISE_SCHEDULES = "noise_schedules"
+# {schedule: VALUES} for the step size, and for the keys of a noise's process.
+SCHEDULES = f"dynamics.lr.* {_NOISE_SCHEDULES}"
 ANY_PROBLEM = "model.* data.*"
 # For what gets eta as numbers, or needs only its variance.
 ANY_PROCESS = "process"
@@ -54,6 +57,8 @@ def unimplemented(cell: Cell, *declared: str) -> str | None:
     for key, noise in cell.noises.items():
         if not noise.is_none and allowed.isdisjoint([ANY_PROCESS, f"process={noise.process.name}"]):
             return f"{key}.kind"
+        if noise.schedules and _NOISE_SCHEDULES not in allowed:
+            return f"{key}.{next(iter(noise.schedules))}.schedule"
     return None
 
 

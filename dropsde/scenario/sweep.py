@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.names import dimension_names
+from dropsde.scenario.schedule import Scheduled, is_schedule
 from dropsde.scenario.settings import (
     Block,
     Number,
@@ -84,6 +85,12 @@ def is_range(value: object) -> bool:
     return isinstance(value, dict) and bool(value.keys() & {"from", "to", "points"})
 
 
+def _is_flat_list(values: object) -> bool:
+    return isinstance(values, list | tuple) and not any(
+        isinstance(value, list | tuple) for value in values
+    )
+
+
 def _read_axis(values: Any) -> object:
     """Return the values of an axis that was typed as a range, a list or a single value."""
     if is_range(values):
@@ -122,6 +129,9 @@ class Sweep(Settings):
             return sweep
         flat: Block = {}
         for key, values in sweep.items():
+            # A lone schedule is one value, and no axis over the numbers in it.
+            if is_schedule(values) and _is_flat_list(values["schedule"]):
+                values = [values]
             axes = {key: values}
             # A noise has a key `from` too, but in a sweep that holds a list or a range.
             ends = [values.get("from"), values.get("to")] if isinstance(values, dict) else [0]
@@ -220,8 +230,7 @@ class Sweep(Settings):
     def _labels(self, key: str, validated: dict[int, Any]) -> tuple[Label, ...]:
         """Return an axis's labels, which are text unless one array can hold its values."""
         labels: list[Any] = [
-            typed if isinstance(validated[position], Settings) else validated[position]
-            for position, typed in enumerate(self.sweep[key])
+            _label(typed, validated[position]) for position, typed in enumerate(self.sweep[key])
         ]
         if not _fit_one_array(labels):
             labels = [as_text(label) for label in labels]
@@ -229,6 +238,13 @@ class Sweep(Settings):
         if uses > 1:
             raise ScenarioError(f"lists {repeated} twice. Remove one.", f"sweep.{key}")
         return tuple(labels)
+
+
+def _label(typed: Any, validated: Any) -> Any:
+    """Return what labels a swept value: a block as it was typed, and all else as validated."""
+    if isinstance(validated, Scheduled):
+        return str(validated)
+    return typed if isinstance(validated, Settings) else validated
 
 
 def value_at(settings: Any, key: str) -> Any:
@@ -254,6 +270,6 @@ def as_text(value: object) -> str:
     """Write a value as it would be typed in a scenario, without quotation marks."""
     if isinstance(value, float):
         return f"{value:.12g}"
-    if isinstance(value, str):
+    if isinstance(value, str | Scheduled):
         return str(value)
     return json.dumps(value, default=str).replace('"', "")

@@ -1,12 +1,13 @@
 """The steps of a run: how many there are, how long they are, and which ones are recorded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.record import Record
-from dropsde.schedules import CONSTANT, Schedule
+from dropsde.scenario.schedule import Scheduled
+from dropsde.schedules import CONSTANT, Curve, Schedule
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Timeline:
     step_factors: Schedule = CONSTANT
     first_step: int = 0
     first_time: float = 0.0
+    # The duration that schedules span by default. It stays if an experiment shortens the run.
+    full_duration: float = 0.0
 
     @classmethod
     def of(cls, cell: Cell, examples: int | None, least_substeps: int = 1) -> Self:
@@ -43,6 +46,7 @@ class Timeline:
             substeps,
             dynamics.examples_per_step(examples),
             dynamics.step_schedule(examples),
+            full_duration=duration,
         )
 
     @property
@@ -64,6 +68,19 @@ class Timeline:
         """Return the first step of the clock that starts at or after `time`, or infinity."""
         steps = (time - self.first_time) / self.dt
         return self.first_step + math.ceil(steps - 1e-6) if math.isfinite(steps) else math.inf
+
+    def in_time(self, scheduled: Scheduled) -> Curve:
+        """Return a schedule as a function of the clock's time."""
+        last_time = self.first_time + (self.full_duration or self.duration)
+        return scheduled.over(self.first_time, last_time)
+
+    def in_steps(self, scheduled: Scheduled, pieces: int = 1) -> Curve:
+        """Return a schedule as a function of the clock's step, or of groups of so many steps."""
+        curve = self.in_time(scheduled)
+        steps = [self.first_step + (time - self.first_time) / self.dt for time in curve.times]
+        # Rounding must not put off a jump by a whole step.
+        steps = [round(step) if abs(step - round(step)) < 1e-6 else step for step in steps]
+        return replace(curve, times=tuple(step / pieces for step in steps))
 
 
 def _snapshots(steps: int, record: Record) -> tuple[int, ...]:
