@@ -18,7 +18,8 @@ from benchmarks.cnn import write_images
 from benchmarks.measure import best_seconds, is_quick
 from benchmarks.student_teacher import compare, sweep
 from dropsde.engines.devices import tf32_allowed
-from dropsde.engines.torch_engine import GRAPH_STEPS, TorchEngine
+from dropsde.engines.graphs import GRAPH_STEPS
+from dropsde.engines.torch_engine import TorchEngine
 from dropsde.models.student.fused import MAX_DIM, MAX_PLANAR_WIDTH, MAX_WIDTH
 from dropsde.results.cells import MemoryStore
 from dropsde.runner.job import Task
@@ -54,8 +55,10 @@ def stepping(task: Task, steps: int, graphs: bool, noise_kernel: bool):
     for process in () if noise_kernel else engine.batch.samplers:
         process.device_kernel = None
 
+    state = engine.batch.start()
+
     def run() -> float:
-        state = engine.batch.start()
+        # It goes on from the last call, since a graph is recorded for one state.
         engine.advance(state, steps)
         return float(state.weights.sum())
 
@@ -63,7 +66,7 @@ def stepping(task: Task, steps: int, graphs: bool, noise_kernel: bool):
 
 
 def compare_launching(name: str, settings: dict, device: str, quick: bool) -> None:
-    steps = 2 if quick else 32 * GRAPH_STEPS
+    steps = 2 if quick else 32 * GRAPH_STEPS[0]
     scenario = dropsde.Scenario(
         replicas=1 if quick else 8,
         noise={"kind": "ou", "sigma": 0.5},

@@ -1,5 +1,11 @@
-"""Which engine and device run a cell, and why."""
+"""Which engine and device run a cell, and why.
 
+The device is chosen first, for all cells that differ only in noise and speed, since they advance
+together and share their baselines. Each cell then gets the fastest engine on that device.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,14 +13,21 @@ import torch
 from rich.filesize import decimal
 
 from dropsde.engines.base import Engine
-from dropsde.engines.devices import fault_of, free_bytes, noise_kernel_fault
-from dropsde.errors import ScenarioError
+from dropsde.engines.batch import Batch
+from dropsde.engines.devices import fault_of, free_bytes, noise_kernel_fault, settings_for
+from dropsde.errors import Failure, ScenarioError
 from dropsde.objectives.base import build_objective
-from dropsde.objectives.optional import working_values
+from dropsde.objectives.measurements import Snapshot, measurements_of
+from dropsde.objectives.optional import step_operations, working_values
 from dropsde.registry import ENGINES, MODELS, load
+from dropsde.runtime.torch_settings import usual_settings
 from dropsde.scenario import Cell
 
 FUSED, GENERAL = "fused", "torch"
+# However little a step does, it takes a GPU some time: a few microseconds in a fused kernel, and
+# above a hundred for the torch engine's dozens of kernels. A CPU kernel does about so many
+# operations meanwhile. These are estimates, which no GPU has confirmed.
+_LEAST_OPERATIONS = {FUSED: 1e6, GENERAL: 2e7}
 
 
 class Placement(NamedTuple):
@@ -86,74 +99,125 @@ def placements_allowed(asked: Cell, cell: Cell) -> list[Placement]:
 
 
 def choose(cell: Cell) -> Choice:
-    """Choose the fastest engine and device that can run a cell, among those that it allows.
+    """Choose the engine and device for one path of a cell, as `choose_for_run` does."""
+    device, reasons = _device_for([cell], 1)
+    return _choice_on(device, cell, reasons)
 
-    Raises a `ScenarioError` with the last objection if there is none.
+
+def choose_for_run(cells: Iterable[Cell], replicas: int) -> dict[Cell, Choice]:
+    """Choose the fastest engine and device for each cell of a run, among those that it allows.
+
+    Raises a `ScenarioError` with the last objection if a cell has none.
     """
-    devices, remarks = _devices(cell)
-    if cell.engine == "auto":
-        candidates = [(engine, device) for engine in (FUSED, GENERAL) for device in devices]
-    else:
-        candidates = [(cell.engine, device) for device in devices]
-    passed_over: dict[tuple[str, str], str] = {}
-    for engine, device in candidates:
-        if objection := _objection(engine, cell, device):
-            passed_over[engine, device] = objection
-            continue
-        if device != "cpu" and (fault := noise_kernel_fault(device)):
-            remarks.append(f"noise takes several launches a step, because {fault}")
-        reasons = _reasons(cell, Placement(engine, device), passed_over)
-        return Choice(engine, device, "; ".join(reasons + remarks))
-    if cell.engine == "auto":
+    groups: dict[Cell, list[Cell]] = defaultdict(list)
+    for cell in dict.fromkeys(cells):
+        at_unit_speed = cell.with_dynamics(**{cell.dynamics.speed_key: 1.0})
+        groups[at_unit_speed.but(noise=None, extra_noise=None)].append(cell)
+    choices = {}
+    for group in groups.values():
+        device, reasons = _device_for(group, replicas)
+        choices |= {cell: _choice_on(device, cell, reasons) for cell in group}
+    return choices
+
+
+def _choice_on(device: str, cell: Cell, reasons_for_device: list[str]) -> Choice:
+    """Choose a cell's engine on a device, and put together what the plan says about both."""
+    engine, objection = _engine_on(device, cell)
+    if engine is None and cell.engine == "auto":
         raise ScenarioError(f"none can run this. Even for {GENERAL}, {objection}.", "engine")
-    raise ScenarioError(f"{cell.engine} cannot run this: {objection}. Use engine: auto.", "engine")
-
-
-def _reasons(cell: Cell, chosen: Placement, passed_over: dict[tuple[str, str], str]) -> list[str]:
-    """Say why neither a faster engine on this device was chosen, nor this engine on a GPU."""
+    if engine is None:
+        problem = f"{cell.engine} cannot run this: {objection}."
+        raise ScenarioError(f"{problem} Use engine: auto.", "engine")
     reasons = ["as asked"] if cell.engine != "auto" else []
-    if objection := passed_over.get((FUSED, chosen.device)):
+    if objection:
         reasons.append(f"not fused, because {objection}")
-    if objection := passed_over.get((chosen.engine, "cuda")):
-        reasons.append(f"not on cuda, because {objection}")
-    return reasons or ["the fastest for this model"]
+    reasons = [*reasons, *reasons_for_device] or ["the fastest for this model"]
+    if device != "cpu" and (fault := noise_kernel_fault(device)):
+        reasons.append(f"noise takes several launches a step, because {fault}")
+    return Choice(engine, device, "; ".join(reasons))
 
 
-def _objection(engine: str, cell: Cell, device: str) -> str | None:
-    """Say why an engine cannot run the cell on a device, or return None if it can."""
-    if engine == FUSED and torch.device(device).type not in MODELS[cell.model.kind].kernels:
-        return f"{cell.model.kind} has no fused kernel on {device}"
-    reason = engine_class(engine, cell, device).declines(cell.but(device=device))
-    return reason or _lack_of_room(cell.but(engine=engine), device)
+def _engine_on(device: str, cell: Cell) -> tuple[str | None, str | None]:
+    """Return the fastest engine that can run a cell on a device, if any, and the last objection."""
+    last_objection = None
+    for engine in (FUSED, GENERAL) if cell.engine == "auto" else (cell.engine,):
+        if engine == FUSED and torch.device(device).type not in MODELS[cell.model.kind].kernels:
+            last_objection = f"{cell.model.kind} has no fused kernel on {device}"
+        elif objection := engine_class(engine, cell, device).declines(cell.but(device=device)):
+            last_objection = objection
+        else:
+            return engine, last_objection
+    return None, last_objection
 
 
-def _lack_of_room(cell: Cell, device: str) -> str | None:
-    """Object to a GPU that `auto` would take, if even one path would not fit on it."""
-    if cell.device != "auto" or device == "cpu":
-        return None
-    objective = build_objective(cell, [0])
-    needed, free = working_values(objective) * objective.replicas.dtype.itemsize, free_bytes(device)
-    return (
-        f"one path needs {decimal(needed)} and {decimal(free)} is free" if needed > free else None
-    )
+def _device_for(cells: Sequence[Cell], replicas: int) -> tuple[str, list[str]]:
+    """Return the device for some cells that advance together, and the reasons for it."""
+    if cells[0].device != "auto":
+        _refuse_unusable(cells[0].device)
+        return cells[0].device, []
+    if not _gpus():
+        return "cpu", []
+    if fault := fault_of("cuda"):
+        return "cpu", [f"not on cuda, because {fault}"]
+    on_gpu = dict(_engine_on("cuda", cell) for cell in cells)
+    if None in on_gpu:
+        return "cpu", [f"not on cuda, because {on_gpu[None]}"]
+    engine = FUSED if on_gpu.keys() == {FUSED} else GENERAL
+    strongest = max(cells, key=lambda cell: cell.noise.variance).but(engine=engine)
+    objective, reasons = build_objective(strongest, [0]), []
+    needed, free = working_values(objective) * objective.replicas.dtype.itemsize, free_bytes("cuda")
+    if needed > free:
+        lack = f"one path needs {decimal(needed)} and {decimal(free)} is free"
+        return "cpu", [f"not on cuda, because {lack}"]
+    if all(_engine_on("cpu", cell)[0] == FUSED for cell in cells):
+        paths = len(cells) * replicas
+        operations, least = paths * step_operations(objective), _LEAST_OPERATIONS[engine]
+        work = f"a step of {paths:,} path{'s' if paths > 1 else ''} is {operations:.1e} operations"
+        if operations < least:
+            verdict = f"not on cuda, because {work}, and a GPU pays from {least:.0e}"
+            has_kernel = "cuda" in MODELS[strongest.model.kind].kernels
+            if has_kernel and engine == GENERAL:
+                verdict += f" without its kernel: {on_gpu[GENERAL]}"
+            return "cpu", [verdict]
+        reasons = [f"{work}, and a GPU pays from {least:.0e}"]
+    if strongest.code and (fault := _fault_of_own_code(strongest.but(device="cuda"))):
+        return "cpu", [f"not on cuda, because {fault}"]
+    return "cuda", reasons
 
 
-def _devices(cell: Cell) -> tuple[list[str], list[str]]:
-    """List the devices to consider, fastest first, and say why a GPU is not among them."""
-    if cell.device == "cpu":
-        return ["cpu"], []
-    available = _gpus()
-    if cell.device == "auto":
-        if available and (fault := fault_of("cuda")):
-            return ["cpu"], [f"not on cuda, because {fault}"]
-        return ["cuda", "cpu"] if available else ["cpu"], []
-    if (torch.device(cell.device).index or 0) >= available:
+@usual_settings()
+def _fault_of_own_code(cell: Cell) -> str | None:
+    """Take a step and all measurements of one path on the cell's GPU, and say how that fails.
+
+    Code that was written without a GPU may keep tensors on the CPU, or hand them to NumPy.
+    """
+    try:
+        with settings_for(cell), torch.no_grad():
+            batch = Batch([cell], [0], cell.device)
+            state = batch.start()
+            ENGINES[GENERAL](batch).advance(state, 1)
+            state = batch.start()  # The step may have diverged.
+            eta = batch.noise_at(state)
+            snapshot = Snapshot(batch.objective, state.weights, eta, state.buffers)
+            for measurement in measurements_of(batch.objective)[0].values():
+                measurement.compute(snapshot)
+    except Exception as error:  # If the CPU meets the same fault, it reports it in full.
+        cause = Failure.of(error.__cause__ or error).summary.partition(". ")[0]
+        return f"{getattr(error, 'key', None) or 'your code'} fails there ({cause})"
+    return None
+
+
+def _refuse_unusable(device: str) -> None:
+    """Raise a `ScenarioError` if a device that the scenario names is missing or fails its trial."""
+    if device == "cpu":
+        return
+    fault: str | None
+    if (torch.device(device).index or 0) >= (available := _gpus()):
         cards = f"only {available} GPU(s)" if available else "no GPU"
         fault = f"torch {torch.__version__} finds {cards}"
-    elif not (fault := fault_of(cell.device)):
-        return [cell.device], []
-    problem = f"{fault}, so {cell.device} cannot be used."
-    raise ScenarioError(f"{problem} Use device: cpu or auto.", "device")
+    elif not (fault := fault_of(device)):
+        return
+    raise ScenarioError(f"{fault}, so {device} cannot be used. Use device: cpu or auto.", "device")
 
 
 def _gpus() -> int:

@@ -1,8 +1,9 @@
-"""Trying a GPU before trusting it, and setting the precision of its matrix products."""
+"""Trying a GPU before trusting it, and setting torch's flags for a run on it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,6 +16,7 @@ from dropsde.errors import Failure
 from dropsde.noise.sampler import COMPILED_PROCESSES, NoiseSampler
 from dropsde.noise.stream import Replicas
 from dropsde.runtime.threads import SharedSetting
+from dropsde.scenario import Cell
 
 # Room for the blocks of noise and the libraries' workspaces, whatever the model.
 LEAST_FREE_BYTES = 2**29
@@ -80,26 +82,68 @@ def noise_kernel_fault(device: str) -> str | None:
     return trial("the noise kernel", by_kernel, _noise("cpu", None))
 
 
-def tf32_allowed(allowed: bool, device: str = "cuda") -> AbstractContextManager:
+@contextmanager
+def settings_for(cell: Cell) -> Iterator[None]:
+    """Return a context with torch's settings for running a cell on its device."""
+    with ExitStack() as stack:
+        stack.enter_context(tf32_allowed(cell.tf32, cell.device, bool(cell.code)))
+        if cell.device != "cpu" and find_spec("triton") and noise_kernel_fault(cell.device):
+            with suppress(ImportError):  # An older torch has neither such kernels nor the switch.
+                stack.enter_context(_without_torchs_triton_kernels())
+        yield
+
+
+@SharedSetting
+def _without_torchs_triton_kernels() -> AbstractContextManager:
+    """Keep torch from handing its own operations to Triton, which may lack a C compiler."""
+    return import_module("torch.backends.python_native").triton.disabled()
+
+
+def tf32_allowed(
+    allowed: bool, device: str = "cuda", with_older_flags: bool = False
+) -> AbstractContextManager:
     """Return a context in which a GPU rounds products to ten bits only if `allowed`.
 
-    Without it, torch allows that for convolutions.
+    Without it, torch allows that for convolutions. A user's code may read torch's older flags,
+    which raise unless they agree. They are set only on request, because afterwards the flags of
+    cuDNN's operations no longer follow their common default.
     """
-    return nullcontext() if device == "cpu" else _products_in("tf32" if allowed else "ieee")
+    if device == "cpu":
+        return nullcontext()
+    return _products_in("tf32" if allowed else "ieee", with_older_flags)
 
 
 @SharedSetting
 @contextmanager
-def _products_in(precision: str) -> Iterator[None]:
+def _products_in(precision: str, with_older_flags: bool) -> Iterator[None]:
     """Set all of torch's flags for the precision of float32 products, and restore them after."""
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as undo:
+        if with_older_flags:
+            _set_older_flags(precision == "tf32", undo)
         # The first flag is the default of the others, which stop following it once they are set.
         for flag in (cudnn, torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
             if flag.fp32_precision != precision:
                 undo.callback(setattr, flag, "fp32_precision", flag.fp32_precision)
                 flag.fp32_precision = precision
         yield
+
+
+def _set_older_flags(allowed: bool, undo: ExitStack) -> None:
+    """Set `allow_tf32` for cuDNN and for products. Each also sets some of the newer flags."""
+    backends: Any = torch.backends
+    cudnn, matmul = backends.cudnn, backends.cuda.matmul
+    for flag in (cudnn.conv, cudnn.rnn, matmul, backends.mkldnn.matmul):
+        undo.callback(setattr, flag, "fp32_precision", flag.fp32_precision)
+    # A flag that cannot be read has been left at its default, while a newer one was set.
+    for_cudnn, for_products = True, "highest"
+    with suppress(RuntimeError):
+        for_cudnn = cudnn.allow_tf32
+    with suppress(RuntimeError):
+        for_products = torch.get_float32_matmul_precision()
+    undo.callback(setattr, cudnn, "allow_tf32", for_cudnn)
+    undo.callback(torch.set_float32_matmul_precision, for_products)
+    cudnn.allow_tf32 = matmul.allow_tf32 = allowed
 
 
 def _arithmetic(device: str) -> Tensor:

@@ -213,6 +213,8 @@ class SparingUnused(Wrapper):
     ) -> None:
         super().__init__(inner)
         self._sizes, self._skipped = list(sizes), skipped
+        # A state's count of missed steps, if it is known to be 0. Asking would wait for a GPU.
+        self._none_missed: Tensor | None = None
 
     def init(self, weights: Tensor) -> dict[str, Tensor]:
         state = self._inner.init(weights)
@@ -232,9 +234,11 @@ class SparingUnused(Wrapper):
             where = self._by_parameter(skipped)
             moved = [weights, *(tensor for name, tensor in inner_state.items() if name != "count")]
             spared = [(tensor, tensor[where]) for tensor in moved]
-        if missed is not None and missed.any():
+        if missed is not None and missed is not self._none_missed and missed.any():
             inner_state["count"] = state["count"] - self._by_parameter(missed)
             state["count"] += 1
+        else:
+            self._none_missed = missed if skipped is None else None
         self._inner.step(weights, inner_state, computed, step_size)
         for tensor, values in spared:
             tensor[where] = values

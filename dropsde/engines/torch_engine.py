@@ -1,8 +1,7 @@
 """The torch engine, which runs any objective with any optimizer on any device."""
 
-import threading
-import warnings
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,60 +10,17 @@ from torch import Tensor
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import Batch, State
+from dropsde.engines.devices import free_bytes
+from dropsde.engines.graphs import GRAPH_STEPS, Graphs, graph_length
 from dropsde.objectives.model import Tensors
-from dropsde.objectives.optional import RunsModules, at_step, descend
+from dropsde.objectives.optional import RunsModules, at_step, descend, working_values
 from dropsde.objectives.pieces import keeping_views
 from dropsde.objectives.sites import Site, split_off_gradient_noise
+from dropsde.runtime.transfers import on_device
 from dropsde.scenario import Cell, support
 
-# A small model's step costs less than launching its kernels, so a GPU replays this many at once.
-GRAPH_STEPS = 16
-# A recording holds a second copy of the weights, and a large model's step outlasts its launches.
-_GRAPH_MAX_PARAMETERS = 2_000_000
-# torch allows one recording at a time in a process.
-_RECORDING = threading.Lock()
-
-
-class Replay:
-    """A function that is recorded once as a CUDA graph, and can then be called on other tensors.
-
-    It takes two lists of tensors, and may change only those of the first. A graph always works on
-    the same memory, so each call copies the tensors in, and the changed ones out again.
-    """
-
-    def __init__(
-        self,
-        function: Callable[..., None],
-        changed: Sequence[Tensor],
-        inputs: Sequence[Tensor | None],
-    ) -> None:
-        self._changed = [tensor.clone() for tensor in changed]
-        self._inputs = [None if tensor is None else tensor.clone() for tensor in inputs]
-        self._replay = capture(lambda: function(self._changed, self._inputs), changed[0].device)
-
-    def __call__(self, changed: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> None:
-        for recorded, new in zip([*self._changed, *self._inputs], [*changed, *inputs], strict=True):
-            if recorded is not None and new is not None:
-                recorded.copy_(new)
-        self._replay()
-        for recorded, original in zip(self._changed, changed, strict=True):
-            original.copy_(recorded)
-
-
-def capture(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Record a function's work on a GPU, and return what replays it."""
-    with _RECORDING, torch.cuda.device(device):
-        # Once beforehand and on another stream, so that lazy set-up stays out of the recording.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            function()
-        torch.cuda.current_stream().wait_stream(stream)
-        graph = torch.cuda.CUDAGraph()
-        # In the default mode, another thread's work on the GPU would spoil the recording.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            function()
-    return graph.replay
+# Each graph keeps a step's working memory, and a large batch's step outlasts its launches anyway.
+_FREE_MEMORY_PER_GRAPH = 32
 
 
 class TorchEngine(Engine):
@@ -87,26 +43,32 @@ class TorchEngine(Engine):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        model = batch.model
-        on_gpu = batch.replicas.device.type == "cuda"
-        # A graph replays the same kernels, which a module or a user's function need not allow.
-        is_replayable = not (isinstance(batch.objective, RunsModules) or batch.cell.model.code)
-        self.uses_graphs = on_gpu and is_replayable and model.size <= _GRAPH_MAX_PARAMETERS
-        # By which inputs are present, since a noise may start or stop during the run.
-        self._replays: dict[tuple[bool, ...], Replay] = {}
+        replicas = batch.replicas
+        self._graphs, self.uses_graphs = Graphs(), False
+        if replicas.device.type == "cuda":
+            values = math.prod(batch.shape) * working_values(batch.objective)
+            room = free_bytes(str(replicas.device)) // _FREE_MEMORY_PER_GRAPH
+            self.uses_graphs = values * replicas.dtype.itemsize <= room
 
     @torch.no_grad()
     def advance_block(self, state: State, count: int) -> None:
-        batch, replicas = self.batch, self.batch.replicas
+        batch, device, dtype = self.batch, self.batch.replicas.device, self.batch.replicas.dtype
         start, block = state.step, batch.take(state, count)
-        step_sizes = replicas.tensor(block.step_sizes)[:, None, :, None]
-        variance = replicas.tensor(block.variances)[:, None] if block.variances.any() else None
-        rows = None
-        if block.rows is not None:
-            rows = torch.as_tensor(block.rows, device=replicas.device).long()
+        step_sizes = on_device(block.step_sizes, device, dtype)[:, None, :, None]
+        variance = None
+        if block.variances.any():
+            variance = on_device(block.variances, device, dtype)[:, None]
+        rows = None if block.rows is None else torch.as_tensor(block.rows, device=device).long()
         changed = [state.weights, *state.buffers.values(), *state.optimizer.values()]
-        for first in range(0, count, GRAPH_STEPS):
-            span = slice(first, first + GRAPH_STEPS)
+        first = 0
+        while first < count:
+            sizes = block.sizes[first : first + GRAPH_STEPS[0]].tolist()
+            replays = self.uses_graphs and self._repeats_its_kernels(state)
+            if replays:
+                sizes = sizes[: graph_length(sizes, batch.timeline.examples_per_step or 0)]
+            elif self.uses_graphs:
+                sizes = sizes[:1]  # The step after this one may allow a graph again.
+            span = slice(first, first + len(sizes))
             eta = [
                 path[:, :, first : span.stop + sampler.correlated, :, : sampler.width]
                 if acts
@@ -119,48 +81,28 @@ class TorchEngine(Engine):
                 variance,
                 *eta,
             ]
-            sizes = block.sizes[span].tolist()
-            steps = partial(
-                self._steps, start + first, sizes, list(state.buffers), list(state.optimizer)
-            )
-            replay = None
-            if self.uses_graphs and sizes == [batch.timeline.examples_per_step or 0] * GRAPH_STEPS:
-                replay = self._replay_of(steps, changed, inputs)
-            (replay or steps)(changed, inputs)
+            steps = partial(self._steps, state, start + first, sizes)
+            if replays:
+                self._graphs.call(steps, tuple(sizes), changed, inputs)
+            else:
+                steps(inputs)
+            first = span.stop
 
-    def _replay_of(
-        self, steps: partial, changed: list[Tensor], inputs: list[Tensor | None]
-    ) -> Replay | None:
-        """Return the recording of `steps`, or None if this model cannot be recorded."""
-        present = tuple(tensor is not None for tensor in inputs)
-        if present not in self._replays:
-            try:
-                self._replays[present] = Replay(steps, changed, inputs)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                self.uses_graphs = False
-                warnings.warn(f"Running without CUDA graphs: {error}", stacklevel=1)
-        return self._replays.get(present)
+    def _repeats_its_kernels(self, state: State) -> bool:
+        """Tell whether the next steps are sure to launch what earlier ones did, as a graph does."""
+        objective, cell = self.batch.objective, self.batch.cell
+        if isinstance(objective, RunsModules):
+            return objective.repeats_its_kernels(state.weights)
+        return not (cell.model.code or cell.criterion.code)
 
-    def _steps(
-        self,
-        first_step: int,
-        sizes: list[int],
-        buffer_names: list[str],
-        state_names: list[str],
-        changed: list[Tensor],
-        inputs: list,
-    ) -> None:
+    def _steps(self, state: State, first_step: int, sizes: list[int], inputs: Sequence) -> None:
         """Take one step for each of `sizes`, which are the numbers of examples.
 
-        All tensors come in two flat lists, as a replay needs. `changed` has the weights, the
-        buffers and the optimizer's state. `inputs` has the step sizes, the rows, the variance and
-        each site's eta.
+        `inputs` is flat, as a graph needs: the step sizes, the rows, the variance and each site's
+        eta. Whatever else differs between steps must be added there, or a graph would freeze it.
         """
-        (weights, *rest), (step_sizes, all_rows, variance, *eta) = changed, inputs
-        buffers = dict(zip(buffer_names, rest, strict=False))
-        state = dict(zip(state_names, rest[len(buffers) :], strict=True))
+        step_sizes, all_rows, variance, *eta = inputs
+        weights, buffers = state.weights, state.buffers
         # Cut once, because indexing step by step costs as much as a small model's arithmetic.
         by_step = [None if path is None else path.unbind(2) for path in eta]
         batches = [None] * len(sizes) if all_rows is None else all_rows.unbind(1)
@@ -171,7 +113,7 @@ class TorchEngine(Engine):
                 gradient = StepGradient(
                     self.batch, by_step, step, rows, variance, buffers, first_step
                 )
-                self.batch.optimizer.step(weights, state, gradient, size)
+                self.batch.optimizer.step(weights, state.optimizer, gradient, size)
 
 
 @dataclass

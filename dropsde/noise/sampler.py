@@ -19,6 +19,7 @@ from dropsde.noise.laws import GaussianProcess, MaskProcess, TabulatedProcess, Z
 from dropsde.noise.philox import tensor_normals, tensor_words
 from dropsde.noise.process import Process
 from dropsde.noise.stream import Purpose, Replicas, at_site
+from dropsde.runtime.transfers import on_device
 from dropsde.simd.kernel import aligned, share_out
 from dropsde.simd.vector import padded
 
@@ -132,8 +133,8 @@ class NoiseSampler:
         elif self.unit != 1:
             # Of the compiled processes, only masks have a unit. Their values are set anew and not
             # divided, since those that were carried over have been divided before.
-            kept = self._like.new_tensor(table[2] / self.unit).view(-1, 1, 1, 1)
-            torch.where(path < 0, path.new_tensor(-1 / self.unit), kept, out=path)
+            kept = on_device(table[2] / self.unit, path.device, path.dtype).view(-1, 1, 1, 1)
+            torch.where(path < 0, path.new_full((), -1 / self.unit), kept, out=path)
 
     def _fill_cell_by_cell(self, path: Tensor, step: int, correlated: bool) -> None:
         """Draw any process, through its own `init` and `advance`."""
@@ -171,7 +172,7 @@ class NoiseSampler:
         """Step all cells at once, on a device that has no kernel for the noise."""
         take_step = cast(type[TabulatedProcess], self.process_type).step
         numbers = self._numbers(step, path.shape[2], path.shape[3])
-        per_cell = torch.as_tensor(table, device=path.device)[:, :, None, None]
+        per_cell = on_device(table, path.device)[:, :, None, None]
         if not correlated:
             path.copy_(take_step(path.new_zeros(()), _Draws(numbers), per_cell[..., None]))
             return
@@ -185,7 +186,7 @@ class NoiseSampler:
         normals in place of words. Each set is made once, for all steps and cells.
         """
         (seed, purpose, replica_numbers), like = self._address, self._like
-        replicas = torch.as_tensor(replica_numbers, device=like.device)
+        replicas = on_device(replica_numbers, like.device)
         steps = torch.arange(step, step + count, device=like.device)
 
         @cache

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dropsde.runtime.transfers import on_device
+
 _BLOCK = 128
 
 
@@ -28,21 +30,22 @@ def fill_paths(
     """
     cells, count, steps, size = path.shape
     # In a tensor, so that Triton compiles once whatever their values.
-    address = torch.as_tensor(np.array([seed, step, purpose, *replicas]), device=path.device)
-    coefficients = torch.as_tensor(table.T.copy(), device=path.device)
+    address = on_device(np.array([seed, purpose, *replicas]), path.device).contiguous()
+    coefficients = on_device(table.T, path.device).contiguous()
     # A grid of one axis, since the others hold only 65,535 programs and a mask may need more.
     launch = fill_kernel[cells * count * triton.cdiv(size, _BLOCK),]
-    sizes, flags = (count, steps, size), (gaussian, correlated)
+    sizes, flags = (step, count, steps, size), (gaussian, correlated)
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device_of(path):
         launch(path, coefficients, address, *sizes, *flags, _BLOCK, enable_fp_fusion=True)
 
 
-@triton.jit(do_not_specialize=["replicas", "steps", "size"])
+@triton.jit(do_not_specialize=["start", "replicas", "steps", "size"])
 def fill_kernel(
     path: tl.tensor,
     coefficients: tl.tensor,
     address: tl.tensor,
+    start: int,
     replicas: int,
     steps: int,
     size: int,
@@ -57,10 +60,10 @@ def fill_kernel(
     first = tl.load(coefficients + 3 * (path_number // replicas))
     second = tl.load(coefficients + 3 * (path_number // replicas) + 1)
     kept = tl.load(coefficients + 3 * (path_number // replicas) + 2).to(dtype)
-    seed, start, purpose = tl.load(address), tl.load(address + 1), tl.load(address + 2)
+    seed, purpose = tl.load(address), tl.load(address + 1)
     counter, word = (units // 32 * 8 + units % 8).to(tl.uint32), units // 8 % 4
     zero = counter * 0
-    replica = zero + tl.load(address + 3 + path_number % replicas).to(tl.uint32)
+    replica = zero + tl.load(address + 2 + path_number % replicas).to(tl.uint32)
     pi = tl.full((), 3.141592653589793, dtype)
 
     eta, step = tl.zeros((block,), dtype), tl.zeros((), tl.int64)

@@ -19,6 +19,8 @@ from dropsde.scenario.data import Images, RowData
 
 # A column whose values lie within so many rounding errors of each other is constant.
 _ROUNDINGS = 4
+# The host splits and scales about so many values at once, in float64.
+_VALUES_AT_ONCE = 2**22
 
 
 def from_images(cell: Cell, replicas: Replicas) -> Sample:
@@ -147,7 +149,27 @@ def _moments(inputs: np.ndarray, rounding: float) -> tuple[np.ndarray, np.ndarra
 
 
 def _split(rows: Rows, shape: Shape, replicas: Replicas) -> list[Examples]:
-    """Return the training and the test examples, scaled by the moments of the training ones."""
+    """Return the training and the test examples, scaled by the moments of the training ones.
+
+    They are made for a few replicas at a time, since a GPU's batch may not fit on the host.
+    """
+    at_once, count = max(1, _VALUES_AT_ONCE // rows.inputs.size), len(replicas)
+    if count <= at_once:
+        return _split_at_once(rows, shape, replicas)
+    whole: list[dict[str, torch.Tensor]] = [{}, {}]
+    for first in range(0, count, at_once):
+        some = replace(replicas, numbers=replicas.numbers[first : first + at_once])
+        for tensors, examples in zip(whole, _split_at_once(rows, shape, some), strict=True):
+            for name, values in vars(examples).items():
+                if values is not None:
+                    if name not in tensors:
+                        tensors[name] = values.new_empty((count, *values.shape[1:]))
+                    tensors[name][first : first + at_once] = values
+    return [Examples(**tensors) for tensors in whole]
+
+
+def _split_at_once(rows: Rows, shape: Shape, replicas: Replicas) -> list[Examples]:
+    """Do the work of `_split` for all these replicas together."""
     parts = split_rows(rows, shape, replicas)
     all_targets = (
         rows.targets if shape.classes is None else rows.targets.reshape(-1, *shape.classes)

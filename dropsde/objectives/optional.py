@@ -60,6 +60,13 @@ class EstimatesMemory(Protocol):
         """Roughly how many numbers one path needs for a step or a measurement."""
 
 
+@runtime_checkable
+class EstimatesWork(Protocol):
+    @property
+    def step_operations(self) -> int:
+        """Roughly how many arithmetic operations would take as long as one step of one path."""
+
+
 # The next two are base classes, since an engine asks for them at every step and testing for a
 # `Protocol` is slow.
 
@@ -88,6 +95,10 @@ class RunsModules(ABC):
     @abstractmethod
     def skipped(self, weights: Tensor) -> Tensor | None:
         """Return which tensors got no gradient in the last step, as (cell, replica, tensor)."""
+
+    @abstractmethod
+    def repeats_its_kernels(self, weights: Tensor) -> bool:
+        """Tell whether the next steps run none of the user's Python, so a graph may take them."""
 
     @abstractmethod
     def hidden_state(self) -> str:
@@ -165,6 +176,14 @@ def fitted_by(objective: Objective, weights: Tensor, most_examples: int) -> Obje
     if isinstance(objective, HasOutputs):
         return objective.fitted_by(weights, most_examples)
     return objective
+
+
+def step_operations(objective: Objective) -> int:
+    """Estimate the work of one path's step: by default, six operations a weight and example."""
+    if isinstance(objective, EstimatesWork):
+        return objective.step_operations
+    examples = objective.cell.dynamics.examples_per_step(objective.examples)
+    return 6 * objective.model.size * (examples or 1)
 
 
 def working_values(objective: Objective) -> int:

@@ -10,8 +10,8 @@ import torch
 
 from dropsde.engines.base import Engine
 from dropsde.engines.batch import State
-from dropsde.engines.devices import tf32_allowed
-from dropsde.engines.torch_engine import GRAPH_STEPS
+from dropsde.engines.devices import settings_for
+from dropsde.engines.graphs import GRAPH_STEPS
 from dropsde.errors import Failure, InputError
 from dropsde.objectives.optional import ShortcutError, hidden_state
 from dropsde.objectives.own_code import is_out_of_memory
@@ -79,7 +79,7 @@ def run_task(
 
     arrays = None
     try:
-        with tf32_allowed(first.cell.tf32, first.cell.device):
+        with settings_for(first.cell):
             arrays = first.method.run(task, with_checkpoints)
     except ShortcutError:
         # The steps since the last check cannot be trusted, so the batch starts again.
@@ -131,7 +131,8 @@ def simulate(
         recording.add(0, state)
     # The number of steps in a call adapts to their speed. Under CUDA graphs it is a multiple of a
     # graph's. Fewer would not be replayed, and so would stay slow enough to keep the calls short.
-    stride = unit = GRAPH_STEPS if getattr(engine, "uses_graphs", False) else 1
+    stride = unit = GRAPH_STEPS[0] if getattr(engine, "uses_graphs", False) else 1
+    timed_steps, seconds, on_gpu = 0, 0.0, state.weights.is_cuda
     while (done := state.step - timeline.first_step) < timeline.steps:
         if recording.all_diverged:
             break
@@ -139,8 +140,16 @@ def simulate(
         count = min(stride, timeline.snapshots[snapshot] - done)
         started = perf_counter()
         engine.advance(state, count)
-        affordable = _SECONDS_PER_CALL * count / max(perf_counter() - started, 1e-6)
-        stride = unit * max(1, min(int(affordable), 8 * stride, engine.longest_block) // unit)
+        timed_steps += count
+        # A GPU only queues the steps. The host waits for it once a stride, and not at a snapshot.
+        is_timed = timed_steps >= stride or not on_gpu
+        if on_gpu and is_timed:
+            torch.cuda.synchronize(state.weights.device)
+        seconds += perf_counter() - started
+        if is_timed:
+            affordable = _SECONDS_PER_CALL * timed_steps / max(seconds, 1e-6)
+            stride = unit * max(1, min(int(affordable), 8 * stride, engine.longest_block) // unit)
+            timed_steps, seconds = 0, 0.0
         if done + count == timeline.snapshots[snapshot]:
             recording.add(snapshot, state)
         if checkpoint and checkpoint.is_due:

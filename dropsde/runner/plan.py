@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from dropsde.data.source import load_data
-from dropsde.engines.choice import Placement, choose, engine_of, placements_allowed
+from dropsde.engines.choice import Placement, choose_for_run, engine_of, placements_allowed
 from dropsde.engines.devices import forget_trials, free_bytes
 from dropsde.errors import ScenarioError
 from dropsde.objectives.own_code import TRIAL_RESULTS
@@ -50,7 +50,9 @@ class Plan:
         forget_trials()
         TRIAL_RESULTS.clear()
         cells = {at: normalised(cell) for at, cell in scenario.cells.items()}
-        jobs = _jobs_by_role(scenario, cells)
+        choices = choose_for_run(cells.values(), scenario.replicas)
+        on_devices = {at: cell.but(device=choices[cell].device) for at, cell in cells.items()}
+        jobs = _jobs_by_role(scenario, on_devices)
         distinct = dict.fromkeys(job for by_cell in jobs.values() for job in by_cell.values())
         footprints = {job: Footprint.of(job) for job in distinct}
         variants = _numbered_variants(distinct)
@@ -64,7 +66,7 @@ class Plan:
         }
         self.keys = [job.key for job in self.footprints]
         self._allowed = _allowed_placements(jobs, cells)
-        self.choices = list(dict.fromkeys(map(choose, cells.values())))
+        self.choices = list(dict.fromkeys(choices.values()))
         sources = list(dict.fromkeys(cell.data for cell in cells.values() if cell.data))
         self.data_read = " ".join(dict.fromkeys(load_data(data).describe() for data in sources[:3]))
         self.measurements = self._all_measurements()

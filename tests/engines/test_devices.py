@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dropsde
-from dropsde.engines import choice, devices, torch_engine
+from dropsde.engines import choice, devices, graphs
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose
 from dropsde.engines.torch_engine import TorchEngine
@@ -116,7 +116,7 @@ def test_recipes_are_stepped_and_measured_on_the_device(name):
 def test_replaying_through_fixed_buffers_takes_the_same_steps(name, monkeypatch):
     replays = []
     monkeypatch.setattr(
-        torch_engine,
+        graphs,
         "capture",
         lambda function, device: function() or (lambda: replays.append(function())),
     )
@@ -137,8 +137,7 @@ def assert_recordable(cell, monkeypatch):
         return lambda: replays.append(device)
 
     transfers, replays = Transfers(), []
-    monkeypatch.setattr(torch_engine, "capture", capture)
-    monkeypatch.setattr("dropsde.engines.torch_engine.GRAPH_STEPS", 1)
+    monkeypatch.setattr(graphs, "capture", capture)
     engine = TorchEngine(Batch([cell], range(2), "meta"))
     engine.uses_graphs = True
     engine.advance(engine.batch.start(), 1)

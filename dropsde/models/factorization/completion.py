@@ -95,6 +95,12 @@ class _EntriesObjective(ExampleObjective):
         per_step = min(examples, self.cell.batch_size or examples)
         return 6 * size + 4 * examples + 10 * per_step * self.model.width
 
+    @property
+    def step_operations(self) -> int:
+        """An entry touches only two rows, but fetching them costs more than their arithmetic."""
+        examples = self.sample.shape.train
+        return 32 * min(examples, self.cell.batch_size or examples) * self.model.width
+
     def bounds(self, measured: dict[str, Any]) -> list[Bound]:
         bound = completion_bound(
             regularizer=measured["regularizer"],

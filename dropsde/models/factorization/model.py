@@ -15,8 +15,10 @@ from dropsde.objectives.model import Model
 
 # Factors with at most this many entries are stored at every snapshot.
 _RECORDED_SIZE = 1024
-# So many rows stay in cache when they are converted to float64.
+# So many rows stay in cache when they are converted to float64. A GPU takes more at once.
 _SLAB = 256
+# CUDA decomposes larger matrices one by one, and the host waits for each.
+_WIDEST_BATCHED_ON_A_GPU = 32
 
 
 class Factors(Model):
@@ -118,24 +120,27 @@ class Factors(Model):
         If `weighted`, each row of a factor counts with its frequency.
         """
         grams = []
+        slab_rows = _SLAB if weights.is_cpu else max(_SLAB, *(rows // 4 + 1 for rows in self.shape))
         for factor, frequencies in zip(self.factors(weights), self.frequencies, strict=True):
             shape = *factor.shape[:-2], self.width, self.width
             grams.append(factor.new_zeros(shape, dtype=torch.float64))
-            for start in range(0, factor.shape[-2], _SLAB):
-                slab = factor[..., start : start + _SLAB, :].double()
-                other = frequencies[:, start : start + _SLAB] * slab if weighted else slab
+            for start in range(0, factor.shape[-2], slab_rows):
+                slab = factor[..., start : start + slab_rows, :].double()
+                other = frequencies[:, start : start + slab_rows] * slab if weighted else slab
                 grams[-1] += slab.mT @ other
         return grams
 
     def spectrum(self, grams: list[Tensor]) -> Tensor:
         """Return the singular values of U V', largest first, from U'U and V'V."""
-        roots = []
+        roots, device = [], grams[0].device
+        if self.width > _WIDEST_BATCHED_ON_A_GPU:
+            grams = [gram.cpu() for gram in grams]
         for gram in grams:
             values, vectors = torch.linalg.eigh(gram.nan_to_num(0, 0, 0))
             # What is only rounding would grow to 1e-8 under the root.
             values = torch.where(values > 1e-15 * values[..., -1:], values, 0)
             roots.append(vectors * values.sqrt()[..., None, :])
-        return torch.linalg.svdvals((roots[0].mT @ roots[1]).nan_to_num(0, 0, 0))
+        return torch.linalg.svdvals((roots[0].mT @ roots[1]).nan_to_num(0, 0, 0)).to(device)
 
     def squared_distance(
         self, u: Tensor, v: Tensor, rows: Tensor | int = 1, columns: Tensor | int = 1
@@ -160,6 +165,10 @@ class FactorPopulation(FormulaObjective):
     """
 
     model: Factors
+
+    @property
+    def step_operations(self) -> int:
+        return 6 * self.model.size * self.model.width
 
     def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
         """Return the objective whose target is the product of these factors."""

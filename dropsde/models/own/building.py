@@ -90,6 +90,9 @@ class Builder:
         for layer in module.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                 layer.sparse = False  # The flat weights take only dense gradients.
+            elif type(layer) in (nn.RNN, nn.LSTM, nn.GRU) and not layer.training:
+                # The same function, in the only mode in which cuDNN gives its gradient.
+                vars(layer).update(dropout=0.0, training=True)
         return module
 
     def call(self, module: Callable[..., Any], inputs: Tensor) -> Any:
@@ -150,7 +153,11 @@ class Builder:
         """Seed the generators for building a replica's module. Copies of a module share a seed."""
         number = 0 if isinstance(self.source, nn.Module) else replica
         share = Stream(self.replicas.seed, Purpose.INIT, number).uniform(1)[0]
-        return seeded(int(share * 2**32), self.replicas.device)
+        # A builder may make its layers on the GPU, also for a trial on the CPU.
+        uses_gpu = torch.cuda.is_initialized() and self.replicas.device.type == "cpu"
+        return seeded(
+            int(share * 2**32), torch.device("cuda") if uses_gpu else self.replicas.device
+        )
 
     def _new(self) -> nn.Module:
         """Return a module that shares no tensor with any other."""

@@ -83,6 +83,11 @@ class UserObjective(ExampleObjective, RunsModules):
             skipped[paths] = torch.tensor(tensors)
         return skipped.to(weights.device)
 
+    def repeats_its_kernels(self, weights: Tensor) -> bool:
+        """They do if they replay a trace, no check is due, and every tensor gets a gradient."""
+        is_traced = self._stacks(weights) and self._traced_step and self._traced_step.is_traced
+        return bool(is_traced) and not (self._chances or any(self._without_gradient[()]))
+
     def hidden_state(self) -> str:
         return self.modules.hidden_state()
 

@@ -23,6 +23,11 @@ class TracedStep:
         self._function = function
         self._traced_step: dict[Any, Callable[..., Any] | None] = {}
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether it has been called, and every call has found a trace."""
+        return bool(self._traced_step) and all(self._traced_step.values())
+
     def __call__(self, piece: Piece, variance: Tensor | None) -> Any:
         # A trace holds views, which are valid only for the strides that it has seen.
         arguments = [piece.inputs, piece.targets, piece.emphasis, variance, *piece.eta]

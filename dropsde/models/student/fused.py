@@ -17,6 +17,7 @@ from dropsde.models.student import kernel
 from dropsde.models.student.kernel_gradients import Scratch
 from dropsde.models.student.model import Student
 from dropsde.models.student.settings import StudentTeacher
+from dropsde.runtime.transfers import on_device
 from dropsde.scenario import Cell, support
 from dropsde.simd.kernel import aligned
 from dropsde.simd.polynomial import coefficients
@@ -125,6 +126,7 @@ class FusedTriton(Engine):
         model, (cells, replicas) = cast(Student, self.batch.model), self.batch.shape
         settings, block = model.settings, self.batch.take(state, count)
         shrinkages = block.variances * (settings.scale / model.width) ** 2
+        device, dtype = state.weights.device, state.weights.dtype
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device_of(state.weights):
             self._kernel[cells * replicas,](
@@ -134,8 +136,8 @@ class FusedTriton(Engine):
                 model.teacher,
                 model.gains,
                 block.eta[0],
-                model.replicas.tensor(block.step_sizes),
-                model.replicas.tensor(shrinkages),
+                on_device(block.step_sizes, device, dtype).contiguous(),
+                on_device(shrinkages, device, dtype).contiguous(),
                 self._series,
                 replicas=replicas,
                 steps=count,
@@ -167,8 +169,8 @@ def tiling(dim: int) -> dict[str, int]:
 def _parity_fault(cell: Cell, device: str) -> str | None:
     """Say why the kernel cannot be trusted on this device, from a few steps beside the CPU's."""
 
-    def end(engine: type[Engine], on_device: str) -> Tensor:
-        batch = Batch([cell], range(2), on_device, [0.25])
+    def end(engine: type[Engine], where: str) -> Tensor:
+        batch = Batch([cell], range(2), where, [0.25])
         state = batch.start()
         engine(batch).advance(state, _PARITY_STEPS)
         return torch.cat([tensor.flatten() for tensor in state.tensors().values()])

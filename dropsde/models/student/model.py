@@ -113,6 +113,11 @@ class StudentPopulation(FormulaObjective):
         dim, teachers = self.model.settings.dim, self.model.settings.teacher.width
         return (self.model.width + teachers) * (20 * dim + 4 * teachers)
 
+    @property
+    def step_operations(self) -> int:
+        settings = self.model.settings
+        return 4 * settings.dim * (self.model.width + settings.teacher.width) ** 2
+
     def value(self, weights: Tensor, eta: Tensor) -> Tensor:
         # A small loss is a difference of large sums, which float32 would drown.
         return relu_kernel.loss(*self._with_teacher(weights.double(), eta.double())).clamp_min(0)
