@@ -28,9 +28,9 @@ from dropsde.objectives.model import incoming_weights
 from dropsde.objectives.optional import RunsModules, working_values
 from dropsde.objectives.sample import Shape
 from dropsde.results.cells import KEY_LENGTH, Arrays
-from dropsde.runner.memory import refuse_over_half_the_memory
 from dropsde.runner.recording import Recording
 from dropsde.runner.start import StartingPoint, check_fit, end_of, go_on
+from dropsde.runtime.memory import refuse_over_half_the_memory
 from dropsde.scenario import Cell
 from dropsde.scenario.measurements import Measurement
 from dropsde.scenario.noise import Noise

@@ -16,13 +16,13 @@ from dropsde.results import NOISY
 from dropsde.results.cells import COMPUTED_BY, EXAMINED_REPLICAS, CellStore
 from dropsde.runner.checkpoint import divided
 from dropsde.runner.job import Footprint, Job, Simulation, Task, chunks, normalised
-from dropsde.runner.memory import (
+from dropsde.runner.start import origins_of
+from dropsde.runtime.memory import (
     bytes_in_use,
     memory_limit,
     refuse_over_half_the_memory,
     refuse_over_the_memory,
 )
-from dropsde.runner.start import origins_of
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.measurements import Measurement
 from dropsde.scenario.runnable import check_runnable

@@ -22,7 +22,7 @@ from dropsde.errors import InputError
 from dropsde.results.cells import FolderStore, MemoryStore
 from dropsde.runner.execute import Paused, run_task
 from dropsde.runner.job import Job, Task
-from dropsde.runner.memory import bytes_in_use, memory_limit
+from dropsde.runtime.memory import bytes_in_use, memory_limit
 
 T = TypeVar("T")
 # A batch that is nearer its end than this is not worth stopping and setting up again.

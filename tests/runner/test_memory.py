@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 import dropsde
-from dropsde.runner import memory
 from dropsde.runner.plan import Plan
+from dropsde.runtime import memory
 from tests.helpers import run, scenario
 
 GB = 10**9

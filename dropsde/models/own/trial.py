@@ -31,7 +31,7 @@ from dropsde.models.own.path import PathModule, as_real, backward
 from dropsde.nn.dropouts import DropoutCall, is_checkpointed, objection_to
 from dropsde.objectives.own_code import blamed_on
 from dropsde.objectives.places import Place, of_dropout
-from dropsde.runner.memory import refuse_over_half_the_memory
+from dropsde.runtime.memory import refuse_over_half_the_memory
 from dropsde.scenario.contents import hooks_of
 
 _SIZES = TRIAL_EXAMPLES, 2

@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 from rich.filesize import decimal
 
 from dropsde.errors import ScenarioError
@@ -20,6 +19,8 @@ def memory_limit() -> int:
     """Return the least of the machine's memory, the cgroups' limits and what `ulimit -v` leaves."""
     limits = [psutil.virtual_memory().total, *_cgroup_limits()]
     if psutil.LINUX and (addresses := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        import torch  # Reading a data file should not wait for it.
+
         # Libraries reserve far more addresses than they fill.
         used = psutil.Process().memory_info()
         later = _LIBRARY_ADDRESSES + torch.get_num_threads() * _THREAD_ADDRESSES
