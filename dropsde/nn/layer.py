@@ -98,7 +98,7 @@ class NoiseLayer(nn.Module):
     def advance(self) -> None:
         """Move the noise on by one step."""
         state = NoiseState.read(self.noise_state).advanced(operators.read_settings(self.settings))
-        self.noise_state.copy_(state.tensor())
+        state.write(self.noise_state)
         self.set_patience(PATIENCE_ONCE_DRIVEN)
 
     def set_patience(self, changes: float) -> None:

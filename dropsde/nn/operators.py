@@ -6,6 +6,8 @@ layer's patience. It is a tensor too, so that changing them compiles nothing aga
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,6 +27,9 @@ HOW_TO_ADVANCE = (
     "the module, or a new optimizer, needs that again. For noise that is frozen, set gamma=0."
 )
 _MOST_CALLS = 2**14
+# To look at weights on a GPU the host must wait. So noise that has moved before may stand still for
+# so many passes, as under gradient accumulation, before they are looked at.
+_UNWATCHED_PASSES = 64
 # The states of the latest calls, by the seed and the number drawn from torch's generator.
 _calls: OrderedDict[tuple[int, int], NoiseState] = OrderedDict()
 # By the seed, for the calls since the last recomputation: how many there were.
@@ -63,9 +68,32 @@ def factor(
         noise = noise.branch((name, max(call, 0)))
     # Half precision would round slow noise to a standstill.
     dtype = torch.promote_types(like.dtype, torch.float32)
-    return (
-        noise.eta(read_settings(settings, p), math.prod(shape), dtype).add_(1).view(shape).to(like)
-    )
+    parameters, width = read_settings(settings, p), math.prod(shape)
+    is_on_its_clock = noise.step >= 0 and noise.seed != NO_SEED and not noise.has_lead_in
+    is_on_one_gpu = like.is_cuda and like.device == state.device
+    if is_on_one_gpu and is_on_its_clock and (fill_factors := _gpu_kernel(like.device)):
+        factors = like.new_empty(width, dtype=dtype)
+        fill_factors(factors, state, noise.seed, parameters)
+    else:
+        factors = noise.eta(parameters, width, dtype).add_(1)
+    return factors.view(shape).to(like)
+
+
+@cache
+def _gpu_kernel(device: torch.device) -> Callable[..., None] | None:
+    """Return what computes the factors on a GPU, if it gives the CPU's numbers there."""
+    state = NoiseState(2**40 + 1, 1, clock=70.3)
+    try:
+        from dropsde.nn.triton_factors import fill_factors
+
+        for gaussian in (True, False):
+            parameters = NoiseParameters(gaussian, 0.25, 1.0)
+            factors = torch.empty(32, dtype=torch.float32, device=device)
+            fill_factors(factors, state.tensor().to(device), state.seed, parameters)
+            torch.testing.assert_close(factors.cpu(), 1 + state.eta(parameters, len(factors)))
+    except Exception:  # No Triton, no C compiler or no float64. The host then computes them.
+        return None
+    return fill_factors
 
 
 @factor.register_fake
@@ -147,14 +175,19 @@ def refuse_standstill(
     """Raise an error if the weights keep changing from pass to pass, and the noise does not.
 
     `record` holds the last pass's step of the noise, a hash of its weights, and the number of times
-    that they have changed at that step. `trains` says whether the pass has gradients.
+    that they have changed at that step. That number is negative while passes go unwatched. `trains`
+    says whether the pass has gradients.
     """
     _, strength, gamma, patience = settings.tolist()
     if not (strength and gamma and (trains or patience == PATIENCE_AT_FIRST)):
         return
+    step, (last_step, last_digest, changes) = NoiseState.read(state).step, record.tolist()
+    if not state.is_cpu and patience != PATIENCE_AT_FIRST and (step != last_step or changes < 0):
+        countdown = changes + 1 if step == last_step else 1 - _UNWATCHED_PASSES
+        record.copy_(torch.tensor([step, 0, countdown], device="cpu"))
+        return
     samples = [weight.flatten()[:: 1 + weight.numel() // 64].tolist() for weight in weights]
-    step, digest = NoiseState.read(state).step, hash(tuple(map(tuple, samples)))
-    last_step, last_digest, changes = record.tolist()
+    digest = hash(tuple(map(tuple, samples)))
     changes = changes + (digest != last_digest) if step == last_step else 0
     if changes >= patience:
         problem = f"The weights have changed {changes} times, while the noise has stood still."

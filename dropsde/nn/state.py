@@ -16,6 +16,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from dropsde.noise.philox import fill_words, in_groups, philox, words_to_normals
 from dropsde.noise.sampler import NoiseSampler
@@ -28,6 +29,8 @@ NO_SEED = -1
 # A state is three integers and three floats, and a tensor holds its bits as six integers.
 _AS_WRITTEN, _AS_STORED = struct.Struct("3q3d"), struct.Struct("6q")
 _BLOCK_VALUES = 2**20
+# The host's copy of each state that lies on a GPU, with that tensor's address and version then.
+_HOST_COPIES = WeakTensorKeyDictionary()
 
 
 class NoiseParameters(NamedTuple):
@@ -62,13 +65,28 @@ class NoiseState(NamedTuple):
     @classmethod
     def read(cls, stored: Tensor) -> Self:
         """Return the state from the six integers that `tensor` gave."""
-        state = cls(*_AS_WRITTEN.unpack(_AS_STORED.pack(*map(int, stored.tolist()))))
+        state = cls(*_AS_WRITTEN.unpack(_AS_STORED.pack(*map(int, _integers_in(stored)))))
         # Memory that was never set, as after `to_empty`, may hold any bits.
         return state if 0 <= state.clock < 2**40 else cls(state.seed)
 
     def tensor(self) -> Tensor:
         """Return the state's bits as six integers, which `module.half()` leaves as they are."""
         return torch.tensor(_AS_STORED.unpack(_AS_WRITTEN.pack(*self)), device="cpu")
+
+    def write(self, stored: Tensor) -> None:
+        """Put the state into a tensor. A GPU gets single numbers, for which no host has to wait."""
+        if stored.is_cpu or stored.is_inference():
+            stored.copy_(self.tensor())
+            return
+        integers = self.tensor().tolist()
+        for position, before in enumerate(_integers_in(stored)):
+            if integers[position] != before:
+                stored[position].fill_(integers[position])
+        _HOST_COPIES[stored] = (stored.data_ptr(), stored._version), integers
+
+    @property
+    def has_lead_in(self) -> bool:
+        return self.lead_strength > 0 and 0 <= self.lead_gamma < math.inf
 
     def advanced(self, parameters: NoiseParameters) -> Self:
         """Return the state one step later."""
@@ -98,6 +116,16 @@ class NoiseState(NamedTuple):
         return _correlated(self, parameters, width, dtype).clone()
 
 
+def _integers_in(stored: Tensor) -> list[int]:
+    """Return a tensor's values. A GPU is asked only if something else has changed them."""
+    if stored.is_cpu or stored.is_inference():
+        return stored.tolist()
+    stamp = stored.data_ptr(), stored._version
+    if _HOST_COPIES.get(stored, [None])[0] != stamp:
+        _HOST_COPIES[stored] = stamp, stored.tolist()
+    return _HOST_COPIES[stored][1]
+
+
 # Micro-batches and checkpointed passes ask for the same values again.
 @lru_cache(maxsize=256)
 def _correlated(
@@ -106,7 +134,7 @@ def _correlated(
     """Compute eta: run the lead-in, if there is one, and go on from there to the clock."""
     lead = NoiseParameters(parameters.gaussian, state.lead_strength, state.lead_gamma)
     after_lead = np.zeros(width)
-    if has_lead := lead.strength > 0 and 0 <= lead.gamma < math.inf:
+    if has_lead := state.has_lead_in:
         eta = _after_lead_in(state.seed, lead, state.lead_steps, width, dtype)
         if not state.clock and lead.strength == parameters.strength:
             return eta
@@ -157,8 +185,8 @@ def _recent_lead_ins(
 # Values that lie this far apart are independent, to the last bit.
 FORGOTTEN = 64.0
 # Halving that span so often resolves 2e-10 correlation times.
-_HALVINGS = 38
-_PURPOSE = at_site(Purpose.NOISE, 1)
+HALVINGS = 38
+CLOCK_PURPOSE = at_site(Purpose.NOISE, 1)
 
 
 def normals_at(clock: float, start: np.ndarray, seed: int) -> np.ndarray:
@@ -196,14 +224,14 @@ def _bisect(
     """
     span, rest = int(clock // FORGOTTEN), clock % FORGOTTEN
     if span:
-        fill_words(words, seed, _PURPOSE, span, 0, 0)
+        fill_words(words, seed, CLOCK_PURPOSE, span, 0, 0)
         words_to_normals(words, left)
-    fill_words(words, seed, _PURPOSE, span + 1, 0, 0)
+    fill_words(words, seed, CLOCK_PURPOSE, span + 1, 0, 0)
     words_to_normals(words, right)
     half, node = FORGOTTEN, 1
-    for _ in range(_HALVINGS):
+    for _ in range(HALVINGS):
         half /= 2
-        fill_words(words, seed, _PURPOSE, span, node, 0)
+        fill_words(words, seed, CLOCK_PURPOSE, span, node, 0)
         words_to_normals(words, normals)
         pull, spread = 0.5 / math.cosh(half), math.sqrt(math.tanh(half))
         is_later = rest >= half
@@ -222,7 +250,7 @@ def _last_redrawn(clock: float, seed: int, levels: np.ndarray) -> None:
     for unit in range(levels.size):
         span, number, time = int(clock), 0, 1.0
         while span >= 0:
-            gap, level, _, _ = philox(unit, number, span, _PURPOSE + (span >> 32) * 256, seed)
+            gap, level, _, _ = philox(unit, number, span, CLOCK_PURPOSE + (span >> 32) * 256, seed)
             time += math.log((gap + 0.5) * 2.0**-32)
             number += 1
             if time <= 0:
