@@ -106,7 +106,7 @@ def _sampled_ratio(
     for first in range(0, draws, at_once):
         numbers = range(first, min(draws, first + at_once))
         streams = Replicas(replicas.seed, numbers, replicas.dtype, replicas.device)
-        eta = [site.sampler([noise], 1, streams).draw().transpose(0, 1) for site in sites]
+        eta = [site.sampler([noise.process], 1, streams).draw().transpose(0, 1) for site in sites]
         # The term that is linear in eta has the mean zero but a large scatter, so it is taken out.
         if averages_exactly(objective):
             rises.append((loss(eta, 1) + loss(eta, -1)) / 2 - clean)

@@ -8,7 +8,7 @@ from typing import ClassVar
 from dropsde.engines.batch import Batch, State
 from dropsde.noise.process import Process
 from dropsde.scenario import Cell
-from dropsde.scenario.support import ANY_PROCESS, unimplemented
+from dropsde.scenario.support import ANY_PROCESS, SCHEDULES, unimplemented
 from dropsde.simd.vector import padded
 
 # A block of noise should stay in the processor's cache. A large mask comes one step at a time.
@@ -39,8 +39,16 @@ class Engine(ABC):
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
         """Say why this engine cannot run `cell` on the cell's device, or return None if it can."""
-        if key := unimplemented(cell, ANY_PROCESS, *cls.implemented_for(cell)):
+        # A batch puts the schedules into the blocks that it hands over.
+        from_batch = (ANY_PROCESS,) if cls.integrates_noise else (ANY_PROCESS, SCHEDULES)
+        if key := unimplemented(cell, *from_batch, *cls.implemented_for(cell)):
             return f"it does not implement this {key}"
+        if (
+            cls.is_fused
+            and cell.noise.schedules
+            and (cell.noise.is_none or cls._draws_masks_of(cell))
+        ):
+            return "its kernel does not follow this schedule"
         if cls._draws_masks_of(cell) and type(cell.noise.process) not in cls.draws_own_masks:
             return f"its kernel cannot draw {cell.noise.kind} noise for each example"
         return None

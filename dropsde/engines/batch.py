@@ -13,14 +13,16 @@ from dropsde.engines.optimizers import Clipped, MaxNorm, SparingUnused, make_opt
 from dropsde.engines.passes import Passes
 from dropsde.noise.halving import HeldOver
 from dropsde.noise.minibatches import Minibatches
+from dropsde.noise.process import Process
 from dropsde.noise.sampler import NoiseSampler
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.model import Tensors, incoming_weights
 from dropsde.objectives.optional import RunsModules
 from dropsde.objectives.sites import Eta, Site
+from dropsde.runtime.transfers import on_device
 from dropsde.scenario import Cell
 from dropsde.scenario.timeline import Timeline
-from dropsde.schedules import Window
+from dropsde.schedules import Constant, StepTable, Window
 
 
 @dataclass
@@ -31,7 +33,8 @@ class State:
     """
 
     weights: Tensor
-    # Each correlated noise at the step that starts here, by its site's name.
+    # Each correlated noise at the step that starts here, by its site's name. It is as it was
+    # drawn, before a schedule scales it.
     eta: Tensors
     buffers: Tensors
     optimizer: Tensors
@@ -60,7 +63,8 @@ class Block:
     # one more step, for a method that looks at the end of a step.
     eta: list[Tensor]
     active: list[bool]  # by site: whether its eta is not zero
-    variances: np.ndarray  # (cell): the factor of R in the objective
+    is_averaged: bool  # whether the objective has a multiple of R
+    variances: np.ndarray  # (cell, step): that multiple
     step_sizes: np.ndarray  # (cell, step)
     rows: np.ndarray | None  # (replica, step, example), or None for the whole training set
     sizes: np.ndarray  # (step): how many of the rows count
@@ -79,6 +83,8 @@ class Block:
 
 class Batch:
     """A grid of cells x replicas. The cells differ only in their noise levels and their speed.
+
+    Each of those may have a schedule of its own in each cell.
 
     Two arguments make baselines: `variances` adds each cell's variance * R to its loss, and
     `passes` takes the place of the cells' `dynamics.draws`. The copies of a noise lie one after
@@ -113,6 +119,20 @@ class Batch:
             self.optimizer = MaxNorm(self.optimizer, partial(incoming_weights, self.model))
         self.variances = np.array(variances or [0.0] * len(cells))
         self.speeds = np.array([cell.dynamics.speed for cell in cells])
+        in_steps = self.timeline.in_steps
+        self._speeds = StepTable([cell.dynamics.speeds(in_steps) for cell in cells])
+        self._variances = StepTable(
+            [
+                (cell.noise.variances(in_steps) if variance else None) or Constant(variance)
+                for cell, variance in zip(cells, self.variances, strict=True)
+            ]
+        )
+        # What the drawn values are multiplied by, for each noise whose schedule only scales them.
+        self._amplitudes = {
+            key: StepTable([process.amplitude for process in processes])
+            for key, processes in ((key, self.processes(key)) for key in self.cell.noises)
+            if any(process.variances and process.variance_only_scales for process in processes)
+        }
         # When each noise acts, in steps of the clock.
         self._windows = {
             key: Window(*map(self.timeline.step_at, noise.window))
@@ -129,6 +149,17 @@ class Batch:
         sites = zip(self.objective.sites, self.samplers, strict=True)
         eta = {site.name: sampler.draw(step) for site, sampler in sites if sampler.correlated}
         return State(weights, eta, buffers, self.optimizer.init(weights), step)
+
+    def processes(self, key: str, pieces: int = 1) -> list[Process]:
+        """Return each cell's process of one noise, with schedules that count groups of steps."""
+        in_steps = partial(self.timeline.in_steps, pieces=pieces)
+        return [cell.noises[key].process_along(in_steps) for cell in self.cells]
+
+    def amplitudes(self, key: str, first: int, count: int) -> np.ndarray:
+        """Return the (step, cell) by which a schedule multiplies a noise's drawn values."""
+        if key not in self._amplitudes:
+            return np.ones((count, len(self.cells)))
+        return self._amplitudes[key](first, count)
 
     def next_switch(self, step: int) -> float:
         """Return the next step at which a noise starts or stops, or infinity."""
@@ -148,14 +179,18 @@ class Batch:
             active.append(not sampler.is_silent and self._acts(site.key, first))
             if not self._acts(site.key, first):
                 eta[-1].zero_()
+            elif site.key in self._amplitudes:
+                amplitudes = self._amplitudes[site.key](first, eta[-1].shape[2])
+                eta[-1] *= self._tensor(amplitudes.T)[:, None, :, None, None]
         state.step += count
         factors = timeline.step_factors(np.arange(first, state.step))
-        step_sizes = np.outer(self.speeds * timeline.dt, factors)
+        step_sizes = np.multiply(self._speeds(first, count).T * timeline.dt, factors, order="C")
         rows, sizes = None, np.full(count, self.objective.examples or 0)
         if minibatches := self._minibatches:
             rows, sizes = minibatches.rows(first, count), minibatches.sizes(first, count)
-        variances = self.variances * self._acts("noise", first)
-        return Block(eta, active, variances, step_sizes, rows, sizes)
+        is_averaged = bool(self.variances.any()) and self._acts("noise", first)
+        variances = self._variances(first, count).T * is_averaged
+        return Block(eta, active, is_averaged, variances, step_sizes, rows, sizes)
 
     def noise_at(self, state: State) -> Eta:
         """Return the noise of the step that starts at `state`, for the whole training set.
@@ -172,25 +207,35 @@ class Batch:
             elif not sampler.correlated:
                 is_by_example = site.per_example and site.place.role == "labels"
                 masks = self.objective.examples if is_by_example else 1
-                eta.append(sampler.draw(state.step, masks))
+                eta.append(self._scaled(sampler.draw(state.step, masks), site, state.step))
             else:
                 masks = sampler.masks // self.passes.copies
                 covers_all = masks == self.objective.examples
-                eta.append(state.eta[site.name][:, :, : masks if covers_all else 1])
+                values = state.eta[site.name][:, :, : masks if covers_all else 1]
+                eta.append(self._scaled(values, site, state.step))
         return eta
+
+    def _scaled(self, values: Tensor, site: Site, step: int) -> Tensor:
+        """Return the noise that acts at a step, from its drawn (cell, replica, mask, unit)."""
+        if site.key not in self._amplitudes:
+            return values
+        return values * self._tensor(self.amplitudes(site.key, step, 1)[0])[:, None, None, None]
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return on_device(values, self.replicas.device, self.replicas.dtype)
 
     def _acts(self, key: str, step: int) -> bool:
         return bool(self._windows[key](step))
 
     def _sampler(self, site: Site) -> NoiseSampler:
         """Return the sampler of one site's noise, for all cells."""
-        noises, timeline = [cell.noises[site.key] for cell in self.cells], self.timeline
-        masks = self.passes.copies * masks_of(site, self.objective.examples, timeline)
-        sampler = site.sampler(noises, timeline.dt, self.replicas, masks)
-        sampler.device_kernel = noise_kernel(str(self.replicas.device))
+        timeline, is_fresh = self.timeline, not self.cell.noises[site.key].correlated
         # Redrawn at each sub-step, a fresh noise would weaken as another noise's gamma grows.
-        is_held = timeline.substeps > 1 and self.cell.mixes_memories and not sampler.correlated
-        return HeldOver(sampler, timeline.substeps) if is_held else sampler
+        pieces = timeline.substeps if is_fresh and self.cell.mixes_memories else 1
+        masks = self.passes.copies * masks_of(site, self.objective.examples, timeline)
+        sampler = site.sampler(self.processes(site.key, pieces), timeline.dt, self.replicas, masks)
+        sampler.device_kernel = noise_kernel(str(self.replicas.device))
+        return HeldOver(sampler, pieces) if pieces > 1 else sampler
 
 
 def masks_of(site: Site, examples: int | None, timeline: Timeline) -> int:

@@ -56,7 +56,10 @@ class CpuKernel(Engine):
         """Return the next steps, with all sites' eta side by side, and move the state past them."""
         first, dtype, (cells, replicas) = state.step, self.batch.cell.precision, self.batch.shape
         block = self.batch.take(state, count, 1 if self.makes_masks else None)
-        variances, step_sizes = block.variances.astype(dtype), block.step_sizes.T.astype(dtype, "C")
+        variances, step_sizes = (
+            block.variances[:, 0].astype(dtype),
+            block.step_sizes.T.astype(dtype, "C"),
+        )
         if self.across_lanes:
             of_path = np.minimum(np.arange(padded(cells * replicas, WIDE)) // replicas, cells - 1)
             variances, step_sizes = variances[of_path], step_sizes.take(of_path, axis=1)

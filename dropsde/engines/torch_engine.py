@@ -55,9 +55,7 @@ class TorchEngine(Engine):
         batch, device, dtype = self.batch, self.batch.replicas.device, self.batch.replicas.dtype
         start, block = state.step, batch.take(state, count)
         step_sizes = on_device(block.step_sizes, device, dtype)[:, None, :, None]
-        variance = None
-        if block.variances.any():
-            variance = on_device(block.variances, device, dtype)[:, None]
+        variances = on_device(block.variances.T, device, dtype) if block.is_averaged else None
         rows = None if block.rows is None else torch.as_tensor(block.rows, device=device).long()
         changed = [state.weights, *state.buffers.values(), *state.optimizer.values()]
         first = 0
@@ -78,7 +76,7 @@ class TorchEngine(Engine):
             inputs = [
                 step_sizes[:, :, span],
                 None if rows is None else rows[:, span],
-                variance,
+                None if variances is None else variances[span],
                 *eta,
             ]
             steps = partial(self._steps, state, start + first, sizes)
@@ -98,10 +96,10 @@ class TorchEngine(Engine):
     def _steps(self, state: State, first_step: int, sizes: list[int], inputs: Sequence) -> None:
         """Take one step for each of `sizes`, which are the numbers of examples.
 
-        `inputs` is flat, as a graph needs: the step sizes, the rows, the variance and each site's
+        `inputs` is flat, as a graph needs: the step sizes, the rows, the variances and each site's
         eta. Whatever else differs between steps must be added there, or a graph would freeze it.
         """
-        step_sizes, all_rows, variance, *eta = inputs
+        step_sizes, all_rows, variances, *eta = inputs
         weights, buffers = state.weights, state.buffers
         # Cut once, because indexing step by step costs as much as a small model's arithmetic.
         by_step = [None if path is None else path.unbind(2) for path in eta]
@@ -110,6 +108,7 @@ class TorchEngine(Engine):
             for step, (rows, size) in enumerate(zip(batches, step_sizes.unbind(2), strict=True)):
                 if rows is not None and sizes[step] < rows.shape[1]:
                     rows = rows[:, : sizes[step]]
+                variance = None if variances is None else variances[step, :, None]
                 gradient = StepGradient(
                     self.batch, by_step, step, rows, variance, buffers, first_step
                 )
@@ -207,5 +206,5 @@ def next_gradient(batch: Batch, state: State) -> StepGradient:
         rows = torch.as_tensor(
             block.rows[:, 0, : block.sizes[0]], device=state.weights.device
         ).long()
-    variance = tensor(block.variances)[:, None] if block.variances.any() else None
+    variance = tensor(block.variances) if block.is_averaged else None
     return StepGradient(batch, eta, 0, rows, variance, state.buffers, step)

@@ -1,6 +1,6 @@
 """The CPU kernel that draws paths of Gaussian noise and of masks.
 
-It takes the steps that `laws` defines, from a table with each cell's three coefficients.
+It takes the steps that `laws` defines, from a table of each step's and cell's coefficients.
 """
 
 from typing import Any, NamedTuple
@@ -32,14 +32,16 @@ def fill_paths(
 ) -> None:
     """Fill `path` (cell, replica, step, value) for the (replica, step) pairs from start to stop.
 
-    `table` is (coefficient, cell), and `words` and `normals` are one thread's scratch of `CHUNK`
-    values. A correlated path continues from its first entry, so its shares must be whole replicas.
+    `table` is (step or 1, coefficient, cell), and `words` and `normals` are one thread's scratch
+    of `CHUNK` values. A correlated path continues from its first entry, so its shares must be whole
+    replicas.
     """
     cells, _, steps, size = path.shape
     for pair in range(start, stop):
         replica, step = divmod(pair, steps)
         if correlated and step == 0:
             continue
+        row = min(step, len(table) - 1)
         for first in range(0, size, CHUNK):
             count = min(CHUNK, size - first)
             drawn = words[: in_groups(count)]
@@ -50,9 +52,12 @@ def fill_paths(
                 out = path[cell, replica, step, first : first + count]
                 before = path[cell, replica, step - correlated, first : first + count]
                 if gaussian:
-                    _gaussian(out, before, correlated, normals, table[0, cell], table[1, cell])
+                    leak, kick = table[row, 0, cell], table[row, 1, cell]
+                    _gaussian(out, before, correlated, normals, leak, kick)
+                elif correlated and table.shape[1] > 3:
+                    _scheduled_two_point(out, before, words, table[row, :, cell])
                 else:
-                    _two_point(out, before, correlated, words, table[:, cell])
+                    _two_point(out, before, correlated, words, table[row, :, cell])
 
 
 class MaskSource(NamedTuple):
@@ -93,3 +98,15 @@ def _two_point(out: Any, before: Any, correlated: bool, words: Any, table: Any) 
         if correlated:
             eta = where(word < redraw_below, eta, load(before, unit))
         store(out, unit, eta)
+
+
+@inline
+def _scheduled_two_point(out: Any, before: Any, words: Any, table: Any) -> None:
+    """Write one step of a correlated mask whose p may change, from `before` into `out`."""
+    drop_below, redraw_below = full(words, table[0]), full(words, table[1])
+    kept, set_above, set_to = full(out, table[2]), full(words, table[3]), full(out, table[4])
+    for unit in range(0, out.size, LANES):
+        word = load(words, unit)
+        carried = where(load(before, unit) < full(out, 0), -1, kept)
+        carried = where(word > set_above, set_to, carried)
+        store(out, unit, where(word < redraw_below, where(word < drop_below, -1, kept), carried))

@@ -1,15 +1,15 @@
 """Noise on finer steps than its own: for sub-steps, and to tell solver error from chance."""
 
-from collections.abc import Sequence
-from typing import cast
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.noise.laws import GaussianProcess, MaskProcess
+from dropsde.noise.laws import GaussianProcess, MaskProcess, drop_chance_of
 from dropsde.noise.process import Process
 from dropsde.noise.sampler import NoiseSampler
+from dropsde.schedules import StepTable
 
 
 class _Refined(NoiseSampler):
@@ -46,6 +46,8 @@ class Bridged(_Refined):
     def __init__(self, coarse: NoiseSampler, normals: NoiseSampler) -> None:
         super().__init__(coarse)
         self._normals, self._bridge = normals, _BRIDGES[coarse.process_type](coarse)
+        by_cell = [partial(self._bridge.table, process) for process in self.processes]
+        self._by_step = StepTable(by_cell)
 
     def block(self, eta: Tensor | None, step: int, count: int, masks: int | None = None) -> Tensor:
         assert eta is not None
@@ -55,46 +57,74 @@ class Bridged(_Refined):
         normals = self._normals.block(None, first, last - first, masks)
         path = whole.new_empty((*whole.shape[:2], 2 * whole.shape[2] - 1, *whole.shape[3:]))
         path[:, :, ::2] = whole
-        self._bridge.fill(path[:, :, 1::2], whole[:, :, :-1], whole[:, :, 1:], normals)
+        # As (number, cell, 1, step, 1, 1), whose rows broadcast against a block.
+        table = whole.new_tensor(self._by_step(first, last - first)).permute(1, 2, 0)
+        ends = whole[:, :, :-1], whole[:, :, 1:]
+        self._bridge.fill(path[:, :, 1::2], *ends, normals, table[:, :, None, :, None, None])
         return path[:, :, step % 2 :][:, :, : count + 1].contiguous()
 
 
 class _GaussianBridge:
-    """The middle of an OU step is Gaussian, about a multiple of the sum of the two ends."""
+    """The middle of an OU step is Gaussian, about a multiple of the sum of the two ends.
+
+    Under a schedule for gamma, each half of the step gets half of the step's decay.
+    """
 
     def __init__(self, coarse: NoiseSampler) -> None:
-        rows = []
-        for process in coarse.processes:
-            half = process.decay_rate * coarse.dt / 2
-            weight = np.exp(-half) / (1 + np.exp(-2 * half))
-            rows.append((weight, np.sqrt(process.peak_variance * np.tanh(half))))
-        self._table = np.array(rows).T
+        self._dt = coarse.dt
 
-    def fill(self, middle: Tensor, before: Tensor, after: Tensor, normals: Tensor) -> None:
-        weight, deviation = _by_cell(self._table, middle)
+    def table(self, process: Process, steps: np.ndarray) -> np.ndarray:
+        """Return that multiple and the standard deviation, as (step, 2)."""
+        half = process.decay(steps, self._dt) / 2
+        weight = np.exp(-half) / (1 + np.exp(-2 * half))
+        return np.stack([weight, np.sqrt(process.peak_variance * np.tanh(half))], axis=1)
+
+    def fill(
+        self, middle: Tensor, before: Tensor, after: Tensor, normals: Tensor, table: Tensor
+    ) -> None:
+        weight, deviation = table
         torch.add(before, after, out=middle).mul_(weight).addcmul_(normals, deviation)
 
 
 class _MaskBridge:
-    """The middle of a mask's step is dropped with a chance that depends on how many ends are."""
+    """The middle of a mask's step is dropped with a chance that depends on which ends are."""
 
     def __init__(self, coarse: NoiseSampler) -> None:
-        rows = []
-        for process in cast(Sequence[MaskProcess], coarse.processes):
-            renewal, p = -np.expm1(-process.decay_rate * coarse.dt / 2), process.drop_chance
-            # The chances of half a step, between the states 0 (kept) and 1 (dropped).
-            half_step = (1 - renewal) * np.eye(2) + renewal * np.array([1 - p, p])
-            ways = np.array([half_step[a] * half_step[:, b] for a, b in ((0, 0), (0, 1), (1, 1))])
-            dropped = ways[:, 1] / ways.sum(1).clip(1e-300)
-            thresholds = torch.special.ndtri(torch.tensor(dropped)).tolist()
-            rows.append((*thresholds, process.peak_variance))
-        self._table, self._unit = np.array(rows).T, coarse.unit
+        self._dt, self._unit = coarse.dt, coarse.unit
 
-    def fill(self, middle: Tensor, before: Tensor, after: Tensor, normals: Tensor) -> None:
-        if_neither, if_one, if_both, kept = _by_cell(self._table, middle)
-        both, either = (before < 0) & (after < 0), (before < 0) | (after < 0)
-        threshold = torch.where(both, if_both, torch.where(either, if_one, if_neither))
+    def table(self, process: Process, steps: np.ndarray) -> np.ndarray:
+        """Return (step, 5): the normals below which the middle is dropped, and a kept unit's value.
+
+        The first four are for the ends (kept, kept), (kept, dropped), (dropped, kept) and
+        (dropped, dropped).
+        """
+        rho, kept = np.exp(-process.decay(steps, self._dt) / 2), process.drawn_variance(steps + 0.5)
+        first, last = (drop_chance_of(process.drawn_variance(steps + end)) for end in (0, 1))
+        p = drop_chance_of(kept)
+        # As (step, state before, state after, state in the middle).
+        ways = _chances(rho, first, p)[:, :, None] * _chances(rho, p, last).swapaxes(1, 2)[:, None]
+        dropped = ways[..., 1] / ways.sum(-1).clip(1e-300)
+        thresholds = torch.special.ndtri(torch.tensor(dropped)).numpy()
+        return np.column_stack([thresholds.reshape(-1, 4), kept])
+
+    def fill(
+        self, middle: Tensor, before: Tensor, after: Tensor, normals: Tensor, table: Tensor
+    ) -> None:
+        if_neither, if_after, if_before, if_both, kept = table
+        threshold = torch.where(
+            before < 0,
+            torch.where(after < 0, if_both, if_before),
+            torch.where(after < 0, if_after, if_neither),
+        )
         middle.copy_(torch.where(normals < threshold, -1, kept) / self._unit)
+
+
+def _chances(rho: np.ndarray, p: np.ndarray, next_p: np.ndarray) -> np.ndarray:
+    """Return a mask's chances between the states 0 (kept) and 1 (dropped), as (step, from, to)."""
+    if_kept = (next_p - p).clip(0) / (1 - p)
+    if_dropped = np.minimum(next_p, p) / p.clip(1e-300)
+    dropped = ((1 - rho) * next_p + rho * np.array([if_kept, if_dropped])).T
+    return np.stack([1 - dropped, dropped], axis=-1)
 
 
 # The correlated processes whose steps can be halved. Fresh noise of any law can be held over.
@@ -107,8 +137,3 @@ _BRIDGES: dict[type[Process], type[_GaussianBridge | _MaskBridge]] = {
 def can_halve(process: Process) -> bool:
     """Return whether a path of this process can be refined to half steps."""
     return not process.correlated or type(process) in _BRIDGES
-
-
-def _by_cell(table: np.ndarray, block: Tensor) -> Tensor:
-    """Return a table of (number, cell) as a tensor whose rows broadcast against a block."""
-    return block.new_tensor(table)[..., None, None, None, None]

@@ -6,7 +6,7 @@ in `cpu_paths` and `triton_paths` are faster ways to the same paths.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from dropsde.noise.philox import tensor_normals, tensor_words
 from dropsde.noise.process import Process
 from dropsde.noise.stream import Purpose, Replicas, at_site
 from dropsde.runtime.transfers import on_device
+from dropsde.schedules import StepTable
 from dropsde.simd.kernel import aligned, share_out
 from dropsde.simd.vector import padded
 
@@ -34,7 +35,10 @@ class NoiseSampler:
     The processes are of one class, and are all fresh or all correlated. Within a replica they
     share their random numbers. Each step of length `dt` has `masks` independent masks of `width`
     values, so eta is (cell, replica, mask, unit). The sampler keeps no position: the caller holds
-    eta and the step. The caller also applies the processes' schedules.
+    eta and the step.
+
+    The processes' schedules count time in steps. The sampler follows those that change the law of
+    what is drawn. The caller applies each process's `amplitude`, and `from` and `until`.
 
     A relative noise has `unit_variance` times its variance, and its eta is in units of the root.
     """
@@ -61,12 +65,16 @@ class NoiseSampler:
         self.unit = 1.0
         if unit_variance != 1 and not self.process_type.variance_only_scales:
             self.unit = math.sqrt(unit_variance)
-            processes = [
-                process.with_variance(process.peak_variance * unit_variance)
-                for process in processes
-            ]
+            processes = [process.times(unit_variance) for process in processes]
         self.processes = processes
         self.step_table, self._fresh_table = self._table(dt), self._table(math.inf)
+        # Tables for each step, of correlated and of fresh draws, if a schedule calls for them.
+        self._tables_by_step: dict[bool, StepTable] = {}
+        if any(process.changes_law for process in processes):
+            tabulated = cast(Sequence[TabulatedProcess], processes)
+            for correlated, span in {True: dt, False: math.inf}.items():
+                by_cell = [partial(process.coefficients_into, dt=span) for process in tabulated]
+                self._tables_by_step[correlated] = StepTable(by_cell)
 
     @property
     def is_silent(self) -> bool:
@@ -102,6 +110,15 @@ class NoiseSampler:
         takes_normals = COMPILED_PROCESSES.get(self.process_type, False)
         return MaskSource(takes_normals, self._fresh_table, *self._address)
 
+    def tables(self, step: int, count: int, correlated: bool) -> np.ndarray:
+        """Return the (step, coefficient, cell) that lead to each of `count` steps from `step`.
+
+        If all steps have the same, there is only one.
+        """
+        if self._tables_by_step:
+            return self._tables_by_step[correlated](step, count)
+        return (self.step_table if correlated else self._fresh_table)[None]
+
     def normals(self, step: int, count: int) -> Tensor:
         """Return the standard normals (replica, step, unit) behind Gaussian noise's first mask."""
         return _Draws(self._numbers(step, count, self.width)).normal()
@@ -120,10 +137,10 @@ class NoiseSampler:
         if self.process_type not in COMPILED_PROCESSES:
             self._fill_cell_by_cell(path, step, correlated)
             return
-        table = self.step_table if correlated else self._fresh_table
-        if self.device_kernel:
+        table = self.tables(step, path.shape[2], correlated)
+        if self.device_kernel and not self._tables_by_step:
             takes_normals = COMPILED_PROCESSES[self.process_type]
-            self.device_kernel(path, takes_normals, correlated, table, *self._address, step)
+            self.device_kernel(path, takes_normals, correlated, table[0], *self._address, step)
         elif path.is_cpu:
             self._fill_on_cpu(path, step, correlated, table)
         else:
@@ -133,7 +150,7 @@ class NoiseSampler:
         elif self.unit != 1:
             # Of the compiled processes, only masks have a unit. Their values are set anew and not
             # divided, since those that were carried over have been divided before.
-            kept = on_device(table[2] / self.unit, path.device, path.dtype).view(-1, 1, 1, 1)
+            kept = on_device(table[:, 2].T / self.unit, path.device, path.dtype)[:, None, :, None]
             torch.where(path < 0, path.new_full((), -1 / self.unit), kept, out=path)
 
     def _fill_cell_by_cell(self, path: Tensor, step: int, correlated: bool) -> None:
@@ -172,12 +189,14 @@ class NoiseSampler:
         """Step all cells at once, on a device that has no kernel for the noise."""
         take_step = cast(type[TabulatedProcess], self.process_type).step
         numbers = self._numbers(step, path.shape[2], path.shape[3])
-        per_cell = on_device(table, path.device)[:, :, None, None]
+        # As (coefficient, cell, 1, step, 1), which broadcasts against the path.
+        by_step = on_device(table, path.device).permute(1, 2, 0)[:, :, None, :, None]
+        by_step = by_step.expand(-1, -1, -1, path.shape[2], -1)
         if not correlated:
-            path.copy_(take_step(path.new_zeros(()), _Draws(numbers), per_cell[..., None]))
+            path.copy_(take_step(path.new_zeros(()), _Draws(numbers), by_step))
             return
         for k in range(1, path.shape[2]):
-            path[:, :, k] = take_step(path[:, :, k - 1], _Draws(numbers, k), per_cell)
+            path[:, :, k] = take_step(path[:, :, k - 1], _Draws(numbers, k), by_step[:, :, :, k])
 
     def _numbers(self, step: int, count: int, size: int) -> Callable[[int, bool], Tensor]:
         """Return a function that gives a block's random numbers, as (replica, step, value).

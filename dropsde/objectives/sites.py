@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor
 
 from dropsde.errors import ScenarioError, suggest
+from dropsde.noise.process import Process
 from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import SITES, Replicas
 from dropsde.objectives.places import UNITS, Place, dropout, of_dropout, of_weights
@@ -55,12 +56,12 @@ class Site:
         return self.place.role == GRADIENT
 
     def sampler(
-        self, noises: Sequence[Noise], dt: float, replicas: Replicas, masks: int = 1
+        self, processes: Sequence[Process], dt: float, replicas: Replicas, masks: int = 1
     ) -> NoiseSampler:
         """Return the sampler that draws this site's eta for several cells."""
         width = self.place.width
         return NoiseSampler(
-            [noise.process for noise in noises],
+            processes,
             dt,
             replicas,
             width,

@@ -5,6 +5,7 @@ import platform
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -18,6 +19,7 @@ from dropsde.runner.job import Footprint, Job
 from dropsde.runner.plan import Plan
 from dropsde.runner.stability import stable_step
 from dropsde.scenario import Scenario
+from dropsde.scenario.schedule import Scheduled, peak_of
 from dropsde.scenario.sweep import Index
 from dropsde.version import VERSION, source_digest
 
@@ -146,7 +148,7 @@ def _advice_on_the_step(job: Job, footprint: Footprint, replica: int) -> str:
     if job.method.why_it_diverges:
         return job.method.why_it_diverges
     dynamics = job.cell.dynamics
-    key, asked = dynamics.step_key, getattr(dynamics, dynamics.step_key)
+    key, asked = dynamics.step_key, peak_of(getattr(dynamics, dynamics.step_key))
     # Under sub-steps, a flow takes shorter steps than the scenario says.
     taken = footprint.timeline.dt if dynamics.is_continuous else asked
     limit = stable_step(job, footprint, replica)
@@ -280,5 +282,7 @@ def _variance_at(time: xr.Variable, scenario: Scenario) -> xr.Variable:
     by_cell = time.set_dims(sizes | {"snapshot": time.sizes["snapshot"]})
     variances = np.zeros(by_cell.shape)
     for at, cell in scenario.cells.items():
-        variances[at] = cell.noise.process.variance(by_cell.values[at])
+        times = by_cell.values[at]
+        curve_of = partial(Scheduled.over, start=np.nanmin(times), stop=np.nanmax(times))
+        variances[at] = cell.noise.process_along(curve_of).variance(times)
     return xr.Variable(by_cell.dims, variances)

@@ -62,9 +62,10 @@ def end_of(batch: Batch, state: State, origins: Sequence[StartingPoint | None]) 
     the starting points of the batch's own cells.
     """
     timeline, objective = batch.timeline, batch.objective
+    last_step = timeline.first_step + timeline.steps
     # The digests are of the batch's first replica, and only the note of replica 0 is read for them.
     shared = {
-        "step": timeline.first_step + timeline.steps,
+        "step": last_step,
         "time": timeline.times[-1],
         "shapes": _shapes(batch.model),
         "frozen": _frozen(objective),
@@ -72,15 +73,16 @@ def end_of(batch: Batch, state: State, origins: Sequence[StartingPoint | None]) 
         "hidden": hidden_state(objective),
         "seen": data_note(batch.cell),
     }
+    processes = {site.name: batch.processes(site.key) for site in objective.sites}
     notes = [
         {
             "laws": {
-                site.name: [cell.noises[site.key].process.name, cell.noises[site.key].variance]
-                for site in objective.sites
+                name: [by_cell[position].name, by_cell[position].drawn_variance(float(last_step))]
+                for name, by_cell in processes.items()
             },
             "seen_before": origin.seen.notes if origin else [],
         }
-        for cell, origin in zip(batch.cells, origins, strict=True)
+        for position, origin in enumerate(origins)
     ]
     texts = np.array([json.dumps(shared | note).encode() for note in notes])
     arrays = {name: tensor.cpu().numpy() for name, tensor in state.tensors().items()}
@@ -103,9 +105,10 @@ def go_on(origin: StartingPoint, batch: Batch, state: State, position: int) -> N
         raise ScenarioError(f"{origin.cells} has lost cells during this run. {_REBUILD}", "start")
     laws = json.loads(ends["_end"][0])["laws"]
     for site in batch.objective.sites:
-        noise, name = batch.cells[position].noises[site.key], stored_name("eta", site.name)
+        process = batch.cells[position].noises[site.key].process_along(batch.timeline.in_steps)
+        process, name = process.held_at(origin.step), stored_name("eta", site.name)
         law, variance = laws.get(site.name, (None, 0))
-        if name in ends and (factor := noise.process.factor_from(law, variance)) is not None:
+        if name in ends and (factor := process.factor_from(law, variance)) is not None:
             ends[name] = ends[name] * factor
         else:
             ends.pop(name, None)

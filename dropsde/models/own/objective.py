@@ -287,7 +287,7 @@ class UserObjective(ExampleObjective, RunsModules):
         nudge = Stream(self.cell.seed, Purpose.PROBE).normal(self.model.size)
         weights = weights + 0.1 * (weights.std(correction=0) + 0.1) * self.replicas.tensor(nudge)
         eta = [
-            site.sampler([self.cell.noises[site.key]], 1, self.replicas).draw()
+            site.sampler([self.cell.noises[site.key].process], 1, self.replicas).draw()
             for site in self.sites
         ]
         try:

@@ -69,7 +69,7 @@ def averaged(cell: Cell) -> Job:
     if averaged_keys == ["noise"] and _averages_like_the_units(objective):
         objective = build_objective(cell := _on_the_units(cell), [0])
     if averaged_keys == ["noise"] and averages_exactly(objective):
-        quiet = _with_only(cell.noise.silenced("from", "until"), cell)
+        quiet = _with_only(cell.noise.as_penalty(), cell)
         # The kernels know only the units' R.
         quiet = quiet if scales_units(objective) else quiet.but(engine=GENERAL)
         return Job(placed_without_sde(quiet), cell.noise.variance)

@@ -9,10 +9,11 @@ linearizing the network's response to the noise, which is accurate for a wide st
 from dropsde.theory.student_closure.descent import predict_student_descent
 from dropsde.theory.student_closure.flow import predict_student_flow
 from dropsde.theory.student_closure.gauss_newton import MAX_STUDENT_WEIGHTS, gauss_newton_modes
-from dropsde.theory.student_closure.integration import StudentPrediction
+from dropsde.theory.student_closure.integration import Schedules, StudentPrediction
 
 __all__ = [
     "MAX_STUDENT_WEIGHTS",
+    "Schedules",
     "StudentPrediction",
     "gauss_newton_modes",
     "predict_student_descent",

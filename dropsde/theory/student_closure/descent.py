@@ -18,14 +18,18 @@ from dropsde.theory.student_closure.gauss_newton import (
 )
 from dropsde.theory.student_closure.integration import (
     Fluctuations,
+    Schedules,
     StudentPrediction,
     fluctuations_of,
     free_shares,
+    just_before,
 )
 
 # A stride does not foresee how G changes. One unit that turns changes it by about a^2, so a stride
 # covers at most this share of the time 1 / ((1 + v) a^2).
 _LONGEST_STRIDE = 0.5
+# The equations divide by the step size, so this share of it stands in for a schedule's zero.
+_LEAST_LR = 1e-9
 
 
 def predict_student_descent(
@@ -36,6 +40,7 @@ def predict_student_descent(
     variance: ArrayLike,
     lr: ArrayLike,
     steps: ArrayLike,
+    schedules: Schedules | None = None,
 ) -> StudentPrediction:
     """Predict w <- w - lr grad L(w, eta) with a fresh eta at every step, after each of `steps`.
 
@@ -57,6 +62,7 @@ def predict_student_descent(
 
     This is unstable once lr (h_max + v a^2) >= 2, which is checked whenever the number of steps
     has grown by a quarter. Such a path is flagged, and is NaN after the last check that it passed.
+    Under `schedules`, v and lr take their present values.
     """
     weights = arguments.checked_weights("initial_weights", initial_weights)
     teacher = arguments.checked_teacher(teacher, weights.shape[-1])
@@ -69,9 +75,10 @@ def predict_student_descent(
     )
 
     def build(paths: np.ndarray) -> DescentClosure:
-        return DescentClosure(weights[paths], teacher, gain, variances[paths], float(lrs[paths[0]]))
+        settings = variances[paths], float(lrs[paths[0]])
+        return DescentClosure(weights[paths], teacher, gain, *settings, schedules, steps[-1])
 
-    return integration.predict(build, shape, weights, lrs, variances > 0, steps)
+    return integration.predict(build, shape, weights, lrs, variances > 0, steps, schedules)
 
 
 class Coefficients(NamedTuple):
@@ -90,29 +97,53 @@ class DescentClosure:
     """The `Closure` of a batch of paths of descent with one step size."""
 
     def __init__(
-        self, weights: np.ndarray, teacher: np.ndarray, gain: float, variance: np.ndarray, lr: float
+        self,
+        weights: np.ndarray,
+        teacher: np.ndarray,
+        gain: float,
+        variance: np.ndarray,
+        lr: float,
+        schedules: Schedules | None = None,
+        horizon: float = math.inf,
     ) -> None:
         self.gain, self.teacher, self._variance, self._lr = gain, teacher, variance, lr
         self._means, self._norm_variances = weights.copy(), np.zeros(weights.shape[:2])
+        self._schedules, self._horizon = schedules, horizon
+        # The sum of the step sizes so far.
+        self._travelled = 0.0
         self._stable = np.ones(len(weights), bool)
         self._relu_sum = ReluSum.allocate(weights.shape[1], teacher)
         self._relu_sum.gains[: weights.shape[1]] = gain
         self._modes: Modes | None = None
 
     def next_refresh(self, time: float) -> float:
-        return time + 1 + math.floor(integration.REFRESH_SHARE * time)
+        end = time + 1 + math.floor(integration.REFRESH_SHARE * time)
+        if self._schedules and self._horizon:
+            return min(end, math.ceil(self._schedules.longest_stretch(time, self._horizon)))
+        return end
 
     def refresh(self, time: float) -> Fluctuations:
-        lr, v, decay = self._lr, self._variance, self._variance * self.gain**2
-        squares = norms_of(self._means) ** 2 + self._norm_variances
-        self._stable &= np.isfinite(squares).all(-1)
         self._modes = modes = leading_modes(self._means, self.gain, self._modes)
+        fluctuations = self._respond(modes, time, just_before(time))
+        if self._schedules:
+            # What is observed now has the present values, and the next stretch those at its middle.
+            self._respond(modes, time, (time + self.next_refresh(time) - 1) / 2)
+        return fluctuations
+
+    def _respond(self, modes: Modes, time: float, of_settings: float) -> Fluctuations:
+        """Set the coefficients after `time` steps, with the settings of the step `of_settings`."""
+        lr, v, steps_of_this_size = self._lr, self._variance, time
+        if schedules := self._schedules:
+            lr *= max(schedules.lr(of_settings), _LEAST_LR)
+            v, steps_of_this_size = v * schedules.variance(of_settings), self._travelled / lr
+        decay, squares = v * self.gain**2, norms_of(self._means) ** 2 + self._norm_variances
+        self._stable &= np.isfinite(squares).all(-1)
         h, radial = modes.curvatures, modes.components(directions_of(self._means))
         self._stable &= lr * (h[:, -1] + decay) < 2
 
         products = h[:, :, None] * h[:, None]
         forces = v[:, None, None] * products * (radial.mT @ (squares[..., None] * radial))
-        kept = (1 - lr * h) ** time
+        kept = (1 - lr * h) ** round(steps_of_this_size)
         damping = h[:, :, None] + h[:, None] - lr * products
         covariance = lr * forces * (1 - kept[:, :, None] * kept[:, None]) / damping
         kicks = ((radial @ (forces + products * covariance)) * radial).sum(-1)
@@ -133,6 +164,7 @@ class DescentClosure:
         spans = np.diff(stops, prepend=start).astype(np.int64)
         shortfalls = np.empty(self._coefficients.modes.curvatures.shape[1])
         moments = self._means, self._norm_variances
+        self._travelled += self._coefficients.lr * spans.sum()
         _advance(*moments, self._coefficients, self._relu_sum, shortfalls, spans, *records)
         return records
 

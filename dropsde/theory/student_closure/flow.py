@@ -26,9 +26,11 @@ from dropsde.theory.student_closure import integration
 from dropsde.theory.student_closure.gauss_newton import Modes, directions_of, leading_modes
 from dropsde.theory.student_closure.integration import (
     Fluctuations,
+    Schedules,
     StudentPrediction,
     fluctuations_of,
     free_shares,
+    just_before,
 )
 
 # Times are in units of 1 / (a^2 n), the shortest time scale that G can have.
@@ -50,6 +52,7 @@ def predict_student_flow(
     variance: ArrayLike,
     times: ArrayLike,
     rate: ArrayLike = 1.0,
+    schedules: Schedules | None = None,
 ) -> StudentPrediction:
     """Predict dw/dt = -rate grad L(w, eta) for stationary noise with the decay rate gamma.
 
@@ -66,7 +69,8 @@ def predict_student_flow(
         dy/dt = (F+ - F-) / (2 sigma) - gamma y
         dV/dt = 2 free [D + gamma (|w+| - |w-|)^2 / 4] - 2 kappa V.
 
-    `respond` defines M, D, kappa and free.
+    `respond` defines M, D, kappa and free. Under `schedules`, sigma and gamma take their present
+    values, and it is sigma y that goes on unchanged when sigma changes.
     """
     weights = arguments.checked_weights("initial_weights", initial_weights)
     teacher = arguments.checked_teacher(teacher, weights.shape[-1])
@@ -81,9 +85,10 @@ def predict_student_flow(
 
     def build(paths: np.ndarray) -> FlowClosure:
         rate = float(rates[paths[0]])
-        return FlowClosure(weights[paths], teacher, gain, gammas[paths], variances[paths], rate)
+        settings = gammas[paths], variances[paths], rate
+        return FlowClosure(weights[paths], teacher, gain, *settings, schedules, times[-1])
 
-    return integration.predict(build, shape, weights, rates, variances > 0, times)
+    return integration.predict(build, shape, weights, rates, variances > 0, times, schedules)
 
 
 class Moments(NamedTuple):
@@ -126,29 +131,46 @@ class FlowClosure:
         gamma: np.ndarray,
         variance: np.ndarray,
         rate: float,
+        schedules: Schedules | None = None,
+        horizon: float = math.inf,
     ) -> None:
         self.gain, self.teacher = gain, teacher
         self.moments = Moments(weights.copy(), np.zeros(weights.shape), np.zeros(weights.shape[:2]))
         self._rate, self._gamma = rate, gamma / rate
         self._variance = np.maximum(variance, _LEAST_VARIANCE)
+        self._schedules, self._horizon = schedules, horizon
+        # The settings that the schedules multiply.
+        self._full_gamma, self._full_variance = self._gamma, variance
         self._time_scale = 1 / (gain**2 * weights.shape[1])
         self._relu_sum = ReluSum.allocate(2 * weights.shape[1], teacher)
         self._modes: Modes | None = None
 
     def next_refresh(self, time: float) -> float:
         first = _FIRST_REFRESH * self._time_scale / self._rate
-        return time + max(first, integration.REFRESH_SHARE * time)
+        end = time + max(first, integration.REFRESH_SHARE * time)
+        if self._schedules:
+            return min(end, self._schedules.longest_stretch(time, self._horizon))
+        return end
 
     def refresh(self, time: float) -> Fluctuations:
-        time = max(self._rate * time, _LEAST_TIME * self._time_scale)
-        self._modes = leading_modes(self.moments.means, self.gain, self._modes)
-        self._coefficients, fluctuations = respond(
-            self._modes, *self.moments, self.gain, self._gamma, self._variance, time
-        )
-        accurate = max(_FIRST_STEP * self._time_scale, integration.STEP_SHARE * time)
-        stable = 1 / ((1 + self._variance) * self._modes.curvatures[:, -1])
+        age = max(self._rate * time, _LEAST_TIME * self._time_scale)
+        self._modes = modes = leading_modes(self.moments.means, self.gain, self._modes)
+        self._coefficients, fluctuations = self._respond(modes, age, just_before(time))
+        if self._schedules:
+            # What is observed now has the present values, and the next stretch those at its middle.
+            self._coefficients, _ = self._respond(modes, age, (time + self.next_refresh(time)) / 2)
+        accurate = max(_FIRST_STEP * self._time_scale, integration.STEP_SHARE * age)
+        stable = 1 / ((1 + self._variance) * modes.curvatures[:, -1])
         self._longest_steps = np.minimum(accurate, stable)
         return fluctuations
+
+    def _respond(self, modes: Modes, age: float, time: float) -> tuple[Coefficients, Fluctuations]:
+        """Take on the settings of a `time`, and respond to them. `age` is in the time of rate 1."""
+        if schedules := self._schedules:
+            variance = np.maximum(self._full_variance * schedules.variance(time), _LEAST_VARIANCE)
+            self.moments.regressions[:] *= np.sqrt(self._variance / variance)[:, None, None]
+            self._variance, self._gamma = variance, self._full_gamma * schedules.gamma(time)
+        return respond(modes, *self.moments, self.gain, self._gamma, self._variance, age)
 
     def advance(self, start: float, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         paths, width, dim = self.moments.means.shape

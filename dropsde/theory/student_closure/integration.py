@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import erf
 
 from dropsde.runtime.threads import one_blas_thread
+from dropsde.schedules import CONSTANT, Schedule, Times
 from dropsde.simd.kernel import share_out
 from dropsde.theory.relu_field import population_loss
 from dropsde.theory.student_closure.gauss_newton import norms_of
@@ -21,10 +22,45 @@ UNSTABLE = "the step is too large to be stable"
 STEP_SHARE = 0.005
 # The coefficients are computed anew whenever the time has grown by this share.
 REFRESH_SHARE = 0.25
+# Under schedules they are also computed at least so many times in a run.
+_SCHEDULED_REFRESHES = 80
+# The noise has gone once its strength is below this share of the most that it has been.
+_GONE = 0.05
 _MAX_NOISE_SHARE = 0.15
 _MIN_FREE_SHARE = 0.9
 # Entries of G held at once by one thread, over its paths.
 _BATCH_ENTRIES = 2**18
+
+
+class Schedules(NamedTuple):
+    """Functions of time that multiply the variance, a flow's gamma and descent's lr, in all paths.
+
+    `corners` are the times at which one of them jumps or bends. The equations take the present
+    values. They miss the small loss that is left once the noise has gone, by a quarter or more, so
+    the loss is NaN wherever lr * variance is below 5% of the most that it has been.
+    """
+
+    variance: Schedule = CONSTANT
+    gamma: Schedule = CONSTANT
+    lr: Schedule = CONSTANT
+    corners: tuple[float, ...] = ()
+
+    def longest_stretch(self, time: float, horizon: float) -> float:
+        """Return until when the values may be taken as constant, in a run up to `horizon`."""
+        later_corners = (corner for corner in self.corners if corner > time)
+        return min([time + horizon / _SCHEDULED_REFRESHES, *later_corners])
+
+    def noise_has_gone(self, times: np.ndarray) -> np.ndarray:
+        """Tell for each of the times whether the noise has gone by then."""
+        moments = np.unique(np.clip([0, *self.corners, *times], 0, None))
+        strength = self.variance(just_before(moments)) * self.lr(just_before(moments))
+        has_gone = strength < _GONE * np.maximum.accumulate(strength)
+        return has_gone[moments.searchsorted(times)]
+
+
+def just_before(time: Times) -> Times:
+    """Return a time at which a schedule that jumps at `time` still has its earlier value."""
+    return time * (1 - 1e-12)
 
 
 @dataclass(frozen=True)
@@ -142,6 +178,7 @@ def predict(
     speeds: np.ndarray,
     noisy: np.ndarray,
     times: np.ndarray,
+    schedules: Schedules | None,
 ) -> StudentPrediction:
     """Integrate all paths, in batches that `build` makes from the paths' numbers.
 
@@ -178,6 +215,8 @@ def predict(
         NARROW_STUDENT: ((result.free_share < _MIN_FREE_SHARE).any(1) & noisy).reshape(shape),
         UNSTABLE: lost[:, -1].reshape(shape),
     }
+    if schedules:
+        result.loss[:, schedules.noise_has_gone(times)] = np.nan
     spread, regularizer, loss, means = (part.reshape(shape + part.shape[1:]) for part in result[:4])
     return StudentPrediction(spread, regularizer, loss, means, flags)
 
