@@ -193,6 +193,7 @@ FIGURES["trajectories"] = FigureKind(
     motion="dropsde.models.student.figures:motion",
 )
 FIGURES["recovered_weights"] = FigureKind("dropsde.models.sparse.figures:recovered_weights")
+FIGURES["parts"] = FigureKind("dropsde.report.figures.parts:parts")
 FIGURES["prediction"] = FigureKind("dropsde.report.figures.theory:prediction")
 FIGURES["crossover"] = FigureKind("dropsde.report.figures.theory:crossover")
 FIGURES["slow_flow"] = FigureKind("dropsde.report.figures.theory:slow_flow")

@@ -1,4 +1,4 @@
-"""The sentences of the answer: the records of `results/effects.py` in words.
+"""The sentences of the answer: the records of `results/effects.py` and `parts.py` in words.
 
 Each public function is one template. None sees any data, so none can claim more than its record.
 """
@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import xarray as xr
 
 from dropsde.results.effects import THEORY_TOLERANCE, Effect, ExampleLine, TheoryAccuracy, Trend
+from dropsde.results.parts import REST_TOLERANCE, Larger, Parts, Split
 from dropsde.results.tree import measurement_of
 from dropsde.wording import capitalised, counted, in_words, listed
 
@@ -103,6 +104,57 @@ def examples(effect: Effect, wording: Wording, axis: str = "") -> list[str]:
         for trend in trends
         if trend in effect.counts
     ]
+
+
+def of_parts(parts: Parts, wording: Wording) -> str:
+    """Say which part of the noise's effect is larger, and where the split cannot be relied on."""
+    effect, sentences = f"the noise's effect on {wording.name}", []
+    cells = parts.cells + parts.diverged
+
+    def in_cells(count: int) -> str:
+        return f" in {count:,} of {cells:,} cells" if cells > 1 else ""
+
+    if parts.counts:
+        claims = {
+            Larger.PENALTY: "the penalty's part is larger than the jitter's",
+            Larger.JITTER: "the jitter's part is larger than the penalty's",
+            Larger.CANNOT_TELL: "this run cannot tell which part is larger",
+        }
+        clauses = [claims[larger] + in_cells(count) for larger, count in parts.counts.items()]
+        sentences.append(f"Of {effect}, {'; '.join(clauses)}.")
+    if parts.opposed:
+        sentences.append(f"The two work against each other{in_cells(parts.opposed)}.")
+    if parts.not_additive:
+        sentences.append(
+            f"They add up only under weak noise, and{in_cells(parts.not_additive) or ' here'} "
+            f"they miss the effect by over {REST_TOLERANCE:.0%} of the larger part."
+        )
+    if parts.diverged:
+        sentences.append(
+            f"{capitalised(effect)} is not split{in_cells(parts.diverged)}, because the implicit "
+            "baseline diverged, as the jitter can without the penalty."
+        )
+    if parts.counts and parts.is_sampled:
+        sentences.append("The penalty's part is sampled, and so keeps a little of the jitter.")
+    return " ".join(sentences)
+
+
+def of_split(split: Split, wording: Wording) -> str:
+    """Give one cell's effect and its parts, with their shares if the effect is clear."""
+    where = f"at {split.where}, " if split.where else ""
+    text = capitalised(
+        f"{where}the noise changes {wording.name} by {split.effect}, its penalty alone by "
+        f"{split.penalty}, and its jitter alone by {split.jitter}."
+    )
+    if split.replicas < 2:
+        return f"{text} With one replica, that may be chance."
+    if split.shares:
+        penalty, jitter = (share.as_percent() for share in split.shares)
+        text += f" Those parts are {penalty} and {jitter} of the effect."
+    return (
+        f"{text} They need add up only to first order in v, and leave a rest of {split.rest}, "
+        f"over {split.replicas:,} replicas."
+    )
 
 
 def of_theory(

@@ -26,6 +26,8 @@ GLOSSARY = {
     "baseline": "a run from the same start, for comparison",
     "noiseless": "the baseline that trains from the same start without noise",
     "averaged": "the baseline that trains on the noise's average, as if gamma were infinite",
+    "implicit": "the baseline that has the noise's jitter without its penalty",
+    "jitter": "the scatter of the noisy gradient about its mean, which shakes the weights",
     "predicted": "the baseline that theory computes from the start, with no fitted number",
 }
 

@@ -14,6 +14,7 @@ from dropsde.report.answer import Wording
 from dropsde.report.glossary import GLOSSARY
 from dropsde.results.effects import Effect
 from dropsde.results.headline import NOISELESS, Headline, Quantity
+from dropsde.results.parts import Parts
 from dropsde.results.statistics import Estimate, mostly_diverged
 from dropsde.results.tails import HALF
 from dropsde.results.tree import findings_of, flagged, measurement_of, prediction_of
@@ -67,13 +68,15 @@ class Overview:
 
     @cached_property
     def explanations(self) -> list[Explanation]:
-        """One for each swept key, and last one that compares the noise with its absence."""
+        """One for each swept key, then for the noise against none, and for its two parts."""
         axes = {axis.key: axis.name for axis in self.headline.axes} | {NOISELESS: ""}
         names, explanations = [quantity.name for quantity in self.quantities], []
         for cause, axis in axes.items():
             effects = [e for e in self.headline.effects if e.cause == cause and e.quantity in names]
             if effects:
                 explanations.append(self._explain(axis, *effects))
+        if records := [record for record in self.headline.parts if record.quantity in names]:
+            explanations.append(self._explain_parts(*records))
         return explanations
 
     @property
@@ -189,6 +192,18 @@ class Overview:
                 entries.append(entry)
             columns[quantity.name] = entries
         return pd.DataFrame(columns)
+
+    def _explain_parts(self, leading: Parts, *others: Parts) -> Explanation:
+        """Word how the noise's effect on each quantity splits."""
+
+        def sentences(parts: Parts) -> list[str]:
+            wording = self.wording(parts.quantity)
+            examples = (answer.of_split(split, wording) for split in parts.examples.values())
+            return [answer.of_parts(parts, wording), *examples]
+
+        sentence, *examples = sentences(leading)
+        further = [" ".join(sentences(parts)) for parts in others]
+        return Explanation("each part of the noise", sentence, examples, further)
 
     def _explain(self, axis: str, leading: Effect, *others: Effect) -> Explanation:
         """Word one cause's effects on each quantity. Without an `axis`, it is the noise itself."""

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -19,6 +19,9 @@ import xarray as xr
 from dropsde.results.statistics import Estimate, student_ends, student_interval
 from dropsde.scenario.sweep import Index
 from dropsde.wording import label_text
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 # A prediction is said to miss if it is clearly further off than this share.
 THEORY_TOLERANCE = 0.1
@@ -263,7 +266,7 @@ def place_of(values: xr.DataArray, at: Index) -> str:
     return ", ".join(settings)
 
 
-def as_json(records: Sequence[Effect] | Sequence[TheoryAccuracy]) -> str:
+def as_json(records: Sequence["DataclassInstance"]) -> str:
     """Write records as a JSON list. An estimate is [mean, low, high], with null for NaN."""
     text = json.dumps([asdict(record) for record in records])
     return json.dumps(json.loads(text, parse_constant=lambda constant: None))

@@ -19,6 +19,7 @@ from dropsde.results.effects import (
     as_json,
     effect_along,
 )
+from dropsde.results.parts import PART_BASELINES, Parts, parts_of
 from dropsde.results.statistics import mostly_diverged
 from dropsde.results.tails import run_ends, tail_mean, tail_start
 from dropsde.results.tree import (
@@ -133,6 +134,27 @@ class Headline:
         return effects
 
     @cached_property
+    def parts(self) -> list[Parts]:
+        """How the noise's effect on each quantity splits into the penalty's and the jitter's."""
+        baselines = baselines_of(self.results)
+        if not baselines.keys() >= set(PART_BASELINES):
+            return []
+        groups, acts = [baselines[name] for name in PART_BASELINES], self._noise_acts()
+        diverged = baselines["implicit"]["diverged"].any("replica") & acts
+        is_sampled = "sampled" in baselines["averaged"].attrs
+        records = [
+            parts_of(
+                quantity.values.where(acts),
+                [quantity.values_in(group) for group in groups],
+                diverged,
+                is_sampled,
+            )
+            for quantity in self.quantities
+            if all(quantity.name in group for group in groups)
+        ]
+        return [record for record in records if record]
+
+    @cached_property
     def accuracies(self) -> list[TheoryAccuracy]:
         """How near the prediction comes in each quantity that it predicts, within its range."""
         if (theory := prediction_of(self.results)) is None:
@@ -172,7 +194,8 @@ class Headline:
 
     def as_attributes(self) -> dict[str, str]:
         """Return the records in the form in which the results store them."""
-        return {"effects": as_json(self.effects), "accuracies": as_json(self.accuracies)}
+        attributes = {"effects": as_json(self.effects), "accuracies": as_json(self.accuracies)}
+        return attributes | ({"parts": as_json(self.parts)} if self.parts else {})
 
     @cached_property
     def _candidates(self) -> list[Quantity]:

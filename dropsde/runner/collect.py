@@ -57,6 +57,10 @@ def collect(plan: Plan, store: CellStore, failures: dict[Job, Failure]) -> xr.Da
         flags = {at: stored[job.key].notes["flag"] for at, job in jobs.items()}
         texts = {"declined": _reasons_to_decline(declined), "flags": _reasons_to_doubt(plan, flags)}
         groups[role].attrs |= {name: text for name, text in texts.items() if text}
+        if any(
+            job.method.passes(job.cell).draws > job.cell.dynamics.draws for job in jobs.values()
+        ):
+            groups[role].attrs["sampled"] = "Its mean over the noise is taken over a few draws."
         lost += [
             f"{_where(plan, role, at)} is NaN where its files were removed from the folder during "
             "the run. The same command computes it again."
