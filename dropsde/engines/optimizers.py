@@ -1,6 +1,6 @@
 """Optimizers: the rules that turn gradients into steps, and what can be put around any of them.
 
-Reading a scenario looks up which keys each optimizer takes, so this module must not import torch.
+Reading a scenario looks up which keys each optimizer takes, so this module must not load torch.
 """
 
 from __future__ import annotations
@@ -145,12 +145,17 @@ class Adam(Optimizer):
     def step(
         self, weights: Tensor, state: dict[str, Tensor], gradient: Gradient, step_size: Tensor
     ) -> None:
+        import torch
+
         current = self._decay(gradient(weights), weights, step_size)
         (first, second), count = self.settings.betas, state["count"].add_(1)
         mean = state["mean"].lerp_(current, 1 - first)
         square = state["square"].mul_(second).addcmul_(current, current, value=1 - second)
-        scale = square.sqrt().div_(_filled(second, count).sqrt()).add_(self.settings.eps)
-        weights.addcmul_(step_size / _filled(first, count), mean / scale, value=-1)
+        # The gradient's memory is used again, since a large model pays dearly for new tensors.
+        scale = torch.sqrt(square, out=current)
+        scale.div_(_filled(second, count).sqrt()).add_(self.settings.eps)
+        direction = torch.div(mean, scale, out=scale)
+        weights.addcmul_(step_size / _filled(first, count), direction, value=-1)
 
     def _decay(self, gradient: Tensor, weights: Tensor, step_size: Tensor) -> Tensor:
         """Apply the weight decay, and return the gradient that goes into the running means."""
