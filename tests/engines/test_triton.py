@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from dropsde.engines.batch import Batch
 from dropsde.engines.devices import noise_kernel_fault
 from dropsde.models.student import fused
 from dropsde.models.student.fused import MAX_DIM, FusedTriton
+from dropsde.nn.state import NoiseParameters, NoiseState
 from tests.engines.pretend import pretend_gpu
 from tests.helpers import (
     DESCENT,
@@ -28,6 +30,8 @@ from tests.models.test_student_teacher import awkward
 
 resources = pytest.importorskip("benchmarks.gpu_resources")
 triton_paths = pytest.importorskip("dropsde.noise.triton_paths")
+triton_factors = pytest.importorskip("dropsde.nn.triton_factors")
+triton = pytest.importorskip("triton")
 
 SHARED_BYTES_ON_ANY_CARD = 48 * 1024
 HEUN = FLOW | {"method": "heun"}
@@ -69,7 +73,16 @@ def assert_noise_follows_the_cpu_on_the_torch_engine(settings):
         assert_close(tensor, expected.tensors()[name])
 
 
+def assert_a_layers_factors_follow_the_cpu():
+    for gaussian, (seed, clock) in product((True, False), ((3, 0.37), (2**62 + 5, 1e6 + 0.1))):
+        state, parameters = NoiseState(seed, 1, clock=clock), NoiseParameters(gaussian, 0.3, 1)
+        factors = torch.empty(30, dtype=torch.float64)
+        triton_factors.fill_factors(factors, state.tensor(), seed, parameters)
+        assert_close(factors, 1 + state.eta(parameters, 30, torch.float64), 1e-12)
+
+
 def in_the_interpreter():
+    assert_a_layers_factors_follow_the_cpu()
     for settings in CELLS:
         assert_follows_the_torch_engine(settings, "cpu")
     assert_noise_follows_the_cpu_on_the_torch_engine(
@@ -115,6 +128,16 @@ def test_the_noise_kernel_compiles_without_spills(noise, precision, capability):
     used = launches(noise=noise, precision=precision)[1].resources(capability)
     # CUDA's own sine keeps an array of 40 bytes there, for huge angles.
     assert used.stack_bytes <= 40
+
+
+@pytest.mark.parametrize("name", ["gaussian_kernel", "mask_kernel"])
+def test_a_layers_kernels_compile(name):
+    types = {"factors": "*fp32", "state": "*i64", "seed": "i64", "strength_bits": "i64"}
+    types |= {"size": "i32", "block": "constexpr"}
+    source = triton.compiler.ASTSource(getattr(triton_factors, name), types, {"block": 32})
+    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+    compiled = triton.compile(source, target, {"enable_fp_fusion": True})
+    assert compiled.metadata.shared <= SHARED_BYTES_ON_ANY_CARD
 
 
 @pytest.mark.parametrize("dims", [(2, 2, 2), (3, 9, 16)])
