@@ -63,7 +63,7 @@ _LANCZOS_STEPS = 14
 _VARIANCE_PER_VALUE = 1 / 160
 _FEWEST_CORRELATION_TIMES = 20
 _SHORT_RUN = f"the run lasts under {_FEWEST_CORRELATION_TIMES} correlation times at the crossover"
-_NOT_ALONE = "it needs `noise` to be the only noise, and to act throughout the run"
+_NOT_ALONE = "it needs `noise` to be the only noise, and to be the same throughout the run"
 _TITLE = "Crossover"
 _IMPLEMENTS = (
     support.ANY_PROBLEM,

@@ -4,10 +4,13 @@
 
 This is measured for R, for L + vR and for the headline quantity, and in a form of its own for the
 weights. A cell "has not settled" only if such a drift is measured. A run that is short for its
-noise never counts as settled, but that alone is no evidence that it moves.
+noise never counts as settled, but that alone is no evidence that it moves. A cell whose schedule
+still changes in the tail has no long run, and is not judged.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -19,6 +22,7 @@ from dropsde.analysis.base import (
     finding,
     largest_variance,
     of_cells,
+    per_cell,
     where_least,
 )
 from dropsde.analysis.decision import Decision
@@ -28,13 +32,16 @@ from dropsde.results.tails import (
     HALF,
     elapsed,
     progress,
+    run_ends,
     snapshots_in_tail,
+    still_changing,
     tail_start,
     time_average,
 )
 from dropsde.results.tree import headline_of, measurement_of, scenario_of
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.scenario import Cell, Scenario
+from dropsde.scenario.schedule import Scheduled
 from dropsde.wording import in_words, tail_in_words
 
 TOLERANCE, RESOLUTION = 0.005, 0.05
@@ -67,7 +74,7 @@ def drifts(results: xr.DataTree) -> xr.DataArray:
         drift = time_average(values, middle, 1) - time_average(values, start, middle)
         changes.append(drift / size.where(size > 0, 1))
     joined = xr.concat(changes, "quantity").assign_coords(quantity=list(quantities))
-    return joined.transpose(..., "quantity", "replica")
+    return joined.where(_has_long_run(results)).transpose(..., "quantity", "replica")
 
 
 def drift_of_weights(results: xr.DataTree, scenario: Scenario) -> xr.DataArray | None:
@@ -110,20 +117,24 @@ def has_steady_values(results: xr.DataTree) -> xr.DataArray:
 def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
     """Return each drift, and `settled`: 1 for yes, 0 for no, and NaN where that cannot be told.
 
-    `slow_times` is the run's length in slow time, which is rate * v * duration.
+    `slow_times` is the run's length in slow time, the integral of rate * v.
     """
     runs, scenario, start = results.to_dataset(), scenario_of(results), tail_start(results)
     if final(healthy(runs, "loss")).isnull().all():
         return None
-    slow_times = of_cells(scenario, lambda cell: cell.slow_rate) * elapsed(runs).max("snapshot")
+    slow_times = _of_runs(results, Cell.mean_slow_rate) * elapsed(runs).max("snapshot")
+    if not _has_long_run(results).any():
+        verdict = Verdict(Mark.FINDING, _TITLE, _about_schedules(results))
+        return finding(xr.Dataset({"slow_times": slow_times}), verdict)
     snapshots = xr.DataArray(snapshots_in_tail(runs, start))
     if (snapshots < 2).any():
         text = f"Cannot tell: {tail_in_words(start)} has one snapshot. Raise record.points."
-        verdict = Verdict(Mark.CANNOT_TELL, _TITLE, text)
+        verdict = Verdict(Mark.CANNOT_TELL, _TITLE, f"{text} {_about_schedules(results)}".strip())
         return finding(xr.Dataset({"slow_times": slow_times}), verdict)
 
     changes = drifts(results)
     if (weights := drift_of_weights(results, scenario)) is not None:
+        weights = weights.where(_has_long_run(results))
         changes = xr.concat([changes, weights.expand_dims(quantity=["weights"])], "quantity")
         changes = changes.transpose(..., "quantity", "replica")
     # With fewer snapshots, a drift of the weights could go unseen.
@@ -139,11 +150,48 @@ def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
         **{f"{name}_drift": intervals.sel(quantity=name, drop=True) for name in names}
     )
     verdict = _verdict(decision, settled, results, bool(has_snapshots.all()))
+    if remark := _about_schedules(results):
+        mark = Mark.FINDING if verdict.mark == Mark.OK else verdict.mark
+        verdict = replace(verdict, mark=mark, text=f"{verdict.text} {remark}")
     # Moving is no fault. But within one slow time, no noise at all shows much of its effect.
     is_open = decision.beyond.any("quantity") | _is_short(results)
     if (is_open & (slow_times > 0) & (slow_times < 1)).any():
         verdict = replace(verdict, mark=Mark.WARNING)
     return finding(estimates.assign(slow_times=slow_times, settled=settled), verdict)
+
+
+def _has_long_run(results: xr.DataTree) -> xr.DataArray:
+    """Tell which cells keep their settings throughout the tail, and so could settle."""
+    scenario, changing = scenario_of(results), still_changing(results)
+    return per_cell(scenario, {at: at not in changing for at in scenario.cells}) == 1
+
+
+def _about_schedules(results: xr.DataTree) -> str:
+    """Say which cells are not judged because a schedule still changes, if there are any."""
+    scenario, changing = scenario_of(results), still_changing(results)
+    if not changing:
+        return ""
+    (at, key), where = next(iter(changing.items())), at_cell(scenario, next(iter(changing)))
+    if 1 < len(changing) < len(scenario.cells):
+        where = (
+            f" in {len(changing)} of {len(scenario.cells)} cells, such as {scenario.name_of(at)}"
+        )
+    elif len(changing) > 1:
+        where = ""
+    return (
+        f"The schedule of {key} changes until the end{where}. So those values say where the "
+        "schedule leaves the run, and not where it would settle. To see that, let its `times` end "
+        "earlier."
+    )
+
+
+def _of_runs(results: xr.DataTree, rate: Callable[[Cell, float, float], float]) -> xr.DataArray:
+    """Return a function of each cell and of its run's first and last time."""
+    scenario, (first, last) = scenario_of(results), run_ends(results.to_dataset())
+    rates = {
+        at: rate(cell, first.values[at], last.values[at]) for at, cell in scenario.cells.items()
+    }
+    return per_cell(scenario, rates)
 
 
 def _decide(
@@ -160,17 +208,19 @@ def _decide(
 def _is_short(results: xr.DataTree) -> xr.DataArray:
     """Tell which cells, of those that did not diverge, may be too short for their noise to act."""
     runs = results.to_dataset()
-    time_scales = of_cells(scenario_of(results), _slowest_rate) * elapsed(runs).max("snapshot")
-    return (time_scales > 0) & (time_scales < _FEWEST_TIME_SCALES) & is_sound(runs).any("replica")
+    time_scales = _of_runs(results, _slowest_rate) * elapsed(runs).max("snapshot")
+    is_judged = is_sound(runs).any("replica") & _has_long_run(results)
+    return (time_scales > 0) & (time_scales < _FEWEST_TIME_SCALES) & is_judged
 
 
-def _slowest_rate(cell: Cell) -> float:
+def _slowest_rate(cell: Cell, first: float, last: float) -> float:
     """Estimate the rate at which a cell settles: the least of gamma and the rate of its drift.
 
     Slow noise delays its own effect, by about gamma / rate for curvatures of order 1.
     """
-    gamma = cell.noise.decay_rate
-    return min(gamma, cell.slow_rate * min(1, gamma / cell.dynamics.drift_speed))
+    process = cell.noise.process_along(partial(Scheduled.over, start=first, stop=last))
+    gamma = process.decay_rates(last) if process.decay_rates else process.decay_rate
+    return min(gamma, cell.mean_slow_rate(first, last) * min(1, gamma / cell.dynamics.drift_speed))
 
 
 def _verdict(
@@ -185,6 +235,7 @@ def _verdict(
     drift = f"{_subject(results, quantity)} by {size} {span}{at_cell(scenario, at)}"
 
     moving, unknown, cells = int((settled == 0).sum()), int(settled.isnull().sum()), settled.size
+    unknown -= len(still_changing(results))
     opening = "The run has not settled"
     if cells > 1:
         opening = f"{moving} of {cells} cells {'has' if moving == 1 else 'have'} not settled"

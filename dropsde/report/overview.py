@@ -16,7 +16,7 @@ from dropsde.results.effects import Effect
 from dropsde.results.headline import NOISELESS, Headline, Quantity
 from dropsde.results.parts import Parts
 from dropsde.results.statistics import Estimate, mostly_diverged
-from dropsde.results.tails import HALF
+from dropsde.results.tails import HALF, still_changing
 from dropsde.results.tree import findings_of, flagged, measurement_of, prediction_of
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.wording import label_text, listed, tail_in_words
@@ -125,8 +125,10 @@ class Overview:
     def method(self) -> str:
         """The sentences that say what the answer's numbers are."""
         sentences = [f"Values are means over {self.tail}."]
-        if self.headline.start != HALF:
-            sentences.append("That is half of what follows the last time that a noise switches.")
+        if still_changing(self.results):
+            sentences.append("That is so short because a schedule changes until the end.")
+        elif self.headline.start != HALF:
+            sentences.append("That is half of what follows the last time that a setting changes.")
         if self.results.sizes["replica"] > 1:
             sentences.append(
                 "Brackets hold 95% intervals over the replicas. Changes are paired, and their "

@@ -46,6 +46,7 @@ def describe_plan(plan: Plan) -> str:
         "memory": f"about {decimal(plan.peak_bytes)} in all, with {decimal(plan.recorded_bytes)} "
         f"of recordings and {decimal(plan.working_bytes)} to advance one run",
         "time scales": _time_scales(plan),
+        "schedules": _schedules(plan),
     }
     for heading, remark in plan.remarks.items():
         lines[heading] = "; ".join(filter(None, [lines.get(heading), remark]))
@@ -180,6 +181,31 @@ def _steps(plan: Plan) -> str:
     return text
 
 
+def _schedules(plan: Plan) -> str:
+    """Say on which clock the schedules run, and name those that a run does not see whole."""
+    remarks = []
+    for job in dict.fromkeys(plan.jobs[NOISY].values()):
+        timeline, unit = plan.footprints[job].timeline, job.cell.dynamics.time_name
+        first, last = timeline.times[0], timeline.times[-1]
+        for key, scheduled in job.cell.schedules.items():
+            changes = timeline.in_time(scheduled).changes
+            if not changes:
+                continue
+            (begin, _), (last_begin, end) = changes[0], changes[-1]
+            when = f"at {unit} {end:g}" if begin == end else f"from {unit} {begin:g} to {end:g}"
+            remark = f"{key} changes {when}"
+            if end <= first:
+                remark += f", before the run begins at {first:g}"
+            elif end > last or last_begin == last:
+                remark += f", but the run ends at {last:g}, so no step takes its last value"
+            remarks.append(remark)
+    remarks = list(dict.fromkeys(remarks))
+    # The remarks on what is missed are the longest, and must not be the ones to be left out.
+    shown = sorted(remarks, key=len, reverse=True)[:_MOST_NAMES]
+    left_out = [f"and {len(remarks) - len(shown)} more"] if len(remarks) > len(shown) else []
+    return "; ".join([remark for remark in remarks if remark in shown] + left_out)
+
+
 def _time_scales(plan: Plan) -> str:
     """Set the length of the run beside the noise's memory and the slow time."""
     runs = [(job.cell, plan.footprints[job].timeline) for job in plan.jobs[NOISY].values()]
@@ -194,7 +220,8 @@ def _time_scales(plan: Plan) -> str:
         text += "; a noise never acts, because `from` and `until` miss the run"
     if math.inf in memories:
         text += "; at gamma 0 it is frozen"
-    if slow_times := [1 / cell.slow_rate for cell, _ in runs if cell.slow_rate]:
+    rates = (cell.mean_slow_rate(timeline.times[0], timeline.times[-1]) for cell, timeline in runs)
+    if slow_times := [1 / rate for rate in rates if rate]:
         text += f"; one slow time is {_span(slow_times)}"
     return text
 

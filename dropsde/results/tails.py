@@ -12,9 +12,13 @@ import xarray as xr
 
 from dropsde.results.statistics import healthy, interval, quantile
 from dropsde.results.tree import cells_of, scenario_of
+from dropsde.scenario import Cell
+from dropsde.scenario.sweep import Index
 
-# The share of a run after which its tail begins, unless a noise switches later than that.
+# The share of a run after which its tail begins, unless a setting changes later than that.
 HALF = 0.5
+# A schedule that moves on gradually beyond this share of a run counts as if it stopped there.
+_LATEST_GRADUAL = 0.9
 # The number of stretches into which a lone replica's tail is cut, to get an interval.
 _STRETCHES = 5
 
@@ -35,12 +39,12 @@ def time_average(values: xr.DataArray, start: float = HALF, stop: float = 1.0) -
 def tail_start(results: xr.DataTree) -> float:
     """Return the share of each run after which the headline values are averaged.
 
-    That is a half, unless a noise is switched on or off later in some cell. A mean across the
-    switch would describe neither side of it, so all cells then use the last half of what follows
-    the latest switch.
+    That is a half, unless a noise is switched on or off later in some cell, or a schedule changes.
+    A mean across the change would describe neither side of it, so all cells then use the last half
+    of what follows the latest change. If a schedule moves until the end, that is the last 5%.
     """
     scenario, latest = scenario_of(results), HALF
-    if all(n.acts_throughout for cell in scenario.cells.values() for n in cell.noises.values()):
+    if all(_is_steady(cell) for cell in scenario.cells.values()):
         return HALF
     first, last = (end.values for end in run_ends(results.to_dataset()))
     for at, cell in cells_of(results).items():
@@ -48,8 +52,39 @@ def tail_start(results: xr.DataTree) -> float:
             time for noise in cell.noises.values() if noise.variance for time in noise.window
         ]
         shares = [(time - first[at]) / (last[at] - first[at]) for time in switches]
+        for _, begin, end in _scheduled_changes(cell, first[at], last[at]):
+            shares.append(end if begin == end else min(end, _LATEST_GRADUAL))
         latest = max([latest, *(float(share) for share in shares if share < 1)])
     return (1 + latest) / 2 if latest > HALF else HALF
+
+
+def still_changing(results: xr.DataTree) -> dict[Index, str]:
+    """Return the cells in whose tail a schedule still moves, each with that schedule's key."""
+    start, keys = tail_start(results), {}
+    first, last = (end.values for end in run_ends(results.to_dataset()))
+    for at, cell in cells_of(results).items():
+        for key, _, end in _scheduled_changes(cell, first[at], last[at]):
+            if end > start:
+                keys[at] = key
+    return keys
+
+
+def _is_steady(cell: Cell) -> bool:
+    return not cell.schedules and all(noise.acts_throughout for noise in cell.noises.values())
+
+
+def _scheduled_changes(cell: Cell, first: float, last: float) -> list[tuple[str, float, float]]:
+    """List the key, the start and the end of each change that begins before the run is over.
+
+    Both are shares of the run from `first` to `last`. A noise of variance 0 is left out.
+    """
+    silent = tuple(f"{key}." for key, noise in cell.noises.items() if not noise.variance)
+    return [
+        (key, (begin - first) / (last - first), (end - first) / (last - first))
+        for key, scheduled in cell.schedules.items()
+        for begin, end in scheduled.over(first, last).changes
+        if begin < last and not key.startswith(silent)
+    ]
 
 
 def run_ends(runs: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:

@@ -87,6 +87,8 @@ def flagged(prediction: xr.Dataset) -> xr.DataArray:
 def strength_axis(scenario: Scenario) -> Axis | None:
     """Return the axis that sweeps the noise's variance over at least two values above zero."""
     axes = (axis for axis in scenario.axes if axis.key in ("noise.sigma", "noise.p"))
+    # Schedules are labelled by text, and have no order of strength.
+    axes = (axis for axis in axes if not any(isinstance(label, str) for label in axis.labels))
     return next((axis for axis in axes if sum(map(bool, axis.labels)) > 1), None)
 
 

@@ -100,7 +100,9 @@ def number_or_schedule(number: Any, in_a_schedule: Any = None) -> BeforeValidato
                 for entry in scheduled.schedule:
                     _adapter(in_a_schedule or number).validate_python(entry)
         except ScenarioError as error:
-            raise ScenarioError(f"each value {error.problem}", "schedule") from None
+            raise ScenarioError(
+                f"each value {error.problem} Change that one.", "schedule"
+            ) from None
         return scheduled
 
     return BeforeValidator(read)
