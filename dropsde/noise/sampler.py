@@ -138,9 +138,9 @@ class NoiseSampler:
             self._fill_cell_by_cell(path, step, correlated)
             return
         table = self.tables(step, path.shape[2], correlated)
-        if self.device_kernel and not self._tables_by_step:
+        if self.device_kernel:
             takes_normals = COMPILED_PROCESSES[self.process_type]
-            self.device_kernel(path, takes_normals, correlated, table[0], *self._address, step)
+            self.device_kernel(path, takes_normals, correlated, table, *self._address, step)
         elif path.is_cpu:
             self._fill_on_cpu(path, step, correlated, table)
         else:

@@ -24,23 +24,23 @@ def fill_paths(
     replicas: np.ndarray,
     step: int,
 ) -> None:
-    """Fill `path` (cell, replica, step, value) from `table` (coefficient, cell).
+    """Fill `path` (cell, replica, step, value) from `table` (step or 1, coefficient, cell).
 
     A correlated path continues from its first entry.
     """
     cells, count, steps, size = path.shape
     # In a tensor, so that Triton compiles once whatever their values.
     address = on_device(np.array([seed, purpose, *replicas]), path.device).contiguous()
-    coefficients = on_device(table.T, path.device).contiguous()
+    coefficients = on_device(table.transpose(2, 0, 1), path.device).contiguous()
     # A grid of one axis, since the others hold only 65,535 programs and a mask may need more.
     launch = fill_kernel[cells * count * triton.cdiv(size, _BLOCK),]
-    sizes, flags = (step, count, steps, size), (gaussian, correlated)
+    sizes, flags = (step, count, steps, len(table), size), (gaussian, correlated)
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device_of(path):
         launch(path, coefficients, address, *sizes, *flags, _BLOCK, enable_fp_fusion=True)
 
 
-@triton.jit(do_not_specialize=["start", "replicas", "steps", "size"])
+@triton.jit(do_not_specialize=["start", "replicas", "steps", "tables", "size"])
 def fill_kernel(
     path: tl.tensor,
     coefficients: tl.tensor,
@@ -48,6 +48,7 @@ def fill_kernel(
     start: int,
     replicas: int,
     steps: int,
+    tables: int,
     size: int,
     gaussian: tl.constexpr,
     correlated: tl.constexpr,
@@ -57,9 +58,6 @@ def fill_kernel(
     path_number, units = program // blocks, program % blocks * block + tl.arange(0, block)
     dtype: tl.constexpr = path.dtype.element_ty
     out, live = path + path_number * steps * size + units, units < size
-    first = tl.load(coefficients + 3 * (path_number // replicas))
-    second = tl.load(coefficients + 3 * (path_number // replicas) + 1)
-    kept = tl.load(coefficients + 3 * (path_number // replicas) + 2).to(dtype)
     seed, purpose = tl.load(address), tl.load(address + 1)
     counter, word = (units // 32 * 8 + units % 8).to(tl.uint32), units // 8 % 4
     zero = counter * 0
@@ -70,6 +68,8 @@ def fill_kernel(
     if correlated:
         eta, step = tl.load(out, live, 0), step + 1
     while step < steps:
+        row = coefficients + 3 * (path_number // replicas * tables + tl.minimum(step, tables - 1))
+        first, second, kept = tl.load(row), tl.load(row + 1), tl.load(row + 2).to(dtype)
         now = start + step
         high = (now >> 32) * 256 + purpose
         w0, w1, w2, w3 = tl.philox(

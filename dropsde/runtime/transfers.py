@@ -14,11 +14,14 @@ def on_device(values: np.ndarray, device: torch.device, dtype: torch.dtype | Non
     """Return an array as a tensor on a device, which must not be written to.
 
     A small array stays on the device, so the same values are not sent again. If they are constant
-    along the last axis, as most step sizes are, the length of that axis makes no difference.
+    along an axis, as most step sizes are, the length of that axis makes no difference.
     """
     if device.type == "cpu" or not values.size:
         return torch.as_tensor(values, dtype=dtype, device=device)
-    sent = values[..., :1] if (values == values[..., :1]).all() else values
+    sent = values
+    for axis in range(values.ndim):
+        if (sent == (first := sent.take([0], axis))).all():
+            sent = first
     if sent.nbytes > _MOST_KEPT_BYTES:
         return torch.as_tensor(values, dtype=dtype, device=device)
     if device.type == "cuda" and device.index is None:

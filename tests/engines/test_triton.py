@@ -88,6 +88,8 @@ def in_the_interpreter():
     assert_noise_follows_the_cpu_on_the_torch_engine(
         {"model": student(width=70), "noise": OU | {"at": ["units", "weights"]}}
     )
+    scheduled = {"p": {"schedule": [0.1, 0.9], "times": [0, 0.1]}, "gamma": {"schedule": [9, 1]}}
+    assert_noise_follows_the_cpu_on_the_torch_engine({"noise": NOISES[4] | scheduled})
     assert noise_kernel_fault("cpu") is None
     assert FusedTriton.fails_on(scenario(), "cpu") is None
 
