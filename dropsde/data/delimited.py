@@ -11,6 +11,7 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
+from dropsde.data.columns import SAMPLE_ROWS, ColumnTable
 from dropsde.data.sniffing import (
     COMMENT,
     MISSING,
@@ -20,23 +21,24 @@ from dropsde.data.sniffing import (
     find_separator,
     split,
 )
-from dropsde.errors import InputError, suggest
+from dropsde.errors import InputError
 from dropsde.scenario.data import DelimitedData
 
-_SAMPLE_LINES, _SAMPLE_BYTES, _CHUNK_FIELDS = 200, 2**17, 2**20
+_SAMPLE_BYTES, _CHUNK_FIELDS = 2**17, 2**20
 # Before 3.1, pandas counts a small decimal's leading zeros among the 17 digits that it reads,
 # unless it is given this option. From 3.1 on, the option is deprecated.
 _IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
 _ALL_DIGITS = {} if _IS_EXACT else {"float_precision": "round_trip"}
 
 
-class Delimited:
+class Delimited(ColumnTable):
     """A text table whose separator and header have been found, and whose columns can be read.
 
     `text` is UTF-8, and `path` only names it in errors. The table must have at least `fewest`
-    columns. `expected` tells whether a row is the header that the scenario asks for. Positions of
-    columns count from 0 here, and from 1 in a scenario.
+    columns. `expected` tells whether a row is the header that the scenario asks for.
     """
+
+    _first_row_hint = " If this line is not data, set data.skip."
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class Delimited:
     ) -> None:
         self.path, self._settings, file = path, settings, io.BytesIO(text)
         skipped, offset = sum(1 for _ in islice(file, settings.skip or 0)), file.tell()
-        first_lines = [*islice(file, 4), *file.readlines(_SAMPLE_BYTES)][:_SAMPLE_LINES]
+        first_lines = [*islice(file, 4), *file.readlines(_SAMPLE_BYTES)][:SAMPLE_ROWS]
         lines = [line.decode() for line in first_lines] or [""]
         separator = settings.separator or find_separator(lines, fewest, path)
         first, names, is_header = find_header(lines, separator, settings, expected)
@@ -72,87 +74,19 @@ class Delimited:
         if old != self._separator:
             self._body = self._body.replace(old.encode(), self._separator.encode())
 
-    def position(self, column: int | str, key: str) -> int:
-        """Find a column by its name, or by its number from 1, as the scenario's `key` gives it."""
-        exact = [k for k, name in enumerate(self.header) if name == str(column)]
-        if isinstance(column, int) and 1 <= column <= self.width:
-            if exact in ([], [column - 1]):
-                return column - 1
-            problem = f"{column} is both a position and another column's name."
-            raise InputError(f"{self.path}: {problem} Give {key} a name, in quotation marks.")
-        alike = [
-            k
-            for k, name in enumerate(self.header)
-            if name and simplified(name) == simplified(column)
-        ]
-        if len(matches := exact or alike) == 1:
-            return matches[0]
-        problem = "two columns are called" if matches else "there is no column"
-        remedy = f"Give a number up to {self.width}."
-        remedy = suggest(column, self.header) if self.header and not matches else remedy
-        raise InputError(f"{self.path}: {problem} '{column}' for {key}. {remedy[:200]}")
-
-    def name(self, position: int) -> str:
-        """Return a column's name for messages, which is "column 3" if the header has none."""
-        return (self.header and self.header[position]) or f"column {position + 1}"
-
-    def reference(self, position: int) -> int | str:
-        """Return what finds a column again: its name if no other has it, or else its number."""
-        name = self.header[position] if self.header else ""
-        return name if name and self.header.count(name) == 1 else position + 1
-
     def column(self, position: int) -> list[str]:
-        """Return a column's fields in the first rows."""
         return [row[position] for row in self.sample]
 
-    def read(
-        self, numbers: list[int], texts: list[int], absent: tuple[str, ...], hint: str = ""
-    ) -> tuple[pd.DataFrame, int]:
-        """Return the columns at these positions, and how many rows were dropped for a missing
-        value.
-
-        The columns in `numbers` become floats. Those in `texts` become categories, in which the
-        words in `absent` are missing values. `hint` is added to an error about a value.
-        """
-        mark = {"point": ".", "comma": ","}.get(self._settings.decimal) or self._find_mark(numbers)
-        frame = self._parse(numbers, texts, mark)
-        for position in texts:
-            codes, typed = pd.factorize(frame[position])
-            names = typed.astype(str).str.strip()
-            frame[position] = pd.Categorical(names.where(~names.isin(absent))).take(
-                codes, allow_fill=True
-            )
-        gaps = frame.isna()
-        remedy = f"Correct it{', or code text as columns of 0 and 1' if hint else ''}."
-        faults = {f", which is not a number like 3{mark}5. {remedy}": np.isinf(frame[numbers])}
-        if self._settings.missing == "refuse":
-            faults[". Fill it in, or set data.missing to drop."] = gaps
-        for problem, where in faults.items():
-            if (rows := where.any(axis=1)).any():
-                position = where.loc[rows.idxmax()].idxmax()
-                if rows.iloc[0]:
-                    hint += " If this line is not data, set data.skip."
-                self.refuse(rows.idxmax(), problem + hint, position)
-        if (dropped := gaps.any(axis=1)).all():
-            raise InputError(f"{self.path}: every row has a missing value. Fill them in.{hint}")
-        frame = frame[~dropped] if dropped.any() else frame
-        # A last row of totals is no example. In one short column, though, a value may equal the
-        # sum of the others by chance.
-        values = frame[numbers].to_numpy()
-        if len(values) > (3 if len(numbers) > 1 else 9) and values[-1].any():
-            with np.errstate(over="ignore", invalid="ignore"):
-                rounding = 1e-12 * abs(values[:-1]).max(0)
-                if np.isclose(values[-1], values[:-1].sum(0), atol=rounding).all():
-                    self.refuse(frame.index[-1], "this row is the total of those above. Remove it.")
-        return frame, int(dropped.sum())
-
     def refuse(self, row: int, problem: str, position: int | None = None) -> NoReturn:
-        """Raise an error at a row's line, which first shows the field at `position`, if any."""
         line, fields = next(islice(self._rows(), row, None), (self._first_line + row, []))
         if position is not None:
-            field = "".join(fields[position : position + 1]).strip()[:40]
-            problem = f"{self.name(position)} is {repr(field) if field else 'empty'}{problem}"
+            field = "".join(fields[position : position + 1])
+            problem = self._field_in_words(position, field) + problem
         raise InputError(f"{self.path}, line {line}: {problem}")
+
+    def _values(self, numbers: list[int], texts: list[int]) -> tuple[pd.DataFrame, str]:
+        mark = {"point": ".", "comma": ","}.get(self._settings.decimal) or self._find_mark(numbers)
+        return self._parse(numbers, texts, mark), mark
 
     def _find_mark(self, positions: list[int]) -> str:
         """Take the decimal mark from the first value that can be read in one way only."""
@@ -234,11 +168,6 @@ class Delimited:
         except csv.Error:
             problem = f"line {line}: a quotation mark is not closed at the end of its field."
             raise InputError(f"{self.path}, {problem} Close it.") from None
-
-
-def simplified(name: object) -> str:
-    """Return a column's name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", str(name).casefold())
 
 
 def _as_numbers(column: pd.Series, mark: str) -> np.ndarray:

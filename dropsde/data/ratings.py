@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dropsde.data.delimited import Delimited, simplified
+from dropsde.data.columns import simplified
+from dropsde.data.delimited import Delimited
 from dropsde.data.download import Remote, fetch
 from dropsde.data.source import DataSet, existing, find_in, read_text, until_changed
 from dropsde.errors import InputError

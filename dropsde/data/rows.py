@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,8 @@ from dropsde.data import leaks
 from dropsde.data.sniffing import kinds
 from dropsde.data.source import DataSet
 from dropsde.errors import InputError, ScenarioError
+from dropsde.runtime.memory import refuse_over_half_the_memory
+from dropsde.scenario.contents import is_sparse
 from dropsde.scenario.data import Arrays, Column, RowData
 from dropsde.scenario.objects import find_object
 
@@ -23,23 +25,32 @@ Keyword = tuple[str, tuple[int, ...], str]
 _KINDS = {"f": "float", "i": "int", "u": "int", "b": "bool"}
 
 
+class NameColumn(NamedTuple):
+    """An input column of a table that held names, and became a column of 0 and 1 for each."""
+
+    # Its position among the table's input columns.
+    place: int
+    names: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Rows(DataSet):
     """Examples as inputs and targets in float64, with what their source says about them."""
 
     inputs: np.ndarray  # (example, ...)
     targets: np.ndarray  # (example, output)
-    # Whether the given arrays held integers. A text table's one target may be whole numbers.
+    # Whether the given arrays held integers. A table's one target may be whole numbers.
     integer_inputs: bool = field(default=False, compare=False)
     integer_targets: bool = field(default=False, compare=False)
     # The shape of one example's target as it was given: () for a vector or a single column.
     target_shape: tuple[int, ...] = field(default=(), compare=False)
     # Where the targets were text, the name of each class. The targets count them from 0.
     class_names: tuple[str, ...] = field(default=(), compare=False)
-    # A text table's columns, and how many it has, used or not.
+    # A table's columns, and how many it has, used or not.
     input_names: tuple[str, ...] = field(default=(), compare=False)
     target_names: tuple[str, ...] = field(default=(), compare=False)
     width: int = field(default=0, compare=False)
+    name_columns: tuple[NameColumn, ...] = field(default=(), compare=False)
     # The values of `inputs` and `target` that pick the same columns from a file of test rows.
     columns: dict[str, Columns] = field(default_factory=dict, compare=False)
     # The number of rows that were left out for a missing value.
@@ -69,7 +80,22 @@ class Rows(DataSet):
     @cached_property
     def copies(self) -> int:
         """The number of rows that repeat an earlier one, if that cannot be chance."""
-        return leaks.count_copies(self.inputs, self.targets)
+        return leaks.count_copies(self.compact_inputs, self.targets)
+
+    @property
+    def compact_inputs(self) -> np.ndarray:
+        """The inputs with each name as one number, in place of its columns of 0 and 1.
+
+        The checks for copies look at some columns only, and so many of these would crowd out the
+        columns that tell rows apart.
+        """
+        if not self.name_columns:
+            return self.inputs
+        widths = np.ones(len(self.input_names), int)
+        for place, names in self.name_columns:
+            widths[place] = len(names)
+        blocks = np.split(self.inputs, widths.cumsum()[:-1], axis=1)
+        return np.column_stack([part.argmax(1) if part.shape[1] > 1 else part for part in blocks])
 
     @property
     def inputs_by_name(self) -> np.ndarray:
@@ -95,6 +121,11 @@ class Rows(DataSet):
         left_out = f" Left out {self.repeated:,} repeated rows." if self.repeated else ""
         if self.id_names:
             left_out += f" Row numbers or ids{_listed(self.id_names)} are not inputs."
+        if self.name_columns:
+            coded = tuple(
+                f"{len(names)} for {self.input_names[place]}" for place, names in self.name_columns
+            )
+            left_out += f" Names became columns of 0 and 1, in sorted order{_listed(coded)}."
         rows = f"{len(self.inputs):,} rows"
         if self.given_test:
             rows = (
@@ -160,11 +191,23 @@ def rows_of(inputs: Any, targets: Any, source: str) -> Rows:
 
 
 def _as_array(values: Any, source: str) -> np.ndarray:
-    """Return a tensor, or nested lists, as a NumPy array."""
+    """Return a tensor, a sparse matrix or nested lists as a NumPy array."""
+    if is_sparse(values):
+        return dense(values, source)
     try:
         return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
     except ValueError:
         raise InputError(f"{source}: the examples differ in length. Pad them to one.") from None
+
+
+def dense(matrix: Any, source: str) -> np.ndarray:
+    """Return a scipy sparse matrix as an array, if the memory has room for it."""
+    sizes = " x ".join(f"{size:,}" for size in matrix.shape)
+    subject = f"the sparse matrix of {sizes} in {source} is made dense, which needs"
+    # There is the array, and then its copy in float64.
+    size = (matrix.dtype.itemsize + 8) * math.prod(matrix.shape)
+    refuse_over_half_the_memory(size, subject, "Give fewer rows or columns.", "data")
+    return matrix.toarray(order="C")
 
 
 def _numbered_classes(values: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -235,7 +278,7 @@ def with_test_set(train: Rows, test: Rows, source: str) -> Rows:
         rounding=max(train.rounding, test.rounding),
         given_test=len(test.inputs),
     )
-    leaks.refuse_tested_copies(rows.inputs, rows.targets, rows.given_test, source)
+    leaks.refuse_tested_copies(rows.compact_inputs, rows.targets, rows.given_test, source)
     return rows
 
 

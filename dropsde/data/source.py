@@ -97,9 +97,9 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # What files of other formats begin with.
 _FORMATS = {
     rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types]|xl/|mimetype)": "a workbook or a document",
-    rb"PAR1|ARROW1": "a Parquet or Feather file",
-    rb"\x89HDF|CDF[\x01\x02]|MATLAB \d": "an HDF5, netCDF or MATLAB file",
-    rb"\x93NUMPY|PK\x03\x04.*\.npy": "a NumPy file that is not named .npz",
+    rb"PAR1|ARROW1": "Feather, or Parquet that is not named .parquet",
+    rb"\x89HDF|CDF[\x01\x02]|MATLAB \d": "HDF5, netCDF, or a MATLAB file that is not named .mat",
+    rb"\x93NUMPY|PK\x03\x04.*\.npy": "a NumPy file that is not named .npy or .npz",
     rb"\x80[\x02-\x05]|PK\x03\x04.*\.pkl": "a pickle",
     rb"SQLite format": "a database",
     rb"%PDF": "a PDF document",

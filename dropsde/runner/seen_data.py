@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from dropsde.data.delimited import simplified
+from dropsde.data.columns import simplified
 from dropsde.data.leaks import RoundedHashes, row_hashes
 from dropsde.data.rows import Rows
 from dropsde.data.source import load_data, until_changed
@@ -38,7 +38,8 @@ class TrainedRows:
     def of(cls, rows: Rows) -> Self:
         count = len(rows.inputs) - rows.given_test
         examples = rows.inputs_by_name[:count], rows.targets[:count]
-        return cls(np.unique(row_hashes(*examples)), RoundedHashes.of(*examples))
+        rounded = RoundedHashes.of(_inputs_to_round(rows)[:count], rows.targets[:count])
+        return cls(np.unique(row_hashes(*examples)), rounded)
 
     def write(self, path: Path) -> None:
         rounded = {"columns": self.rounded.columns, "rounded": self.rounded.hashes}
@@ -106,6 +107,8 @@ def data_note(cell: Cell) -> DataNote:
         note["columns"] = list(map(str, data.input_names or inputs))
         note["targets"] = list(map(str, data.target_names or targets))
         note["classes"] = list(data.class_names)
+        if data.name_columns:
+            note["names"] = {str(place): list(names) for place, names in data.name_columns}
     if context := getattr(settings, "context", None):
         note["context"] = context
     return note
@@ -171,7 +174,13 @@ def _copies_of(trained: TrainedRows, rows: Rows) -> str:
     examples = rows.inputs_by_name[first:], rows.targets[first:]
     if np.isin(row_hashes(*examples), trained.exact).any():
         return "rows"
-    return "rounded rows" if len(trained.rounded.copies_among(*examples)) else ""
+    copies = trained.rounded.copies_among(_inputs_to_round(rows)[first:], rows.targets[first:])
+    return "rounded rows" if len(copies) else ""
+
+
+def _inputs_to_round(rows: Rows) -> np.ndarray:
+    """Return the inputs in the form in which rounded copies are sought."""
+    return rows.compact_inputs if rows.name_columns else rows.inputs_by_name
 
 
 def _refuse_leak(cause: str, remedy: str) -> NoReturn:
@@ -195,6 +204,15 @@ def _refuse_other_meanings(history: Sequence[DataNote], note: DataNote) -> None:
             raise ScenarioError(
                 f"the columns are in another order than in that run, so '{moved}' would get the "
                 f"weights of another. List them in {setting} as they were: {_first(latest(key))}.",
+                "start",
+            )
+    before, now = tables[-1].get("names", {}), note.get("names", {})
+    for place in sorted(before.keys() & now.keys()):
+        if [*map(str.casefold, before[place])] != [*map(str.casefold, now[place])]:
+            raise ScenarioError(
+                f"{note['columns'][int(place)]} has the names {_first(now[place])}, but in that "
+                f"run it had {_first(before[place])}, so one could get the weights of another. "
+                "Give it the same names, or code it as columns of 0 and 1 yourself.",
                 "start",
             )
     if not (classes := note["classes"]) or "classes" not in tables[-1]:

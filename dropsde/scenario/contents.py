@@ -52,7 +52,13 @@ def digest_of_arrays(arrays: Any) -> str:
     digest = hashlib.sha256()
     for name, array in arrays.items() if isinstance(arrays, Mapping) else [(None, arrays)]:
         header = "" if name is None else repr(name)
-        if hasattr(array, "detach"):
+        if is_sparse(array):
+            entries = array.tocoo(copy=True)
+            entries.sum_duplicates()  # This sorts them too.
+            header += f"sparse {entries.shape}"
+            digest.update(np.array(entries.coords, np.int64).tobytes())
+            array = entries.data
+        elif hasattr(array, "detach"):
             header += repr(array.requires_grad)
             array = array.detach().cpu()
             array = (array if array.is_complex() else array.double()).numpy()
@@ -60,6 +66,11 @@ def digest_of_arrays(arrays: Any) -> str:
         array = array.astype(str) if array.dtype.hasobject else array
         digest.update(f"{header}{array.dtype}{array.shape}".encode() + array.tobytes())
     return digest.hexdigest()[:16]
+
+
+def is_sparse(value: Any) -> bool:
+    """Tell whether a value is one of scipy's sparse matrices, without importing scipy."""
+    return hasattr(type(value), "tocoo")
 
 
 def reaches(value: Any, targets: set[int]) -> bool:

@@ -1,5 +1,6 @@
 """The `data` block: where the examples come from, and how they are split."""
 
+import os
 import re
 from typing import Annotated, Literal, Self
 
@@ -37,6 +38,20 @@ def _as_separator(typed: str) -> str:
 
 
 Separator = Annotated[str, AfterValidator(_as_separator)]
+# The formats of a table other than text, each with the endings of its files' names.
+FORMATS = {
+    "npz": "npz",
+    "npy": "npy",
+    "mat": "mat",
+    "arff": r"arff(\.(gz|bz2|xz|zip))?",
+    "parquet": "parquet|pq",
+}
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    """Return the format that a table's file has by its name: one of `FORMATS`, or "text"."""
+    name = os.fspath(path).lower()
+    return next((kind for kind, end in FORMATS.items() if re.search(rf"\.({end})$", name)), "text")
 
 
 class Data(Family):
@@ -156,10 +171,10 @@ class RowData(SplitData):
 
 
 class Table(DelimitedData, RowData):
-    """Examples in the rows of a text table or an npz file."""
+    """Examples in the rows of a file."""
 
     path: FilePath
-    """A text table or an npz file."""
+    """A text table, or an npz, npy, mat, arff or parquet file."""
     test_path: FilePath | None = None
     """A file with the same columns, which every replica tests on."""
     target: Columns | None = None
@@ -179,10 +194,14 @@ class Table(DelimitedData, RowData):
     def idle_keys(self) -> dict[str, str]:
         # With `row_numbers: keep`, what it asks for happens in any case.
         keys = ["row_numbers"] if self.row_numbers == "drop" else []
-        if self.path.lower().endswith(".npz"):
-            keys += ["decimal", "separator", "header", "skip", "missing"]
-            return dict.fromkeys(keys, "an npz file holds arrays, and not text. Remove it.")
-        return dict.fromkeys(keys if self.inputs else (), "data.inputs is given. Remove it.")
+        idle = dict.fromkeys(keys if self.inputs else (), "data.inputs is given. Remove it.")
+        of_text, kind = ["decimal", "separator", "header", "skip"], format_of(self.path)
+        if kind == "npz":
+            reason = "an npz file holds arrays, and not text. Remove it."
+            return dict.fromkeys([*keys, *of_text, "missing"], reason)
+        if kind != "text":
+            idle |= dict.fromkeys(of_text, f"the {kind} format has its own layout. Remove it.")
+        return idle
 
 
 class Arrays(RowData):

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from pydantic import PlainValidator, WithJsonSchema
 
 from dropsde.errors import InputError, ScenarioError
-from dropsde.scenario.contents import digest_of, digest_of_arrays, hooks_of, reaches
+from dropsde.scenario.contents import digest_of, digest_of_arrays, hooks_of, is_sparse, reaches
 from dropsde.scenario.settings import Block
 
 _PREFIX = "python-object-"
@@ -35,6 +35,8 @@ class NamedObject(str):
     @classmethod
     def of(cls, value: Any, key: str = "", is_data: bool = False) -> Self:
         """Copy an object that was given under `key`. Data is named by its values alone."""
+        if is_data and is_sparse(value):
+            value = value.tocoo()  # One of scipy's formats is a dict, and would pass for keywords.
         try:
             named = cls(_PREFIX + (digest_of_arrays if is_data else digest_of)(value))
             named.value = copy_of(dict(value) if is_data and isinstance(value, Mapping) else value)

@@ -88,7 +88,7 @@ REFUSED = {
     "a late long row": (CSV + BODY * 30 + "1,2,3,4\n", "line 374: has 4 fields"),
     "a long and a short row": (CSV + "1,2,3,4\n1,2\n" + BODY, "line 14: has 4 fields"),
     "a missing value": (CSV + "1,NA,3\n", "line 14: b is 'NA'.*data.missing"),
-    "a text input": ("a,b,y\n" + lines("{},red,{}"), "b is 'red'.*columns of 0 and 1.*data.inputs"),
+    "a word in an input": (CSV + "1,red,3\n", "b is 'red', which is not a number.*data.inputs"),
     "a number among classes": ("a,y\n" + "1,oak\n" * 300 + "1,7\n", "line 302: y is '7'"),
     "a workbook": (zipped(**{"[Content_Types].xml": ""}), "a workbook.*CSV"),
     "an old workbook": (b"\xd0\xcf\x11\xe0" + bytes(99), "a workbook"),
