@@ -29,6 +29,7 @@ class TorchEngine(Engine):
     implements = (
         support.ANY_PROBLEM,
         support.ANY_PLACE,
+        support.NOT_RESCALED,
         support.WINDOW,
         support.PLAIN_STEPS,
         support.STEP_SCHEDULE,

@@ -124,6 +124,41 @@ def scales_units(objective: Objective) -> bool:
     return [site.scales_units for site in main_sites(objective)] == [True]
 
 
+def measured_tensors(objective: Objective, weights: Tensor) -> Tensors:
+    """Return the model's tensors by name, with the means of masks that are not rescaled in them.
+
+    With these, the bare model gives the outputs that are measured. Only the `unabsorbed_sites` are
+    left out.
+    """
+    tensors = objective.model.all_tensors(weights)
+    for site in _unrescaled_sites(objective):
+        for name, power in _absorbing(objective.model, site).items():
+            tensors[name] = tensors[name] * site.mean_scale**power
+    return tensors
+
+
+def measured_weights(objective: Objective, weights: Tensor) -> Tensor:
+    """Return `measured_tensors` as flat weights, for a model that trains all its tensors."""
+    if objective.cell.is_rescaled:
+        return weights
+    return objective.model.pack(measured_tensors(objective, weights))
+
+
+def unabsorbed_sites(objective: Objective) -> list[Site]:
+    """Return the sites of the masks whose mean no tensor of the model can take over."""
+    return [site for site in _unrescaled_sites(objective) if not _absorbing(objective.model, site)]
+
+
+def _unrescaled_sites(objective: Objective) -> list[Site]:
+    return [site for site in objective.sites if site.mean_scale != 1]
+
+
+def _absorbing(model: Model, site: Site) -> dict[str, float]:
+    if site.place.role == "weights":
+        return {site.place.name.removeprefix(of_weights("")): 1}
+    return model.absorbing(site.place.name)
+
+
 def build_objective(
     cell: Cell, replicas: Sequence[int], device: str = "cpu", sample: Sample | None = None
 ) -> Objective:

@@ -16,16 +16,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import one_hot
 
 from dropsde.noise.stream import Purpose, Stream
-from dropsde.objectives.base import Objective, main_sites, scales_units
+from dropsde.objectives.base import Objective, main_sites, measured_tensors, scales_units
 from dropsde.objectives.criteria import Loss
-from dropsde.objectives.formula import loss_in_float64
+from dropsde.objectives.formula import FormulaObjective, loss_in_float64
 from dropsde.objectives.model import HasReadout, Model, Tensors, initial_buffers
 from dropsde.objectives.optional import DescendsInPlace, descend_along_gradient, impurity_of
 from dropsde.objectives.pieces import Piece, Pieces
-from dropsde.objectives.places import INPUTS, LABELS, UNITS, Place, of_weights
+from dropsde.objectives.places import INPUTS, LABELS, READOUT, UNITS, Place, of_weights
 from dropsde.objectives.regularizer import TraceEstimator, curvature_by_differences
 from dropsde.objectives.sample import Examples, Sample
-from dropsde.objectives.sites import Eta, Pass, of_paths
+from dropsde.objectives.sites import Eta, Pass, mean_scale_at, of_paths
 from dropsde.registry import CRITERIA, load
 from dropsde.scenario import Cell
 from dropsde.scenario.criterion import IGNORED
@@ -102,9 +102,9 @@ class ExampleObjective(Objective, DescendsInPlace):
             measured = self._scores(piece, outputs, targets)
             if quiet.units is not None:
                 measured |= self._of_units(piece, quiet.units, outputs)
-            if quiet.units is not None and noisy.noise.keys() == {UNITS}:
+            if quiet.bare_units is not None and noisy.noise.keys() == {UNITS}:
                 # All that lies below the units is known already.
-                outputs = self._read_out(piece.tensors, noisy(UNITS, quiet.units))
+                outputs = self._read_out(piece.tensors, noisy(UNITS, quiet.bare_units))
             elif noisy.noise:
                 outputs, targets = self._forward(piece, noisy)
             return measured | {"noisy_loss": self._mean_loss(piece, outputs, targets)}
@@ -148,7 +148,9 @@ class ExampleObjective(Objective, DescendsInPlace):
         pieces = replace(self._pieces(weights, (), None, buffers), examples=self.sample.test)
 
         def measure(piece: Piece) -> Tensors:
-            return self._scores(piece, *self._forward(piece, Pass((), (), piece.paths, False)))
+            return self._scores(
+                piece, *self._forward(piece, Pass(self.sites, (), piece.paths, False))
+            )
 
         return pieces.mean(measure)
 
@@ -158,7 +160,7 @@ class ExampleObjective(Objective, DescendsInPlace):
         pieces, outputs = self._pieces(weights, (), rows, training=True), []
         for piece in pieces:
             with pieces.within(piece):
-                fit = self._forward(piece, Pass((), (), piece.paths))[0]
+                fit = self._forward(piece, Pass(self.sites, (), piece.paths))[0]
             outputs.append(fit.reshape(-1, *self.output_shape))
         inputs, labels = self.sample.train.take(rows)
         targets = self.criterion.fitted_targets(torch.cat(outputs))[None]
@@ -280,7 +282,8 @@ class ExampleObjective(Objective, DescendsInPlace):
     def _of_units(self, piece: Piece, units: Tensor, outputs: Tensor) -> Tensors:
         """Return the units' `energies`, and their `unit_regularizer` if it has a closed form."""
         readout = None if self._with_readout is None else self._with_readout.readout(piece.tensors)
-        squares = units.square()
+        above = mean_scale_at(self.sites, READOUT, of_weights(f"{READOUT}.weight"))
+        squares = (units if above == 1 else above * units).square()
         energies = squares.mean(-2)
         if readout is not None:
             energies = readout.square().sum(-2) * energies
@@ -387,13 +390,15 @@ class ExampleObjective(Objective, DescendsInPlace):
 class SampledObjective(ExampleObjective):
     """A sample from a population whose loss is known, and which therefore serves as the test."""
 
-    def __init__(self, population: Objective, sample: Sample, label_variance: float = 0) -> None:
+    def __init__(
+        self, population: FormulaObjective, sample: Sample, label_variance: float = 0
+    ) -> None:
         super().__init__(population.cell, population.model, sample)
-        self._population = population
-        self._label_variance = label_variance
+        self.population, self.label_variance = population, label_variance
 
     def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
-        return {"loss": self._population.loss(weights) + self._label_variance}
+        tensors = measured_tensors(self, weights)
+        return {"loss": self.population.exact_loss(tensors) + self.label_variance}
 
 
 def averages_exactly(objective: Objective) -> bool:

@@ -11,7 +11,7 @@ from dropsde.objectives.base import Objective, scales_units
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.places import UNITS, of_weights
 from dropsde.objectives.regularizer import TraceEstimator, curvature_by_differences
-from dropsde.objectives.sites import Eta, Pass, Site, sites_of
+from dropsde.objectives.sites import Eta, Pass, Site, mean_scale_at, sites_of
 
 
 class FormulaObjective(Objective):
@@ -49,8 +49,22 @@ class FormulaObjective(Objective):
                 raise ScenarioError(problem, f"{site.key}.acts")
         return sites
 
+    @cached_property
+    def unit_scale(self) -> float:
+        """The constant factor that masks of zeros and ones leave on the units."""
+        return 1.0 if self.cell.is_rescaled else mean_scale_at(self.sites, UNITS)
+
+    def exact_loss(self, tensors: Tensors, eta: Tensor | None = None) -> Tensor:
+        """Return `value` for named tensors. With this, a formula can serve as a `Population`."""
+        weights = self.model.pack(tensors)
+        return self.value(weights, self._silence(weights) if eta is None else eta)
+
+    def exact_energies(self, tensors: Tensors) -> Tensor:
+        """Return `energies` for named tensors."""
+        return self.energies(self.model.pack(tensors))
+
     def loss(self, weights: Tensor, eta: Eta = (), rows: Tensor | None = None) -> Tensor:
-        visit = Pass(self.sites if eta else (), eta)
+        visit = Pass(self.sites if eta or not self.cell.is_rescaled else (), eta)
         return self.value(self._disturbed(weights, visit), self._on_units(weights, visit))
 
     def gradient(
@@ -63,6 +77,8 @@ class FormulaObjective(Objective):
     ) -> Tensor:
         visit = Pass(self.sites, eta)
         on_units = self._on_units(weights, visit)
+        if variance is not None and self.unit_scale != 1:
+            variance = variance * self.unit_scale**2
         if visit.noise.keys() <= {UNITS}:
             return self.derivative(weights, on_units, variance)
         with torch.enable_grad():
@@ -78,7 +94,8 @@ class FormulaObjective(Objective):
         rows: Tensor | None = None,
         buffers: Tensors | None = None,
     ) -> Tensors:
-        loss, energies = self.loss(weights), self.energies(weights)
+        clean = weights if self.cell.is_rescaled else self._disturbed(weights, Pass(self.sites, ()))
+        loss, energies = self.loss(weights), self.energies(clean) * self.unit_scale**2
         return {
             "loss": loss,
             "noisy_loss": self.loss(weights, eta)
@@ -115,12 +132,15 @@ class FormulaObjective(Objective):
 
     def _on_units(self, weights: Tensor, visit: Pass) -> Tensor:
         """Return the one eta that scales the units as all their noises do together."""
-        if UNITS not in visit.noise:
-            return weights.new_zeros((*weights.shape[:2], 1, self.model.width))
-        total, *others = (eta for _, eta in visit.noise[UNITS])
+        noises = [eta for _, eta in visit.noise.get(UNITS, ()) if eta is not None]
+        total, *others = noises or [self._silence(weights)]
         for eta in others:
             total = total + eta + total * eta
-        return total
+        return total if self.unit_scale == 1 else self.unit_scale * (1 + total) - 1
+
+    def _silence(self, weights: Tensor) -> Tensor:
+        """Return the eta (cell, replica, 1, unit) that leaves the units as they are."""
+        return weights.new_zeros((*weights.shape[:2], 1, self.model.width))
 
 
 def loss_in_float64(objective: Objective, weights: Tensor, eta: Eta) -> Tensor:

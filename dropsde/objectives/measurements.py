@@ -17,7 +17,13 @@ from torch import Tensor
 
 from dropsde.errors import ScenarioError
 from dropsde.noise.stream import Purpose, Stream
-from dropsde.objectives.base import Objective, scales_units
+from dropsde.objectives.base import (
+    Objective,
+    measured_tensors,
+    measured_weights,
+    scales_units,
+    unabsorbed_sites,
+)
 from dropsde.objectives.model import COORDINATES, Model, Tensors, pack_buffers
 from dropsde.objectives.optional import HasTestLoss, frozen_tensors
 from dropsde.objectives.own_code import blamed_on, load_code
@@ -54,6 +60,18 @@ class Snapshot:
     def scales_units(self) -> bool:
         """Whether `noise` multiplies the units and acts nowhere else."""
         return scales_units(self.objective)
+
+    @cached_property
+    def measured_weights(self) -> Tensor:
+        """The weights, with the factor 1 - p of any mask that is not rescaled in them."""
+        return measured_weights(self.objective, self.weights)
+
+    @cached_property
+    def measured_tensors(self) -> Tensors | None:
+        """The same by name, with the frozen ones. It is None if they cannot hold such a factor."""
+        if unabsorbed_sites(self.objective):
+            return None
+        return measured_tensors(self.objective, self.weights)
 
     @cached_property
     def extents(self) -> dict[str, int]:

@@ -66,6 +66,18 @@ class Model(ABC):
         return {}
 
     @property
+    def frozen_tensors(self) -> Tensors:
+        """The weights that are not trained, by name. They are the same in all paths."""
+        return {}
+
+    def absorbing(self, place: str) -> dict[str, float]:
+        """Return the tensors that can take over a positive factor at a place, if any can.
+
+        Multiplying each by the given power of the factor has the same effect on the outputs.
+        """
+        return {}
+
+    @property
     def width(self) -> int:
         """The number of units."""
         return self.settings.width
@@ -91,6 +103,20 @@ class Model(ABC):
         return {
             name: part.view(part.shape[:-1] + shape)
             for (name, shape), part in zip(self.layout.items(), parts, strict=True)
+        }
+
+    def pack(self, tensors: Tensors) -> Tensor:
+        """Undo `unpack`."""
+        parts = [(tensors[name], len(shape)) for name, shape in self.layout.items()]
+        return torch.cat(
+            [part.reshape(*part.shape[: part.dim() - axes], -1) for part, axes in parts], -1
+        )
+
+    def all_tensors(self, weights: Tensor) -> Tensors:
+        """Return `unpack(weights)`, and the frozen tensors with the same leading axes."""
+        return self.unpack(weights) | {
+            name: tensor.expand(*weights.shape[:-1], *tensor.shape)
+            for name, tensor in self.frozen_tensors.items()
         }
 
     @cached_property

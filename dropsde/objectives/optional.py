@@ -161,7 +161,11 @@ def hidden_state(objective: Objective) -> str:
 
 def frozen_tensors(objective: Objective, replica: int) -> Tensors:
     """Return the parameters that are not trained, for the replica at that position."""
-    return objective.frozen(replica) if isinstance(objective, RunsModules) else {}
+    return (
+        objective.frozen(replica)
+        if isinstance(objective, RunsModules)
+        else objective.model.frozen_tensors
+    )
 
 
 def impurity_of(objective: Objective) -> str:

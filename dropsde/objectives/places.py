@@ -10,7 +10,7 @@ from typing import Literal
 
 from dropsde.scenario.noise import DROPOUT, GRADIENT
 
-UNITS, INPUTS, LABELS = "units", "inputs", "labels"
+UNITS, INPUTS, LABELS, READOUT = "units", "inputs", "labels", "readout"
 
 
 @dataclass(frozen=True)

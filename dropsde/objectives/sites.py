@@ -6,9 +6,10 @@ its places, which applies the sites' eta.
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import chain, repeat
 
 from torch import Tensor
 
@@ -40,6 +41,8 @@ class Site:
     follows_examples: bool
     # A relative noise's variance counts in units of this, and its eta in units of the root.
     unit_variance: float = 1.0
+    # A mask that is not rescaled is this times 1 + eta. The factor stays when the noise is off.
+    mean_scale: float = 1.0
 
     @property
     def name(self) -> str:
@@ -70,10 +73,14 @@ class Site:
             self.unit_variance,
         )
 
-    def apply(self, values: Tensor, eta: Tensor) -> Tensor:
+    def apply(self, values: Tensor, eta: Tensor | None) -> Tensor:
         """Return `values` with the noise eta (..., example or 1, value): scaled by 1 + eta, or
         added to.
         """
+        if self.mean_scale != 1:
+            values = self.mean_scale * values
+        if eta is None:
+            return values
         if self.place.role == "weights":
             eta = eta[..., 0, :]
         if len(self.place.shape) != 1:
@@ -85,25 +92,40 @@ class Pass:
     """The noise of one forward pass. A model calls it at each place, and goes on with the result.
 
     `paths` is the (cell, replica) of the one path that is run, or () for all paths at once.
+    A site without eta still applies its `mean_scale`, so a clean pass needs the sites too.
     """
 
     def __init__(
         self, sites: Sequence[Site], eta: Eta, paths: tuple[int, ...] = (), training: bool = True
     ) -> None:
         self.training, self.paths = training, paths
-        # The units before their noise, from which R has a closed form.
-        self.units: Tensor | None = None
-        self.noise: dict[str, list[tuple[Site, Tensor]]] = {}
-        for site, values in zip(sites, eta, strict=False):
+        # The units as the model gave them, before any site.
+        self.bare_units: Tensor | None = None
+        # By place, the sites that change anything, each with its eta if it has any.
+        self.noise: dict[str, list[tuple[Site, Tensor | None]]] = {}
+        for site, values in zip(sites, chain(eta, repeat(None)), strict=False):
             if values is not None and not site.on_gradient:
                 self.noise.setdefault(site.place.name, []).append((site, of_paths(values, paths)))
+            elif site.mean_scale != 1:
+                self.noise.setdefault(site.place.name, []).append((site, None))
+
+    @property
+    def units(self) -> Tensor | None:
+        """The units at eta = 0, from which R has a closed form."""
+        scale = mean_scale_at((site for site, _ in self.noise.get(UNITS, ())), UNITS)
+        return self.bare_units if scale == 1 or self.bare_units is None else scale * self.bare_units
 
     def __call__(self, place: str, values: Tensor) -> Tensor:
         if place == UNITS:
-            self.units = values
+            self.bare_units = values
         for site, eta in self.noise.get(place, ()):
             values = site.apply(values, eta)
         return values
+
+
+def mean_scale_at(sites: Iterable[Site], *places: str) -> float:
+    """Return the constant factor that masks of zeros and ones leave at these places."""
+    return math.prod(site.mean_scale for site in sites if site.place.name in places)
 
 
 def split_off_gradient_noise(sites: Sequence[Site], eta: Eta) -> tuple[Eta, Tensor | None]:
@@ -139,11 +161,27 @@ def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
             number = _number(key, place, {site.number for site in sites})
             adds = noise.acts == "add" if noise.acts else on_labels or noise.on_gradient
             follows_examples = on_labels and per_example and noise.correlated
+            if not (noise.rescale or noise.is_none):
+                _check_unrescaled(key, place, adds)
             if place.role == "dropout":
                 place = _as_masked(place, noise, per_example, key)
             unit = place.p / (1 - place.p) if noise.relative else 1.0
-            sites.append(Site(key, place, number, adds, per_example, follows_examples, unit))
+            sites.append(
+                Site(
+                    key, place, number, adds, per_example, follows_examples, unit, noise.mean_scale
+                )
+            )
     return sites
+
+
+def _check_unrescaled(key: str, place: Place, adds: bool) -> None:
+    """Refuse a mask of zeros and ones at a place where its mean would have no meaning."""
+    if place.role == "dropout":
+        problem = "a module's dropouts always rescale, as torch's do. Remove it, or name submodules"
+        raise ScenarioError(f"{problem} in {key}.at.", f"{key}.rescale")
+    if adds or place.role == "labels":
+        problem = "is only for a mask that scales the model's inputs, layers or weights. Remove it."
+        raise ScenarioError(problem, f"{key}.rescale")
 
 
 def _as_masked(place: Place, noise: Noise, per_example: bool, key: str) -> Place:

@@ -213,7 +213,13 @@ class Plan:
             noise=None, extra_noise=None
         )
         noises = tuple(
-            (key, type(noise.process), noise.correlated, *noise.where_and_when.values())
+            (
+                key,
+                type(noise.process),
+                noise.correlated,
+                noise.mean_scale,
+                *noise.where_and_when.values(),
+            )
             for key, noise in cell.noises.items()
         )
         return rest, noises, self.footprint(job).timeline, job.variance > 0, job.method

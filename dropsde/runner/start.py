@@ -147,7 +147,9 @@ def _refuse_changed_file(
     Without a note of the data, nothing else can show that a file has changed.
     """
     cell = objective.cell
-    if any(getattr(cell, k) != getattr(earlier, k) for k in ("data", "criterion", "model", "seed")):
+    if not cell.is_rescaled or any(
+        getattr(cell, k) != getattr(earlier, k) for k in ("data", "criterion", "model", "seed")
+    ):
         return
     ends = FolderStore(origin.cells).gathered(origin.stored_key, [0], is_model_state)
     buffers = {

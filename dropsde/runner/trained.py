@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,12 @@ from dropsde.data.source import load_data
 from dropsde.errors import InputError, suggest
 from dropsde.migrate.keys import format_1_keys
 from dropsde.migrate.results import is_usable_scaling, scaling_as_trained
-from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.base import Objective, build_objective, measured_tensors, unabsorbed_sites
 from dropsde.objectives.datasets import split_rows
 from dropsde.objectives.model import Exportable, unpack_buffers
 from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.results.cells import Arrays
+from dropsde.results.headline import NOISELESS
 from dropsde.results.statistics import final
 from dropsde.results.tree import scenario_of
 from dropsde.runner.job import Job, normalised
@@ -60,6 +61,9 @@ def trained_module(
     if replica not in range(scenario.replicas):
         raise InputError(f"There is no replica {replica}. Use 0 to {scenario.replicas - 1}.")
     settings, runs = scenario.cells[at], (results.children[baseline] if baseline else results)
+    if baseline == NOISELESS and not settings.is_rescaled:
+        # It never had a mask, and so has no factor 1 - p either.
+        settings = settings.but(noise=settings.noise.silenced(), extra_noise=None)
     if not settings.record.weights or "parameters" not in runs:
         raise InputError("These results hold no network. Run one with record: {weights: true}.")
     labels = {axis.name: axis.labels[k] for axis, k in zip(scenario.axes, at, strict=True)}
@@ -89,14 +93,19 @@ def trained_module(
         sample = _stand_in_for(shape, settings) if settings.data and shape else None
         objective = build_objective(settings, [replica], sample=sample)
     model, tensor = objective.model, objective.replicas.tensor
-    tensors = model.unpack(tensor(last("parameters")[: model.size]))
+    tensors = measured_tensors(objective, tensor(last("parameters")[: model.size]))
     if model.initial_buffers():
         buffers = unpack_buffers(model, tensor(last("buffers"))[None])
         tensors |= {name: buffer[0] for name, buffer in buffers.items()}
     if not isinstance(model, Exportable):
         raise InputError("These results hold no network. Run one with record: {weights: true}.")
     network = model.module({name: values.clone() for name, values in tensors.items()})
-
+    for site in unabsorbed_sites(objective):
+        hooks = ScalingHooks(site.mean_scale)
+        if site.place.role == "inputs":
+            network.register_forward_pre_hook(hooks.on_inputs)
+        else:
+            network.get_submodule(site.place.name).register_forward_hook(hooks.on_outputs)
     return _for_raw_data(network, objective, stored).eval()
 
 
@@ -118,6 +127,18 @@ def _for_raw_data(network: nn.Module, objective: Objective, moments: Arrays) -> 
         chain = WithKeywords if shape and shape.keywords else nn.Sequential
         network = chain(OrderedDict(before | layers | after))
     return network
+
+
+class ScalingHooks(NamedTuple):
+    """Hooks that multiply by the mean of a mask, where none of a module's weights can take it."""
+
+    factor: float
+
+    def on_inputs(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        return self.factor * inputs[0]
+
+    def on_outputs(self, module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
+        return self.factor * outputs
 
 
 class WithKeywords(nn.Sequential):

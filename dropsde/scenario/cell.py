@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from dropsde.errors import ScenarioError
-from dropsde.noise.laws import GaussianProcess
+from dropsde.noise.laws import GaussianProcess, MaskProcess
 from dropsde.scenario.criterion import SQUARED, Criterion
 from dropsde.scenario.data import Data, FilePath, RowData
 from dropsde.scenario.dynamics import MAX_STEPS, Dynamics
@@ -80,6 +80,11 @@ class Cell(Settings):
         blocks = {key: noise.schedules for key, noise in self.noises.items()}
         blocks["dynamics"] = self.dynamics.schedules
         return {f"{block}.{key}": blocks[block][key] for block in blocks for key in blocks[block]}
+
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether every noise has the mean 1 as a factor, unlike a mask of zeros and ones."""
+        return all(noise.mean_scale == 1 for noise in self.noises.values())
 
     @property
     def batch_size(self) -> int | None:
@@ -208,7 +213,7 @@ class Cell(Settings):
         Its place still counts, because R is measured there. A dropout can only scale.
         """
         places = {word.partition(":")[0] for word in noise.words} or {self.model.default_place}
-        return ["from", "until", "per", *(["acts"] if places == {DROPOUT} else [])]
+        return ["from", "until", "per", "rescale", *(["acts"] if places == {DROPOUT} else [])]
 
     def per_example(self, noise: Noise) -> bool:
         """Return whether a noise on a layer's outputs has values of its own for each example."""
@@ -282,6 +287,20 @@ class Cell(Settings):
             if noise.relative or noise.mask != "auto":
                 name = "relative" if noise.relative else "mask"
                 raise ScenarioError("is only for a module's dropouts. Remove it.", f"{key}.{name}")
+        return self
+
+    @model_validator(mode="after")
+    def _only_steady_masks_are_not_rescaled(self) -> Self:
+        for key, noise in self.noises.items():
+            if noise.rescale or noise.is_none:
+                continue
+            if not isinstance(noise.process, MaskProcess):
+                problem = f"{noise.kind} noise is no mask. Remove it, or use kind: bernoulli."
+                raise ScenarioError(problem, f"{key}.rescale")
+            if noise.strength_key in noise.schedules or not noise.acts_throughout:
+                problem = "a mask of zeros and ones needs one p that holds throughout the run."
+                remedy = "Remove it, or run each stage alone and join them with `start`."
+                raise ScenarioError(f"{problem} {remedy}", f"{key}.rescale")
         return self
 
     @model_validator(mode="after")

@@ -66,6 +66,8 @@ class Noise(_WithFrom):
     """Whether a module's dropout has a value for each feature, channel or head, or each entry."""
     relative: bool = False
     """Whether the variance is a multiple of each of a module's dropouts' own."""
+    rescale: bool = True
+    """Whether a mask is divided by 1 - p. If not, it is 0 or 1, and measurements use 1 - p."""
 
     @property
     def strength(self) -> float | None:
@@ -122,6 +124,14 @@ class Noise(_WithFrom):
         return self.make_process().peak_variance
 
     @property
+    def mean_scale(self) -> float:
+        """The mean of the factor that the noise applies, which is `mean_scale` * (1 + eta).
+
+        It is 1, except for a mask of zeros and ones. That has the mean 1 - p, or 1 / (1 + v).
+        """
+        return 1.0 if self.rescale else 1 / (1 + self.variance)
+
+    @property
     def decay_rate(self) -> float:
         """The rate at which the process forgets, which is infinite for fresh noise."""
         return self.make_process().decay_rate
@@ -156,10 +166,17 @@ class Noise(_WithFrom):
 
     def as_penalty(self) -> "Noise":
         """Return no noise, but one that says when and how strongly this noise's penalty acts."""
-        silent = self.silenced("from", "until")
+        silent = self.at_its_mean("from", "until")
         if self.strength_key not in self.schedules:
             return silent
         return _Penalty(kind="none", source=self.refreshed(), **silent.where_and_when)
+
+    def at_its_mean(self, *kept: str) -> "Noise":
+        """Return `silenced`, except that a mask which is not rescaled leaves its mean behind."""
+        silent = self.silenced(*kept)
+        if self.mean_scale == 1:
+            return silent
+        return _MeanMask(**dict(silent) | {"rescale": False}, scale=self.mean_scale)
 
     def refreshed(self) -> "Noise":
         """Return the noise with the same values that is drawn afresh at each step."""
@@ -221,10 +238,20 @@ class NoNoise(Noise):
 
     is_none = True
     # Switching a noise off by its kind drops the keys that only a noise which acts can use.
-    displaces: ClassVar[dict[str, str]] = {"kind": "from until per"}
+    displaces: ClassVar[dict[str, str]] = {"kind": "from until per rescale"}
 
     def make_process(self) -> Process:
         return ZeroProcess(0.0)
+
+
+class _MeanMask(NoNoise):
+    """No noise, but the constant factor that is the mean of a mask of zeros and ones."""
+
+    scale: float
+
+    @property
+    def mean_scale(self) -> float:
+        return self.scale
 
 
 class Bernoulli(Noise):

@@ -22,6 +22,8 @@ MINIBATCHES = "dynamics.batch_size noise.per"
 # A noise that multiplies the model's units, which is what most theory is about.
 ON_UNITS = "noise.at=units noise.acts=scale noise.per=batch"
 ANY_PLACE = "noise.at noise.acts noise.mask noise.relative"
+# Masks of zeros and ones. The objective applies their mean, so whatever uses it alone has them.
+NOT_RESCALED = "noise.rescale"
 WINDOW = "noise.from noise.until"
 _NOISE_SCHEDULES = "noise_schedules"
 # {schedule: VALUES} for the step size, and for the keys of a noise's process.

@@ -114,7 +114,7 @@ def test_the_path_norm_sums_over_all_paths():
     objective, weights = objective_and_weights(model=MLP | {"hidden": [2]})
     layers = (each.square() for each in objective.model.unpack(weights[0, 0]).values())
     assert_close(
-        objective.model.path_norm(weights) ** 2,
+        objective.model.path_norm(objective.model.unpack(weights)) ** 2,
         torch.einsum("ai,ba,ob->", *layers),
     )
 

@@ -13,7 +13,7 @@ from dropsde.models.factorization.model import FactorPopulation, Factors
 from dropsde.models.factorization.ratings import scores
 from dropsde.models.factorization.settings import MatrixCompletion
 from dropsde.noise.stream import Purpose, Replicas
-from dropsde.objectives.base import Objective, scales_units
+from dropsde.objectives.base import Objective, measured_weights, scales_units
 from dropsde.objectives.examples import ExampleObjective, SampledObjective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.places import UNITS
@@ -148,7 +148,7 @@ class RatingsObjective(_EntriesObjective):
 
     def _scores_of(self, examples: Examples, weights: Tensor, eta: Tensor | None = None) -> Tensors:
         """Return the mean losses and R (cell, replica) on a whole set, under at most one mask."""
-        table, labels = self.model.table(weights), examples.targets[..., 0]
+        table, labels = self.model.table(measured_weights(self, weights)), examples.targets[..., 0]
         mask = torch.zeros_like(table[:, :, 0]) if eta is None else eta[:, :, 0]
         means = scores(table, mask, examples.inputs, labels) / labels.shape[1]
         return dict(zip(("loss", "noisy_loss", "unit_regularizer"), means, strict=True))

@@ -21,14 +21,14 @@ add = MEASUREMENTS.add
 
 def _spectrum(snapshot: Snapshot) -> Tensor:
     """Return the singular values of U V' as (cell, replica, mode), largest first."""
-    return snapshot.model.spectrum(snapshot.model.grams(snapshot.weights))[
+    return snapshot.model.spectrum(snapshot.model.grams(snapshot.measured_weights))[
         ..., : snapshot.model.extents["mode"]
     ]
 
 
 def _weighted(snapshot: Snapshot) -> tuple[Tensor, Tensor]:
     """Return the trace norm and each unit's share of R, both under the sampling frequencies."""
-    left, right = grams = snapshot.model.grams(snapshot.weights, weighted=True)
+    left, right = grams = snapshot.model.grams(snapshot.measured_weights, weighted=True)
     return snapshot.model.spectrum(grams).sum(-1), (left * right).diagonal(dim1=-2, dim2=-1)
 
 
@@ -116,13 +116,15 @@ def recovery_error(snapshot: Snapshot) -> Tensor | None:
     """Return |U V' - M| / |M| in the Frobenius norm."""
     if not snapshot.model.settings.target:
         return None
-    error = snapshot.model.squared_distance(*snapshot.model.factors(snapshot.weights.double()))
+    error = snapshot.model.squared_distance(
+        *snapshot.model.factors(snapshot.measured_weights.double())
+    )
     return error.sqrt() / snapshot.model.target[0].norm()
 
 
 @add("largest row norm", limits=NON_NEGATIVE)
 def largest_row_norm(snapshot: Snapshot) -> Tensor:
-    return snapshot.model.table(snapshot.weights).norm(dim=-1).amax(-1)
+    return snapshot.model.table(snapshot.measured_weights).norm(dim=-1).amax(-1)
 
 
 # Only completion samples single entries.

@@ -111,6 +111,9 @@ class Factors(Model):
         u, v = self.table(weights).split(self.shape, dim=-2)
         return u, v
 
+    def absorbing(self, place: str) -> dict[str, float]:
+        return {"u": 0.5, "v": 0.5}
+
     def constrained(self, weights: Tensor) -> list[Tensor]:
         return [self.table(weights)]
 

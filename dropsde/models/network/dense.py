@@ -61,6 +61,29 @@ class DenseNetwork(Network):
             layers.append(ACTIVATIONS[self.settings.nonlinearity]())
         return nn.Sequential(*layers)
 
+    def make_architecture(self) -> nn.Sequential:
+        architecture: Any = super().make_architecture()
+        architecture.readout.weight.requires_grad_(self.settings.frozen_readout is None)
+        return architecture
+
+    @cached_property
+    def frozen_tensors(self) -> Tensors:
+        if (value := self.settings.frozen_readout) is None:
+            return {}
+        readout = np.full((self.shape.outputs, self.width), value)
+        return {"readout.weight": self.replicas.tensor(readout)}
+
+    def readout(self, tensors: Tensors) -> Tensor:
+        if not self.frozen_tensors:
+            return super().readout(tensors)
+        paths = tensors["features.1.weight"].shape[:-2]
+        return self.frozen_tensors["readout.weight"].expand(*paths, -1, -1)
+
+    def initial_matrix(self, shape: tuple[int, ...], stream: Stream, number: int) -> np.ndarray:
+        if self.settings.init is None:
+            return super().initial_matrix(shape, stream, number)
+        return self.settings.init.std * stream.normal(math.prod(shape), step=number)
+
     def module(self, tensors: Tensors) -> nn.Module:
         network: Any = super().module(tensors)
         network.features[0] = nn.Flatten()

@@ -135,7 +135,7 @@ class FusedDense(DenseEngine):
         CLASSIFIERS,
         "noise.at=hidden noise.at=inputs data.* model.depth model.hidden",
         "model.bias model.samples model.test_samples model.teacher.* model.activation=tanh",
-        "model.activation=linear dynamics.draws",
+        "model.init.* model.activation=linear dynamics.draws",
     )
 
     def __init__(self, batch: Batch) -> None:

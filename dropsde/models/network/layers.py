@@ -15,14 +15,23 @@ from torch.nn.functional import conv2d
 
 from dropsde.theory.spectrum import largest_eigenvalue
 
+
+class Erf(nn.Module):
+    """The activation erf(z / sqrt(2)), whose means under Gaussian inputs have closed forms."""
+
+    def forward(self, preactivations: Tensor) -> Tensor:
+        return torch.erf(preactivations * math.sqrt(0.5))
+
+
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
     "tanh": nn.Tanh,
     "gelu": nn.GELU,
+    "erf": Erf,
     "linear": nn.Identity,
 }
 NORMS = nn.BatchNorm1d, nn.BatchNorm2d
-_ELEMENTWISE = (nn.ReLU, nn.Tanh, nn.GELU, nn.Identity)
+_ELEMENTWISE = (nn.ReLU, nn.Tanh, nn.GELU, Erf, nn.Identity)
 _WEIGHTED = (nn.Linear, nn.Conv2d)
 # A dense layer's spectral norm is exact if its shorter side is at most this, and else estimated.
 _EXACT_UP_TO = 256

@@ -26,7 +26,7 @@ MEASUREMENTS = Measurements(
     ON_DATA,
     path_norm=Measurement(
         "path norm",
-        lambda snapshot: snapshot.model.path_norm(snapshot.weights),
+        lambda snapshot: snapshot.model.path_norm(snapshot.measured_tensors),
         limits=NON_NEGATIVE,
     ),
     co_adaptation=Measurement(
@@ -35,7 +35,7 @@ MEASUREMENTS = Measurements(
     dead_fraction=Measurement("dead fraction", dead_fraction, limits=SHARE),
     norm_product=Measurement(
         "product of the layers' norms",
-        lambda snapshot: snapshot.model.norm_product(snapshot.weights),
+        lambda snapshot: snapshot.model.norm_product(snapshot.measured_tensors),
         evolves=False,
     ),
 )

@@ -14,6 +14,7 @@ from dropsde.errors import ScenarioError
 from dropsde.models.network.layers import (
     ACTIVATIONS,
     NORMS,
+    ChannelsLast,
     affine,
     apply_layer,
     norm_product,
@@ -23,7 +24,7 @@ from dropsde.models.network.layers import (
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Model, Tensors
-from dropsde.objectives.places import UNITS, Place
+from dropsde.objectives.places import INPUTS, READOUT, UNITS, Place
 from dropsde.objectives.sample import Sample, Shape
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
@@ -82,7 +83,7 @@ class Network(Model):
             hidden = type(layer) in ACTIVATIONS.values() and position < len(self.layers)
             places.append(Place(name, shape, "hidden" if hidden else "layer"))
         units = Place(UNITS, (self.width,), "hidden" if len(self.layers) > 1 else "layer")
-        return [*places, units, Place("readout", (self.shape.outputs,))]
+        return [*places, units, Place(READOUT, (self.shape.outputs,))]
 
     @property
     def values_per_example(self) -> int:
@@ -98,6 +99,10 @@ class Network(Model):
         """Return half the range of a layer's uniform weights: Xavier's, or torch's for filters."""
         return math.sqrt(6 / sum(shape) if len(shape) == 2 else 1 / math.prod(shape[1:]))
 
+    def initial_matrix(self, shape: tuple[int, ...], stream: Stream, number: int) -> np.ndarray:
+        """Draw a layer's flat weights. `number` tells its draw from those of the other layers."""
+        return self.initial_half_width(shape) * (2 * stream.uniform(math.prod(shape), number) - 1)
+
     def features(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
         """Map the inputs to the units (..., example, unit), with any noise after each layer."""
         for name, layer in self.layers.items():
@@ -112,7 +117,22 @@ class Network(Model):
         return tensors["readout.weight"]
 
     def read_out(self, tensors: Tensors, units: Tensor) -> Tensor:
-        return affine(units, tensors["readout.weight"], tensors.get("readout.bias"))
+        return affine(units, self.readout(tensors), tensors.get("readout.bias"))
+
+    def absorbing(self, place: str) -> dict[str, float]:
+        """Give a factor to the layer that made the values, or else to the next that reads them."""
+        if place == UNITS:
+            return {f"{READOUT}.weight": 1}
+        layers = self.layers | {READOUT: self.architecture[1]}
+        if place != INPUTS and hasattr(layers[place], "weight"):
+            return {f"{place}.{name}": 1 for name, _ in layers[place].named_parameters()}
+        names = list(layers)
+        for name in names if place == INPUTS else names[names.index(place) + 1 :]:
+            if isinstance(layers[name], nn.Linear | nn.Conv2d):
+                return {f"{name}.weight": 1}
+            if not isinstance(layers[name], nn.Flatten | ChannelsLast | nn.MaxPool2d):
+                break
+        return {}
 
     def constrained(self, weights: Tensor) -> list[Tensor]:
         """Return each hidden layer's weights as (cell, replica, unit, incoming weight)."""
@@ -120,11 +140,11 @@ class Network(Model):
         hidden = [tensor for name, tensor in tensors.items() if name.startswith("features.")]
         return [tensor.flatten(3) for tensor in hidden if tensor.dim() > 3]
 
-    def path_norm(self, weights: Tensor) -> Tensor | None:
-        return path_norm(self.architecture, self.unpack(weights), self.shape.inputs)
+    def path_norm(self, tensors: Tensors | None) -> Tensor | None:
+        return path_norm(self.architecture, tensors, self.shape.inputs) if tensors else None
 
-    def norm_product(self, weights: Tensor) -> Tensor | None:
-        return norm_product(self.architecture, self.unpack(weights), self.shape.inputs)
+    def norm_product(self, tensors: Tensors | None) -> Tensor | None:
+        return norm_product(self.architecture, tensors, self.shape.inputs) if tensors else None
 
     def module(self, tensors: Tensors) -> nn.Module:
         with torch.device("meta"):
@@ -143,8 +163,8 @@ class Network(Model):
             if self.mixes_examples and isinstance(self.layers.get(layer), NORMS):
                 parts.append(np.full(shape, float(kind == "weight")))
                 continue
-            half_width = 0.0 if name.endswith("bias") else self.initial_half_width(shape)
-            parts.append(half_width * (2 * stream.uniform(math.prod(shape), draws) - 1))
+            drawn = self.initial_matrix(shape, stream, draws)
+            parts.append(0 * drawn if name.endswith("bias") else drawn)
             draws += 1
         return np.concatenate(parts)
 

@@ -10,7 +10,15 @@ from dropsde.models.network.measurements import MEASUREMENTS
 from dropsde.scenario.data import Data, Images, Ratings
 from dropsde.scenario.model import ModelSettings
 from dropsde.scenario.noise import Noise
-from dropsde.scenario.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
+from dropsde.scenario.settings import (
+    Count,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Settings,
+    Whole,
+)
 
 MAX_DEPTH = 1000
 
@@ -51,11 +59,20 @@ class TeacherNetwork(Settings):
     """The standard deviation of a fixed error on each label."""
 
 
+class DenseInit(Settings):
+    """The initial weights of a dense network, in place of Xavier's uniform ones."""
+
+    std: NonNegative
+    """The standard deviation of the Gaussian initial weights. At 0, all start from zero."""
+
+
 class Dense(NetworkSettings):
     """The settings that linear regression and the multilayer perceptron share."""
 
     bias: bool = False
     """Whether each layer adds a bias."""
+    init: DenseInit | None = None
+    """The initial weights. Left out, they have Xavier's uniform law."""
     teacher: TeacherNetwork | None = None
     """The two-layer network that labels the examples, in place of data."""
     samples: Count | None = None
@@ -72,6 +89,11 @@ class Dense(NetworkSettings):
     def nonlinearity(self) -> str:
         """The name of the activation, which for linear regression is `linear`."""
         return "linear"
+
+    @property
+    def frozen_readout(self) -> float | None:
+        """The value of every output weight, or None if they are trained."""
+        return None
 
     def idle_keys(self, data: Data | None, noises: Iterable[Noise]) -> dict[str, str]:
         if data:
@@ -115,8 +137,10 @@ class MLP(Dense):
     """The number of hidden layers, all of the same width."""
     hidden: tuple[Count, ...] | None = None
     """The widths of the hidden layers below the top one, in place of depth."""
-    activation: Literal["relu", "tanh", "gelu", "linear"] = "relu"
-    """The function that each hidden unit applies."""
+    activation: Literal["relu", "tanh", "gelu", "erf", "linear"] = "relu"
+    """The function that each hidden unit applies. erf is erf(z / sqrt(2))."""
+    readout: Number | None = None
+    """Every output weight is frozen at this number. Left out, they are trained."""
     batch_norm: bool = False
     """Whether batch norm comes before each activation."""
 
@@ -130,12 +154,22 @@ class MLP(Dense):
 
     @property
     def drift_scale(self) -> float:
-        return 1 / self.width
+        return 1 / self.width if self.readout is None else self.readout**2
+
+    @property
+    def frozen_readout(self) -> float | None:
+        return self.readout
 
     def check_limits(self) -> None:
         if len(self.hidden or ()) >= MAX_DEPTH:
             problem = f"has too many values. Give at most {MAX_DEPTH - 1}."
             raise ScenarioError(problem, "model.hidden")
+
+    @model_validator(mode="after")
+    def _readout_passes_something(self) -> Self:
+        if self.readout == 0:
+            raise ScenarioError("at 0 no unit reaches the output. Give another number.", "readout")
+        return self
 
     @model_validator(mode="after")
     def _has_one_depth(self) -> Self:

@@ -19,7 +19,7 @@ from dropsde.objectives.base import Objective
 from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import Model, Tensors
 from dropsde.objectives.own_code import MatchPrecision, blamed_on, load_code
-from dropsde.objectives.places import UNITS, Place
+from dropsde.objectives.places import READOUT, UNITS, Place
 from dropsde.objectives.sample import Sample
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
@@ -63,7 +63,7 @@ class FeatureMap(UserModel, Network):
     @cached_property
     def places(self) -> list[Place]:
         self._refuse_what_breaks_the_theory()
-        ends = Place(UNITS, (self.width,)), Place("readout", (self.shape.outputs,))
+        ends = Place(UNITS, (self.width,)), Place(READOUT, (self.shape.outputs,))
         return [*self.modules.trial.places, *ends]
 
     def initial_weights(self) -> Tensor:
@@ -72,6 +72,10 @@ class FeatureMap(UserModel, Network):
         for name, values in self.modules.initial(self.modules.untrained().trained).items():
             self.unpack(weights)[name].copy_(values)
         return weights
+
+    def absorbing(self, place: str) -> dict[str, float]:
+        """Only the readout is known well enough to take over a factor."""
+        return super().absorbing(place) if place in (UNITS, READOUT) else {}
 
     def initial_buffers(self) -> Tensors:
         return {}
@@ -159,7 +163,7 @@ class PlainLoss(FormulaObjective):
 
     def energies(self, weights: Tensor) -> Tensor:
         """Return half the diagonal of the loss's Hessian in eta, as (cell, replica, unit)."""
-        silence = weights.new_zeros(self.model.width)
+        silence = weights.new_full((self.model.width,), self.unit_scale - 1)
         curvature = jacrev(grad(self._function, argnums=1), argnums=1)
         return vmap(vmap(lambda path: curvature(path, silence).diagonal() / 2))(weights)
 

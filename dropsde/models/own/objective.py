@@ -147,7 +147,7 @@ class UserObjective(ExampleObjective, RunsModules):
             return None
 
         def measure(piece: Piece) -> Tensors:
-            return {"outputs": self._forward(piece, Pass((), (), piece.paths, False))[0]}
+            return {"outputs": self._forward(piece, Pass(self.sites, (), piece.paths, False))[0]}
 
         pieces = self._pieces(weights, (), self._trial_rows, buffers)
         trained, kept = pieces.mean(measure)["outputs"], self.modules.of_paths

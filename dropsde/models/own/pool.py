@@ -183,12 +183,15 @@ class ModulePool:
 
         inside = {place.name for place in self.trial.places}
         noise = [pair for place, pairs in visit.noise.items() if place in inside for pair in pairs]
-        sites = [site for site, _ in noise]
+        # The sites without eta go last, where a pass expects none.
+        sites = [site for site, eta in sorted(noise, key=lambda pair: pair[1] is None)]
         flat = {name: by_path(tensor) for name, tensor in (tensors | self._varying_frozen).items()}
         inputs = by_path(inputs, 1 + len(self.builder.sample.shape.inputs))
         # torch has no stacked form of its fast kernels for attention.
         with plain_attention():
-            outputs = torch.vmap(of_one)(flat, inputs, [by_path(eta) for _, eta in noise])
+            outputs = torch.vmap(of_one)(
+                flat, inputs, [by_path(eta) for _, eta in noise if eta is not None]
+            )
         return outputs.unflatten(0, shape)
 
     @cached_property

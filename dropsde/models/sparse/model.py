@@ -31,6 +31,9 @@ class SquaredWeights(Model):
     def initial_weights(self) -> Tensor:
         return self.replicas.tensor(self.settings.init).expand(len(self.replicas), self.width)
 
+    def absorbing(self, place: str) -> dict[str, float]:
+        return {"v": 0.5}
+
     def constrained(self, weights: Tensor) -> list[Tensor]:
         return [weights[..., None]]
 

@@ -21,7 +21,7 @@ MEASUREMENTS = Measurements(COMMON)
 
 @MEASUREMENTS.add("final $v_j^2$", "unit", evolves=False)
 def coefficients(snapshot: Snapshot) -> Tensor:
-    return snapshot.weights.square()
+    return snapshot.measured_weights.square()
 
 
 @MEASUREMENTS.add("squared recovery error", log_scale=True, limits=NON_NEGATIVE)

@@ -105,9 +105,8 @@ def amplitude_sum(snapshot: Snapshot) -> Tensor | None:
     """Return sum_i |a_i| |w_i| / sqrt(2), which the two-layer bound needs."""
     if not snapshot.objective.sample:
         return None
-    return (snapshot.model.units(snapshot.weights).norm(dim=-1) * snapshot.model.gains.abs()).sum(
-        -1
-    ) / 2**0.5
+    norms = snapshot.model.units(snapshot.measured_weights).norm(dim=-1)
+    return (norms * snapshot.model.gains.abs()).sum(-1) / 2**0.5
 
 
 @add("norm of the whitened inputs", evolves=False)

@@ -85,6 +85,9 @@ class Student(Model):
     def outputs(self, tensors: Tensors, inputs: Tensor, visit: Pass) -> Tensor:
         return visit(UNITS, (inputs @ tensors["w"].mT).relu() * self.gains).sum(-1, keepdim=True)
 
+    def absorbing(self, place: str) -> dict[str, float]:
+        return {"w": 1}
+
     def constrained(self, weights: Tensor) -> list[Tensor]:
         return [self.units(weights)]
 

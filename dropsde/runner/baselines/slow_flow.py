@@ -85,6 +85,7 @@ class SlowFlow(Method):
     implements: ClassVar[tuple[str, ...]] = (
         support.ANY_PROBLEM,
         support.ANY_PLACE,
+        support.NOT_RESCALED,
         support.GAUSSIAN_OR_MASK,
         support.PLAIN_STEPS,
         "criterion.* extra_noise.* noise.per dynamics.method=heun dynamics.weight_decay",
@@ -154,7 +155,7 @@ class SlowFlow(Method):
         shape = len(task.jobs), len(task.replicas)
         if objection := self.objection(task.jobs[0]):
             return {"declined": np.full(shape, objection)}
-        quiet = [noiseless(job.cell).cell.with_dynamics(weight_decay=None) for job in task.jobs]
+        quiet = [_without_drift(job.cell) for job in task.jobs]
         batch = Batch(quiet, task.replicas, timeline=task.footprint.timeline)
         state = task.start(batch)
         _descend(batch, state)
@@ -271,6 +272,13 @@ def katzenberger(cell: Cell) -> Job:
 def limit(cell: Cell) -> Job:
     """Return the job of the slow flow at the cell's own gamma and step size."""
     return Job(in_float64(cell), method=Limit())
+
+
+def _without_drift(cell: Cell) -> Cell:
+    """Return the cell with neither noise nor weight decay, and the same clean loss."""
+    quiet = noiseless(cell).cell.with_dynamics(weight_decay=None)
+    quiet = quiet.but(noise=cell.noise.at_its_mean(), extra_noise=cell.extra_noise)
+    return quiet.with_extra_noise(lambda key, noise: None if noise.rescale else noise.at_its_mean())
 
 
 def _doubt_from_path(
