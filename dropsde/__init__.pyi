@@ -11,6 +11,7 @@ from .report.comparison import compare as compare
 from .report.figures.gallery import plot as plot
 from .report.figures.variable import plot_variable as plot_variable
 from .report.notebook import open_results as open_results
+from .report.table import table as table
 from .results.summary import summary as summary
 from .runner.trained import trained_module as trained_module
 from .scenario import Scenario as Scenario

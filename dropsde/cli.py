@@ -145,7 +145,8 @@ def check(file: Path, allow_code: bool, **options: Any) -> None:
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--only", metavar="NAME", multiple=True, help="A figure or a variable. Repeatable.")
 @click.option("--width", metavar="INCHES", type=float, help="Lay figures out for print this wide.")
-@click.option("--against", metavar="KEY", default="time", help="The x axis for a variable.")
+@click.option("--against", metavar="KEY", default="time", help="A swept key or a variable, as x.")
+@click.option("--minus", metavar="BASELINE", help="Draw paired differences from this baseline.")
 @click.option("--animate", is_flag=True, help="Also write the weights' motion as a GIF.")
 def plot(folder: Path, only: tuple[str, ...], **options: Any) -> None:
     """Redraw the figures and the report from stored results, or draw some of the figures."""

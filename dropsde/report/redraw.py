@@ -19,13 +19,19 @@ from dropsde.results.verdicts import Mark, Verdict
 
 
 def redraw(
-    path: Path, only: Sequence[str], width: float | None, against: str, animate: bool
+    path: Path,
+    only: Sequence[str],
+    width: float | None,
+    against: str,
+    minus: str | None,
+    animate: bool,
 ) -> list[Path]:
     """Write the report with its figures, or else just the figures asked for, and list the files."""
     results = open_results(path)
     folder = ResultsFolder(path.parent if path.is_file() else path)
-    if against != "time" and not only:
-        raise InputError("--against is for a variable. Name one with --only.")
+    if (minus or against != "time") and not only:
+        option = "--minus" if minus else "--against"
+        raise InputError(f"{option} is for a variable. Name one with --only.")
     files = animations_of(results) if animate else {}
     if animate and not files:
         raise InputError(
@@ -39,10 +45,12 @@ def redraw(
         _warn([verdict for verdict in overview.doubts if verdict not in earlier])
         return written
     # These get names of their own, so that the report's own figures stay as they are.
-    ending = "" if against == "time" else f"_against_{against}"
+    ending = f"_minus_{minus}" if minus else ""
+    if against != "time":
+        ending += f"_against_{against}"
     if width:
         ending += f"_{width:g}in"
-    figures = plot(results, only or None, width, against)
+    figures = plot(results, only or None, width, against, minus)
     _warn(on_missing_letters(map(missing_letters, figures.values())))
     for name, figure in figures.items():
         stem = re.sub(r"[^\w.-]", "_", name + ending)

@@ -24,8 +24,6 @@ from dropsde.report.figures.variable import variable_figure
 from dropsde.results.netcdf import as_results
 from dropsde.results.tree import scenario_of
 
-MIN_WIDTH, MAX_WIDTH = 2, 20
-
 
 class _Candidate(NamedTuple):
     """One kind of figure for one page. `draw` returns None if it has nothing to show there."""
@@ -41,15 +39,17 @@ def plot(
     only: str | Iterable[str] | None = None,
     width: float | None = None,
     against: str = "time",
+    minus: str | None = None,
 ) -> dict[str, Figure]:
     """Draw the figures of `results`, or of a results folder, by name. Nothing is written.
 
-    `only` names the figures to draw. It may also name variables, which are drawn `against` time or
-    a swept key. `width` is in inches, and lays the figures out for printing at that size.
+    `only` names the figures to draw. It may also name variables, which are drawn `against` time, a
+    swept key or another variable, and as paired differences from the baseline `minus` if that is
+    given. `width` is in inches, and lays the figures out for printing at that size.
     """
     tree = as_results(results)
-    if width is not None and not MIN_WIDTH <= width <= MAX_WIDTH:
-        raise InputError(f"A figure's width is in inches, from {MIN_WIDTH} to {MAX_WIDTH}.")
+    if only is None and (against != "time" or minus):
+        raise InputError("`against` and `minus` are for a variable. Name one in `only`.")
     candidates = _candidates(tree)
     with styled(width):
         if only is None:
@@ -58,8 +58,12 @@ def plot(
         for name in [only] if isinstance(only, str) else only:
             # A kind's name stands for the figures of all its pages.
             named = _drawn({k: c for k, c in candidates.items() if name in (k, c.kind)})
-            if name in tree.data_vars and (against != "time" or not named):
-                named = {name: variable_figure(tree, name, against)}
+            if name in tree.data_vars and (against != "time" or minus or not named):
+                named = {name: variable_figure(tree, name, against, minus)}
+            elif named and minus:
+                raise InputError(
+                    f"{name} is a figure, and only a variable has a paired difference."
+                )
             if not named:
                 known = [*_drawn(candidates), *map(str, tree.data_vars)]
                 raise InputError(f"These results have no figure '{name}'. {suggest(name, known)}")

@@ -20,7 +20,8 @@ from scipy.interpolate import pchip_interpolate
 from dropsde.registry import BASELINES
 from dropsde.report.figures.pages import Facet, Page
 from dropsde.report.figures.style import FAINT, OUTSIDE, legend_entry, marks
-from dropsde.results.statistics import healthy
+from dropsde.results.paired import difference
+from dropsde.results.statistics import healthy, student_interval
 from dropsde.results.tails import tail_mean
 from dropsde.results.tree import PREDICTED, flagged, mean_of
 
@@ -38,6 +39,8 @@ class Series(NamedTuple):
     colour: ColorType
     # How far its points stand aside where the x axis holds names, so that bars do not overlap.
     shift: float = 0
+    # Its name in a legend that matplotlib makes from the lines of the Axes.
+    label: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ class Painter:
     has_log_time: bool
     # Whether the `predicted` baseline takes the line, and leaves points for the simulation.
     prediction_leads: bool = True
+    # A baseline that is subtracted from everything, replica by replica.
+    minus: xr.Dataset | None = None
+    # The colour of a baseline that is the same for all series.
+    shared_colour: ColorType = "black"
 
     @classmethod
     def of(cls, page: Page, across: Facet | None = None) -> Self:
@@ -70,19 +77,19 @@ class Painter:
         from which the caller can choose the scale of the y axis.
         """
         x = self.across.as_x_axis(axes) if self.across else None
-        values, means = self._values(self.runs, name), []
-        theory = self.baselines.get(PREDICTED) if self.prediction_leads else None
+        values, means = self.values(self.runs, name), []
+        theory = self._leading_theory
         outside = flagged(theory) if theory is not None and name in theory else None
-        for at, colour, shift in series:
-            estimate = mean_of(self.results, name, values.isel(at))
+        for at, colour, shift, label in series:
+            estimate = self.estimate(name, values.isel(at))
             means.append(estimate["mean"].values)
             is_outside = None if outside is None else outside.isel(at, missing_dims="ignore").values
             if x is None:
                 points = None if is_outside is None else marks(colour, is_open=bool(is_outside))
-                band(axes, estimate, colour, self.has_log_time, points, **style)
+                band(axes, estimate, colour, self.has_log_time, points, label=label, **style)
                 continue
             joined = self._is_numeric and theory is None
-            error_bars(axes, x + shift, estimate, colour, joined, **style)
+            error_bars(axes, x + shift, estimate, colour, joined, label=label, **style)
             if is_outside is not None:
                 open_points(axes, (x + shift)[is_outside], means[-1][is_outside], colour)
         for role, baseline in self.baselines.items():
@@ -90,14 +97,29 @@ class Painter:
                 self._draw_baseline(axes, role, name, series, x)
         return np.array(means)
 
+    def values(self, group: xr.Dataset, name: str) -> xr.DataArray:
+        """Return each healthy path's values at its snapshots, or its tail mean along a sweep."""
+
+        def of(paths: xr.Dataset) -> xr.DataArray:
+            return tail_mean(paths, name, self.tail_start) if self.across else healthy(paths, name)
+
+        return of(group) if self.minus is None else difference(of(group), of(self.minus))
+
+    def estimate(self, name: str, values: xr.DataArray) -> xr.Dataset:
+        """Return the mean of some of a variable's `values` over the replicas, with its interval."""
+        if self.minus is None:
+            return mean_of(self.results, name, values)
+        return student_interval(values)
+
     def baseline_entries(self) -> list[Line2D]:
         """Return the legend's entries for the baselines, and for a theory outside its range."""
         entries = [
-            legend_entry(role, color="black", linestyle=BASELINES[role].dashes, linewidth=1)
+            legend_entry(role, color=self.shared_colour, linestyle=BASELINES[role].dashes, lw=1)
             for role in self.baselines
         ]
-        if any(flagged(baseline).any() for baseline in self.baselines.values()):
-            has_points = self.prediction_leads and PREDICTED in self.baselines
+        has_points = self._leading_theory is not None
+        groups = [*self.baselines.values(), *([] if self.minus is None else [self.minus])]
+        if any(flagged(group).any() for group in groups):
             entries.append(outside_entry(has_points))
         return entries
 
@@ -105,22 +127,25 @@ class Painter:
     def _is_numeric(self) -> bool:
         return bool(self.across and self.across.numeric)
 
-    def _values(self, group: xr.Dataset, name: str) -> xr.DataArray:
-        """Return each healthy path's values at its snapshots, or its tail mean along a sweep."""
-        return tail_mean(group, name, self.tail_start) if self.across else healthy(group, name)
+    @property
+    def _leading_theory(self) -> xr.Dataset | None:
+        """The theory by whose range the simulation's points are filled or open, if there is one."""
+        if self.minus is not None and flagged(self.minus).any():
+            return self.minus
+        return self.baselines.get(PREDICTED) if self.prediction_leads else None
 
     def _draw_baseline(
         self, axes: Axes, role: str, name: str, series: Sequence[Series], x: np.ndarray | None
     ) -> None:
         """Draw a baseline for each series, or once in black if it is the same for all of them."""
         baseline, dashes = self.baselines[role], BASELINES[role].dashes
-        values, outside = self._values(baseline, name), flagged(baseline)
+        values, outside = self.values(baseline, name), flagged(baseline)
         means = [values.isel(line.at).mean("replica") for line in series]
         faint = [outside.isel(line.at, missing_dims="ignore").values for line in series]
         colours = [line.colour for line in series]
         leads = self.prediction_leads and role == PREDICTED
         if not leads and all(mean.variable.equals(means[0].variable) for mean in means):
-            means, faint, colours = means[:1], [np.all(faint, axis=0)], ["black"]
+            means, faint, colours = means[:1], [np.all(faint, axis=0)], [self.shared_colour]
         elif x is None and dashes == "solid" and role != PREDICTED:
             # In colour, a solid line would pass for the simulation.
             colours = ["black"] * len(series)
@@ -162,15 +187,19 @@ def band(
     time, mean, low, high = (
         estimate[part].values[int(skip_start) :] for part in ("time", "mean", "low", "high")
     )
+    if np.isfinite(mean).any():
+        # A variable that was measured afterwards has values only where weights were stored.
+        time, mean, low, high = (part[np.isfinite(mean)] for part in (time, mean, low, high))
     if points:
         position = np.log(time) if skip_start else time
         targets = np.linspace(np.nanmin(position), np.nanmax(position), _POINTS_IN_TIME)
         kept = np.unique(np.nanargmin(abs(position[:, None] - targets), axis=0))
-        axes.plot(time[kept], mean[kept], **points, markersize=2.6, zorder=3)
+        style = points | {"markersize": 2.6, "zorder": 3} | style
+        axes.plot(time[kept], mean[kept], **style)
         axes.vlines(time[kept], low[kept], high[kept], color=colour, linewidth=0.5, alpha=0.45)
     else:
-        marker = "o" if np.isfinite(mean).sum() < 3 else ""
-        axes.plot(time, mean, color=colour, marker=marker, **style)
+        style.setdefault("marker", "o" if np.isfinite(mean).sum() < 3 else "")
+        axes.plot(time, mean, color=colour, **style)
         axes.fill_between(time, low, high, color=colour, alpha=0.18, linewidth=0)
 
 
@@ -185,7 +214,8 @@ def error_bars(
         return
     if not joined:
         style["linestyle"] = ""
-    axes.plot(x, mean, marker="o", color=colour, **style)
+    style.setdefault("marker", "o")
+    axes.plot(x, mean, color=colour, **style)
     axes.vlines(x, low, high, color=colour, linewidth=0.9)
 
 

@@ -10,8 +10,8 @@ import re
 import threading
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -21,6 +21,7 @@ import numpy as np
 from matplotlib import cbook, font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
@@ -28,6 +29,7 @@ from matplotlib.ticker import NullFormatter, NullLocator
 from matplotlib.typing import ColorType
 from numpy.typing import ArrayLike
 
+from dropsde.errors import InputError
 from dropsde.wording import label_text
 
 RC: dict[Any, Any] = {
@@ -65,6 +67,11 @@ INK, ACCENT, MUTED = "#14213d", "#d1342f", "#6b7280"
 FAINT, OUTSIDE = 0.25, "outside the theory's range"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _CATEGORICAL = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+# For further runs on one Axes: the names of some of matplotlib's scales.
+_FURTHER_SCALES = ["YlOrRd", "RdPu", "Greys", "Blues", "Greens"]
+MIN_WIDTH, MAX_WIDTH = 2, 20
+# The parts of a word in a label: an escaped sign, a whole formula, or a letter.
+_UNBREAKABLE = r"\\.|\$[^$]*\$|[^ ]"
 # The inches that a figure needs beside its panels.
 _MARGIN = 0.45
 # This font has every letter, and draws each as a box.
@@ -80,6 +87,8 @@ def styled(width: float | None = None) -> Iterator[None]:
 
     The look starts from matplotlib's own defaults, so that a user's matplotlibrc has no say.
     """
+    if width is not None and not MIN_WIDTH <= width <= MAX_WIDTH:
+        raise InputError(f"A figure's width is in inches, from {MIN_WIDTH} to {MAX_WIDTH}.")
     settings: Any = RC | _IN_A_COLUMN if width else RC
     with _drawing, matplotlib.rc_context():
         matplotlib.rcdefaults()
@@ -97,6 +106,10 @@ class StyledFigure(Figure):
     def __init__(self, width: float, height: float) -> None:
         self._print_width = _width.get()
         super().__init__((self._print_width or width, height), layout="constrained")
+
+    def own_style(self) -> AbstractContextManager[None]:
+        """Within this, what is added to the figure has its look."""
+        return styled(self._print_width)
 
     def fix_layout(self) -> None:
         """Compute the layout once and keep it. matplotlib would redo it for each saved file."""
@@ -125,6 +138,20 @@ def colours(count: int, ordered: bool) -> list[ColorType]:
     if count == 1 or (not ordered and count <= len(_CATEGORICAL)):
         return list(_CATEGORICAL[:count])
     return list(matplotlib.colormaps["viridis"](np.linspace(0.03, 0.85, count)))
+
+
+def unused_colours(count: int, ordered: bool, taken: Iterable[ColorType]) -> list[ColorType]:
+    """Return `colours`, or others if the lines that a panel has already have `taken` some."""
+    taken = set(map(to_hex, taken))
+    palette = [*_CATEGORICAL[:-1], *matplotlib.color_sequences["tab20b"][::4]]
+    free = [colour for colour in palette if to_hex(colour) not in taken]
+    steps = np.linspace(0.95, 0.35, count)
+    choices = [
+        colours(count, ordered),
+        *([free[:count]] if len(free) >= count and not ordered else []),
+        *(list(matplotlib.colormaps[scale](steps)) for scale in _FURTHER_SCALES),
+    ]
+    return min(choices, key=lambda choice: len(taken.intersection(map(to_hex, choice))))
 
 
 def fitting(most: int, inches: float, beside: float = 0) -> int:
@@ -200,18 +227,57 @@ def legend_below(figure: Figure, handles: Sequence[Artist], title: str = "") -> 
     if title:
         figure.suptitle(title)
     add_fonts(figure)
-    if _width.get():
-        with without_glyph_warnings():
-            _fit_labels(figure)
+    fit_labels(figure)
 
 
-def _fit_labels(figure: Figure) -> None:
-    """Lay a figure out once, and put the remark of a label that overhangs on a second line."""
-    if layout := figure.get_layout_engine():
-        layout.execute(figure)
-    for axes in figure.axes:
-        if axes.yaxis.label.get_window_extent().height > 1.1 * axes.bbox.height:
-            axes.set_ylabel(re.sub(r" (\([^$]*\))$", r"\n\1", axes.get_ylabel()))
+def fit_labels(figure: Figure) -> None:
+    """At a width for print, lay a figure out once, and break each title or label that overhangs."""
+    if not _width.get():
+        return
+    with without_glyph_warnings():
+        page = 0.98 * figure.bbox.width
+        for title in figure.texts:
+            _break_lines(title, page)
+        for text in (text for legend in figure.legends for text in legend.get_texts()):
+            _break_lines(text, page - 0.45 * figure.dpi)
+        if layout := figure.get_layout_engine():
+            layout.execute(figure)
+        boxes = [axes.bbox for axes in figure.axes if axes.get_title()]
+        for axes in figure.axes:
+            box = axes.bbox
+            # A title is centred on its panel, and may reach the figure's edge or half-way to the
+            # middle of the next panel.
+            middle = box.x0 + box.width / 2
+            beside = [abs(other.x0 - box.x0) for other in boxes if abs(other.y1 - box.y1) < 1]
+            to_edges = 2 * min(middle, page - middle)
+            _break_lines(axes.title, min([to_edges, *(0.95 * gap for gap in beside if gap > 1)]))
+            _break_lines(axes.xaxis.label, to_edges)
+            if axes.yaxis.label.get_window_extent().height > 1.1 * box.height:
+                axes.set_ylabel(re.sub(r" (\([^$]*\))$", r"\n\1", axes.get_ylabel()))
+                _break_lines(axes.yaxis.label, 1.3 * box.height)
+
+
+def _break_lines(text: Text, room: float) -> None:
+    """Break a text into lines of at most `room` pixels, but never within a formula."""
+
+    def is_too_long(line: str) -> bool:
+        text.set_text(line)
+        extent = text.get_window_extent()
+        return (extent.height if text.get_rotation() == 90 else extent.width) > room
+
+    whole = text.get_text()
+    if not whole or not is_too_long(whole):
+        return
+    lines = []
+    for paragraph in whole.split("\n"):
+        lines.append("")
+        for word in re.findall(rf" *(?:{_UNBREAKABLE})+", paragraph):
+            # A word that is longer than a line is broken anywhere.
+            for piece in re.findall(f" |{_UNBREAKABLE}", word) if is_too_long(word) else [word]:
+                if lines[-1] and is_too_long(lines[-1] + piece):
+                    lines.append("")
+                lines[-1] = (lines[-1] + piece).lstrip()
+    text.set_text("\n".join(lines))
 
 
 def drawn_heights(axes: Axes) -> np.ndarray:
