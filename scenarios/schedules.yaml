@@ -1,7 +1,7 @@
 # When in training should dropout act? The student under constant, early, late and falling noise.
 #
-# Noise equalizes the units' norms for good, but its jitter costs loss only while it acts. So noise
-# that comes early, or starts strong and ends at zero, leaves both a small spread and a small loss.
+# Noise equalizes the units' norms for good, but its jitter costs loss only while it acts. So all four
+# end at nearly the same spread of norms, and those that end without noise at a far smaller loss.
 
 replicas: 16
 
@@ -14,7 +14,8 @@ model:
 noise: {kind: ou, gamma: 1.0, sigma: 0.5}
 dynamics: {kind: flow, dt: 0.05, duration: 200}
 record: {points: 201, spacing: linear}
-baselines: [noiseless, averaged, predicted]
+baselines: [noiseless, predicted]
+analyses: [noise, step, settled]
 
 # All four have about the same mean variance, 0.25, and so the same slow time.
 cases:

@@ -1,7 +1,8 @@
 """Does the generated noise have the law, the variance and the correlation that it should?
 
 The check draws many units with the run's own sampler, at the run's step. It compares them with what
-the process says of itself: its `correlation` and its `cdf`.
+the process says of itself: its `correlation` and its `cdf`. A noise with a schedule is checked at
+its peak in this way, and along the run by `schedule_check`.
 """
 
 import math
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 import xarray as xr
 
+from dropsde.analysis import schedule_check
 from dropsde.analysis.base import Analysis, Experiments, Outcome, Outcomes, finding
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.runs import FinishedRuns
@@ -100,12 +102,25 @@ def experiments(runs: FinishedRuns) -> Experiments:
     candidates.sort(key=lambda pair: (pair[0].decay_rate, pair[0].variance))
     # The strongest noise stands for those that differ from it only in their variance.
     distinct = {(noise.kind, noise.decay_rate): job for noise, job in candidates}
-    return Experiments(dict(enumerate(spread_over(list(distinct.values()), MAX_PROCESSES))))
+    scheduled = {
+        noise: job.by(schedule_check.ScheduledMoments(cast(NoiseStatistics, job.method).noise_key))
+        for noise, job in candidates
+        if noise.schedules
+    }
+    jobs = [
+        *spread_over(list(distinct.values()), MAX_PROCESSES),
+        *spread_over(list(scheduled.values()), MAX_PROCESSES),
+    ]
+    return Experiments(dict(enumerate(jobs)))
 
 
 def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
     """Judge the variance and the change over time first, and then the shape of the law."""
-    if not (finished := list(outcomes.by_label.values())):
+    finished: list[Outcome] = []
+    scheduled: list[Outcome] = []
+    for outcome in outcomes.by_label.values():
+        (finished if isinstance(outcome.job.method, NoiseStatistics) else scheduled).append(outcome)
+    if not finished:
         return None
     estimates = xr.concat([_moments(outcome) for outcome in finished], "process", data_vars="all")
     law = _decide_on_the_law(finished)
@@ -123,12 +138,20 @@ def judge(results: xr.DataTree, outcomes: Outcomes) -> xr.Dataset | None:
             f"it does not have its law. The share of its values below {level:.2f} standard "
             f"deviations is off by {law.at_worst}"
         )
+    follows = ""
+    if scheduled and (along := schedule_check.decide(scheduled, TOLERANCE, RESOLUTION)).distinct:
+        follows = ", and follows its schedule"
+        if along.alarm and not decision.alarm:
+            decision, moment = along, schedule_check.MOMENTS[along.worst[-1]]
+            off = along.at_worst.as_percent()
+            worst = f"it does not follow its schedule. At one stage its {moment} is off by {off}"
     verdict = decision.verdict(
         _TITLE,
         Mark.WARNING,
         alarm=f"The generated noise is wrong: {worst}.",
         undecided=f"Cannot tell, because the noise changes too rarely to be measured: {worst}.",
-        ok=f"The generated noise has the right law and correlation time. At worst, {worst}.",
+        ok=f"The generated noise has the right law and correlation time{follows}. "
+        f"At worst, {worst}.",
     )
     return finding(estimates, verdict)
 

@@ -34,7 +34,7 @@ def fill_paths(
     coefficients = on_device(table.transpose(2, 0, 1), path.device).contiguous()
     # A grid of one axis, since the others hold only 65,535 programs and a mask may need more.
     launch = fill_kernel[cells * count * triton.cdiv(size, _BLOCK),]
-    sizes, flags = (step, count, steps, len(table), size), (gaussian, correlated)
+    sizes, flags = (step, count, steps, len(table), size), (gaussian, correlated, table.shape[1])
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device_of(path):
         launch(path, coefficients, address, *sizes, *flags, _BLOCK, enable_fp_fusion=True)
@@ -52,6 +52,7 @@ def fill_kernel(
     size: int,
     gaussian: tl.constexpr,
     correlated: tl.constexpr,
+    columns: tl.constexpr,  # the coefficients of a step: 3, or 5 for a mask with a schedule
     block: tl.constexpr,
 ) -> None:
     program, blocks = tl.program_id(0).to(tl.int64), (size + block - 1) // block
@@ -68,7 +69,8 @@ def fill_kernel(
     if correlated:
         eta, step = tl.load(out, live, 0), step + 1
     while step < steps:
-        row = coefficients + 3 * (path_number // replicas * tables + tl.minimum(step, tables - 1))
+        number = path_number // replicas * tables + tl.minimum(step, tables - 1)
+        row = coefficients + columns * number
         first, second, kept = tl.load(row), tl.load(row + 1), tl.load(row + 2).to(dtype)
         now = start + step
         high = (now >> 32) * 256 + purpose
@@ -86,6 +88,9 @@ def fill_kernel(
             eta = eta + (second.to(dtype) * normal - first.to(dtype) * eta)
         else:
             drawn = tl.where(word % 2 == 0, even, odd)
+            if correlated and columns > 3:
+                set_above, set_to = tl.load(row + 3).to(tl.int64), tl.load(row + 4).to(dtype)
+                eta = tl.where(drawn > set_above, set_to, tl.where(eta < 0, -1, kept)).to(dtype)
             redrawn = tl.where(drawn < first.to(tl.int64), -1, kept).to(dtype)
             eta = tl.where(drawn < second.to(tl.int64), redrawn, eta)
         tl.store(out + step * size, eta, live)

@@ -9,7 +9,7 @@ from dropsde.report import answer
 from dropsde.report.answer import Wording
 from dropsde.results.headline import Headline
 from dropsde.results.statistics import mostly_diverged
-from dropsde.results.tails import snapshots_in_tail
+from dropsde.results.tails import snapshots_in_tail, still_changing
 from dropsde.results.tree import findings_of
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.wording import capitalised, counted, listed, tail_in_words
@@ -83,13 +83,23 @@ def _divergence(results: xr.DataTree) -> str:
 
 
 def _settling(results: xr.DataTree) -> str:
-    analysis = findings_of(results).get("settled")
+    analysis, changing = findings_of(results).get("settled"), len(still_changing(results))
+    cells = results.dataset["diverged"].size // results.sizes["replica"]
+    if not changing:
+        return _by_the_analysis(analysis, 0)
+    where = _in_cells(changing, cells)
+    text = f"A schedule changes until the end{where}, so training cannot settle there."
+    return text if changing == cells else f"{_by_the_analysis(analysis, changing)} {text}"
+
+
+def _by_the_analysis(analysis: xr.Dataset | None, not_judged: int) -> str:
+    """Say whether training has settled, apart from so many cells that are `not_judged`."""
     if analysis is None:
         return "Whether training has settled was not checked."
     if "settled" not in analysis:
         return "It is not known whether training has settled."
     settled = analysis["settled"]
-    moving, unknown = int((settled == 0).sum()), int(settled.isnull().sum())
+    moving, unknown = int((settled == 0).sum()), int(settled.isnull().sum()) - not_judged
     if moving:
         text = f"Training has not settled{_in_cells(moving, settled.size)}"
         if unknown:
@@ -97,7 +107,7 @@ def _settling(results: xr.DataTree) -> str:
         return f"{text}, so a longer run would give other values."
     if unknown:
         return f"It is not known whether training has settled{_in_cells(unknown, settled.size)}."
-    return f"Training has settled{_in_cells(settled.size, settled.size)}."
+    return f"Training has settled{_in_cells(settled.size - not_judged, settled.size)}."
 
 
 def _basis(headline: Headline) -> str:

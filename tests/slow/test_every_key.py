@@ -18,6 +18,7 @@ from dropsde import registry
 from dropsde.results.cells import MemoryStore
 from dropsde.runner.execute import run_task
 from dropsde.runner.plan import Plan
+from dropsde.scenario.schedule import Scheduled
 from dropsde.scenario.schema import all_settings
 from dropsde.scenario.settings import Named
 from dropsde.scenario.sweep import value_at
@@ -125,6 +126,7 @@ DYNAMICS = {"flow": FLOW, "heun": FLOW | {"method": "heun"}} | {
     name: DESCENT | {"optimizer": name} for name in registry.OPTIMIZERS
 }
 DECAY = {"dynamics.decay": {"factor": 0.5, "every": 2}}
+FALLING_LR = {"dynamics.lr.schedule": [0.005, 0]}
 TEST_SET = {"data.x_test": X2, "data.y_test": Y2}
 FACTORS = {"model.init": {"u": np.ones((4, 4)), "v": np.ones((3, 4))}}
 
@@ -150,6 +152,9 @@ OTHER = {
     "noise.p": 0.1,
     "noise.sigma": 0.1,
     "noise.gamma": 50,
+    "noise.p.schedule": [0.4, 0],
+    "noise.sigma.schedule": [0.4, 0],
+    "noise.gamma.schedule": [1, 50],
     "noise.from": 1,
     "noise.until": 1,
     "noise.at": lambda cell: "inputs" if cell.noise.at == "weights" else "weights",
@@ -169,6 +174,9 @@ OTHER = {
     "dynamics.duration": 2,
     "dynamics.method": lambda cell: "euler" if cell.uses_heun else "heun",
     "dynamics.lr": 0.002,
+    "dynamics.lr.schedule": [0.005, 0],
+    "dynamics.lr.times": Given(FALLING_LR, [0, 2]),
+    "dynamics.lr.shape": Given(FALLING_LR, "cosine"),
     "dynamics.steps": 3,
     "dynamics.epochs": 3,
     "dynamics.batch_size": 4,
@@ -282,6 +290,11 @@ def keys_of(settings, prefix=""):
         nested, block = kind.nested(name), getattr(settings, name, None)
         if not nested or issubclass(nested, Named):
             yield prefix + name, kind
+        elif nested is Scheduled:
+            # Every schedule is laid out in the same way, so one key stands for all in that.
+            inner = nested.model_fields if name == "lr" else ["schedule"]
+            yield prefix + name, kind
+            yield from ((f"{prefix}{name}.{key}", nested) for key in inner)
         elif block or name != "data":
             yield from keys_of(block or nested, f"{prefix}{name}.")
 

@@ -261,6 +261,8 @@ def katzenberger(cell: Cell) -> Job:
     """Return the job of Katzenberger's flow, in which a noise has only a place and a variance."""
 
     def without_memory(key: str, noise: Noise) -> Noise:
+        if noise.schedules:
+            return noise  # It has no one variance, and the theory will say so.
         placement = noise.where_and_when | {"per": "auto"}
         return Gaussian(kind="gaussian", sigma=noise.variance**0.5, **placement)
 
