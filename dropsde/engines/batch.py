@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor
@@ -15,12 +15,14 @@ from dropsde.noise.halving import HeldOver
 from dropsde.noise.minibatches import Minibatches
 from dropsde.noise.process import Process
 from dropsde.noise.sampler import NoiseSampler
+from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.model import Tensors, incoming_weights
 from dropsde.objectives.optional import RunsModules
 from dropsde.objectives.sites import Eta, Site
 from dropsde.runtime.transfers import on_device
 from dropsde.scenario import Cell
+from dropsde.scenario.measurements import SAMPLED_DRAWS
 from dropsde.scenario.timeline import Timeline
 from dropsde.schedules import Constant, StepTable, Window
 
@@ -106,7 +108,7 @@ class Batch:
         self.objective = objective = build_objective(self.cell, replicas, device)
         self.model, self.replicas = objective.model, objective.replicas
         self.timeline = timeline or Timeline.of(self.cell, objective.examples)
-        self.samplers = [self._sampler(site) for site in objective.sites]
+        self.samplers = [self._sampler(site, self.replicas) for site in objective.sites]
         self.optimizer = make_optimizer(self.cell.dynamics)
         self.has_gradient_noise = any(site.on_gradient for site in objective.sites)
         rests = self.optimizer.rests_without_gradient and not self.has_gradient_noise
@@ -224,16 +226,36 @@ class Batch:
     def _tensor(self, values: np.ndarray) -> Tensor:
         return on_device(values, self.replicas.device, self.replicas.dtype)
 
+    def fresh_draws(self, state: State) -> Eta:
+        """Return independent draws of each noise that acts at `state`, if `sampled` needs them.
+
+        Each is (cell, replica, draw, value), from the noise's stationary law at that moment.
+        """
+        if "sampled" not in self.cell.record.words:
+            return ()
+        sites, samplers, step = self.objective.sites, self._independent_samplers, state.step
+        return [
+            None if eta is None else self._scaled(sampler.draw(step, SAMPLED_DRAWS), site, step)
+            for eta, site, sampler in zip(self.noise_at(state), sites, samplers, strict=True)
+        ]
+
+    @cached_property
+    def _independent_samplers(self) -> list[NoiseSampler]:
+        """Samplers of the same noises, whose random numbers are none of those of training."""
+        seed = int(2**62 * Stream(self.replicas.seed, Purpose.FRESH_DRAWS).uniform(1)[0])
+        replicas = replace(self.replicas, seed=seed)
+        return [self._sampler(site, replicas) for site in self.objective.sites]
+
     def _acts(self, key: str, step: int) -> bool:
         return bool(self._windows[key](step))
 
-    def _sampler(self, site: Site) -> NoiseSampler:
+    def _sampler(self, site: Site, replicas: Replicas) -> NoiseSampler:
         """Return the sampler of one site's noise, for all cells."""
         timeline, is_fresh = self.timeline, not self.cell.noises[site.key].correlated
         # Redrawn at each sub-step, a fresh noise would weaken as another noise's gamma grows.
         pieces = timeline.substeps if is_fresh and self.cell.mixes_memories else 1
         masks = self.passes.copies * masks_of(site, self.objective.examples, timeline)
-        sampler = site.sampler(self.processes(site.key, pieces), timeline.dt, self.replicas, masks)
+        sampler = site.sampler(self.processes(site.key, pieces), timeline.dt, replicas, masks)
         sampler.device_kernel = noise_kernel(str(self.replicas.device))
         return HeldOver(sampler, pieces) if pieces > 1 else sampler
 

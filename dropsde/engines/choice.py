@@ -17,8 +17,9 @@ from dropsde.engines.batch import Batch
 from dropsde.engines.devices import fault_of, free_bytes, noise_kernel_fault, settings_for
 from dropsde.errors import Failure, ScenarioError
 from dropsde.objectives.base import build_objective
-from dropsde.objectives.measurements import Snapshot, measurements_of
+from dropsde.objectives.measurements import measurements_of
 from dropsde.objectives.optional import step_operations, working_values
+from dropsde.objectives.snapshot import Snapshot
 from dropsde.registry import ENGINES, MODELS, load
 from dropsde.runtime.torch_settings import usual_settings
 from dropsde.scenario import Cell

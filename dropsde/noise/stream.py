@@ -31,6 +31,8 @@ class Purpose(IntEnum):
     SKETCH = 8
     SIGNS = 9
     MODULE = 10
+    CURVATURE = 11
+    FRESH_DRAWS = 12
     # This and the numbers above it, up to 255, serve a process that draws several times a step.
     FURTHER_NOISE = 128
 

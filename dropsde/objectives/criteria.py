@@ -51,6 +51,14 @@ class Loss(ABC):
         """Return the targets for which these outputs are the best."""
         return outputs
 
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """Return what an ensemble averages of its members' outputs."""
+        return outputs
+
+    def outputs_for(self, predictions: Tensor) -> Tensor:
+        """Return outputs that have these `predictions`."""
+        return predictions
+
 
 class SquaredLoss(Loss):
     """The squared error, summed over an example's outputs."""
@@ -94,6 +102,13 @@ class CrossEntropyLoss(Loss):
     def fitted_targets(self, outputs: Tensor) -> Tensor:
         smoothing = self.settings.smoothing
         return (outputs.softmax(-1) - smoothing / outputs.shape[-1]) / (1 - smoothing)
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """Return the probabilities of the classes."""
+        return outputs.softmax(-1)
+
+    def outputs_for(self, predictions: Tensor) -> Tensor:
+        return predictions.clamp_min(torch.finfo(predictions.dtype).tiny).log()
 
 
 class OwnLoss(Loss):

@@ -1,8 +1,9 @@
 """The Hessian of a loss in the weights, known by its products with vectors.
 
 A product is a difference of gradients. So it needs no second derivative, and it works for a
-gradient that is written out and for a user's module alike. It should be taken in float64. Only the
-slow flow (`theory/manifold`) uses autograd instead, since it needs third derivatives too.
+gradient that is written out and for a user's module alike. It should be taken in float64. Autograd
+is used instead by `hessian.py`, whose recorded curvature must be exact beside a ReLU's corner too,
+and by the slow flow (`theory/manifold`), which needs third derivatives.
 """
 
 import copy
@@ -26,7 +27,7 @@ from dropsde.theory.spectrum import largest_eigenvalue
 Gradient = Callable[[Tensor], Tensor]
 # Relative steps near the square root and the cube root of float64's precision, where a forward and
 # a central difference are most accurate.
-_FORWARD_STEP, _CENTRAL_STEP = 1e-8, 1e-6
+_FORWARD_STEP, CENTRAL_STEP = 1e-8, 1e-6
 # The spectrum is measured on at most so many examples, with differences of this relative size.
 _MOST_EXAMPLES, _NUDGE = 256, 1e-5
 
@@ -98,19 +99,27 @@ def noise_spectrum(
     return felt_spectrum(product, forces[:, 0].cpu().numpy(), regularizer, steps)
 
 
+def written_out(objective: Objective) -> FormulaObjective | None:
+    """Return the objective in float64, if it is a formula whose derivative is written out.
+
+    Autograd cannot be trusted on such a formula: on the student's it gives NaN for parallel rows.
+    These formulas are smooth means over a population, so `hessian_product` gives about 8 digits.
+    """
+    if not isinstance(objective, FormulaObjective):
+        return None
+    if type(objective).derivative is FormulaObjective.derivative:
+        return None
+    replicas, cell = objective.replicas, objective.cell.but(precision="float64")
+    return cast(FormulaObjective, build_objective(cell, replicas.numbers, str(replicas.device)))
+
+
 def twice_differentiable(objective: Objective) -> Objective:
     """Return an objective whose loss autograd can differentiate twice.
 
-    That is the objective itself, unless it is a formula whose derivative is written out. Autograd
-    cannot be trusted on such a formula: on the student's it gives NaN for parallel rows. These
-    formulas are smooth means over a population, so `hessian_product` gives about 8 digits.
+    That is the objective itself, unless its derivative is `written_out`.
     """
-    if not isinstance(objective, FormulaObjective):
+    if (precise := written_out(objective)) is None:
         return objective
-    if type(objective).derivative is FormulaObjective.derivative:
-        return objective
-    replicas, cell = objective.replicas, objective.cell.but(precision="float64")
-    precise = cast(FormulaObjective, build_objective(cell, replicas.numbers, str(replicas.device)))
     changed: Any = copy.copy(objective)
     changed.value = partial(_value, precise)
     return changed
@@ -137,13 +146,20 @@ def _gradient(formula: FormulaObjective, point: Tensor) -> Tensor:
     return torch.cat([formula.derivative(weights, eta, None), by_eta[:, :, 0]], dim=-1)
 
 
-class _Value(torch.autograd.Function):
+class _OfPoint(torch.autograd.Function):
+    """A function of a formula and a point, which keeps both for its derivative."""
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        context.formula = inputs[0]
+        context.save_for_backward(inputs[1])
+
+
+class _Value(_OfPoint):
     """A formula's value, whose derivative is `_Gradient`."""
 
     @staticmethod
-    def forward(context: Any, formula: FormulaObjective, point: Tensor) -> Tensor:
-        context.formula = formula
-        context.save_for_backward(point)
+    def forward(formula: FormulaObjective, point: Tensor) -> Tensor:
         return formula.value(*_split(formula, point)).to(point.dtype)
 
     @staticmethod
@@ -151,13 +167,11 @@ class _Value(torch.autograd.Function):
         return None, outer[..., None] * _Gradient.apply(context.formula, *context.saved_tensors)
 
 
-class _Gradient(torch.autograd.Function):
+class _Gradient(_OfPoint):
     """A formula's gradient, whose derivative is `hessian_product`, as the Hessian is symmetric."""
 
     @staticmethod
-    def forward(context: Any, formula: FormulaObjective, point: Tensor) -> Tensor:
-        context.formula = formula
-        context.save_for_backward(point)
+    def forward(formula: FormulaObjective, point: Tensor) -> Tensor:
         return _gradient(formula, point).to(point.dtype)
 
     @staticmethod
@@ -172,6 +186,6 @@ class _Gradient(torch.autograd.Function):
             along_weights.abs().amax(-1) / largest.where(largest > 0, 1),
             along_eta.abs().amax((-2, -1)) / (1 + eta.abs().amax((-2, -1))),
         )
-        step = (_CENTRAL_STEP / relative.where(relative > 0, 1))[..., None]
+        step = (CENTRAL_STEP / relative.where(relative > 0, 1))[..., None]
         gradient = partial(_gradient, formula)
         return None, hessian_product(gradient, point.double(), direction.double(), step)

@@ -107,7 +107,7 @@ class ExampleObjective(Objective, DescendsInPlace):
                 outputs = self._read_out(piece.tensors, noisy(UNITS, quiet.bare_units))
             elif noisy.noise:
                 outputs, targets = self._forward(piece, noisy)
-            return measured | {"noisy_loss": self._mean_loss(piece, outputs, targets)}
+            return measured | {"noisy_loss": self.mean_loss(piece, outputs, targets)}
 
         return self._pieces(weights, eta, rows, buffers).mean(measure)
 
@@ -145,14 +145,8 @@ class ExampleObjective(Objective, DescendsInPlace):
     def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
         if not self.sample.shape.test:
             return {}
-        pieces = replace(self._pieces(weights, (), None, buffers), examples=self.sample.test)
-
-        def measure(piece: Piece) -> Tensors:
-            return self._scores(
-                piece, *self._forward(piece, Pass(self.sites, (), piece.paths, False))
-            )
-
-        return pieces.mean(measure)
+        pieces = self.eval_pieces(weights, (), buffers, held_out=True)
+        return pieces.mean(lambda piece: self._scores(piece, *self.eval_outputs(piece)))
 
     def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
         order = self.replicas.streams(Purpose.SIGNS)[0].permutation(self.sample.shape.train)
@@ -184,6 +178,17 @@ class ExampleObjective(Objective, DescendsInPlace):
         return 6 * model.size + data + 4 * at_once * (inputs + model.values_per_example)
 
     # Cutting the work into pieces, and the passes through one piece.
+
+    def eval_pieces(
+        self, weights: Tensor, eta: Eta = (), buffers: Tensors | None = None, held_out: bool = False
+    ) -> Pieces:
+        """Return the pieces in which the training set, or else the test set, is measured."""
+        pieces = self._pieces(weights, eta, None, buffers)
+        return replace(pieces, examples=self.sample.test) if held_out else pieces
+
+    def eval_outputs(self, piece: Piece) -> tuple[Tensor, Tensor]:
+        """Return a piece's outputs and targets in eval mode, under its noise if it has any."""
+        return self._forward(piece, Pass(self.sites, piece.eta, piece.paths, False))
 
     def _pieces(
         self,
@@ -247,7 +252,7 @@ class ExampleObjective(Objective, DescendsInPlace):
         """Return a piece's L(w, eta) + variance * R(w), in training mode."""
         visit = Pass(self.sites, piece.eta, piece.paths)
         outputs, targets = self._forward(piece, visit)
-        loss = self._mean_loss(piece, outputs, targets)
+        loss = self.mean_loss(piece, outputs, targets)
         if variance is None:
             return loss
         if scales_units(self) and visit.units is not None:
@@ -256,13 +261,14 @@ class ExampleObjective(Objective, DescendsInPlace):
             regularizer = self._squared_sensitivity(piece)
         return loss + of_paths(variance, piece.paths[:1]) * regularizer
 
-    def _mean_loss(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensor:
+    def mean_loss(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the criterion's mean over a piece's examples, for each of its paths."""
         losses = self.criterion.losses if piece.paths else self.criterion.stacked_losses
         return piece.mean(losses(outputs, targets))
 
     def _scores(self, piece: Piece, outputs: Tensor, targets: Tensor) -> Tensors:
         """Return the loss, and the accuracy if there are classes and an output for each."""
-        scores, shape = {"loss": self._mean_loss(piece, outputs, targets)}, self.sample.shape
+        scores, shape = {"loss": self.mean_loss(piece, outputs, targets)}, self.sample.shape
         # Under a user's loss, the outputs need not be logits.
         has_logits = shape.classes is None or (
             self.output_shape[:-1] == shape.classes and self.output_shape[-1:] > (1,)
@@ -383,8 +389,8 @@ class ExampleObjective(Objective, DescendsInPlace):
     def _precise_loss(self, piece: Piece) -> Tensor:
         if piece.targets.is_floating_point():
             piece = piece._replace(targets=piece.targets.double())
-        outputs, targets = self._forward(piece, Pass(self.sites, piece.eta, piece.paths, False))
-        return self._mean_loss(piece, outputs.double(), targets)
+        outputs, targets = self.eval_outputs(piece)
+        return self.mean_loss(piece, outputs.double(), targets)
 
 
 class SampledObjective(ExampleObjective):

@@ -1,173 +1,29 @@
-"""Taking measurements: the `Snapshot` that they read, and the list of those that a cell records.
+"""The list of measurements that a cell records, and the checks of those that `record.also` adds.
 
 Their names, labels and dimensions are declared in `scenario/measurements.py` and by each family.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from math import prod
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dropsde.errors import ScenarioError
-from dropsde.noise.stream import Purpose, Stream
-from dropsde.objectives.base import (
-    Objective,
-    measured_tensors,
-    measured_weights,
-    scales_units,
-    unabsorbed_sites,
+from dropsde.objectives.base import Objective, build_objective
+from dropsde.objectives.hessian import Hessian
+from dropsde.objectives.model import Tensors
+from dropsde.objectives.noisy_test import (
+    check_noisy_test,
+    inside_the_model,
+    masked_loss,
+    sampled_scores,
+    values_of_draws,
 )
-from dropsde.objectives.model import COORDINATES, Model, Tensors, pack_buffers
-from dropsde.objectives.optional import HasTestLoss, frozen_tensors
-from dropsde.objectives.own_code import blamed_on, load_code
-from dropsde.objectives.sites import Eta
-from dropsde.scenario.measurements import Measurement, Measurements
-
-T = TypeVar("T")
-# The signs of each model's sketch, which are kept for as long as the model lives.
-_SKETCH_SIGNS: WeakKeyDictionary[Model, Tensor] = WeakKeyDictionary()
-
-
-@dataclass
-class Snapshot:
-    """A batch of paths at one moment. Every measurement is a function of this.
-
-    What several measurements need is computed once, and only if one of them asks for it. A
-    property is None where its variable does not apply, or was not asked for.
-    """
-
-    # Any, because a family's measurements use what only its own objective has.
-    objective: Any
-    weights: Tensor  # (cell, replica, parameter)
-    eta: Eta = ()
-    buffers: Tensors = field(default_factory=dict)
-    # (cell, replica): the paths that have not diverged, or None for all.
-    healthy: np.ndarray | None = None
-    _shared: dict[Any, Any] = field(default_factory=dict)
-
-    @property
-    def model(self) -> Any:
-        return self.objective.model
-
-    @property
-    def scales_units(self) -> bool:
-        """Whether `noise` multiplies the units and acts nowhere else."""
-        return scales_units(self.objective)
-
-    @cached_property
-    def measured_weights(self) -> Tensor:
-        """The weights, with the factor 1 - p of any mask that is not rescaled in them."""
-        return measured_weights(self.objective, self.weights)
-
-    @cached_property
-    def measured_tensors(self) -> Tensors | None:
-        """The same by name, with the frozen ones. It is None if they cannot hold such a factor."""
-        if unabsorbed_sites(self.objective):
-            return None
-        return measured_tensors(self.objective, self.weights)
-
-    @cached_property
-    def extents(self) -> dict[str, int]:
-        """The length of each dimension of the recorded variables."""
-        return extents_of(self.objective)
-
-    @cached_property
-    def training(self) -> Tensors:
-        """What `Objective.evaluate` gives on the whole training set."""
-        return self.objective.evaluate(self.weights, self.eta, None, self.buffers)
-
-    @cached_property
-    def held_out(self) -> Tensors:
-        """The loss, and perhaps the accuracy, on the test set. It is empty without one."""
-        if not isinstance(self.objective, HasTestLoss):
-            return {}
-        return self.objective.held_out(self.weights, self.buffers)
-
-    @cached_property
-    def regularizer(self) -> Tensor:
-        return self.objective.regularizer(self.weights, None, self.buffers, self.training)
-
-    @property
-    def gap(self) -> Tensor | None:
-        return self.held_out["loss"] - self.training["loss"] if self.held_out else None
-
-    @property
-    def position(self) -> Tensor | None:
-        return position_of(self.model, self.weights) if "coordinate" in self.extents else None
-
-    @property
-    def examples(self) -> Tensor | None:
-        return self.for_all(self.objective.examples) if self.objective.examples else None
-
-    @property
-    def stored_weights(self) -> Tensor | None:
-        return self.weights if "parameter" in self.extents else None
-
-    @property
-    def stored_buffers(self) -> Tensor | None:
-        return pack_buffers(self.model, self.buffers) if "buffer" in self.extents else None
-
-    @property
-    def input_scaling(self) -> Tensor | None:
-        """The inputs' mean and deviation, without which a stored network is of no use."""
-        if "input" not in self.extents:
-            return None
-        return self.objective.sample.train.scaling.flatten(2).expand(len(self.weights), -1, -1, -1)
-
-    def shared(self, function: Callable[["Snapshot"], T]) -> T:
-        """Return `function` of this snapshot, which is computed only once."""
-        if function not in self._shared:
-            self._shared[function] = function(self)
-        return self._shared[function]
-
-    def for_all(self, value: Any) -> Tensor:
-        """Return a tensor (cell, replica, ...) in which every path has the same value."""
-        tensor = self.objective.replicas.tensor(value)
-        return tensor.expand(*self.weights.shape[:2], *tensor.shape)
-
-
-def position_of(model: Model, weights: Tensor) -> Tensor:
-    """Return the weights, or if they are many, a sketch that keeps distances within about 5%.
-
-    The sketch adds the weights up in 256 sums, each with random signs. So (..., parameter) becomes
-    (..., coordinate).
-    """
-    if model.size <= COORDINATES:
-        return weights
-    if model not in _SKETCH_SIGNS:
-        drawn = Stream(model.replicas.seed, Purpose.SKETCH).signs(model.size)
-        _SKETCH_SIGNS[model] = torch.as_tensor(drawn, device=model.replicas.device)
-    sketch = weights.new_zeros((*weights.shape[:-1], COORDINATES))
-    parts = zip(weights.split(2**18, -1), _SKETCH_SIGNS[model].split(2**18), strict=True)
-    for part, signs in parts:
-        padded = torch.nn.functional.pad(part * signs, (0, -len(signs) % COORDINATES))
-        sketch += padded.unflatten(-1, (-1, COORDINATES)).sum(-2)
-    return sketch
-
-
-def extents_of(objective: Objective) -> dict[str, int]:
-    """Return the length of each dimension that the built-in measurements of a cell have."""
-    model, extents = objective.model, dict(objective.model.extents)
-    if not objective.cell.record.weights:
-        return extents
-    extents["parameter"] = model.size
-    if objective.sample:
-        shape = objective.sample.shape
-        if buffers := model.initial_buffers():
-            extents["buffer"] = sum(buffer[0].numel() for buffer in buffers.values())
-        if shape.standardized:
-            extents |= {"moment": 2, "input": prod(shape.inputs)}
-        if shape.centered:
-            extents["target_column"] = shape.outputs
-    return extents
-
+from dropsde.objectives.own_measurements import OwnMeasurement
+from dropsde.objectives.snapshot import Snapshot, extents_of
+from dropsde.scenario import Cell
+from dropsde.scenario.measurements import ON_REQUEST, Measurement, Measurements
 
 # Stored with the weights, because a network's outputs lack it.
 _TARGET_MEAN = Measurement(
@@ -183,54 +39,71 @@ def measurements_of(objective: Objective) -> tuple[Measurements, dict[str, int]]
 
     Each of the user's functions is tried on the initial weights, which shows its shape.
     """
-    record, model = objective.cell.record, objective.model
+    record = objective.cell.record
     measurements, extents = Measurements(objective.cell.model.recorded), extents_of(objective)
     if record.weights == "every":
         for name in measurements.keys() & {"parameters", "buffers"}:
             measurements[name] = replace(measurements[name], label=name, evolves=True)
     if "target_column" in extents:
         measurements["target_mean"] = _TARGET_MEAN
+    for word in record.words:
+        measure_all = _MEASURERS[word](objective)
+        for name, measurement in ON_REQUEST[word].items():
+            measurements[name] = replace(measurement, compute=partial(_one_of, measure_all, name))
     for name, code in record.functions.items():
-        key = f"record.measure.{name}"
-        function = partial(_call_users_function, load_code(code, key), key, objective)
-        with torch.no_grad():
-            shape = function(model.initial_weights()[0], 0).shape
-        dims = {f"{name}_axis{axis}": length for axis, length in enumerate(shape)}
-        compute = partial(_for_each_path, function, key, shape)
-        measurements[name] = Measurement(name.replace("_", " "), compute, tuple(dims))
+        function = OwnMeasurement(code, f"record.measure.{name}", objective)
+        dims = {f"{name}_axis{axis}": length for axis, length in enumerate(function.shape)}
+        measurements[name] = Measurement(name.replace("_", " "), function, tuple(dims))
         extents |= dims
     return measurements, extents
 
 
-def _call_users_function(
-    function: Callable[[Tensors], Any],
-    key: str,
-    objective: Objective,
-    weights: Tensor,
-    replica: int,
-) -> Tensor:
-    """Call a user's measurement on one path's flat weights. It must give real numbers."""
-    tensors = objective.model.unpack(weights) | frozen_tensors(objective, replica)
-    with blamed_on(key):
-        # It gets copies, so that a function which writes in place cannot change the run.
-        value = function({name: tensor.clone() for name, tensor in tensors.items()})
-    with suppress(TypeError, ValueError, RuntimeError):
-        if not torch.as_tensor(value).is_complex():
-            return objective.replicas.tensor(value).detach()
-    problem = f"must return a real number or a tensor, not this {type(value).__name__}."
-    raise ScenarioError(problem, key)
+def check_requests(cells: Collection[Cell]) -> None:
+    """Raise a `ScenarioError` if these cells' runs cannot measure what `record.also` asks for."""
+    asking = {word: [cell for cell in cells if word in cell.record.words] for word in ON_REQUEST}
+    for cell in {(cell.model, cell.criterion): cell for cell in asking.pop("curvature")}.values():
+        Hessian(build_objective(cell, [0])).check()
+    for word, tested in asking.items():
+        if tested:
+            check_noisy_test(word, (build_objective(cell, [0]) for cell in tested))
 
 
-def _for_each_path(
-    function: Callable[[Tensor, int], Tensor], key: str, shape: torch.Size, at: Snapshot
-) -> Tensor:
-    """Return `function` of each path as (cell, replica, *shape), with NaN where one diverged."""
-    values = at.weights.new_full((*at.weights.shape[:2], *shape), torch.nan)
-    for path in np.ndindex(*at.weights.shape[:2]):
-        if at.healthy is None or at.healthy[path]:
-            value = function(at.weights[path], path[1])
-            if value.shape != shape:
-                problem = f"gave the shape {tuple(shape)} and then {tuple(value.shape)}."
-                raise ScenarioError(f"{problem} Make it always give the same.", key)
-            values[path] = value
-    return values
+def values_for_requests(objective: Objective) -> int:
+    """Estimate how many more numbers one path holds while `record.also` is measured."""
+    words = objective.cell.record.words
+    return max(
+        Hessian(objective).working_values if "curvature" in words else 0,
+        values_of_draws(objective) if "sampled" in words else 0,
+    )
+
+
+def _curvature(hessian: Hessian, snapshot: Snapshot) -> Tensors:
+    return hessian.curvature(snapshot.weights, snapshot.buffers)
+
+
+def _masked(snapshot: Snapshot) -> Tensors:
+    objective = snapshot.objective
+    if not (eta := inside_the_model(objective, snapshot.eta)):
+        return {"masked_test_loss": snapshot.held_out["loss"]}
+    return {"masked_test_loss": masked_loss(objective, snapshot.weights, eta, snapshot.buffers)}
+
+
+def _sampled(snapshot: Snapshot) -> Tensors:
+    objective = snapshot.objective
+    if draws := inside_the_model(objective, snapshot.draws):
+        loss, spread = sampled_scores(objective, snapshot.weights, draws, snapshot.buffers)
+    else:
+        loss, spread = snapshot.held_out["loss"], torch.zeros_like(snapshot.held_out["loss"])
+    return {"sampled_test_loss": loss, "sampled_spread": spread}
+
+
+def _one_of(measure_all: Callable[[Snapshot], Tensors], name: str, snapshot: Snapshot) -> Tensor:
+    return snapshot.shared(measure_all)[name]
+
+
+# For each word of `record.also`: what makes an objective's function for all its variables.
+_MEASURERS: dict[str, Callable[[Objective], Callable[[Snapshot], Tensors]]] = {
+    "curvature": lambda objective: partial(_curvature, Hessian(objective)),
+    "masked": lambda objective: _masked,
+    "sampled": lambda objective: _sampled,
+}

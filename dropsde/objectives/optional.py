@@ -119,6 +119,11 @@ class RunsModules(ABC):
 
     @property
     @abstractmethod
+    def obstacle_to_autograd(self) -> str:
+        """Why, in eval mode, it is no function of its tensors that autograd can follow, if so."""
+
+    @property
+    @abstractmethod
     def takes_lone_examples(self) -> bool:
         """Whether it can train on a batch of one example, which batch norm cannot."""
 
@@ -173,6 +178,11 @@ def impurity_of(objective: Objective) -> str:
     if isinstance(objective, RunsModules) and objective.impurity:
         return f"the module is no function of its weights, since {objective.impurity}"
     return ""
+
+
+def obstacle_to_autograd(objective: Objective) -> str:
+    """Say why autograd cannot give the measured loss's derivatives in the weights, or return ""."""
+    return objective.obstacle_to_autograd if isinstance(objective, RunsModules) else ""
 
 
 def fitted_by(objective: Objective, weights: Tensor, most_examples: int) -> Objective:

@@ -15,12 +15,14 @@ import xarray as xr
 from dropsde.results.statistics import interval
 from dropsde.scenario import Cell, Scenario
 from dropsde.scenario.loading import parse
-from dropsde.scenario.measurements import Measurement
+from dropsde.scenario.measurements import Measurement, Measurements, on_request
 from dropsde.scenario.sweep import Axis, Index
 
 ANALYSIS = "analysis"
 # The baseline that theory computes for each cell's own gamma and strength.
 PREDICTED = "predicted"
+# The attributes that list what `dropsde.measure` has added: words of `also`, and functions' names.
+LATER_WORDS, LATER_FUNCTIONS = "measured_also", "measured_functions"
 # A group cannot have the name of a swept key, so then it gets this ending.
 _BESIDE_AN_AXIS = "_analysis"
 
@@ -48,17 +50,23 @@ def selected(data: Selectable, labels: Mapping[str, Any]) -> Selectable:
 
 def cells_of(results: xr.DataTree) -> dict[Index, Cell]:
     """Return the cells by their position in `results`, which may be a selection from the sweep."""
+    cells = scenario_of(results).cells
+    return {at: cells[in_sweep] for at, in_sweep in positions_in_sweep(results).items()}
+
+
+def positions_in_sweep(results: xr.DataTree) -> dict[Index, Index]:
+    """Map each cell's position in `results` to that in the whole sweep."""
     scenario, diverged = scenario_of(results), results.dataset["diverged"]
     dims = [dim for dim in diverged.dims if dim != "replica"]
     positions = {
         axis.name: [axis.labels.index(label) for label in np.ravel(diverged[axis.name]).tolist()]
         for axis in scenario.axes
     }
-    cells = {}
+    in_sweep = {}
     for at in np.ndindex(*(diverged.sizes[dim] for dim in dims)):
         along = dict(zip(dims, at, strict=True))
-        cells[at] = scenario.cells[tuple(v[along.get(k, 0)] for k, v in positions.items())]
-    return cells
+        in_sweep[at] = tuple(places[along.get(axis, 0)] for axis, places in positions.items())
+    return in_sweep
 
 
 def baselines_of(results: xr.DataTree) -> dict[str, xr.Dataset]:
@@ -105,7 +113,9 @@ def add_finding(results: xr.DataTree, name: str, finding: xr.Dataset) -> None:
 
 
 def measurement_of(results: xr.DataTree, name: str) -> Measurement:
-    """Return a variable's declaration by its model, or a plain one if it is a user's own."""
+    """Return a variable's declaration, or a plain one if it is a user's own."""
+    if name in (requested := _requested(results)):
+        return requested[name]
     models = (cell.model for cell in scenario_of(results).cells.values())
     known = (model.measurements[name] for model in models if name in model.measurements)
     return next(known, Measurement(name))
@@ -118,17 +128,26 @@ def mean_of(results: xr.DataTree, name: str, values: xr.DataArray) -> xr.Dataset
 
 
 def headline_of(results: xr.DataTree) -> list[str]:
-    """Name the scalar variables that tell most about these results, with the user's own first."""
+    """Name the scalar variables that tell most about these results, with those asked for first."""
     cells = scenario_of(results).cells.values()
     names = dict.fromkeys(name for cell in cells for name in cell.model.headline)
     return own_scalars(results) + [name for name in names if name in results.data_vars]
 
 
 def own_scalars(results: xr.DataTree) -> list[str]:
-    """Return the user's own measurements that are one number for each path and snapshot."""
-    cells = scenario_of(results).cells.values()
-    names = dict.fromkeys(name for cell in cells for name in cell.record.functions)
+    """Return what the user asked to measure, where that is one number for a path and snapshot."""
+    names = _requested(results)
     return [name for name in names if name in results and results[name].dims[-1] == "snapshot"]
+
+
+def _requested(results: xr.DataTree) -> Measurements:
+    """Return the user's own measurements and those of `also`, with any that were taken later."""
+    records = dict.fromkeys(cell.record for cell in scenario_of(results).cells.values())
+    functions = [name for record in records for name in record.functions]
+    functions += results.attrs.get(LATER_FUNCTIONS, "").split()
+    words = [word for record in records for word in record.words]
+    words += results.attrs.get(LATER_WORDS, "").split()
+    return Measurements({name: Measurement(name) for name in functions}, **on_request(words))
 
 
 @lru_cache(maxsize=4)

@@ -18,8 +18,9 @@ from dropsde.engines.choice import engine_of
 from dropsde.engines.torch_engine import next_gradient
 from dropsde.errors import InputError
 from dropsde.files import read_record, write_record
-from dropsde.objectives.measurements import measurements_of, position_of
+from dropsde.objectives.measurements import measurements_of
 from dropsde.objectives.own_code import file_checksum, files_imported_by, imported_files
+from dropsde.objectives.snapshot import position_of
 from dropsde.results.cells import Arrays, FolderStore
 from dropsde.results.folder import OVERWRITE_REMEDY
 from dropsde.results.netcdf import RESULTS_FILE
@@ -156,8 +157,11 @@ def _unrepeated_measurement(task: Task, path: Arrays) -> str:
     """Name a measurement that the last stored weights no longer give, if there is one."""
     if "_weights" not in path or path["diverged"].any():
         return ""
-    job, batch = task.jobs[0], task.batch()
+    job, whole = task.jobs[0], task.footprint.timeline
+    # The end is measured twice, with its own time and noise, to see which measurements are random.
+    batch = task.batch(timeline=replace(whole, snapshots=(whole.steps, whole.steps)))
     state, measurements = batch.start(), measurements_of(batch.objective)[0]
+    state.step += whole.steps
     for name, tensor in state.tensors().items():
         if name in path and path[name].shape == tensor.shape[1:]:
             tensor[0] = torch.as_tensor(path[name])

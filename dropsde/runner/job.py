@@ -23,7 +23,7 @@ from dropsde.engines.passes import Passes
 from dropsde.errors import ScenarioError
 from dropsde.files import checksum_of, checksum_of_json
 from dropsde.objectives.base import Objective, build_objective
-from dropsde.objectives.measurements import measurements_of
+from dropsde.objectives.measurements import measurements_of, values_for_requests
 from dropsde.objectives.model import incoming_weights
 from dropsde.objectives.optional import RunsModules, working_values
 from dropsde.objectives.sample import Shape
@@ -207,7 +207,9 @@ class Footprint:
             for site in objective.sites
         )
         # A correlated mask is held before and after a step, and each has its product.
-        working = (working_values(objective) + 4 * masks) * itemsize
+        working = (
+            working_values(objective) + values_for_requests(objective) + 4 * masks
+        ) * itemsize
         refuse_over_half_the_memory(
             working, "one path needs about", "Reduce its width, dimensions or examples.", "model"
         )

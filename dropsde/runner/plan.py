@@ -1,7 +1,7 @@
 """The plan of a run: its jobs, the memory that they need, and how they are cut into batches."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -10,6 +10,8 @@ from dropsde.data.source import load_data
 from dropsde.engines.choice import Placement, choose_for_run, engine_of, placements_allowed
 from dropsde.engines.devices import forget_trials, free_bytes
 from dropsde.errors import ScenarioError
+from dropsde.objectives.hessian import method_for
+from dropsde.objectives.measurements import check_requests
 from dropsde.objectives.own_code import TRIAL_RESULTS
 from dropsde.registry import BASELINES, load
 from dropsde.results import NOISY
@@ -41,20 +43,22 @@ class Plan:
 
     `jobs` has each cell's job by role, which is "noisy" or the name of a baseline. `footprints` and
     `keys` list the distinct jobs. A plan needs the data and the devices, so on a cluster a worker
-    makes it.
+    makes it. `change` is applied to each cell first.
     """
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, change: Callable[[Cell], Cell] | None = None) -> None:
         check_runnable(scenario)
         self.scenario = scenario
         forget_trials()
         TRIAL_RESULTS.clear()
         cells = {at: normalised(cell) for at, cell in scenario.cells.items()}
+        cells = {at: change(cell) for at, cell in cells.items()} if change else cells
         choices = choose_for_run(cells.values(), scenario.replicas)
         on_devices = {at: cell.but(device=choices[cell].device) for at, cell in cells.items()}
         jobs = _jobs_by_role(scenario, on_devices)
         distinct = dict.fromkeys(job for by_cell in jobs.values() for job in by_cell.values())
         footprints = {job: Footprint.of(job) for job in distinct}
+        check_requests(cells.values())
         variants = _numbered_variants(distinct)
         self.jobs = {
             role: {at: variants[job] for at, job in by_cell.items()}
@@ -88,6 +92,15 @@ class Plan:
     @property
     def remarks(self) -> dict[str, str]:
         """What the user should know about how the cells are run, by heading."""
+        methods = dict.fromkeys(
+            method_for(footprint.parameters)
+            for job, footprint in self.footprints.items()
+            if "curvature" in job.cell.record.words
+        )
+        return self._remark_on_precision | {"curvature": "; ".join(methods)}
+
+    @property
+    def _remark_on_precision(self) -> dict[str, str]:
         if self.scenario.precision != "auto":
             return {}
         cells = self.scenario.cells.values()

@@ -11,10 +11,11 @@ from torch import Tensor
 from dropsde.engines.batch import Batch, State
 from dropsde.engines.devices import free_bytes
 from dropsde.errors import ScenarioError
-from dropsde.objectives.measurements import Snapshot, measurements_of
+from dropsde.objectives.measurements import measurements_of, values_for_requests
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.optional import working_values
 from dropsde.objectives.sites import Eta
+from dropsde.objectives.snapshot import Snapshot
 from dropsde.results.cells import Arrays
 from dropsde.runtime.transfers import on_host
 from dropsde.scenario.measurements import Measurement
@@ -32,6 +33,7 @@ class _Moment(NamedTuple):
     weights: Tensor
     eta: Eta
     buffers: Tensors
+    draws: Eta
 
     def copied(self) -> "_Moment":
         return _Moment.joined([self])
@@ -44,12 +46,17 @@ class _Moment(NamedTuple):
     @staticmethod
     def joined(moments: Sequence["_Moment"]) -> "_Moment":
         """Return new tensors, in which each later moment's cells follow those of the one before."""
-        weights, eta, buffers = zip(*moments, strict=True)
+        weights, eta, buffers, draws = zip(*moments, strict=True)
         return _Moment(
             torch.cat(weights),
-            [None if site[0] is None else torch.cat(site) for site in zip(*eta, strict=True)],
+            _joined_noise(eta),
             {name: torch.cat([tensors[name] for tensors in buffers]) for name in buffers[0]},
+            _joined_noise(draws),
         )
+
+
+def _joined_noise(moments: Sequence[Eta]) -> Eta:
+    return [None if site[0] is None else torch.cat(site) for site in zip(*moments, strict=True)]
 
 
 class Recording:
@@ -70,7 +77,7 @@ class Recording:
         self._arrays: Arrays = {"diverged": np.zeros(batch.shape, bool)}
         # The snapshots that are not measured yet, by their indices.
         self._waiting: dict[int, _Moment] = {}
-        self._block_length = _block_length(batch)
+        self._block_length, self._times = _block_length(batch), batch.timeline.times
 
     @property
     def arrays(self) -> Arrays:
@@ -89,7 +96,8 @@ class Recording:
     @torch.no_grad()
     def add(self, index: int, state: State) -> None:
         """Record a state as the snapshot with this index."""
-        moment = _Moment(state.weights, self._batch.noise_at(state), state.buffers)
+        eta, draws = self._batch.noise_at(state), self._batch.fresh_draws(state)
+        moment = _Moment(state.weights, eta, state.buffers, draws)
         if self._waiting and moment.layout != next(iter(self._waiting.values())).layout:
             self._measure_waiting()
         timeline, first = self._batch.timeline, min(self._waiting, default=index)
@@ -121,6 +129,8 @@ class Recording:
         healthy = np.logical_and.accumulate(is_sound) & ~arrays["diverged"]
         arrays["diverged"] = ~healthy[-1]
         snapshot.healthy = healthy.reshape(-1, shape[2])
+        # Only a user's code reads the time, and its blocks have one snapshot.
+        snapshot.time = self._times[indices[0]]
         for name, values in self._measure(snapshot, evolving=True).items():
             extents = values.shape[2:]
             if name not in arrays:
@@ -150,7 +160,8 @@ class Recording:
         if not (finite.is_cpu and finite.all()):
             # Decompositions raise on NaN, which would take the healthy paths down as well.
             weights = torch.where(finite[..., None], weights, 0)
-        return Snapshot(self._batch.objective, weights, moment.eta, moment.buffers), finite
+        objective = self._batch.objective
+        return Snapshot(objective, weights, moment.eta, moment.buffers, draws=moment.draws), finite
 
     def _measure(self, snapshot: Snapshot, evolving: bool) -> Arrays:
         """Take either the measurements that evolve, or those of the end."""
@@ -178,6 +189,7 @@ def _block_length(batch: Batch) -> int:
     if replicas.device.type != "cuda" or batch.cell.code:
         return 1
     noise = sum(sampler.masks * sampler.width for sampler in batch.samplers)
-    values = math.prod(batch.shape) * (working_values(batch.objective) + 2 * noise)
+    per_path = working_values(batch.objective) + values_for_requests(batch.objective) + 2 * noise
+    values = math.prod(batch.shape) * per_path
     room = min(_BLOCK_BYTES, free_bytes(str(replicas.device)) // 4)
     return max(1, min(_BLOCK_SNAPSHOTS, room // (values * replicas.dtype.itemsize)))

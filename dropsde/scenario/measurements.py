@@ -1,13 +1,13 @@
 """The declarations of what a run records: each variable's name, label, dimensions and function.
 
 Scenarios and stored results read these, so this module loads no torch. A function gets the
-`Snapshot` of `objectives/measurements.py`, which does the computing for the common variables.
+`Snapshot` of `objectives/snapshot.py`, which does the computing for the common variables.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -112,6 +112,55 @@ ON_DATA = Measurements(
         evolves=False,
     ),
 )
+
+# Up to so many parameters, the whole Hessian is formed. Above, its largest eigenvalue comes from
+# so many Lanczos steps, and its trace from so many vectors of random signs.
+EXACT_CURVATURE_UP_TO, LANCZOS_STEPS, TRACE_VECTORS = 512, 32, 32
+SAMPLED_DRAWS = 32
+
+# What any model records on request, by the word of `record.also` that asks for it. The functions
+# are added in `objectives/measurements.py`.
+ON_REQUEST = {
+    "curvature": Measurements(
+        sharpness=Measurement(
+            "sharpness",
+            meaning="the largest eigenvalue of the Hessian of L: exact for up to "
+            f"{EXACT_CURVATURE_UP_TO} parameters, and else from {LANCZOS_STEPS} Lanczos steps",
+        ),
+        hessian_trace=Measurement(
+            "trace of the Hessian",
+            meaning="the sum of the curvatures of L along all weights: exact for up to "
+            f"{EXACT_CURVATURE_UP_TO} parameters, and else from {TRACE_VECTORS} random vectors",
+        ),
+    ),
+    "masked": Measurements(
+        masked_test_loss=Measurement(
+            "masked test loss",
+            log_scale=True,
+            meaning="the test loss under the noise of that moment",
+            limits=NON_NEGATIVE,
+        )
+    ),
+    "sampled": Measurements(
+        sampled_test_loss=Measurement(
+            "sampled test loss",
+            log_scale=True,
+            meaning=f"the test loss of the mean prediction over {SAMPLED_DRAWS} fresh draws of the "
+            "noise",
+            limits=NON_NEGATIVE,
+        ),
+        sampled_spread=Measurement(
+            "spread of the sampled predictions",
+            meaning=f"their root mean variance over {SAMPLED_DRAWS} fresh draws of the noise",
+            limits=NON_NEGATIVE,
+        ),
+    ),
+}
+
+
+def on_request(words: Iterable[str]) -> Measurements:
+    """Return the measurements that these words of `record.also` ask for."""
+    return Measurements(pair for word in words for pair in ON_REQUEST[word].items())
 
 
 def dead_fraction(snapshot: Any) -> Tensor:

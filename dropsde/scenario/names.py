@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dropsde.errors import ScenarioError
 from dropsde.registry import BASELINES
 from dropsde.scenario.cell import Cell
+from dropsde.scenario.measurements import on_request
 
 # Dimensions that every variable of the results has, or gets on its way to a table or a figure.
 _DIMENSIONS = "case replica snapshot time page_row page_column quantity stretch"
@@ -55,6 +56,7 @@ def refuse_clashing_names(dimensions: Mapping[str, str], cells: Collection[Cell]
     names, built_in = _measurement_names(cells), _built_in_names(cells)
     taken = built_in | {*dimensions.values(), *_KEYWORDS_OF_SAVEZ.split()}
     variables = {*names, *(name for cell in cells for name in cell.model.measurements)}
+    variables.update(_requested_names(cells))
     # summary.csv has columns such as averaged_loss_mean and tail_loss_minus_averaged_mean.
     roles = "|".join(BASELINES)
     prefixed = rf"(?:{roles}|tail)_(.+)", rf"tail_(.+)_minus_(?:{roles})"
@@ -85,8 +87,13 @@ def _measurement_names(cells: Collection[Cell]) -> list[str]:
     return list(dict.fromkeys(name for cell in cells for name in cell.record.functions))
 
 
+def _requested_names(cells: Collection[Cell]) -> list[str]:
+    return list(on_request({word for cell in cells for word in cell.record.words}))
+
+
 def _built_in_names(cells: Collection[Cell]) -> set[str]:
     """Return the variables, dimensions and groups that these cells' results may have."""
     models = {type(cell.model): cell.model for cell in cells}.values()
     names = {name for model in models for name in model.result_names}
+    names.update(_requested_names(cells))
     return names | {*_DIMENSIONS.split(), *_STORED_BESIDE.split(), *BASELINES}

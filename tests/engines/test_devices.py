@@ -10,7 +10,7 @@ from dropsde.engines import choice, devices, graphs
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose
 from dropsde.engines.torch_engine import TorchEngine
-from dropsde.objectives.measurements import Snapshot
+from dropsde.objectives.snapshot import Snapshot
 from dropsde.registry import ANALYSES
 from dropsde.runner import execute
 from dropsde.runner.plan import Plan

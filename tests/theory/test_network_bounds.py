@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dropsde
-from dropsde.objectives.measurements import position_of
+from dropsde.objectives.snapshot import position_of
 from tests.helpers import BERNOULLI, DESCENT, objective_and_weights, run
 
 WIDTH, EXAMPLES = 6, 40

@@ -16,6 +16,7 @@ from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.base import Objective, measured_weights, scales_units
 from dropsde.objectives.examples import ExampleObjective, SampledObjective
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.pieces import Piece
 from dropsde.objectives.places import UNITS
 from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.objectives.sites import Eta, Pass
@@ -145,6 +146,13 @@ class RatingsObjective(_EntriesObjective):
 
     def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
         return self._scores_of(self.sample.test, weights) if self.sample.shape.test else {}
+
+    def eval_outputs(self, piece: Piece) -> tuple[Tensor, Tensor]:
+        """Give the output 0 to a test rating's pair of -1, as that kernel does."""
+        is_seen, first_pair = piece.inputs[..., :1] >= 0, self.sample.train.inputs[0, 0]
+        seen = piece._replace(inputs=piece.inputs.where(is_seen, first_pair))
+        outputs, targets = super().eval_outputs(seen)
+        return outputs * is_seen, targets
 
     def _scores_of(self, examples: Examples, weights: Tensor, eta: Tensor | None = None) -> Tensors:
         """Return the mean losses and R (cell, replica) on a whole set, under at most one mask."""

@@ -13,7 +13,7 @@ from dropsde.scenario.measurements import COMMON, NON_NEGATIVE, SHARE, Measureme
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.measurements import Snapshot
+    from dropsde.objectives.snapshot import Snapshot
 
 MEASUREMENTS = Measurements(COMMON)
 add = MEASUREMENTS.add

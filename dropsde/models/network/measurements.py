@@ -20,7 +20,7 @@ from dropsde.scenario.measurements import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.measurements import Snapshot
+    from dropsde.objectives.snapshot import Snapshot
 
 MEASUREMENTS = Measurements(
     ON_DATA,

@@ -102,6 +102,10 @@ class UserObjective(ExampleObjective, RunsModules):
         return self.modules.trial.impurity
 
     @property
+    def obstacle_to_autograd(self) -> str:
+        return self.modules.trial.obstacle_to_autograd
+
+    @property
     def takes_lone_examples(self) -> bool:
         return self.modules.trial.takes_lone_examples
 

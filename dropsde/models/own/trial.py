@@ -65,6 +65,8 @@ class Trial:
     hidden_state: str = ""
     # Why its training is more than autograd on a function of its tensors.
     impurity: str = ""
+    # The same of its eval mode, in which it may well have no randomness.
+    obstacle_to_autograd: str = ""
     # Why its paths cannot be stacked. A run adds what it finds later.
     stacking_obstacle: str = ""
     stacking_was_tried: bool = False
@@ -271,7 +273,9 @@ class TrialRunner:
         ]
         trial.impurity = str(next(filter(None, reasons), ""))
         written = changes and f"it writes to {changes[0]}"
-        trial.stacking_obstacle = trial.impurity or written or self._change_in_eval_mode()
+        in_eval_mode = next(filter(None, reasons[1:]), "") or self._change_in_eval_mode()
+        trial.obstacle_to_autograd = str(in_eval_mode)
+        trial.stacking_obstacle = trial.impurity or written or trial.obstacle_to_autograd
 
     def _step(self, path: PathModule, number: int, moved: list[str]) -> Tensor:
         """Take a small step on a made-up loss, and return the outputs.

@@ -14,7 +14,7 @@ from dropsde.scenario.settings import Count, Positive
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.measurements import Snapshot
+    from dropsde.objectives.snapshot import Snapshot
 
 MEASUREMENTS = Measurements(COMMON)
 

@@ -21,7 +21,7 @@ from dropsde.scenario.measurements import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from dropsde.objectives.measurements import Snapshot
+    from dropsde.objectives.snapshot import Snapshot
 
 MEASUREMENTS = Measurements(
     COMMON, dead_fraction=Measurement("dead fraction", dead_fraction, limits=SHARE)
