@@ -216,6 +216,9 @@ class Plan:
             size = task.paths * task.footprint.recorded_bytes
             if task.jobs[0].cell.device == "cpu":
                 size += max(2, task.paths) * task.footprint.working_bytes
+            else:
+                of_path, of_replica = _bytes_on_host(task.footprint, task.jobs[0].cell)
+                size += task.paths * of_path + len(task.replicas) * of_replica
             sizes.append(size)
         return max(sizes)
 
@@ -244,6 +247,11 @@ class Plan:
         budget = CPU_BATCH_BYTES if on_cpu else free_bytes(cell.device) // 2
         path_bytes = footprint.working_bytes + footprint.recorded_bytes
         paths = max(1, budget // path_bytes)
+        most_replicas = len(replicas)
+        if not on_cpu:
+            (of_path, of_replica), room = _bytes_on_host(footprint, cell), memory_limit() // 8
+            paths = max(1, min(paths, room // (of_path + footprint.recorded_bytes)))
+            most_replicas = max(1, room // max(1, of_replica))
         # Cells share random numbers and data, so replicas are split first; but not so far that
         # every path is saved in a file of its own.
         replicas_at_once = max(1, paths // len(jobs), min(8, paths // 16))
@@ -251,7 +259,7 @@ class Plan:
             # A kernel gives each thread whole paths, so even large ones must come several at once.
             paths = max(paths, min(2 * threads, memory_limit() // 8 // path_bytes))
             replicas_at_once = max(1, min(threads, paths // len(jobs)))
-        for some_replicas in chunks(replicas, replicas_at_once):
+        for some_replicas in chunks(replicas, min(replicas_at_once, most_replicas)):
             for some_jobs in chunks(jobs, paths // len(some_replicas)):
                 yield Task(some_jobs, some_replicas, footprint)
 
@@ -265,6 +273,17 @@ class Plan:
                     problem = f"gives `{name}` different dimensions in different cells."
                     raise ScenarioError(f"{problem} Record the same in all of them.", "record")
         return measurements
+
+
+def _bytes_on_host(footprint: Footprint, cell: Cell) -> tuple[int, int]:
+    """Return what the host holds of a GPU's batch, for each path and for each replica.
+
+    A checkpoint has the weights and up to two more tensors of their size. A replica has the order
+    of its examples, and ratings are split on the host, at three numbers each.
+    """
+    examples = footprint.shape.train + footprint.shape.test if footprint.shape else 0
+    itemsize = getattr(torch, cell.precision).itemsize
+    return 3 * footprint.parameters * itemsize, 4 * examples * itemsize
 
 
 def _jobs_by_role(scenario: Scenario, cells: dict[Index, Cell]) -> dict[str, dict[Index, Job]]:
