@@ -62,7 +62,7 @@ class NoiseStatistics(Method):
 
     def _measure(self, job: Job, dt: float) -> Arrays:
         process = job.cell.noises[self.noise_key].process
-        five_correlation_times = 5 * process.transform(0) / dt
+        five_correlation_times = 5 * process.memory_time / dt
         longest = min(max(10, five_correlation_times), _LONGEST_LAG)
         lags = np.append(0, np.geomspace(1, longest, _LAGS - 1).round().astype(int))
         dtype = getattr(torch, job.cell.precision)
@@ -101,7 +101,7 @@ def experiments(runs: FinishedRuns) -> Experiments:
     ]
     candidates.sort(key=lambda pair: (pair[0].decay_rate, pair[0].variance))
     # The strongest noise stands for those that differ from it only in their variance.
-    distinct = {(noise.kind, noise.decay_rate): job for noise, job in candidates}
+    distinct = {(noise.process_label, noise.decay_rate): job for noise, job in candidates}
     scheduled = {
         noise: job.by(schedule_check.ScheduledMoments(cast(NoiseStatistics, job.method).noise_key))
         for noise, job in candidates
@@ -172,7 +172,7 @@ def _moments(outcome: Outcome) -> xr.Dataset:
     errors = np.sqrt(np.where(lags, of_change, of_product).clip(1e-8) / _VALUES)
     return xr.Dataset(
         {
-            "process_kind": noise.kind,
+            "process_kind": noise.process_label,
             "decay_rate": noise.decay_rate,
             "noise_variance": noise.variance,
             "path_time": ("path_step", dt * np.arange(_SHOWN_STEPS)),

@@ -274,8 +274,9 @@ def read_noise(kind: str, settings: dict[str, Any], seed: int | None = None) -> 
         problem = "a layer does not know how long your loop is, and so takes no schedule."
         raise ScenarioError(f"{problem} Give a number, and set layer.{key} as you train.", key)
     if type(noise.process) not in _PROCESSES:
-        problem = f"a layer cannot draw {noise.kind} noise. Use it in a scenario, or another kind."
-        raise ScenarioError(problem, "kind")
+        what = "noise with lags" if noise.correlations else f"{noise.kind} noise"
+        problem = f"a layer cannot draw {what}."
+        raise ScenarioError(f"{problem} Use it in a scenario, or another kind.", noise.process_key)
     if noise.correlated and noise.per == "example":
         problem = "a layer's correlated noise has one value per unit. Use per='batch'."
         raise ScenarioError(problem, "per")

@@ -153,6 +153,11 @@ class Process(ABC):
         """Whether a value depends on the one before it, so that a run has to carry eta along."""
         return math.isfinite(self.decay_rate)
 
+    @property
+    def memory_time(self) -> float:
+        """Roughly how long a value bears on later ones. It is 0 for fresh noise."""
+        return self.transform(0)
+
     def sampling_variances(self, lag: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return how much two statistics of values x and y, a time `lag` apart, scatter.
 

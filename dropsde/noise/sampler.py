@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from dropsde.noise.cpu_paths import CHUNK, MaskSource, fill_paths
 from dropsde.noise.laws import GaussianProcess, MaskProcess, TabulatedProcess, ZeroProcess
+from dropsde.noise.moving_sum import MovingSumProcess
 from dropsde.noise.philox import tensor_normals, tensor_words
 from dropsde.noise.process import Process
 from dropsde.noise.stream import Purpose, Replicas, at_site
@@ -55,6 +56,10 @@ class NoiseSampler:
     ) -> None:
         self.process_type, self.correlated = type(processes[0]), processes[0].correlated
         self.dt, self.width, self.masks = dt, width, masks
+        # The fresh noise of which a moving sum is made.
+        self._summed: NoiseSampler | None = None
+        if self.process_type is MovingSumProcess:
+            self._summed = NoiseSampler([GaussianProcess(1.0)], dt, replicas, width, masks, site)
         # The GPU's `fill_paths`. It is set by a batch, once it has passed a trial on the device.
         self.device_kernel: Callable[..., None] | None = None
         numbers = np.array(replicas.numbers, np.int64)
@@ -134,6 +139,9 @@ class NoiseSampler:
         """Fill `path` (cell, replica, step, value). If `correlated`, it has its first step."""
         if self.is_silent:
             return
+        if self._summed:
+            self._fill_with_sums(path, step, self._summed)
+            return
         if self.process_type not in COMPILED_PROCESSES:
             self._fill_cell_by_cell(path, step, correlated)
             return
@@ -152,6 +160,18 @@ class NoiseSampler:
             # divided, since those that were carried over have been divided before.
             kept = on_device(table[:, 2].T / self.unit, path.device, path.dtype)[:, None, :, None]
             torch.where(path < 0, path.new_full((), -1 / self.unit), kept, out=path)
+
+    def _fill_with_sums(self, path: Tensor, step: int, fresh: "NoiseSampler") -> None:
+        """Draw moving sums, the first step included. Each value depends on its step alone."""
+        processes, steps = cast(Sequence[MovingSumProcess], self.processes), path.shape[2]
+        longest = max(len(process.lags) for process in processes)
+        normals = path.new_zeros((1, path.shape[1], steps + longest, path.shape[3]))
+        fresh.device_kernel = self.device_kernel
+        fresh._fill(normals, step, correlated=False)
+        for values, process in zip(path.zero_(), processes, strict=True):
+            for k, tap in enumerate(process.taps):
+                # Two operations, since a fused one may round differently at the end of a block.
+                values += normals[0, :, k : k + steps] * (tap * math.sqrt(process.peak_variance))
 
     def _fill_cell_by_cell(self, path: Tensor, step: int, correlated: bool) -> None:
         """Draw any process, through its own `init` and `advance`."""

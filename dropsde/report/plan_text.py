@@ -210,7 +210,7 @@ def _time_scales(plan: Plan) -> str:
     """Set the length of the run beside the noise's memory and the slow time."""
     runs = [(job.cell, plan.footprints[job].timeline) for job in plan.jobs[NOISY].values()]
     text = f"the run lasts {_span((timeline.duration for _, timeline in runs), 'g')}"
-    memories = [cell.noise.process.transform(0) for cell, _ in runs if cell.noise.correlated]
+    memories = [cell.noise.process.memory_time for cell, _ in runs if cell.noise.correlated]
     if correlation_times := list(filter(math.isfinite, memories)):
         text += f"; the noise forgets in {_span(correlation_times)}"
     windows = (

@@ -202,14 +202,16 @@ class Footprint:
         ):
             problem = "this model has no units with incoming weights to limit. Remove it."
             raise ScenarioError(problem, "dynamics.max_norm")
-        masks = job.method.passes(job.cell).copies * sum(
-            masks_of(site, objective.examples, timeline) * padded(site.place.width)
+        # A correlated mask is held before and after a step, and each has its product. A moving sum
+        # also holds a step of normals for each of its lags.
+        noise_values = job.method.passes(job.cell).copies * sum(
+            (4 + len(job.cell.noises[site.key].correlations))
+            * masks_of(site, objective.examples, timeline)
+            * padded(site.place.width)
             for site in objective.sites
         )
-        # A correlated mask is held before and after a step, and each has its product.
-        working = (
-            working_values(objective) + values_for_requests(objective) + 4 * masks
-        ) * itemsize
+        values = working_values(objective) + values_for_requests(objective) + noise_values
+        working = values * itemsize
         refuse_over_half_the_memory(
             working, "one path needs about", "Reduce its width, dimensions or examples.", "model"
         )

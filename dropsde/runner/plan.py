@@ -247,7 +247,7 @@ class Plan:
         budget = CPU_BATCH_BYTES if on_cpu else free_bytes(cell.device) // 2
         path_bytes = footprint.working_bytes + footprint.recorded_bytes
         paths = max(1, budget // path_bytes)
-        most_replicas = len(replicas)
+        most_replicas = max(1, len(replicas))
         if not on_cpu:
             (of_path, of_replica), room = _bytes_on_host(footprint, cell), memory_limit() // 8
             paths = max(1, min(paths, room // (of_path + footprint.recorded_bytes)))

@@ -304,6 +304,14 @@ class Cell(Settings):
         return self
 
     @model_validator(mode="after")
+    def _lags_have_steps(self) -> Self:
+        for key, noise in self.noises.items() if self.dynamics.is_continuous else ():
+            if noise.correlations:
+                remedy = "Use dynamics.kind: descent, or the noise ou."
+                raise ScenarioError(f"count steps, and a flow has none. {remedy}", f"{key}.lags")
+        return self
+
+    @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
         self.model.check_data(self.data)
         if self.criterion != SQUARED and not self.model.takes_criterion:

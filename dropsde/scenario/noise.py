@@ -8,6 +8,8 @@ from pydantic import (
     BeforeValidator,
     Field,
     SerializeAsAny,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
     create_model,
     field_validator,
     model_validator,
@@ -15,6 +17,7 @@ from pydantic import (
 
 from dropsde.errors import ScenarioError
 from dropsde.noise.laws import GaussianProcess, MaskProcess, ZeroProcess
+from dropsde.noise.moving_sum import MAX_LAGS, MovingSumProcess, taps_of
 from dropsde.noise.process import Process
 from dropsde.registry import NOISES, PLACES
 from dropsde.scenario.schedule import (
@@ -24,7 +27,7 @@ from dropsde.scenario.schedule import (
     peak_of,
     schedules_of,
 )
-from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Positive
+from dropsde.scenario.settings import Family, Fraction, Named, NonNegative, Number, Positive
 from dropsde.schedules import Mapped, Schedule, Times, Window
 
 # The word for a module's own dropouts. With a colon and a path, it names some of them.
@@ -97,6 +100,22 @@ class Noise(_WithFrom):
         gamma = self.schedules.get("gamma")
         decay_rates = curve_of(gamma) if gamma else None
         return replace(self.process, variances=self.variances(curve_of), decay_rates=decay_rates)
+
+    @property
+    def correlations(self) -> tuple[float, ...]:
+        """The list C(1), C(2) and so on, if the noise was given one."""
+        return ()
+
+    @property
+    def process_key(self) -> str:
+        """The key that decides which class of process it is, for a message that declines it."""
+        return "lags" if self.correlations else "kind"
+
+    @property
+    def process_label(self) -> str:
+        """The kind, with any list of correlations. With the decay rate, it names the process."""
+        listed = ", ".join(f"{value:g}" for value in self.correlations)
+        return f"{self.kind}, lags {listed}" if listed else self.kind
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -184,7 +203,7 @@ class Noise(_WithFrom):
         if type(process) is MaskProcess:
             p = scheduled or process.drop_chance
             return Bernoulli(kind="bernoulli", p=p, **self.where_and_when)
-        if type(process) is GaussianProcess:
+        if type(process) in (GaussianProcess, MovingSumProcess):
             sigma = scheduled or self.variance**0.5
             return Gaussian(kind="gaussian", sigma=sigma, **self.where_and_when)
         return _Refreshed(kind=self.kind, source=self, **self.where_and_when)
@@ -270,8 +289,8 @@ class Bernoulli(Noise):
         return MaskProcess(1.0 if self.strength is None else self.variance_of(self.strength))
 
 
-class Gaussian(Noise):
-    """Gaussian noise that is drawn afresh at each step."""
+class _WithSigma(Noise):
+    """What the Gaussian kinds have in common."""
 
     strength_key = "sigma"
 
@@ -282,7 +301,45 @@ class Gaussian(Noise):
         return GaussianProcess(1.0 if self.strength is None else self.variance_of(self.strength))
 
 
-class OrnsteinUhlenbeck(Gaussian):
+class Gaussian(_WithSigma):
+    """Gaussian noise that is drawn afresh at each step, unless it has `lags`."""
+
+    lags: Number | tuple[Number, ...] | None = None
+    """The correlations of values that lie 1, 2 and more steps apart. Later ones are 0."""
+
+    @property
+    def correlations(self) -> tuple[float, ...]:
+        return (self.lags,) if isinstance(self.lags, int | float) else self.lags or ()
+
+    def make_process(self) -> Process:
+        fresh = super().make_process()
+        if not self.correlations:
+            return fresh
+        return MovingSumProcess(**vars(fresh), lags=self.correlations)
+
+    @field_validator("lags", mode="wrap")
+    @classmethod
+    def _read_lags(cls, typed: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Read a list of one as its number, so that a sweep over it has a numeric axis."""
+        try:
+            lags = validate(typed)
+        except ValidationError:
+            raise ScenarioError("needs a list of correlations, such as [-0.5].") from None
+        return lags[0] if isinstance(lags, tuple) and len(lags) == 1 else lags
+
+    @model_validator(mode="after")
+    def _some_process_has_the_lags(self) -> Self:
+        if (count := len(self.correlations)) > MAX_LAGS:
+            remedy = "For a long memory, use the kind ou."
+            raise ScenarioError(f"has {count:,} values; the limit is {MAX_LAGS}. {remedy}", "lags")
+        if any(abs(value) > 1 for value in self.correlations):
+            raise ScenarioError("are correlations, so each must lie between -1 and 1.", "lags")
+        if self.correlations:
+            taps_of(self.correlations)
+        return self
+
+
+class OrnsteinUhlenbeck(_WithSigma):
     """Ornstein-Uhlenbeck noise: Gaussian, with a memory that lasts a time 1 / gamma."""
 
     gamma: _Gamma

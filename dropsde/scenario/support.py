@@ -9,6 +9,7 @@ has declared it. A noise with a schedule needs the word `noise_schedules`.
 from functools import cache
 
 from dropsde.noise.laws import GaussianProcess, MaskProcess
+from dropsde.noise.moving_sum import MovingSumProcess
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.settings import leaves
 
@@ -33,6 +34,7 @@ ANY_PROBLEM = "model.* data.*"
 ANY_PROCESS = "process"
 # The processes for which the theories of correlated noise were derived, and their ranges measured.
 GAUSSIAN_OR_MASK = f"process={GaussianProcess.name} process={MaskProcess.name}"
+LAGS = f"process={MovingSumProcess.name}"
 
 # They do not change the steps, or the runner deals with them.
 _BOOKKEEPING = {"seed", "start", "record", "precision", "tf32", "engine", "device"}
@@ -58,7 +60,7 @@ def unimplemented(cell: Cell, *declared: str) -> str | None:
             return "extra_noise" if key.startswith("extra_noise") else key.removesuffix(".kind")
     for key, noise in cell.noises.items():
         if not noise.is_none and allowed.isdisjoint([ANY_PROCESS, f"process={noise.process.name}"]):
-            return f"{key}.kind"
+            return f"{key}.{noise.process_key}"
         if noise.schedules and _NOISE_SCHEDULES not in allowed:
             return f"{key}.{next(iter(noise.schedules))}.schedule"
     return None

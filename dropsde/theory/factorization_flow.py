@@ -67,7 +67,7 @@ def predict_factorization(
     `Jitter` states the equations. Each path takes its own steps, so that it does not depend on the
     others. Descent's mean path is taken as a flow, which is off by order lr while the loss falls.
 
-    Raises `Declined` above MAX_ENTRIES entries, and for momentum.
+    Raises `Declined` above MAX_ENTRIES entries, and for momentum or lags.
     """
     u, v, gram, moment, times = (np.asarray(array, float) for array in (u, v, gram, moment, times))
     if min(u.ndim, v.ndim) < 2 or u.shape[-1] != v.shape[-1]:
@@ -79,6 +79,8 @@ def predict_factorization(
         raise InputError("masks must be True or False, for all paths at once.")
     if isinstance(response, DescentResponse) and response.momentum:
         raise Declined("the prediction for a factorization has no momentum")
+    if isinstance(response, DescentResponse) and np.size(response.lags):
+        raise Declined("the prediction for a factorization has no lags")
     if moment.shape[-1:] != (entries,) or gram.shape not in (
         moment.shape,
         (*moment.shape, entries),

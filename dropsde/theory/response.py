@@ -59,12 +59,16 @@ class DescentResponse:
 
     Its slow clock is tau = lr * steps / (1 - momentum). A persistence of 0 is fresh noise at each
     step, and 1 is a frozen mask.
+
+    A noise may have `lags` in place of a persistence: its correlations C(1), ..., C(q), after which
+    they are 0. They are one list for all of eta, or (component, lag).
     """
 
     lr: ArrayLike
-    persistence: ArrayLike
+    persistence: ArrayLike = 0.0
     momentum: float = 0.0
     nesterov: bool = False
+    lags: ArrayLike = ()
 
     def __post_init__(self) -> None:
         if np.ndim(self.momentum) or np.ndim(self.nesterov):
@@ -73,11 +77,24 @@ class DescentResponse:
             raise InputError("lr must be above 0, and momentum at least 0 and below 1.")
         if not (abs(np.asarray(self.persistence)) <= 1).all():
             raise InputError("persistence is a correlation, so it must lie between -1 and 1.")
+        if np.size(self.lags):
+            self._check_lags()
+
+    def _check_lags(self) -> None:
+        lags = np.asarray(self.lags)
+        if lags.ndim not in (1, 2) or not (abs(lags) <= 1).all() or np.ndim(self.lr):
+            raise InputError(
+                "give lags between -1 and 1, as one list or one for each component, and one lr."
+            )
+        if lags.shape[:-1] and np.shape(self.persistence) not in ((), lags.shape[:-1]):
+            raise InputError("give as many lists of lags as values of persistence.")
+        if (lags.any(-1) & (np.asarray(self.persistence) != 0)).any():
+            raise InputError("a noise has either a persistence or lags. Set the other to 0.")
 
     @property
     def speed_and_memory(self) -> tuple[ArrayLike, ArrayLike]:
         """The two settings that may be arrays."""
-        return self.lr, self.persistence
+        return self.lr, np.asarray(self.persistence) + np.zeros(np.shape(self.lags)[:-1])
 
     @property
     def curvature_limit(self) -> np.ndarray:
@@ -90,16 +107,20 @@ class DescentResponse:
         lr, rho, mu = np.asarray(self.lr), np.asarray(self.persistence), self.momentum
         # The step that noise of this persistence brings about, once the buffer has its share.
         step = lr * (1 + mu / (1 - mu * rho) if self.nesterov else 1 / (1 - mu * rho))
-        return -rho * step / (1 - rho + rho * step * curvatures[..., None])
+        following = -rho * step / (1 - rho + rho * step * curvatures[..., None])
+        if np.size(self.lags):
+            return following + self._following_lags(curvatures)[..., 0, :]
+        return following
 
     def moments(self, curvatures: np.ndarray, forces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Solve for the moments of a mode whose state steps as x <- A_k x + c sum_j b_kj xi_j.
 
-            Z_kj = rho_j b_kj (I - rho_j A_k)^-1 c
+            Z_kj = b_kj sum_(n >= 1) C_j(n) A_k^(n-1) c
             X_kl - A_k X_kl A_l' = sum_j [b_kj b_lj c c' + b_lj A_k Z_kj c' + b_kj c (A_l Z_lj)']
 
         Without momentum the state is the displacement, so c = -lr, A_k = 1 - lr a_k, z = Z and
-        S = X. With momentum it also holds the buffer, and z and S are the first entries.
+        S = X. With momentum it also holds the buffer, and z and S are the first entries. For a
+        persistence rho, C(n) = rho^n, and the sum is rho (I - rho A_k)^-1 c.
         """
         if self.momentum:
             return self._moments_with_momentum(curvatures, forces)
@@ -110,20 +131,35 @@ class DescentResponse:
         source = (lr * (lr * forces / 2 - (1 - lost) * following)) @ forces.mT
         return following, (source + source.mT) / (lost + lost.mT - lost * lost.mT)
 
+    def _one_step(self, curvatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each mode's matrix A (..., mode, 2, 2), and the kick c (2)."""
+        lr, mu = float(np.asarray(self.lr)), self.momentum
+        kick = np.array([-lr * (1 + mu if self.nesterov else 1), 1])
+        coasting = np.array([[1, -lr * mu * (mu if self.nesterov else 1)], [0, mu]])
+        return coasting + curvatures[..., None, None] * np.outer(kick, [1, 0]), kick
+
+    def _following_lags(self, curvatures: np.ndarray) -> np.ndarray:
+        """Return the part of Z (..., mode, 2, component) that the lags give, for a force of 1."""
+        (steps, kick), lags = self._one_step(curvatures), np.atleast_2d(self.lags)
+        # The state at 1, 2 and more steps after a kick.
+        states = [np.broadcast_to(kick[:, None], (*steps.shape[:-1], 1))]
+        while len(states) < lags.shape[1]:
+            states.append(steps @ states[-1])
+        return np.concatenate(states, -1) @ lags.T
+
     def _moments_with_momentum(
         self, curvatures: np.ndarray, forces: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        lr, mu, count = float(np.asarray(self.lr)), self.momentum, len(curvatures)
-        rho = np.asarray(self.persistence)
-        kick = np.array([-lr * (1 + mu if self.nesterov else 1), 1])
-        coasting = np.array([[1, -lr * mu * (mu if self.nesterov else 1)], [0, mu]])
-        steps = coasting + curvatures[:, None, None] * np.outer(kick, [1, 0])
+        rho, count = np.asarray(self.persistence), len(curvatures)
+        steps, kick = self._one_step(curvatures)
 
         # For a 2 x 2 matrix, (I - rho A)^-1 = (I - rho adj A) / (1 - rho tr A + rho^2 det A).
         trace, determinant = np.linalg.trace(steps)[:, None], np.linalg.det(steps)[:, None]
         adjugate_kick = trace * kick - steps @ kick
         gain = rho * forces / (1 - rho * trace + rho**2 * determinant)
         following = (kick[:, None] - rho * adjugate_kick[..., None]) * gain[:, None]
+        if np.size(self.lags):
+            following += self._following_lags(curvatures) * forces[:, None]
 
         carried = (steps @ following + kick[:, None] * forces[:, None] / 2) @ forces.T
         half = np.einsum("kpl,q->klpq", carried, kick)

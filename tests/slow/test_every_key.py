@@ -152,6 +152,7 @@ OTHER = {
     "noise.p": 0.1,
     "noise.sigma": 0.1,
     "noise.gamma": 50,
+    "noise.lags": -0.5,
     "noise.p.schedule": [0.4, 0],
     "noise.sigma.schedule": [0.4, 0],
     "noise.gamma.schedule": [1, 50],

@@ -38,7 +38,7 @@ def noise(page: Page) -> Figure | None:
     grid = figure.add_gridspec(count, 2, width_ratios=(1.25, 1))
     correlation, entries = figure.add_subplot(grid[:, 1]), []
     processes = {
-        (settings.kind, settings.decay_rate): settings.process
+        (settings.process_label, settings.decay_rate): settings.process
         for cell in scenario_of(page.results).cells.values()
         for settings in cell.noises.values()
     }
@@ -67,7 +67,7 @@ def noise(page: Page) -> Figure | None:
 def _draw_paths(axes: Axes, sample: xr.Dataset, process: Process, colour: ColorType) -> None:
     """Draw one unit's noise, and faintly the other units' if the noise has a memory."""
     time, paths = sample["path_time"].values, sample["process_path"].values  # (step, unit)
-    is_continuous = process.correlated and isinstance(process, GaussianProcess)
+    is_continuous = process.decay_rate < np.inf and isinstance(process, GaussianProcess)
     drawstyle = "default" if is_continuous else "steps-post"
     if process.correlated:
         axes.plot(time, paths[:, 1:], color=colour, linewidth=0.5, alpha=0.35, drawstyle=drawstyle)
@@ -91,5 +91,5 @@ def _draw_autocorrelation(
 
 
 def _label(kind: str, process: Process) -> str:
-    name = _SPELLINGS.get(kind, kind)
-    return rf"{name}, $\gamma$ = {process.decay_rate:.4g}" if process.correlated else name
+    name = ", ".join(_SPELLINGS.get(part, part) for part in kind.split(", "))
+    return rf"{name}, $\gamma$ = {process.decay_rate:.4g}" if process.decay_rate < np.inf else name

@@ -7,7 +7,7 @@ shown to give a run's displacement along the manifold within 10%.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -61,6 +61,7 @@ _SHORT_RUN = f"the run lasts under {_FEWEST_CORRELATION_TIMES} of the noise's co
 _MINIBATCHES = "minibatches add a jitter of their own"
 _NOT_FAST = "the noise is not much faster than the weights"
 _SHORT_WAY = "the drift is too short beside the weights' jitter"
+_DIFFUSES = "noise on the gradient also spreads the weights along the manifold, about this drift"
 
 
 class _FlowPath(NamedTuple):
@@ -87,9 +88,10 @@ class SlowFlow(Method):
         support.ANY_PLACE,
         support.NOT_RESCALED,
         support.GAUSSIAN_OR_MASK,
+        support.LAGS,
         support.PLAIN_STEPS,
         "criterion.* extra_noise.* noise.per dynamics.method=heun dynamics.weight_decay",
-        "dynamics.momentum dynamics.nesterov dynamics.batch_size",
+        "dynamics.momentum dynamics.nesterov dynamics.batch_size dynamics.draws",
     )
 
     memories: tuple[Memory, ...] = ()
@@ -119,11 +121,11 @@ class SlowFlow(Method):
         cell, footprint = job.cell, Footprint.of(job)
         dynamics, timeline, memories = cell.dynamics, footprint.timeline, self.memories_of(cell)
         acting = [memories[key] for key, noise in cell.noises.items() if noise.variance]
-        slowest = min((memory.decay_rate for memory in acting), default=math.inf)
+        longest = max((memory.process.memory_time for memory in acting), default=0)
         doubt = first_doubt(
             {
                 STRONG_NOISE: max(noise.variance for noise in cell.noises.values()) > MAX_VARIANCE,
-                _SHORT_RUN: slowest * timeline.duration < _FEWEST_CORRELATION_TIMES,
+                _SHORT_RUN: timeline.duration < _FEWEST_CORRELATION_TIMES * longest,
                 _MINIBATCHES: cell.batch_size,
             }
         )
@@ -146,10 +148,6 @@ class SlowFlow(Method):
     def noise_shapes(self, objective: Objective) -> list[tuple[int, int]]:
         """Return each site's masks and width. R is the same if all examples share one mask."""
         return [(1, site.place.width) for site in objective.sites]
-
-    def response(self, cell: Cell, dt: float, decay_rates: np.ndarray) -> Response | None:
-        """Return how the weights respond to the noise, or None if they cannot follow it at all."""
-        return None
 
     def run(self, task: Task, simulate: Simulate) -> Arrays:
         shape = len(task.jobs), len(task.replicas)
@@ -204,10 +202,15 @@ class SlowFlow(Method):
         cell, shapes = objective.cell, self.noise_shapes(objective)
         dynamics, counts = cell.dynamics, list(map(math.prod, shapes))
         memories = [self.memories_of(cell)[site.key] for site in objective.sites]
-        decay_rates = np.repeat([memory.decay_rate for memory in memories], counts)
+        response = _response(cell, timeline.dt, memories, counts)
         variances = np.repeat([cell.noises[site.key].variance for site in objective.sites], counts)
         loss, floor = flat_loss(objective, shapes), least_loss(objective)
-        law = SlowLaw(self.response(cell, timeline.dt, decay_rates), dynamics.weight_decay or 0.0)
+        law = SlowLaw(
+            None if self.needs_fast_noise else response,
+            dynamics.weight_decay or 0.0,
+            implicit=1 / dynamics.draws,
+            on_gradient=np.repeat([site.on_gradient for site in objective.sites], counts),
+        )
         try:
             path = manifold.slow_flow(
                 loss,
@@ -217,6 +220,8 @@ class SlowFlow(Method):
                 response=law.response,
                 weight_decay=law.weight_decay,
                 floor=floor,
+                implicit=law.implicit,
+                on_gradient=law.on_gradient,
             )
         except InputError as reason:
             return _FlowPath(np.nan, str(reason).removesuffix("."), "")
@@ -226,10 +231,20 @@ class SlowFlow(Method):
             if any(memory.is_slow_mask(dynamics, timeline.dt, stiffest) for memory in memories):
                 doubt = SLOW_MASK
             else:
-                response = response_of(cell, timeline.dt, decay_rates)
-                doubt = _doubt_from_path(path.weights, path.start, law, response)
+                spread = self._spread(cell, timeline)
+                doubt = _doubt_from_path(path.weights, path.start, law, response, spread)
         stopped = path.stopped and f"it stops early, because {path.stopped}"
         return _FlowPath(path.weights, stopped, doubt or "")
+
+    def _spread(self, cell: Cell, timeline: Timeline) -> float:
+        """Return the variance that noise on the gradient gives a flat direction over the run."""
+        memories, dynamics = self.memories_of(cell), cell.dynamics
+        diffusion = sum(
+            noise.variance * memories[key].diffusion(timeline.dt)
+            for key, noise in cell.noises.items()
+            if noise.on_gradient and noise.variance
+        )
+        return dynamics.drift_speed**2 * diffusion * timeline.duration / dynamics.draws
 
 
 @dataclass(frozen=True)
@@ -252,9 +267,6 @@ class Limit(SlowFlow):
         examples = objective.examples
         timeline = Timeline.of(objective.cell, examples)
         return [(masks_of(site, examples, timeline), site.place.width) for site in objective.sites]
-
-    def response(self, cell: Cell, dt: float, decay_rates: np.ndarray) -> Response:
-        return response_of(cell, dt, decay_rates)
 
 
 def katzenberger(cell: Cell) -> Job:
@@ -283,25 +295,38 @@ def _without_drift(cell: Cell) -> Cell:
     return quiet.with_extra_noise(lambda key, noise: None if noise.rescale else noise.at_its_mean())
 
 
+def _response(cell: Cell, dt: float, memories: list[Memory], counts: list[int]) -> Response:
+    """Return the weights' response to sites with these memories, and so many values each."""
+    decay_rates = np.repeat([memory.decay_rate for memory in memories], counts)
+    lags = np.zeros((len(memories), max(len(memory.lags) for memory in memories)))
+    for row, memory in zip(lags, memories, strict=True):
+        row[: len(memory.lags)] = memory.lags
+    return response_of(cell, dt, decay_rates, lags.repeat(counts, axis=0))
+
+
 def _doubt_from_path(
-    path: np.ndarray, start: Manifold, law: SlowLaw, response: Response
+    path: np.ndarray, start: Manifold, law: SlowLaw, response: Response, spread: float
 ) -> str | None:
     """Say why a `path` (snapshot, parameter) that the `law` gave is flagged, if it is.
 
     `response` is the one that the run really has. The drift under it must be near that of the law,
     and the weights' jitter, tr S / |w|, must be small beside the distance that the path covers.
+    So must the same ratio for their `spread`, which is a variance in each flat direction.
     """
     try:
-        drift = SlowLaw(response, law.weight_decay).drift(start)
+        drift = replace(law, response=response).drift(start)
     except Declined as reason:
         return str(reason)
     of_law = drift if law.response else law.drift(start)
-    jitter = np.trace(response.moments(start.curvatures, start.forces)[1]) / magnitude(start.point)
+    jitter = law.implicit * np.trace(response.moments(start.curvatures, start.forces)[1])
+    flat_directions = len(start.point) - len(start.curvatures)
     distance = np.nanmax(norm(path - start.point, axis=1))
+    allowed = _MAX_JITTER_SHARE * distance * magnitude(start.point)
     return first_doubt(
         {
             _NOT_FAST: norm(drift - of_law) > _MAX_DIFFERENCE * norm(of_law),
-            _SHORT_WAY: jitter > _MAX_JITTER_SHARE * distance,
+            _DIFFUSES: flat_directions * spread > allowed,
+            _SHORT_WAY: jitter > allowed,
         }
     )
 

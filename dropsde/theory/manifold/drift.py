@@ -33,6 +33,9 @@ def slow_drift(
     response: Response | None,
     weight_decay: float = 0.0,
     floor: float | None = None,
+    explicit: float = 1.0,
+    implicit: float = 1.0,
+    on_gradient: ArrayLike = False,
 ) -> np.ndarray:
     """Return the mean velocity of the weights along the manifold of minima at or near w.
 
@@ -40,7 +43,7 @@ def slow_drift(
     The components of eta are centred and uncorrelated, with the variances v_j. To first order in
     them and in the weight decay,
 
-        dw/dtau = -P (grad [sum_j v_j R_j + sum_j z_j . b_j + tr(S H) / 2] + weight_decay * w)
+        dw/dtau = -P (grad [e sum_j v_j R_j + i (sum_j z_j . b_j + tr(S H) / 2)] + weight_decay * w)
 
     Here P projects onto the manifold's tangent space, H is the Hessian in w, b_j is the derivative
     of the gradient by eta_j, and R_j is half the loss's second derivative by eta_j. The `response`
@@ -48,13 +51,20 @@ def slow_drift(
     across the manifold. Both are held fixed under the gradient. With no response they are zero,
     which is Katzenberger's limit of fast noise.
 
+    The factors e and i are `explicit` and `implicit`, of the penalty and of the jitter. A gradient
+    that is the mean over k copies of the noise has i = 1 / k, and the jitter alone has e = 0.
+
+    `on_gradient` marks the components that are added to the gradient, so that the loss has them as
+    the term eta . w, with one variance for all weights. They push along the manifold too. Unless
+    their correlations sum to -1/2, the weights then diffuse there, beside this drift.
+
     `floor` is the least loss that is possible, such as 0 for the squared loss or the targets'
     entropy for cross-entropy. If it is given, a minimum must reach it. If not, any manifold of
     minima will do on which the noise has no first-order force along the manifold.
 
     Raises `Declined` with the reason where the law does not apply.
     """
-    law = SlowLaw(response, weight_decay)
+    law = SlowLaw(response, weight_decay, explicit, implicit, on_gradient)
     return law.drift(law.begin(loss, w, variances, floor))
 
 
@@ -64,6 +74,9 @@ class SlowLaw:
 
     response: Response | None
     weight_decay: float
+    explicit: float = 1.0
+    implicit: float = 1.0
+    on_gradient: ArrayLike = False
 
     def begin(
         self, loss: Loss, w: ArrayLike | Tensor, variances: ArrayLike | Tensor, floor: float | None
@@ -74,7 +87,10 @@ class SlowLaw:
             raise InputError("give one finite variance of at least 0 for each component of eta.")
         if w.ndim != 1:
             raise InputError("the weights must be one flat vector.")
-        checked_number("weight_decay", self.weight_decay)
+        for name in "weight_decay", "explicit", "implicit":
+            checked_number(name, getattr(self, name))
+        if np.shape(self.on_gradient) not in ((), variances.shape):
+            raise InputError("give on_gradient once, or for each component of eta.")
         if floor is not None:
             checked_number("floor", floor, least=-np.inf)
         if self.response:
@@ -103,28 +119,31 @@ class SlowLaw:
                 "eigenvalue of H"
             )
         left = _noise_directions(manifold)
-        right = left / 2
+        right = self.explicit * left / 2
         if self.response:
             if curvatures[-1] >= self.response.curvature_limit:
                 raise Declined("the step is too large for H, so the minimum has an unstable mode")
             following, covariance = self.response.moments(curvatures, manifold.forces)
             left = np.vstack([left, np.hstack([normals, np.zeros_like(following)])])
-            right = np.vstack([right, np.hstack([covariance @ normals / 2, following])])
+            jitter = np.hstack([covariance @ normals / 2, following])
+            right = np.vstack([right, self.implicit * jitter])
         gradient = manifold.expansion.third(left, right)[:size]
         if not np.isfinite(gradient).all():
             raise Declined("the loss has no third derivative that is finite")
         return -manifold.tangent(gradient + self.weight_decay * manifold.point)
 
-    @staticmethod
-    def check_noise(manifold: Manifold) -> None:
+    def check_noise(self, manifold: Manifold) -> None:
         """Decline unless two things hold, as they do wherever every example is fitted.
 
         The noise's first-order force must be normal to the manifold, and `_noise_directions` must
         give the whole gradient of R. Both are tested along one random direction of the noise.
+        Noise on the gradient is exempt: it is the same in all directions, so its moves along the
+        manifold are uncorrelated with those across it, and add no drift.
         """
         size, expansion = manifold.loss.size, manifold.expansion
         direction = np.random.default_rng(1).normal(size=(1, size + len(manifold.loss.deviations)))
         direction[:, :size] = 0
+        direction[:, size:] *= np.logical_not(self.on_gradient)
         force = expansion.second(direction)[0, :size]
         rounding = _NEGLIGIBLE * manifold.curvatures[-1] * magnitude(manifold.point)
         rounding *= manifold.loss.deviations.max(initial=0)

@@ -45,6 +45,9 @@ def slow_flow(
     response: Response | None,
     weight_decay: float = 0.0,
     floor: float | None = None,
+    explicit: float = 1.0,
+    implicit: float = 1.0,
+    on_gradient: ArrayLike = False,
 ) -> SlowPath:
     """Integrate `slow_drift` from the minimum near `start`, and record the weights at `times`.
 
@@ -60,7 +63,7 @@ def slow_flow(
         raise InputError("times must be finite, at least 0 and in rising order.")
     # numpy's threads wait by spinning, and would take the cores from torch's between the calls.
     with one_blas_thread():
-        law = SlowLaw(response, weight_decay)
+        law = SlowLaw(response, weight_decay, explicit, implicit, on_gradient)
         manifold = law.begin(loss, start, variances, floor)
         field = _Field(law, manifold)
         weights, filled, stopped = np.full((len(times), manifold.loss.size), np.nan), 0, ""
