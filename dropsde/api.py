@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
@@ -14,9 +15,10 @@ from dropsde.pipeline import Pipeline
 from dropsde.registry import ENGINES
 from dropsde.report import plan_text
 from dropsde.report.notebook import with_answer
-from dropsde.report.terminal import closing_text, show
+from dropsde.report.printing import show
 from dropsde.results import NOISY
 from dropsde.results.folder import ResultsFolder
+from dropsde.results.stored_answer import checksum_of_inputs
 from dropsde.runner.execute import Executor
 from dropsde.runner.freshness import first_steps
 from dropsde.runner.job import Footprint, Job, Task, normalised
@@ -54,16 +56,19 @@ def run(
     cluster here; `scheduler` is the address of one, or a Dask client.
     """
     scenario = _as_scenario(scenario, allow_code)
+    # Taken before the plan reads the data. A scheduler's workers read their own copy of it.
+    keeps_answer = out is not None and not quiet and scheduler is None
+    inputs = checksum_of_inputs(scenario, Path(out or "")) if keeps_answer else None
     with _executor(scenario, workers, scheduler) as executor, scenario.locating_errors():
         pipeline = Pipeline(executor.call(Plan, scenario), executor, quiet)
         if out is None:
             overview = pipeline.in_memory()
         else:
-            overview = pipeline.into(ResultsFolder(out), figures, overwrite)
+            overview = pipeline.into(ResultsFolder(out), figures, overwrite, inputs)
     results = with_answer(overview.results)
     keep_code(scenario, results, out)
-    if not quiet:
-        show(f"\n{closing_text(overview)}" + (f"\n\nSaved in {out}" if out else ""))
+    if out and not quiet:
+        show(f"\nSaved in {out}")
     return results
 
 

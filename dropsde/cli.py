@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from dropsde.errors import InputError, printable
+from dropsde.report.printing import show
 from dropsde.version import VERSION
 
 if TYPE_CHECKING:
@@ -118,15 +119,25 @@ def run(
     **options: Any,
 ) -> None:
     """Run a scenario, or resume it."""
-    scenario = _load(file, assignments, engine=engine, device=device)
-    from dropsde.report.figures.process import drawing_process, has_spare_core
+    folder = out or Path("runs") / file.stem
+    with _without_garbage_collection():
+        scenario = _load(file, assignments, engine=engine, device=device)
+        from dropsde.results.stored_answer import stored_answer
+
+    # These options ask for work, or for a cluster that may be refused.
+    may_skip = not (options["overwrite"] or options["workers"] or options["scheduler"] is not None)
+    if may_skip and (answer := stored_answer(scenario, Path(folder), not no_figures)):
+        show(f"{answer.text}\n\nSaved in {folder}")
+        sys.exit(PROBLEM if answer.has_problems else 0)
+
+    with _without_garbage_collection():
+        from dropsde.report.figures.process import drawing_process, has_spare_core
 
     # Between operations, torch's idle threads would spin on the core that draws the figures.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     with drawing_process(not no_figures and has_spare_core()):
         with _without_garbage_collection():
             from dropsde import api
-        folder = out or Path("runs") / file.stem
         results = api.run(scenario, folder, figures=not no_figures, **options)
     sys.exit(PROBLEM if results.attrs["problems"] else 0)
 
@@ -151,7 +162,6 @@ def check(file: Path, allow_code: bool, **options: Any) -> None:
 def plot(folder: Path, only: tuple[str, ...], **options: Any) -> None:
     """Redraw the figures and the report from stored results, or draw some of the figures."""
     from dropsde.report.redraw import redraw
-    from dropsde.report.terminal import show
 
     for path in redraw(folder, only, **options):
         show(str(path))
@@ -163,7 +173,6 @@ def plot(folder: Path, only: tuple[str, ...], **options: Any) -> None:
 def compare(folders: tuple[Path, Path], out: str | None) -> None:
     """Compare two runs: the settings that differ, paired differences, and overlaid figures."""
     from dropsde.report import comparison
-    from dropsde.report.terminal import show
 
     compared = comparison.compare(*folders)
     show(str(compared))

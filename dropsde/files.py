@@ -18,11 +18,13 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
-from typing import IO
-
-import numpy as np
+from typing import IO, TYPE_CHECKING
 
 from dropsde.errors import printable
+
+# NumPy is imported where arrays are handled, so that reading a record does not wait for it.
+if TYPE_CHECKING:
+    import numpy as np
 
 Record = dict[str, str]
 CHECKSUM_LENGTH = 32
@@ -104,17 +106,21 @@ def read_record(path: Path) -> Record:
     return {}
 
 
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, "np.ndarray"]) -> None:
     """Write named arrays as an npz file."""
+    import numpy as np
+
     with replacing(path) as temporary:
         np.savez(temporary, allow_pickle=False, **arrays)
 
 
-def read_arrays(path: Path, wanted: Callable[[str], bool] = bool) -> dict[str, np.ndarray] | None:
+def read_arrays(path: Path, wanted: Callable[[str], bool] = bool) -> dict[str, "np.ndarray"] | None:
     """Return the arrays of an npz file whose names are `wanted`, by default all of them.
 
     A missing or damaged file gives None, so that its contents are simply computed again.
     """
+    import numpy as np
+
     try:
         status = path.stat()
         if not _is_whole(path, (status.st_ino, status.st_size, status.st_mtime_ns)):

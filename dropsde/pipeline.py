@@ -1,8 +1,10 @@
 """The steps of one run, in order: prepare the folder, simulate, analyse, save and report.
 
-A second process draws the figures while the analyses run.
+A second process draws the figures while the analyses run. The results are saved and the answer is
+printed without waiting for it.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,11 +19,13 @@ from dropsde.report import plan_text
 from dropsde.report.figures.process import drawing_process, has_spare_core
 from dropsde.report.html.page import write_report
 from dropsde.report.overview import Overview
+from dropsde.report.printing import show
 from dropsde.report.publish import Publisher
-from dropsde.report.terminal import progress_bar, show
+from dropsde.report.terminal import closing_text, progress_bar, wrapped
 from dropsde.results.cells import CellStore, MemoryStore
-from dropsde.results.folder import OVERWRITE_REMEDY, ResultsFolder
+from dropsde.results.folder import LOG_FILE, OVERWRITE_REMEDY, ResultsFolder
 from dropsde.results.netcdf import open_results
+from dropsde.results.stored_answer import StoredAnswer, checksum_of_inputs, store_answer
 from dropsde.runner import freshness
 from dropsde.runner.collect import collect
 from dropsde.runner.execute import Executor, Report
@@ -50,10 +54,18 @@ class Pipeline:
         """Run without a results folder."""
         store = MemoryStore()
         self.executor.call(freshness.first_steps, self.plan)
-        return Overview(self._compute(self._announce(store), store, Publisher()).results)
+        overview = Overview(self._compute(self._announce(store), store, Publisher()).results)
+        self._answer(overview)
+        return overview
 
-    def into(self, folder: ResultsFolder, figures: bool, overwrite: bool) -> Overview:
-        """Run into a folder and reuse what it holds. The results are saved before any figure."""
+    def into(
+        self, folder: ResultsFolder, figures: bool, overwrite: bool, inputs: str | None = None
+    ) -> Overview:
+        """Run into a folder and reuse what it holds.
+
+        With `inputs`, which is what `checksum_of_inputs` gave before the plan was made, the folder
+        also keeps the printed answer.
+        """
         plan = self.plan
         # Before the folder is touched, since this is where faults in a user's code show.
         evidence = self.executor.call(freshness.gather_evidence, plan)
@@ -63,23 +75,67 @@ class Pipeline:
             if not (tasks or overwrite) and folder.holds(plan.scenario, plan.keys, figures):
                 folder.tidy()
                 migration.remove_old_cells()
-                return Overview(open_results(folder.path))
-            with drawing_process(figures and has_spare_core()) as process:
-                publisher = Publisher(process)
-                results, keys, failures = self._compute(tasks, folder.cells, publisher)
-                if not overwrite:
-                    folder.refuse_other_numbers(results)
-                folder.save(results, reused_all=not tasks)
-                folder.log(failures)
-                folder.tidy(keys, overwrite)
-                migration.remove_old_cells()
-                overview = Overview(results)
-                if figures:
-                    with progress_bar("Drawing", self.quiet):
-                        publisher.publish(overview, folder)
-                else:
-                    write_report(overview, folder)
+                overview = Overview(open_results(folder.path))
+                answer = self._answer(overview)
+            else:
+                with drawing_process(figures and has_spare_core()) as process:
+                    publisher = Publisher(process)
+                    overview = self._compute_and_save(tasks, folder, publisher, overwrite)
+                    migration.remove_old_cells()
+                    answer = self._answer(overview)
+                    self._write_report(overview, folder, publisher if figures else None)
+            if inputs:
+                self._keep_answer(answer, overview, folder, figures, inputs)
         return overview
+
+    def _compute_and_save(
+        self, tasks: list[Task], folder: ResultsFolder, publisher: Publisher, overwrite: bool
+    ) -> Overview:
+        results, keys, failures = self._compute(tasks, folder.cells, publisher)
+        if not overwrite:
+            folder.refuse_other_numbers(results)
+        folder.save(results, reused_all=not tasks)
+        folder.log(failures)
+        folder.tidy(keys, overwrite)
+        return Overview(results)
+
+    def _answer(self, overview: Overview) -> str:
+        """Print the answer and return it, unless the run is quiet."""
+        if self.quiet:
+            return ""
+        answer = closing_text(overview)
+        # The report is still written if the reader of a pipe has gone, as `head` does.
+        with suppress(BrokenPipeError):
+            show(f"\n{answer}")
+        return answer
+
+    def _write_report(
+        self, overview: Overview, folder: ResultsFolder, publisher: Publisher | None
+    ) -> None:
+        """Write the report, with figures if there is a `publisher`, and print their faults."""
+        if not publisher:
+            folder.note_written([write_report(overview, folder)])
+            return
+        printed = [] if self.quiet else overview.doubts
+        with progress_bar("Drawing", self.quiet):
+            publisher.publish(overview, folder)
+        for verdict in [] if self.quiet else overview.doubts:
+            if verdict not in printed:
+                show(wrapped(str(verdict)))
+
+    def _keep_answer(
+        self, answer: str, overview: Overview, folder: ResultsFolder, figures: bool, inputs: str
+    ) -> None:
+        """Store what the same command would print next time, if it would have nothing to do."""
+        plan, store = self.plan, folder.cells
+        # A crash is tried again, and so are cells that were removed and data that was edited.
+        if (folder.path / LOG_FILE).exists() or self.executor.call(plan.tasks, store):
+            return
+        if inputs == checksum_of_inputs(plan.scenario, folder.path):
+            opening = plan_text.describe_plan(plan), plan_text.describe_resuming(plan, [], store)
+            text = "\n".join([*opening, "", answer])
+            stored = StoredAnswer(text, has_problems=bool(overview.results.attrs["problems"]))
+            store_answer(stored, folder.path, folder.own_names, inputs, figures)
 
     def _take_over(
         self, folder: ResultsFolder, evidence: freshness.Evidence, overwrite: bool

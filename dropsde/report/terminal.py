@@ -9,7 +9,6 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-from dropsde.errors import printable
 from dropsde.report.overview import Overview
 from dropsde.wording import capitalised
 
@@ -24,12 +23,6 @@ def closing_text(overview: Overview) -> str:
     answer = "\n".join(map(wrapped, overview.paragraphs))
     trust = "\n".join(map(wrapped, [overview.trust, *map(str, overview.doubts)]))
     return "\n\n".join(filter(None, [answer, _values(overview), trust]))
-
-
-def show(text: str) -> None:
-    """Print text that may hold users' names for things, in whatever encoding the output has."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextmanager

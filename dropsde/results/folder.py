@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import xarray as xr
-from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from dropsde.errors import Failure, InputError, ScenarioError, printable
 from dropsde.files import (
@@ -24,6 +23,7 @@ from dropsde.migrate import cells as old_cells
 from dropsde.results import ownership
 from dropsde.results.cells import FolderStore
 from dropsde.results.changes import group_with_other_losses, keys_that_lose
+from dropsde.results.lock import locked
 from dropsde.results.netcdf import (
     RESULTS_FILE,
     DamagedResultsError,
@@ -40,7 +40,6 @@ from dropsde.version import source_digest
 
 LOG_FILE = "dropsde-errors.log"
 OVERWRITE_REMEDY = "Choose another folder with --out, or replace them with --overwrite."
-_WAIT_REMEDY = "Wait for it, or choose another folder with --out."
 _log = logging.getLogger("dropsde")
 
 
@@ -66,7 +65,12 @@ class ResultsFolder:
         self._stored: Record = {}
         # Whether the scenario that is being run is this folder's own scenario.yaml.
         self._reads_scenario = False
-        self._has_saved = False
+
+    @property
+    def own_names(self) -> list[str]:
+        """The names of all files and folders that a run may write here."""
+        files = self._results, self._summary, self._scenario, self.report, self.path / LOG_FILE
+        return [path.name for path in (*files, self.figures.path, self.cells.folder)]
 
     @contextmanager
     def locked_for(self, scenario: Scenario, overwrite: bool) -> Iterator[None]:
@@ -95,8 +99,6 @@ class ResultsFolder:
             elif damage and not overwrite:
                 raise damage
             yield
-            if self._has_saved and self.report.exists():
-                self.note_written([self.report])
 
     def stored_runs(self) -> dict[str, Record]:
         """Return the `scenario` and `cell_keys` of each run that has left work here.
@@ -186,7 +188,6 @@ class ResultsFolder:
             with replacing(path) as temporary:
                 temporary.write_text(content, encoding="utf-8")
         self.note_written(files)
-        self._has_saved = True
 
     def note_written(self, files: Iterable[Path]) -> None:
         """Keep the checksums of files that were just written, by which `holds` notices damage."""
@@ -295,30 +296,3 @@ class ResultsFolder:
     def _is_lost(self, path: Path) -> bool:
         """Tell whether a crash has left nothing but zeros of a file that a run wrote."""
         return bool(self._stored) and path.is_file() and ownership.is_blank(path)
-
-
-@contextmanager
-def locked(folder: Path, place: Path) -> Iterator[None]:
-    """Hold `folder` for this run, by a file in `place`.
-
-    The system's lock ends with its process. Some network file systems have none, and there the
-    file's existence is the lock. A killed run leaves it behind, and only a later run on the same
-    machine can see that its process has gone.
-    """
-    lock: BaseFileLock = FileLock(place / "lock", fallback_to_soft=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"{folder}: another run is writing here. {_WAIT_REMEDY}") from None
-    except OSError:
-        lock = SoftFileLock(place / "lock.pid")
-        try:
-            # It takes one attempt to clear a dead process's file, and another to make its own.
-            lock.acquire(timeout=0.3)
-        except Timeout:
-            remedy = f"{_WAIT_REMEDY} If that run was killed, delete {lock.lock_file}."
-            raise InputError(f"{folder}: another run is writing here. {remedy}") from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -63,6 +63,14 @@ class Data(Family):
     """The most examples to train on."""
 
     @property
+    def whole_source(self) -> tuple[str, ...]:
+        """The paths that are all that the reader opens, provided that each is a plain file.
+
+        It is empty where the reader finds files itself: by a name, or beside the given one.
+        """
+        return ()
+
+    @property
     def keys_covered_by_checksum(self) -> tuple[str, ...]:
         """The keys that a job's name leaves out, as the data's checksum covers what they change."""
         return "path", "name", "columns", "decimal", "separator", "header", "skip", "missing"
@@ -130,6 +138,10 @@ class Ratings(DelimitedData):
     center: bool = True
     """Whether to subtract the mean of the training ratings."""
 
+    @property
+    def whole_source(self) -> tuple[str, ...]:
+        return (self.path,) if self.path else ()
+
 
 class RowData(SplitData):
     """Rows of inputs and targets, which may be shifted and scaled before training."""
@@ -191,6 +203,10 @@ class Table(DelimitedData, RowData):
         return self.test_path is not None
 
     @property
+    def whole_source(self) -> tuple[str, ...]:
+        return (self.path, self.test_path) if self.test_path else (self.path,)
+
+    @property
     def idle_keys(self) -> dict[str, str]:
         # With `row_numbers: keep`, what it asks for happens in any case.
         keys = ["row_numbers"] if self.row_numbers == "drop" else []
@@ -241,6 +257,10 @@ class Text(SplitData):
     """The number of characters in one example."""
     test_limit: Count | None = None
     """The most examples to test on."""
+
+    @property
+    def whole_source(self) -> tuple[str, ...]:
+        return (self.path,) if self.path else ()
 
     @property
     def idle_keys(self) -> dict[str, str]:

@@ -18,7 +18,7 @@ from dropsde import pipeline
 from dropsde.files import read_arrays, write_arrays
 from dropsde.results import netcdf
 from dropsde.results.cells import KEY_LENGTH, FolderStore
-from dropsde.results.folder import locked
+from dropsde.results.lock import locked
 from dropsde.runner.execute import Executor
 from dropsde.scenario.settings import leaves
 from tests.helpers import DESCENT, command, run, scenario, student
