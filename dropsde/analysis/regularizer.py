@@ -85,8 +85,9 @@ def _sampled_ratio(
     """Return the mean of the ratio over so many draws of eta, and its standard error."""
     noise, replicas, rows = objective.cell.noise, objective.replicas, None
     examples = _EXAMPLES if scales_units(objective) else _EXAMPLES_FOR_AN_ESTIMATE
-    if (objective.examples or 0) > examples:
-        rows = torch.arange(examples, device=replicas.device)[None]
+    # Without rows, online SGD's R would be the population's, and not that of these examples.
+    if (objective.examples or 0) > examples or objective.cell.is_online:
+        rows = torch.arange(min(examples, objective.examples or 0), device=replicas.device)[None]
 
     def loss(eta: list[Tensor], scale: float) -> Tensor:
         """Return the loss under each draw of `scale` times eta. The draws stand in for cells."""

@@ -29,6 +29,7 @@ _IMPLEMENTS = (
     support.PLAIN_STEPS,
     support.STEP_SCHEDULE,
     support.MINIBATCHES,
+    support.ONLINE,
     support.ON_UNITS,
     "dynamics.method dynamics.max_norm dynamics.momentum dynamics.nesterov dynamics.draws",
 )

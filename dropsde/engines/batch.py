@@ -18,6 +18,7 @@ from dropsde.noise.sampler import NoiseSampler
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.base import build_objective
 from dropsde.objectives.model import Tensors, incoming_weights
+from dropsde.objectives.online import FreshBatches, OnlineObjective
 from dropsde.objectives.optional import RunsModules
 from dropsde.objectives.sites import Eta, Site
 from dropsde.runtime.transfers import on_device
@@ -91,6 +92,9 @@ class Batch:
     Two arguments make baselines: `variances` adds each cell's variance * R to its loss, and
     `passes` takes the place of the cells' `dynamics.draws`. The copies of a noise lie one after
     another along the axis of its masks.
+
+    Engines train on `objective`, and snapshots measure `measured`. The two differ only under online
+    SGD, where the first has the examples of the present steps, and the second is the population's.
     """
 
     def __init__(
@@ -105,7 +109,7 @@ class Batch:
         self.cells, self.cell = cells, cells[0]
         self.passes = passes or Passes(self.cell.dynamics.draws)
         self.shape = len(cells), len(replicas)
-        self.objective = objective = build_objective(self.cell, replicas, device)
+        self.objective = self.measured = objective = build_objective(self.cell, replicas, device)
         self.model, self.replicas = objective.model, objective.replicas
         self.timeline = timeline or Timeline.of(self.cell, objective.examples)
         self.samplers = [self._sampler(site, self.replicas) for site in objective.sites]
@@ -141,8 +145,11 @@ class Batch:
             for key, noise in self.cell.noises.items()
         }
         examples, size = objective.examples, self.cell.batch_size
-        self._minibatches = None
-        if examples and size and size < examples:
+        self._minibatches: Minibatches | FreshBatches | None = None
+        if isinstance(objective, OnlineObjective):
+            self._minibatches = FreshBatches(objective, self.timeline.first_step)
+            self.objective = self._minibatches.objective
+        elif examples and size and size < examples:
             self._minibatches = Minibatches(self.cell.seed, replicas, examples, size)
 
     def start(self) -> State:
@@ -164,14 +171,16 @@ class Batch:
         return self._amplitudes[key](first, count)
 
     def next_switch(self, step: int) -> float:
-        """Return the next step at which a noise starts or stops, or infinity."""
-        edges = (edge for window in self._windows.values() for edge in window)
+        """Return the next step at which a noise starts or stops or examples run out, if any."""
+        edges = [edge for window in self._windows.values() for edge in window]
+        if isinstance(self._minibatches, FreshBatches):
+            edges.append(self._minibatches.next_refill(step))
         return min((edge for edge in edges if edge > step), default=math.inf)
 
     def take(self, state: State, count: int, masks: int | None = None) -> Block:
         """Return the next `count` steps, and move the state's noise and step past them.
 
-        No noise may start or stop within them. `masks` overrides each site's number of masks, for
+        They must end by the `next_switch`. `masks` overrides each site's number of masks, for
         an engine that draws them itself.
         """
         first, timeline = state.step, self.timeline
@@ -208,11 +217,11 @@ class Batch:
                 eta.append(None)
             elif not sampler.correlated:
                 is_by_example = site.per_example and site.place.role == "labels"
-                masks = self.objective.examples if is_by_example else 1
+                masks = self.measured.examples if is_by_example else 1
                 eta.append(self._scaled(sampler.draw(state.step, masks), site, state.step))
             else:
                 masks = sampler.masks // self.passes.copies
-                covers_all = masks == self.objective.examples
+                covers_all = masks == self.measured.examples
                 values = state.eta[site.name][:, :, : masks if covers_all else 1]
                 eta.append(self._scaled(values, site, state.step))
         return eta

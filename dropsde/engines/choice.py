@@ -199,8 +199,8 @@ def _fault_of_own_code(cell: Cell) -> str | None:
             ENGINES[GENERAL](batch).advance(state, 1)
             state = batch.start()  # The step may have diverged.
             eta = batch.noise_at(state)
-            snapshot = Snapshot(batch.objective, state.weights, eta, state.buffers)
-            for measurement in measurements_of(batch.objective)[0].values():
+            snapshot = Snapshot(batch.measured, state.weights, eta, state.buffers)
+            for measurement in measurements_of(batch.measured)[0].values():
                 measurement.compute(snapshot)
     except Exception as error:  # If the CPU meets the same fault, it reports it in full.
         cause = Failure.of(error.__cause__ or error).summary.partition(". ")[0]

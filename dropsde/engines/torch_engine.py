@@ -34,6 +34,7 @@ class TorchEngine(Engine):
         support.PLAIN_STEPS,
         support.STEP_SCHEDULE,
         support.MINIBATCHES,
+        support.ONLINE,
         "criterion.* extra_noise.* dynamics.clip dynamics.max_norm dynamics.method",
         "dynamics.optimizer dynamics.draws",
     )

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dropsde.noise.example_draws import ExampleDraws
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -80,11 +82,13 @@ class Examples:
 class Sample:
     """Each replica's training and test examples, which are made only when they are first used.
 
-    `make` returns the training examples, followed by the test examples if there are any.
+    `make` returns the training examples, followed by the test examples if there are any. A
+    teacher's sample also has `draw`, which makes further examples from random numbers.
     """
 
     shape: Shape
     make: Callable[[], Sequence[Examples]]
+    draw: Callable[[ExampleDraws], Examples] | None = None
 
     @cached_property
     def parts(self) -> Sequence[Examples]:

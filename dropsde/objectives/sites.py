@@ -161,6 +161,9 @@ def sites_of(cell: Cell, offered: list[Place]) -> list[Site]:
             number = _number(key, place, {site.number for site in sites})
             adds = noise.acts == "add" if noise.acts else on_labels or noise.on_gradient
             follows_examples = on_labels and per_example and noise.correlated
+            if follows_examples and cell.is_online:
+                problem = "a fresh example is seen once, so its own noise can have no memory."
+                raise ScenarioError(f"{problem} Use per: batch, or a fresh noise.", f"{key}.per")
             if not (noise.rescale or noise.is_none):
                 _check_unrescaled(key, place, adds)
             if place.role == "dropout":

@@ -144,7 +144,7 @@ def _repeats_its_start(task: Task, path: Arrays) -> bool:
     steps = whole.snapshots[1]
     short = replace(whole, steps=steps, duration=steps * whole.dt, snapshots=(0, steps))
     batch = task.batch(timeline=short)
-    recording = Recording(batch, {"loss": measurements_of(batch.objective)[0]["loss"]})
+    recording = Recording(batch, {"loss": measurements_of(batch.measured)[0]["loss"]})
     losses = simulate(engine_of(job.cell)(batch), task.start(batch), recording)["loss"]
     today = np.nan_to_num(losses[0, 0], posinf=0)
     stored = np.nan_to_num(path["loss"][0, :2], posinf=0)
@@ -160,7 +160,7 @@ def _unrepeated_measurement(task: Task, path: Arrays) -> str:
     job, whole = task.jobs[0], task.footprint.timeline
     # The end is measured twice, with its own time and noise, to see which measurements are random.
     batch = task.batch(timeline=replace(whole, snapshots=(whole.steps, whole.steps)))
-    state, measurements = batch.start(), measurements_of(batch.objective)[0]
+    state, measurements = batch.start(), measurements_of(batch.measured)[0]
     state.step += whole.steps
     for name, tensor in state.tensors().items():
         if name in path and path[name].shape == tensor.shape[1:]:

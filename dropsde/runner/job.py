@@ -25,6 +25,7 @@ from dropsde.files import checksum_of, checksum_of_json
 from dropsde.objectives.base import Objective, build_objective
 from dropsde.objectives.measurements import measurements_of, values_for_requests
 from dropsde.objectives.model import incoming_weights
+from dropsde.objectives.online import OnlineObjective
 from dropsde.objectives.optional import RunsModules, working_values
 from dropsde.objectives.sample import Shape
 from dropsde.results.cells import KEY_LENGTH, Arrays
@@ -184,7 +185,7 @@ class Footprint:
     # The sizes of the training data, if the model has any.
     shape: Shape | None
     has_buffers: bool
-    # What the plan says about how a module is run.
+    # What the plan says about how a module, or online SGD, is run.
     remark: str
 
     @classmethod
@@ -232,7 +233,7 @@ class Footprint:
             described,
             shape,
             bool(model.initial_buffers()),
-            objective.remark if isinstance(objective, RunsModules) else "",
+            objective.remark if isinstance(objective, RunsModules | OnlineObjective) else "",
         )
 
 
@@ -304,13 +305,15 @@ def _refuse_lone_examples(objective: Objective) -> None:
     """Refuse a batch size that would hand batch norm a single example."""
     examples = objective.examples or 0
     size = min(examples, objective.cell.batch_size or examples)
+    if isinstance(objective, OnlineObjective):
+        examples = size = objective.batch_size
     if isinstance(objective, RunsModules):
         takes_lone_examples = objective.takes_lone_examples
     else:
         takes_lone_examples = not objective.model.mixes_examples
     if size and (examples % size or size) == 1 and not takes_lone_examples:
+        which = f"one of the {examples:,} training examples" if examples > 1 else "one example"
         raise ScenarioError(
-            f"leaves a batch with one of the {examples:,} training examples, which batch norm "
-            "cannot take. Change it.",
+            f"leaves a batch with {which}, which batch norm cannot take. Change it.",
             "dynamics.batch_size",
         )

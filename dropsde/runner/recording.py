@@ -73,7 +73,7 @@ class Recording:
     def __init__(self, batch: Batch, measurements: Mapping[str, Measurement] | None = None) -> None:
         self._batch = batch
         self._dtype = torch.float64 if measurements else batch.replicas.dtype
-        self._measurements = measurements or measurements_of(batch.objective)[0]
+        self._measurements = measurements or measurements_of(batch.measured)[0]
         self._arrays: Arrays = {"diverged": np.zeros(batch.shape, bool)}
         # The snapshots that are not measured yet, by their indices.
         self._waiting: dict[int, _Moment] = {}
@@ -147,7 +147,7 @@ class Recording:
         Those are (cell, replica, ...), and NaN for a diverged path.
         """
         diverged = self.arrays["diverged"]
-        snapshot = Snapshot(self._batch.objective, state.weights, (), state.buffers)
+        snapshot = Snapshot(self._batch.measured, state.weights, (), state.buffers)
         final = {
             name: np.where(diverged.T, np.nan, values.T).T
             for name, values in self._measure(snapshot, evolving=False).items()
@@ -160,7 +160,7 @@ class Recording:
         if not (finite.is_cpu and finite.all()):
             # Decompositions raise on NaN, which would take the healthy paths down as well.
             weights = torch.where(finite[..., None], weights, 0)
-        objective = self._batch.objective
+        objective = self._batch.measured
         return Snapshot(objective, weights, moment.eta, moment.buffers, draws=moment.draws), finite
 
     def _measure(self, snapshot: Snapshot, evolving: bool) -> Arrays:
@@ -189,7 +189,7 @@ def _block_length(batch: Batch) -> int:
     if replicas.device.type != "cuda" or batch.cell.code:
         return 1
     noise = sum(sampler.masks * sampler.width for sampler in batch.samplers)
-    per_path = working_values(batch.objective) + values_for_requests(batch.objective) + 2 * noise
+    per_path = working_values(batch.measured) + values_for_requests(batch.measured) + 2 * noise
     values = math.prod(batch.shape) * per_path
     room = min(_BLOCK_BYTES, free_bytes(str(replicas.device)) // 4)
     return max(1, min(_BLOCK_SNAPSHOTS, room // (values * replicas.dtype.itemsize)))

@@ -91,6 +91,11 @@ class Cell(Settings):
         return self.dynamics.batch_size
 
     @property
+    def is_online(self) -> bool:
+        """Whether each step draws fresh examples from a teacher, which is online SGD."""
+        return bool(self.batch_size) and self.data is None and self.model.can_draw_examples
+
+    @property
     def max_norm(self) -> float | None:
         return self.dynamics.max_norm
 
@@ -317,15 +322,30 @@ class Cell(Settings):
         if self.criterion != SQUARED and not self.model.takes_criterion:
             remedy = "Remove this key, or use a network such as mlp."
             raise ScenarioError(f"this {self.model.kind} has its own loss. {remedy}", "criterion")
+        return self
+
+    @model_validator(mode="after")
+    def _has_the_examples_that_it_needs(self) -> Self:
+        if self.is_online:
+            if self.dynamics.epochs:
+                remedy = "Give dynamics.steps, or set model.samples."
+                raise ScenarioError(f"fresh examples have no epochs. {remedy}", "dynamics.epochs")
+            return self
+        if self.data is None:
+            self.model.check_samples(bool(self.batch_size))
         needs_examples = {
             "dynamics.batch_size": self.batch_size,
             "dynamics.epochs": self.dynamics.epochs,
             **{f"{key}.per": self.per_example(noise) for key, noise in self.noises.items()},
         }
         for key, needed in needs_examples.items():
-            if needed and not self.model.has_examples:
-                remedy = "Set model.samples, or remove this key."
-                raise ScenarioError(f"the population loss has no examples. {remedy}", key)
+            if not needed or self.model.has_examples:
+                continue
+            if not self.model.can_draw_examples:
+                problem = "this loss has no examples, and no teacher to draw them from. Remove it."
+                raise ScenarioError(problem, key)
+            remedy = "Set model.samples, or remove this key."
+            raise ScenarioError(f"the population loss has no examples. {remedy}", key)
         return self
 
     @model_validator(mode="after")

@@ -37,6 +37,11 @@ class ModelSettings(Family):
         return True
 
     @property
+    def can_draw_examples(self) -> bool:
+        """Whether it has a teacher and no training set, so that minibatches can be fresh."""
+        return False
+
+    @property
     def drift_scale(self) -> float:
         """The order of magnitude of R's gradient, relative to the weights."""
         return 1.0
@@ -71,6 +76,9 @@ class ModelSettings(Family):
 
     def check_limits(self) -> None:
         """Raise a `ScenarioError` if the model is too large to be run, though it can be read."""
+
+    def check_samples(self, has_batch_size: bool) -> None:
+        """Raise a `ScenarioError` unless it can be trained with neither data nor fresh examples."""
 
     def check_data(self, data: Data | None) -> None:
         """Raise a `ScenarioError` unless the model can be trained with `data`."""

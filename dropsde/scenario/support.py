@@ -20,6 +20,8 @@ PLAIN_STEPS = (
 )
 STEP_SCHEDULE = "dynamics.warmup dynamics.decay.*"
 MINIBATCHES = "dynamics.batch_size noise.per"
+# Minibatches of fresh examples. The tensors of the sample are then overwritten between two blocks.
+ONLINE = "online"
 # A noise that multiplies the model's units, which is what most theory is about.
 ON_UNITS = "noise.at=units noise.acts=scale noise.per=batch"
 ANY_PLACE = "noise.at noise.acts noise.mask noise.relative"
@@ -58,6 +60,8 @@ def unimplemented(cell: Cell, *declared: str) -> str | None:
     for key, value in leaves(settings).items():
         if allowed.isdisjoint([key, f"{key}={value}", f"{key.rpartition('.')[0]}.*"]):
             return "extra_noise" if key.startswith("extra_noise") else key.removesuffix(".kind")
+    if cell.is_online and ONLINE not in allowed:
+        return "dynamics.batch_size without samples"
     for key, noise in cell.noises.items():
         if not noise.is_none and allowed.isdisjoint([ANY_PROCESS, f"process={noise.process.name}"]):
             return f"{key}.{noise.process_key}"

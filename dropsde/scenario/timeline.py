@@ -44,7 +44,7 @@ class Timeline:
             duration,
             tuple(step * substeps for step in _snapshots(steps, cell.record)),
             substeps,
-            dynamics.examples_per_step(examples),
+            cell.batch_size if cell.is_online else dynamics.examples_per_step(examples),
             dynamics.step_schedule(examples),
             full_duration=duration,
         )

@@ -78,7 +78,7 @@ SCENARIOS = st.fixed_dictionaries(
 
 # The drawn values that may not fit the rest of a scenario.
 EXPECTED_REFUSALS = (
-    "the population loss has no examples|mirrored units come in pairs|fused cannot run"
+    r"noise\.per: the population loss has no examples|mirrored units come in pairs|fused cannot run"
 )
 
 

@@ -1,6 +1,6 @@
 """Matrix completion: entries of a synthetic low-rank matrix, or real ratings."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,10 +12,12 @@ from dropsde.engines.choice import FUSED
 from dropsde.models.factorization.model import FactorPopulation, Factors
 from dropsde.models.factorization.ratings import scores
 from dropsde.models.factorization.settings import MatrixCompletion
+from dropsde.noise.example_draws import ExampleDraws
 from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.base import Objective, measured_weights, scales_units
 from dropsde.objectives.examples import ExampleObjective, SampledObjective
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.online import drawn_sample, online_if_asked
 from dropsde.objectives.pieces import Piece
 from dropsde.objectives.places import UNITS
 from dropsde.objectives.sample import Examples, Sample, Shape
@@ -172,23 +174,24 @@ def objective(cell: Cell, replicas: Replicas, ratings: Sample | None) -> Objecti
     assert settings.target
     model, count = Completion(settings, replicas, settings.target.size), settings.samples
     population = FactorPopulation(cell, model)
-    if count is None:
+    if not (count or cell.is_online):
         return population
-    sample = Sample(Shape((2,), 1, count, integer_inputs=True), lambda: [_entries(model, count)])
-    return CompletionSample(population, sample, settings.label_noise**2)
+    shape = Shape((2,), 1, count or 0, integer_inputs=True)
+    sample = drawn_sample(cell, replicas, shape, partial(_entries, model))
+    return online_if_asked(CompletionSample(population, sample, settings.label_noise**2))
 
 
-def _entries(model: Completion, count: int) -> Examples:
+def _entries(model: Completion, draws: ExampleDraws) -> Examples:
     """Draw entries independently and with replacement, the row by p and the column by q."""
     replicas, (left, right) = model.replicas, model.target
     sides = [
         [
-            np.searchsorted(weights.cumsum()[:-1], stream.uniform(count, side))
-            for stream in replicas.streams(Purpose.INPUTS)
+            np.searchsorted(weights.cumsum()[:-1], uniforms)
+            for uniforms in draws.uniforms(Purpose.INPUTS, side)
         ]
         for side, weights in enumerate(model.probabilities)
     ]
     rows, columns = torch.tensor(np.array(sides), device=replicas.device)
     labels = replicas.tensor((left[rows] * right[columns]).sum(-1))
     pairs = torch.stack([rows, columns + model.shape[0]], dim=-1).int()
-    return Examples(pairs, model.with_label_noise(labels))
+    return Examples(pairs, model.with_label_noise(labels, draws))

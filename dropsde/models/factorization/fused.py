@@ -118,6 +118,7 @@ class FusedCompletion(CpuKernel):
         support.PLAIN_STEPS,
         support.STEP_SCHEDULE,
         support.MINIBATCHES,
+        support.ONLINE,
         support.ON_UNITS,
         support.WINDOW,
         "dynamics.max_norm data.* model.kind model.width model.target.* model.init.*",
@@ -152,7 +153,7 @@ class FusedCompletion(CpuKernel):
 
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
-        if not cell.model.has_examples:
+        if not (cell.model.has_examples or cell.is_online):
             return FusedSensing.declines(cell)
         if cell.model.width > MAX_COMPLETION_WIDTH:
             return f"its kernel takes widths up to {MAX_COMPLETION_WIDTH}"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dropsde.models.factorization.settings import Factorization
+from dropsde.noise.example_draws import ExampleDraws
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.base import Objective
 from dropsde.objectives.formula import FormulaObjective
@@ -85,12 +86,9 @@ class Factors(Model):
     def design(self, inputs: Tensor) -> Tensor:
         """Return the design matrix (replica, example, entry), which maps U V' to the outputs."""
 
-    def with_label_noise(self, labels: Tensor) -> Tensor:
-        """Add the fixed label noise to exact values (replica, example), and give them an output
-        axis.
-        """
-        errors = self.replicas.draw(Purpose.LABELS, lambda stream: stream.normal(labels.shape[1]))
-        return (labels + self.settings.label_noise * errors)[..., None]
+    def with_label_noise(self, labels: Tensor, draws: ExampleDraws) -> Tensor:
+        """Add the label noise to exact values (replica, example), and give them an output axis."""
+        return (labels + self.settings.label_noise * draws.normal_tensor(Purpose.LABELS))[..., None]
 
     def initial_weights(self) -> Tensor:
         init = self.settings.init

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from dropsde.models.factorization.model import FactorPopulation, Factors
 from dropsde.models.factorization.settings import MatrixSensing
+from dropsde.noise.example_draws import ExampleDraws
 from dropsde.noise.stream import Purpose, Replicas
 from dropsde.objectives.base import Objective
 from dropsde.objectives.examples import SampledObjective
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.online import drawn_sample, online_if_asked
 from dropsde.objectives.places import UNITS
-from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.objectives.sample import Examples, Shape
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
 from dropsde.theory import shrinkage_optimum
@@ -76,16 +78,18 @@ class SensingPopulation(FactorPopulation):
 
 
 def objective(cell: Cell, replicas: Replicas, data: None) -> Objective:
-    """Return the population loss, or with `model.samples` that on Gaussian measurements."""
+    """Return the population loss, or that on Gaussian measurements, a sample or fresh ones."""
     settings = cast(MatrixSensing, cell.model)
     model, count = Sensing(settings, replicas, settings.target.size), settings.samples
     population = SensingPopulation(cell, model)
-    if count is None:
+    if not (count or cell.is_online):
         return population
 
-    def examples() -> list[Examples]:
-        inputs = replicas.draw(Purpose.INPUTS, lambda stream: stream.normal(count, *model.shape))
-        return [Examples(inputs, model.with_label_noise((inputs * model.matrix).sum((-2, -1))))]
+    def examples(draws: ExampleDraws) -> Examples:
+        inputs = draws.normal_tensor(Purpose.INPUTS, *model.shape)
+        return Examples(
+            inputs, model.with_label_noise((inputs * model.matrix).sum((-2, -1)), draws)
+        )
 
-    sample = Sample(Shape(model.shape, 1, count), examples)
-    return SampledObjective(population, sample, settings.label_noise**2)
+    sample = drawn_sample(cell, replicas, Shape(model.shape, 1, count or 0), examples)
+    return online_if_asked(SampledObjective(population, sample, settings.label_noise**2))

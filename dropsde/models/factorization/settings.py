@@ -93,6 +93,10 @@ class Factorization(ModelSettings):
     def has_examples(self) -> bool:
         return self.target is None or self.samples is not None
 
+    @property
+    def can_draw_examples(self) -> bool:
+        return not self.has_examples
+
     def check_shape(self, shape: tuple[int, int]) -> None:
         """Raise a `ScenarioError` unless any given initial factors fit a matrix of this shape."""
         for key, factor, rows in zip("uv", (self.init.u, self.init.v), shape, strict=True):
@@ -104,10 +108,15 @@ class Factorization(ModelSettings):
         if self.target:
             super().check_data(data)
             self.check_shape(self.target.size)
-        if self.label_noise and self.samples is None:
+        elif self.label_noise:
             raise ScenarioError(
-                "only samples can be noisy. Set model.samples.", "model.label_noise"
+                "applies only to a synthetic target. Remove it.", "model.label_noise"
             )
+
+    def check_samples(self, has_batch_size: bool) -> None:
+        if self.label_noise and self.samples is None:
+            problem = "only samples can be noisy. Set model.samples, or dynamics.batch_size."
+            raise ScenarioError(problem, "model.label_noise")
 
 
 class MatrixSensing(Factorization):

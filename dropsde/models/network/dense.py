@@ -1,11 +1,9 @@
-"""Linear regression and multilayer perceptrons, and the random teacher that can label their
-examples.
-"""
+"""Linear regression and multilayer perceptrons."""
 
 import itertools
 import math
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +13,13 @@ from dropsde.errors import ScenarioError
 from dropsde.models.network.layers import ACTIVATIONS
 from dropsde.models.network.model import Network, NetworkObjective
 from dropsde.models.network.settings import Dense, TeacherNetwork
-from dropsde.noise.stream import Purpose, Replicas, Stream
+from dropsde.models.network.teacher import DensePopulation, Teacher
+from dropsde.noise.stream import Replicas, Stream
+from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.online import OnlineObjective, drawn_sample
 from dropsde.objectives.pieces import as_taken
-from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.objectives.sample import Sample
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
 from dropsde.theory import Bound
@@ -26,7 +27,6 @@ from dropsde.theory.bounds import relu_network_bounds
 
 # The most values of training inputs whose second moment is inverted or whose rank is taken.
 _MAX_WHITENED_VALUES = 2**26
-_DEFAULT_DIM = 10
 
 
 class DenseNetwork(Network):
@@ -149,49 +149,16 @@ class DenseObjective(NetworkObjective):
         return is_small and not (model.settings.bias or model.mixes_examples)
 
 
-def objective(cell: Cell, replicas: Replicas, data: Sample | None) -> DenseObjective:
+def objective(cell: Cell, replicas: Replicas, data: Sample | None) -> ExampleObjective:
     """Return the loss on the scenario's data, or without any, on a teacher's examples."""
-    sample = data or teacher_sample(cell, replicas)
-    return DenseObjective(cell, DenseNetwork(cell.model, replicas, sample.shape), sample)
-
-
-def teacher_sample(cell: Cell, replicas: Replicas) -> Sample:
-    """Return each replica's training and test examples, labelled by one random two-layer network.
-
-    For a classifier, the teacher's outputs are logits, and the targets are their probabilities.
-    """
-    settings, classifies = cast(Dense, cell.model), cell.criterion.takes_classes(False)
-    teacher = settings.teacher or TeacherNetwork()
-    dim = teacher.dim or (None if settings.hidden_widths else settings.width) or _DEFAULT_DIM
-    counts = settings.samples or 0, settings.test_samples
-
-    def examples(part: int) -> Examples:
-        target = Stream(cell.seed, Purpose.TARGET)
-        rows = target.normal(teacher.units, dim)
-        rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-        signs = np.sign(target.normal(teacher.units, teacher.outputs, step=1))
-        readout, activation = signs * teacher.scale / teacher.units, settings.nonlinearity
-        streams = replicas.streams(Purpose.INPUTS), replicas.streams(Purpose.LABELS)
-        inputs, outputs = [], []
-        for of_inputs, of_errors in zip(*streams, strict=True):
-            inputs.append(_with_input_law(of_inputs.normal(counts[part], dim, step=part), teacher))
-            hidden = ACTIVATIONS[activation]()(torch.as_tensor(inputs[-1] @ rows.T)).numpy()
-            error = of_errors.normal(counts[part], teacher.outputs, step=part)
-            outputs.append(hidden @ readout + teacher.label_noise * error)
-        targets = replicas.tensor(np.stack(outputs))
-        return Examples(
-            replicas.tensor(np.stack(inputs)), targets.softmax(-1) if classifies else targets
-        )
-
-    shape = Shape((dim,), teacher.outputs, *counts, has_accuracy=classifies)
-    return Sample(shape, lambda: [examples(0), examples(1)])
-
-
-def _with_input_law(normals: np.ndarray, teacher: TeacherNetwork) -> np.ndarray:
-    """Give standard normal rows the law that the teacher's settings ask for."""
-    dim = normals.shape[1]
-    if teacher.inputs == "sphere":
-        normals *= np.sqrt(dim) / np.linalg.norm(normals, axis=1, keepdims=True)
-    # Stretching the diagonal gives unit variances and this correlation between all inputs.
-    across, along = np.sqrt([1 - teacher.correlation, 1 + (dim - 1) * teacher.correlation])
-    return across * normals + (along - across) * normals.mean(1, keepdims=True)
+    if data:
+        return DenseObjective(cell, DenseNetwork(cell.model, replicas, data.shape), data)
+    teacher = Teacher(cell)
+    finite = objective(
+        cell, replicas, drawn_sample(cell, replicas, teacher.shape, teacher.examples)
+    )
+    if not cell.is_online:
+        return finite
+    population = DensePopulation(teacher) if DensePopulation.exists(cell) else None
+    label_variance = teacher.settings.outputs * teacher.settings.label_noise**2
+    return OnlineObjective(finite, population, label_variance)

@@ -31,7 +31,7 @@ def path_norm(page: Page) -> Figure | None:
     models = [cell.model for cell in page.cells]
     two_layers = all(
         isinstance(model, MLP)
-        and model.samples
+        and (model.samples or model.can_draw_examples)
         and model.activation == "relu"
         and len(model.hidden_widths) == 1
         and not (model.bias or model.batch_norm)

@@ -41,6 +41,7 @@ class DenseEngine(LoopKernel):
         support.PLAIN_STEPS,
         support.STEP_SCHEDULE,
         support.MINIBATCHES,
+        support.ONLINE,
         support.ON_UNITS,
         support.WINDOW,
         RULES,

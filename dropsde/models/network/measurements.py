@@ -50,7 +50,7 @@ def _input_rank(snapshot: Snapshot) -> Tensor | None:
 
 @add(r"Lemma 1's $\sqrt{\mathrm{width}\,R\,/\,n}$", limits=NON_NEGATIVE)
 def rademacher_as_stated(snapshot: Snapshot) -> Tensor | None:
-    if not snapshot.objective.cell.criterion.is_quadratic:
+    if not (snapshot.objective.cell.criterion.is_quadratic and snapshot.has_training_set):
         return None
     return (
         snapshot.model.width * snapshot.training["unit_regularizer"] / snapshot.objective.examples
@@ -60,7 +60,7 @@ def rademacher_as_stated(snapshot: Snapshot) -> Tensor | None:
 @add("largest label", evolves=False)
 def largest_label(snapshot: Snapshot) -> Tensor | None:
     """Return the largest absolute target among the training and the test examples."""
-    if not snapshot.objective.cell.criterion.is_quadratic:
+    if not (snapshot.objective.cell.criterion.is_quadratic and snapshot.has_training_set):
         return None
     parts = [part.targets for part in snapshot.objective.sample.parts if part.targets.numel()]
     first, *others = (part.abs().amax((1, 2)) for part in parts)

@@ -76,7 +76,7 @@ class Dense(NetworkSettings):
     teacher: TeacherNetwork | None = None
     """The two-layer network that labels the examples, in place of data."""
     samples: Count | None = None
-    """The training examples that each replica draws from the teacher."""
+    """The training examples that each replica draws from the teacher. Left out, they are fresh."""
     test_samples: Count = 2000
     """The test examples that each replica draws from the teacher."""
 
@@ -95,6 +95,10 @@ class Dense(NetworkSettings):
         """The value of every output weight, or None if they are trained."""
         return None
 
+    @property
+    def can_draw_examples(self) -> bool:
+        return self.samples is None and self.teacher is not None
+
     def idle_keys(self, data: Data | None, noises: Iterable[Noise]) -> dict[str, str]:
         if data:
             return {"test_samples": "the test set comes from the data. Remove it."}
@@ -107,10 +111,15 @@ class Dense(NetworkSettings):
             raise ScenarioError("a teacher and samples replace the data. Keep one of them.", "data")
         if data:
             super().check_data(data)
-        elif not self.samples:
-            raise ScenarioError(
-                "is missing. Give it to learn a teacher, or add data.", "model.samples"
-            )
+
+    def check_samples(self, has_batch_size: bool) -> None:
+        if self.samples:
+            return
+        if has_batch_size:
+            problem = "is missing, and dynamics.batch_size without samples needs fresh examples."
+            raise ScenarioError(f"{problem} Add a teacher, or data.", "model.teacher")
+        remedy = "Give it to learn a teacher, or add data. For online SGD, set dynamics.batch_size."
+        raise ScenarioError(f"is missing. {remedy}", "model.samples")
 
 
 class Linear(Dense):

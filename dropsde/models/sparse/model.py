@@ -5,13 +5,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from dropsde.noise.example_draws import ExampleDraws
 from dropsde.noise.stream import Purpose, Replicas
-from dropsde.objectives.examples import SampledObjective
+from dropsde.objectives.examples import ExampleObjective, SampledObjective
 from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.online import drawn_sample, online_if_asked
 from dropsde.objectives.optional import descend_along_gradient
 from dropsde.objectives.places import LABELS, UNITS
-from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.objectives.sample import Examples, Shape
 from dropsde.objectives.sites import Eta, Pass
 from dropsde.scenario import Cell
 
@@ -82,15 +84,14 @@ class SparseSample(SampledObjective):
         return all(site.place.name == LABELS and site.adds for site in self.sites)
 
 
-def objective(cell: Cell, replicas: Replicas, data: None) -> SampledObjective:
+def objective(cell: Cell, replicas: Replicas, data: None) -> ExampleObjective:
     """Return the loss on Gaussian inputs, whose labels are exact."""
     model = SquaredWeights(cell.model, replicas)
-    shape = Shape((model.width,), 1, model.settings.samples)
 
-    def examples() -> list[Examples]:
-        inputs = replicas.draw(
-            Purpose.INPUTS, lambda stream: stream.normal(shape.train, model.width)
-        )
-        return [Examples(inputs, (inputs * model.truth).sum(-1, keepdim=True))]
+    def examples(draws: ExampleDraws) -> Examples:
+        inputs = draws.normal_tensor(Purpose.INPUTS, model.width)
+        return Examples(inputs, (inputs * model.truth).sum(-1, keepdim=True))
 
-    return SparseSample(SparsePopulation(cell, model), Sample(shape, examples))
+    shape = Shape((model.width,), 1, model.settings.samples or 0)
+    sample = drawn_sample(cell, replicas, shape, examples)
+    return online_if_asked(SparseSample(SparsePopulation(cell, model), sample))

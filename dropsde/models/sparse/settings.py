@@ -38,10 +38,19 @@ class SparseRegression(ModelSettings):
 
     support: Count = 5
     """So many inputs have the true weight 1, and the others 0."""
-    samples: Count
-    """The training examples of each replica."""
+    samples: Count | None = None
+    """The training examples of each replica. Left out, each step draws fresh ones."""
     init: Positive = 1.0
     """The initial value of every v_j."""
+
+    @property
+    def can_draw_examples(self) -> bool:
+        return self.samples is None
+
+    def check_samples(self, has_batch_size: bool) -> None:
+        if self.samples is None:
+            remedy = "Give it, or dynamics.batch_size for fresh examples at each step."
+            raise ScenarioError(f"is missing. {remedy}", "model.samples")
 
     @model_validator(mode="after")
     def _support_fits(self) -> Self:

@@ -41,7 +41,12 @@ _PARITY_STEPS = 8
 class FusedStudent(LoopKernel):
     """The engine that runs the student on the CPU, on the population or on a sample."""
 
-    implements = (*POPULATION, support.MINIBATCHES, "model.samples dynamics.max_norm")
+    implements = (
+        *POPULATION,
+        support.MINIBATCHES,
+        support.ONLINE,
+        "model.samples dynamics.max_norm",
+    )
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)

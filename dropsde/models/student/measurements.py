@@ -103,7 +103,7 @@ def displacement(snapshot: Snapshot) -> Tensor:
 @add("sum of the units' root mean square outputs", evolves=False)
 def amplitude_sum(snapshot: Snapshot) -> Tensor | None:
     """Return sum_i |a_i| |w_i| / sqrt(2), which the two-layer bound needs."""
-    if not snapshot.objective.sample:
+    if not snapshot.has_training_set:
         return None
     norms = snapshot.model.units(snapshot.measured_weights).norm(dim=-1)
     return (norms * snapshot.model.gains.abs()).sum(-1) / 2**0.5
@@ -112,7 +112,7 @@ def amplitude_sum(snapshot: Snapshot) -> Tensor | None:
 @add("norm of the whitened inputs", evolves=False)
 def whitened_input_norm(snapshot: Snapshot) -> Tensor | None:
     """Return the training inputs' Frobenius norm. Standard Gaussian inputs are white already."""
-    if not snapshot.objective.sample:
+    if not snapshot.has_training_set:
         return None
     return (
         snapshot.objective.sample.train.inputs.flatten(1)

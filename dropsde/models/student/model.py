@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from dropsde.models.student.settings import StudentTeacher
+from dropsde.noise.example_draws import ExampleDraws
 from dropsde.noise.stream import Purpose, Replicas, Stream
 from dropsde.objectives.base import Objective
 from dropsde.objectives.examples import SampledObjective
 from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import Model, Tensors
+from dropsde.objectives.online import drawn_sample, online_if_asked
 from dropsde.objectives.places import UNITS
-from dropsde.objectives.sample import Examples, Sample, Shape
+from dropsde.objectives.sample import Examples, Shape
 from dropsde.objectives.sites import Pass
 from dropsde.scenario import Cell
 from dropsde.theory import Bound, relu_kernel
@@ -170,21 +172,22 @@ class StudentSample(SampledObjective):
 
 
 def objective(cell: Cell, replicas: Replicas, data: None) -> Objective:
-    """Return the population loss, or with `model.samples` that on Gaussian inputs."""
+    """Return the population loss, or that on Gaussian inputs, which are a sample or fresh."""
     model = Student(cell.model, replicas)
     population, count, dim = (
         StudentPopulation(cell, model),
         model.settings.samples,
         model.settings.dim,
     )
-    if count is None:
+    if not (count or cell.is_online):
         return population
 
-    def examples() -> list[Examples]:
-        inputs = replicas.draw(Purpose.INPUTS, lambda stream: stream.normal(count, dim))
+    def examples(draws: ExampleDraws) -> Examples:
+        inputs = draws.normal_tensor(Purpose.INPUTS, dim)
         # Not a matrix product, whose rounding would depend on the number of replicas.
         units = ((inputs * row).sum(-1).relu() for row in model.teacher)
         labels = sum(units, replicas.tensor(0)) / len(model.teacher)
-        return [Examples(inputs, labels[..., None])]
+        return Examples(inputs, labels[..., None])
 
-    return StudentSample(population, Sample(Shape((dim,), 1, count), examples))
+    sample = drawn_sample(cell, replicas, Shape((dim,), 1, count or 0), examples)
+    return online_if_asked(StudentSample(population, sample))

@@ -71,6 +71,10 @@ class StudentTeacher(ModelSettings):
         return self.samples is not None
 
     @property
+    def can_draw_examples(self) -> bool:
+        return self.samples is None
+
+    @property
     def scale(self) -> float:
         """The value of beta as a number."""
         return math.sqrt(self.width) if self.beta == "sqrt_n" else self.beta
