@@ -57,6 +57,11 @@ class Snapshot:
         """Whether `noise` multiplies the units and acts nowhere else."""
         return scales_units(self.objective)
 
+    @property
+    def has_training_set(self) -> bool:
+        """Whether training goes over finitely many examples, as bounds on the gap suppose."""
+        return bool(self.objective.examples) and not self.objective.cell.is_online
+
     @cached_property
     def measured_weights(self) -> Tensor:
         """The weights, with the factor 1 - p of any mask that is not rescaled in them."""
@@ -100,7 +105,7 @@ class Snapshot:
 
     @property
     def examples(self) -> Tensor | None:
-        return self.for_all(self.objective.examples) if self.objective.examples else None
+        return self.for_all(self.objective.examples) if self.has_training_set else None
 
     @property
     def stored_weights(self) -> Tensor | None:
