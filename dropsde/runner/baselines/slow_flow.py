@@ -122,9 +122,11 @@ class SlowFlow(Method):
         dynamics, timeline, memories = cell.dynamics, footprint.timeline, self.memories_of(cell)
         acting = [memories[key] for key, noise in cell.noises.items() if noise.variance]
         longest = max((memory.process.memory_time for memory in acting), default=0)
+        # A gradient has units, so only the jitter on the path tells whether its noise is weak.
+        in_loss = [noise.variance for noise in cell.noises.values() if not noise.on_gradient]
         doubt = first_doubt(
             {
-                STRONG_NOISE: max(noise.variance for noise in cell.noises.values()) > MAX_VARIANCE,
+                STRONG_NOISE: max(in_loss, default=0) > MAX_VARIANCE,
                 _SHORT_RUN: timeline.duration < _FEWEST_CORRELATION_TIMES * longest,
                 _MINIBATCHES: cell.batch_size,
             }
