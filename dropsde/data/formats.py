@@ -120,7 +120,7 @@ def read_arff(path: Path, settings: Table) -> TypedTable:
             problem = "this is sparse ARFF. Save it with every value, or as CSV."
         else:
             problem = f"this row does not fit the attributes ({str(error)[:60]}). Mend it."
-        raise InputError(f"{path}, line {lines.number}: {problem}") from None
+        raise InputError(f"{path}, line {lines.number or 1}: {problem}") from None
     columns, nominal = {}, set()
     for stored_name in attributes:
         name, (kind, values) = html.unescape(stored_name).strip('"'), attributes[stored_name]

@@ -1,6 +1,7 @@
 """Columns of names in a table: a target's become classes, and an input's columns of 0 and 1."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -41,6 +42,7 @@ def names_in(table: ColumnTable, frame: pd.DataFrame, position: int) -> tuple[st
         names = tuple(column.cat.remove_unused_categories().cat.categories)
         _refuse_numbers(table, column, position, "names")
         _refuse_amounts(table, column, position, names)
+        _refuse_two_spellings(table, column, position, names)
     if len(names) > MAX_NAMES:
         raise InputError(
             f"{table.path}: {table.name(position)} has {len(names):,} different names, and at most "
@@ -83,6 +85,21 @@ def _refuse_numbers(table: ColumnTable, column: pd.Series, position: int, among:
     if (stray := kinds(names).find("n")) >= 0:
         problem = f", a number among {among}. Use only names, or only numbers."
         table.refuse((column == names[stray]).idxmax(), problem, position)
+
+
+def _refuse_two_spellings(
+    table: ColumnTable, column: pd.Series, position: int, names: Sequence[str]
+) -> None:
+    """Refuse names that differ only in case, spaces, a final point or the form of their letters."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        plain = " ".join(unicodedata.normalize("NFKC", name).split()).removesuffix(".")
+        # In short codes, such as the genotypes AA and Aa, the case has a meaning.
+        other = spellings.setdefault(plain.casefold() if len(plain) > 2 else plain, name)
+        if other != name:
+            rarer, usual = sorted((name, other), key=lambda spelling: (column == spelling).sum())
+            problem = f", and {usual[:40]!r} elsewhere. Spell them alike, or clearly apart."
+            table.refuse((column == rarer).idxmax(), problem, position)
 
 
 def _refuse_amounts(

@@ -153,8 +153,8 @@ def _is_header(row: Row, below: list[Row]) -> bool | None:
         if not below or any("n" in kinds(fields) for fields in below):
             return "t" in kinds(row)
         # In a table of nothing but names, a row of data shows by values that come again below it.
-        recurring = sum(name in column for _, name, column in columns)
-        return not recurring if recurring in (0, len(columns)) or recurring > 2 else None
+        recur = [name in column for letter, name, column in columns if letter == "t"]
+        return not any(recur) if all(recur) or not any(recur) or sum(recur) > 2 else None
     # These are the names that pandas gives by default.
     if len(numbers) > 1 and numbers == list(map(str, range(len(numbers)))):
         return has_word_above_numbers or not row[0] or (len(numbers) > 2 and any(stand_out)) or None

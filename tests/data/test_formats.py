@@ -167,6 +167,7 @@ def with_column(values):
         ("t.csv", with_column([1, 2, "oops", 4]), "line 4: b is 'oops', which is not a number"),
         ("t.csv", with_column(["none"] * 300 + [7]), "line 302: b is '7', a number among names"),
         ("t.csv", with_column(f"n{k}" for k in range(101)), "b has 101 different names"),
+        ("t.csv", with_column(["red", "Red.", "red"]), "line 3: b is 'Red.', and 'red' elsewhere"),
         ("t.csv", with_column(["$5", "$7.50", "$12"]), "line 2: b is '\\$5', an amount"),
         ("t.csv", with_column(["2024-01-31", "2024-02-01"]), "an amount or a date"),
         ("t.csv", with_column(f"{k}kg" for k in range(30)), "an amount or a date"),
@@ -188,12 +189,17 @@ def test_parquet_without_its_engine_says_what_to_install(tmp_path, monkeypatch):
 
 def test_names_may_begin_with_a_number_and_be_a_hundred(tmp_path):
     assert read(tmp_path, with_column(["20-29", "30-39", "1st"])).inputs.shape == (3, 4)
+    assert read(tmp_path, with_column(["AA", "Aa", "aa"])).inputs.shape == (3, 4)
     assert read(tmp_path, with_column(f"n{k % 100}" for k in range(250))).inputs.shape == (250, 101)
 
 
 def test_a_table_of_nothing_but_names_keeps_its_first_row(tmp_path):
     body = "x,s,eat\nb,y,avoid\nx,y,eat\nb,s,eat\n"
-    for text in (body, "cap,stem,verdict\n" + body):
+    for text in (
+        body,
+        "cap,stem,verdict\n" + body,
+        ("cap,stem,verdict\n" + body).replace("\n", ",\n"),
+    ):
         assert read(tmp_path, text).inputs[:, :2].tolist() == [[0, 1], [1, 0], [0, 1], [1, 0]]
     with pytest.raises(dropsde.InputError, match=r"data\.header"):
         read(tmp_path, "k,s,avoid\n" + body)
