@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dropsde.engines.choice import GENERAL, placed_without_sde
 from dropsde.engines.passes import Passes
+from dropsde.errors import ScenarioError
 from dropsde.objectives.base import Objective, build_objective, main_sites, scales_units
 from dropsde.objectives.examples import averages_exactly
 from dropsde.objectives.places import UNITS, of_weights
@@ -52,6 +53,12 @@ def implicit(cell: Cell) -> Job:
     """Return the job that has the jitter of the cell's noises, and not their penalty."""
     if not any(noise.variance for noise in cell.noises.values()):
         return noiseless(cell)
+    if not cell.is_rescaled:
+        raise ScenarioError(
+            "implicit needs rescaled masks, since the mean 1 - p of the others has an effect that "
+            "is neither penalty nor jitter. Remove it, or rescale: false.",
+            "baselines",
+        )
     # No kernel takes differences of gradients.
     return Job.noisy(cell.but(engine=GENERAL)).by(JitterOnly())
 
