@@ -1,5 +1,6 @@
 from . import theory as theory
 from .api import check as check
+from .api import measure as measure
 from .api import run as run
 from .api import sde as sde
 from .errors import InputError as InputError

@@ -1,7 +1,7 @@
 """The Python interface. The command line calls the same functions."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from dropsde.results.stored_answer import checksum_of_inputs
 from dropsde.runner.execute import Executor
 from dropsde.runner.freshness import first_steps
 from dropsde.runner.job import Footprint, Job, Task, normalised
+from dropsde.runner.later import measure_stored
 from dropsde.runner.plan import Plan
 from dropsde.runner.start import origins_of
 from dropsde.runner.trained import keep_code
@@ -84,6 +85,32 @@ def check(scenario: ScenarioLike, *, allow_code: bool = False) -> None:
         show(plan_text.describe_places(plan))
         if theories := plan_text.describe_theories(plan):
             show(theories)
+
+
+@usual_settings()
+def measure(
+    results: xr.DataTree,
+    /,
+    also: Iterable[str] | str = (),
+    *,
+    allow_code: bool = False,
+    **functions: Callable[..., Any],
+) -> xr.DataTree:
+    """Return the results with further measurements, from their stored weights and with no training.
+
+    `also` takes the words of `record.also`, and each other keyword is a function as under
+    `record.measure`. For example:
+
+        results = dropsde.measure(results, also=["curvature"], norm=lambda w: w["w"].norm())
+
+    The values are those that the run would have recorded, in the baselines too. They are NaN at
+    snapshots without weights, so the run needs `record.weights`. `results` may be a selection of
+    cells, replicas or snapshots, and is left as it is. `allow_code` lets the stored scenario run
+    the Python files that it names.
+    """
+    measured = with_answer(measure_stored(results, also, functions, allow_code))
+    measured.encoding.update(results.encoding)
+    return measured
 
 
 @usual_settings()

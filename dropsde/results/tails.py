@@ -27,13 +27,17 @@ def time_average(values: xr.DataArray, start: float = HALF, stop: float = 1.0) -
     """Return each path's mean between two shares of its run: (..., snapshot) becomes (...).
 
     A snapshot stands for the time since the one before it, so that log spacing does not favour
-    early times.
+    early times. A path that was measured only at its end has that value as its tail mean.
     """
     shares = progress(values).clip(start, stop)
     spans = (shares - shares.shift(snapshot=1)).fillna(0)
     weighted = values.variable.where(spans > 0, 0) * (spans / spans.sum("snapshot"))
     labels = {name: coord for name, coord in values.coords.items() if name != "time"}
-    return xr.DataArray(weighted.sum("snapshot", skipna=False), labels)
+    means = weighted.sum("snapshot", skipna=False)
+    if stop == 1 and means.isnull().any():
+        at_end = values.variable.where(progress(values) == 1).sum("snapshot", min_count=1)
+        means = means.where(values.variable.count("snapshot") > 1, at_end).transpose(*means.dims)
+    return xr.DataArray(means, labels)
 
 
 def tail_start(results: xr.DataTree) -> float:

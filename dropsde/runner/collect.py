@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dropsde.data.source import load_data
 from dropsde.errors import Failure
 from dropsde.results import FORMAT_VERSION, NOISY
 from dropsde.results.cells import Arrays, CellStore
@@ -87,6 +88,7 @@ def _attributes(plan: Plan) -> dict[str, object]:
     noisy = plan.jobs[NOISY].values()
     versions = [f"dropsde {VERSION}", f"python {platform.python_version()}"]
     keys = {role: [job.key for job in jobs.values()] for role, jobs in plan.jobs.items()}
+    sources = [job.cell.data for job in noisy]
     return {
         "format_version": FORMAT_VERSION,
         "scenario": plan.scenario.to_yaml(),
@@ -98,6 +100,7 @@ def _attributes(plan: Plan) -> dict[str, object]:
         "jobs": json.dumps(keys),
         "shapes": json.dumps([_shape_of(plan.footprints[job]) for job in noisy]),
         "data": plan.data_read,
+        "data_checksums": json.dumps([data and load_data(data).checksum for data in sources]),
     }
 
 

@@ -178,11 +178,15 @@ class AddMean(nn.Module):
 
 
 def keep_code(scenario: Scenario, results: xr.DataTree, out: str | os.PathLike[str] | None) -> None:
-    """Keep the modules and functions that were given from Python, for `trained_module`."""
+    """Keep what was given from Python, for `trained_module` and `measure`.
+
+    Arrays may be large, so they last only as long as `results`.
+    """
     if any(cell.record.weights for cell in scenario.cells.values()):
-        results.encoding["code"] = code = LiveObjects(scenario.given_code())
+        results.encoding["code"] = objects = LiveObjects(scenario.given_objects())
         if out is not None:
-            _code_by_folder[Path(out).resolve()] = code
+            code = (named for named in objects if not named.is_data)
+            _code_by_folder[Path(out).resolve()] = LiveObjects(code)
 
 
 def _stored_shape(results: xr.DataTree, position: int) -> Shape | None:

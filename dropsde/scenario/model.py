@@ -23,6 +23,8 @@ class ModelSettings(Family):
     headline: ClassVar[tuple[str, ...]] = ("loss", "test_loss", "regularizer")
     # The variable that follows the weights through time.
     path_variable: ClassVar[str] = "position"
+    # The variable that has all the weights at each snapshot, if one does without being asked to.
+    weights_variable: ClassVar[str | None] = None
     # Where a noise acts if it names no place.
     default_place: ClassVar[str] = "units"
     # Whether whole-number inputs always reach the model as integers.

@@ -135,9 +135,9 @@ class Scenario(Cell):
             file.exists() and path.samefile(file) for file in self._locations.files
         )
 
-    def given_code(self) -> list[NamedObject]:
-        """Return the modules and functions that were given from Python."""
-        return [named for named in objects_in(self._document()) if not named.is_data]
+    def given_objects(self) -> list[NamedObject]:
+        """Return the modules, functions and arrays that were given from Python."""
+        return list(objects_in(self._document()))
 
     def locating_errors(self) -> AbstractContextManager[None]:
         """Within this, an error about a key gains the file and line that the key came from."""

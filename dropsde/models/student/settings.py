@@ -51,6 +51,7 @@ class StudentTeacher(ModelSettings):
 
     measurements = MEASUREMENTS
     path_variable = "weights"
+    weights_variable = "weights"
     headline = ("norm_spread", "regularizer", "loss", "test_loss", "teacher_angle")
 
     dim: Count = 2
