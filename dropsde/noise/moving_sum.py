@@ -85,20 +85,23 @@ def taps_of(lags: tuple[float, ...]) -> tuple[float, ...]:
     wanted, count = np.array([1.0, *lags]), len(lags) + 1
     least = float(2 * np.fft.rfft(wanted, _FREQUENCIES_PER_LAG * count).real.min() - 1)
     lag, tap = np.indices((count, count))
-    taps = np.append(1.0, np.zeros(count - 1))
-    for _ in range(_NEWTON_STEPS if least > -_ACCEPTED else 1):
+    taps = best = np.append(1.0, np.zeros(count - 1))
+    error = math.inf
+    for _ in range(_NEWTON_STEPS if least > -_ACCEPTED else 0):
         # The derivative of C(k) by a_j is a_(j+k) + a_(j-k). Taps beyond either end are 0.
         padded = np.append(taps, np.zeros(count))
         jacobian = padded[tap + lag] + padded[tap - lag]
         misses = jacobian @ taps / 2 - wanted
-        if abs(misses).max() < _EXACT or least <= -_ACCEPTED:
+        if abs(misses).max() < error:
+            best, error = taps, abs(misses).max()
+        if error < _EXACT:
             break
         taps = taps - np.linalg.lstsq(jacobian, misses)[0]
-    if not abs(np.correlate(taps, taps, "full")[count - 1 :] - wanted).max() < _ACCEPTED:
+    if error > _ACCEPTED:
         factor = math.floor(1e4 / (1 - min(least, -1e-5))) / 1e4
         raise ScenarioError(
             "no process has these correlations: their spectrum 1 + 2 sum C(k) cos(k omega) must "
             f"stay at or above 0, and it reaches {least:.3g}. Multiply them by {factor:g} or less.",
             "lags",
         )
-    return tuple(taps.tolist())
+    return tuple(best.tolist())

@@ -90,8 +90,14 @@ def test_the_jitter_alone_has_no_moments_under_slow_masks():
     assert second_moments(Passes(), 0.99)[0, 0] < 1
 
 
-@pytest.mark.parametrize(("passes", "rho", "mean", "jitter"), MOMENTS[3:])
-def test_the_engine_reaches_those_moments(passes, rho, mean, jitter):
+# Under slower masks, the jitter alone has such heavy tails that a small sample misses its variance.
+@pytest.mark.parametrize(
+    ("passes", "rho"), [(Passes(2), 0.8), *((Passes(jitter_only=True), rho) for rho in (0, 0.5))]
+)
+def test_the_engine_reaches_the_exact_moments(passes, rho):
+    moments = second_moments(passes, rho)
+    mean = moments[2, :2]
+    jitter = np.trace(MOMENT @ (moments[:2, :2] - np.outer(mean, mean)))
     batch = Batch([scenario(**LINEAR, noise=masks(rho))], range(1000), passes=passes)
     engine, state, samples = TorchEngine(batch), batch.start(), []
     for count in [60] + [5] * 20:

@@ -30,11 +30,19 @@ def test_the_taps_of_a_short_list():
 
 
 @pytest.mark.parametrize(
-    "lags", [(0.5,), (-2 / 3, 1 / 6), (0.0, -0.5), tuple(0.9 * 0.95 ** np.arange(1, 301))]
+    ("lags", "tolerance"),
+    [
+        ((0.5,), 1e-13),
+        ((0.0, -0.5), 1e-13),
+        (tuple(0.9 * 0.95 ** np.arange(1, 301)), 1e-13),
+        # The second and third differences of fresh noise, whose spectra have zeros of high order.
+        ((-2 / 3, 1 / 6), 1e-9),
+        ((-0.75, 0.3, -0.05), 1e-9),
+    ],
 )
-def test_the_taps_have_the_correlations_also_where_the_spectrum_touches_zero(lags):
+def test_the_taps_have_the_correlations_also_where_the_spectrum_touches_zero(lags, tolerance):
     taps = taps_of(lags)
-    assert_close(np.correlate(taps, taps, "full")[len(lags) :], [1, *lags], 1e-13)
+    assert_close(np.correlate(taps, taps, "full")[len(lags) :], [1, *lags], tolerance)
 
 
 def test_paths_have_the_listed_correlations_from_the_start_however_they_are_cut():

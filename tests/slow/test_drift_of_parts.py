@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.func import grad, hessian
+from torch.func import grad, jacrev
 
 from dropsde.engines.batch import Batch
 from dropsde.engines.choice import engine_class
@@ -64,9 +64,9 @@ def test_anticorrelated_descent_follows_the_determinant_and_outruns_the_trace(ed
     def along(potential):
         return -lr * steps * manifold.tangent(grad(potential)(start).numpy())
 
-    by_trace = along(lambda w: kicks / 2 * hessian(clean)(w).trace())
+    by_trace = along(lambda w: kicks / 2 * jacrev(grad(clean))(w).trace())
     by_determinant = along(
-        lambda w: -kicks / lr * torch.logdet(torch.eye(8) - lr * hessian(clean)(w) / 2)
+        lambda w: -kicks / lr * torch.logdet(torch.eye(8) - lr * jacrev(grad(clean))(w) / 2)
     )
     assert ratio(move, by_determinant) == pytest.approx(1, abs=0.04)
     assert ratio(move, by_trace) > 1 + edge / 3
@@ -83,15 +83,17 @@ def test_anticorrelated_descent_follows_the_determinant_and_outruns_the_trace(ed
 )
 def test_each_variant_drifts_by_its_parts(is_flow, passes, parts):
     if is_flow:
-        dynamics, response = FLOW | {"dt": 0.025, "duration": 30, "method": "heun"}, FlowResponse(2)
-        noise, time = OU | {"gamma": 2, "sigma": 0.02}, 30
+        dynamics, response = FLOW | {"dt": 0.05, "duration": 100, "method": "heun"}, FlowResponse(2)
+        noise, time = OU | {"gamma": 2, "sigma": 0.005}, 100
     else:
-        dynamics, response = DESCENT | {"lr": 0.1, "steps": 300}, DescentResponse(0.1)
-        noise, time = {"kind": "gaussian", "sigma": 0.02}, 30
-    move = simulated_move(scenario(model=MODEL, noise=noise, dynamics=dynamics), passes, 512)
+        dynamics, response = DESCENT | {"lr": 0.1, "steps": 1000}, DescentResponse(0.1)
+        noise, time = {"kind": "gaussian", "sigma": 0.005}, 100
+    move = simulated_move(scenario(model=MODEL, noise=noise, dynamics=dynamics), passes, 256)
 
     def predicted(response, **parts):
-        path = slow_flow(with_dropout, START, np.full(2, 4e-4), [time], response=response, **parts)
+        path = slow_flow(
+            with_dropout, START, np.full(2, 0.005**2), [time], response=response, **parts
+        )
         return path.weights[0] - START
 
     penalty = predicted(None)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.func import grad, hessian
+from torch.func import grad, jacrev
 
 from dropsde.errors import InputError
 from dropsde.theory import felt_ratio
@@ -65,7 +65,7 @@ def test_anticorrelated_noise_on_the_gradient_descends_on_a_log_determinant(edge
     lr, kicks = edge / manifold.curvatures[-1], 1e-4  # The weights get the kicks' differences.
 
     def potential(w):
-        return -kicks / lr * torch.logdet(torch.eye(8) - lr * hessian(clean)(w) / 2)
+        return -kicks / lr * torch.logdet(torch.eye(8) - lr * jacrev(grad(clean))(w) / 2)
 
     variances, response = np.full(8, 2 * kicks / lr**2), DescentResponse(lr, lags=[-0.5])
     drift = slow_drift(with_push, START, variances, response=response, on_gradient=True)
