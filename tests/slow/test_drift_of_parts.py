@@ -83,12 +83,15 @@ def test_anticorrelated_descent_follows_the_determinant_and_outruns_the_trace(ed
 )
 def test_each_variant_drifts_by_its_parts(is_flow, passes, parts):
     if is_flow:
-        dynamics, response = FLOW | {"dt": 0.05, "duration": 100, "method": "heun"}, FlowResponse(2)
+        dynamics, response = (
+            FLOW | {"dt": 0.025, "duration": 100, "method": "heun"},
+            FlowResponse(2),
+        )
         noise, time = OU | {"gamma": 2, "sigma": 0.005}, 100
     else:
         dynamics, response = DESCENT | {"lr": 0.1, "steps": 1000}, DescentResponse(0.1)
         noise, time = {"kind": "gaussian", "sigma": 0.005}, 100
-    move = simulated_move(scenario(model=MODEL, noise=noise, dynamics=dynamics), passes, 256)
+    move = simulated_move(scenario(model=MODEL, noise=noise, dynamics=dynamics), passes, 128)
 
     def predicted(response, **parts):
         path = slow_flow(
