@@ -56,6 +56,8 @@ class EstimateTable(pd.DataFrame):
         """
 
         def written(value: object) -> str:
+            if isinstance(value, float):
+                return _cell_as_latex(value)
             return label_text(value) if escape is False else _as_latex(value)
 
         frame = pd.DataFrame(self).map(_cell_as_latex)

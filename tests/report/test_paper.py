@@ -41,6 +41,7 @@ def test_a_table_holds_paired_differences():
     assert table["loss"].tolist() == expected
     assert table["predicted/loss"].tolist() == ["0.500", "0.500*", "0.500"]
     assert (table.index.name, table.index.tolist()) == ("gamma", [10, 0.1, 1])
+    assert table.to_latex().splitlines()[5].startswith(f"$0.1$ & ${means[1]:.3f}$ ($-")
     unpaired = dropsde.table(planted(), "loss")["loss"]
     assert unpaired[10].startswith(f"{NOISY[0].mean():.1f} (")
 
