@@ -114,7 +114,7 @@ def choose_for_run(cells: Iterable[Cell], replicas: int) -> dict[Cell, Choice]:
     for cell in dict.fromkeys(cells):
         at_unit_speed = cell.with_dynamics(**{cell.dynamics.speed_key: 1.0})
         groups[at_unit_speed.but(noise=None, extra_noise=None)].append(cell)
-    choices = {}
+    choices: dict[Cell, Choice] = {}
     for group in groups.values():
         device, reasons = _device_for(group, replicas)
         choices |= {cell: _choice_on(device, cell, reasons) for cell in group}

@@ -20,7 +20,7 @@ TELEGRAPH, GAUSSIAN = NOISES[4], NOISES[2]
 # Epochs of three batches, of which the last is short.
 STEPS = DESCENT | {"lr": 0.01, "batch_size": 5}
 MLP = {"kind": "mlp", "width": 4, "samples": 14}
-ONLINE = {"kind": "mlp", "width": 4}
+ONLINE = {"kind": "mlp", "width": 4, "teacher": {"units": 2}}
 
 
 def network(model=None, noise=TELEGRAPH, dynamics=None, **settings):
@@ -64,14 +64,17 @@ KEYS = {
     },
     "schedule of lr": network(dynamics={"lr": {"schedule": [0.05, 0], "shape": "cosine"}}),
     "rescale": network(noise=BERNOULLI | {"rescale": False}, sweep={"noise.p": [0.1, 0.4]}),
-    "rescale with a schedule": network(
-        noise=TELEGRAPH | {"rescale": False, "p": {"schedule": [0.4, 0.1]}}
-    ),
+    "rescale in a module": module(noise=TELEGRAPH | {"rescale": False, "at": "first"}),
+    "rescale in the student": {"noise": TELEGRAPH | {"rescale": False}, "baselines": ["averaged"]},
     "online student": network(student()),
     "online network": network(ONLINE),
     "online sensing": network(SENSING, BERNOULLI),
     "erf and readout": network(ONLINE | {"activation": "erf", "readout": 1, "init": {"std": 0.3}}),
     "curvature": network(record={"points": 3, "also": ["curvature"]}),
+    "curvature of the student": {"record": {"points": 3, "also": ["curvature"]}},
+    "measurements of a module": module(
+        record={"points": 3, "also": ["curvature"], "measure": {"slope": slope}}
+    ),
     "masked and sampled": network(
         MLP | {"activation": "tanh"}, record={"points": 3, "also": ["masked", "sampled"]}
     ),

@@ -107,19 +107,15 @@ class FusedTriton(Engine):
     @classmethod
     def fails_on(cls, cell: Cell, device: str) -> str | None:
         """Say why the kernel cannot be trusted with this cell on the device, or return None."""
-        # A mild step and noise of the same law: what is compiled is the same for the whole sweep.
-        mild = {
-            key: value
-            for key, value in {"sigma": 0.5, "p": 0.2, "gamma": 0.5}.items()
-            if hasattr(cell.noise, key)
-        }
+        # A mild step and a plain noise. The kernel only reads eta, and so is the same for any.
+        noise = {"kind": "ou", "gamma": 0.5} if cell.noise.correlated else {"kind": "gaussian"}
         model = cast(StudentTeacher, cell.model)
         dynamics = {"kind": "flow", "dt": 0.05, "duration": 1, "rate": model.width / model.scale**2}
         return _parity_fault(
             Cell.model_validate(
                 {
                     "model": model,
-                    "noise": cell.noise.model_copy(update=mild | {"from": 0.0, "until": None}),
+                    "noise": noise | {"sigma": 0.5},
                     "dynamics": dynamics | {"method": "heun" if cell.uses_heun else "euler"},
                     "precision": cell.precision,
                 }
