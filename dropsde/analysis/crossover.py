@@ -134,7 +134,10 @@ def _has_crossover(cell: Cell) -> bool:
 
 
 def _gamma_axis(scenario: Scenario) -> Axis | None:
-    return next((axis for axis in scenario.axes if axis.key == "noise.gamma"), None)
+    return next(
+        (axis for axis in scenario.axes if axis.key == "noise.gamma" and axis.isolates_its_key),
+        None,
+    )
 
 
 def _settings(scenario: Scenario) -> dict[Index, list[Index]]:

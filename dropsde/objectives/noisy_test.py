@@ -126,6 +126,9 @@ def _objection(word: str, objective: Objective, sites: Sequence[Site]) -> str | 
     if not objective.sample:
         remedy = "Remove it" if objective.cell.model.code else "Set model.samples, or remove it"
         return f"needs a test loss, and this loss has no examples to hold out. {remedy}."
+    if objective.cell.is_online:
+        problem = "needs a test loss, and online SGD has only the population's `noisy_loss`."
+        return f"{problem} Set model.samples, or remove it."
     on_population = isinstance(objective, SampledObjective)
     if not (on_population or objective.sample.shape.test):
         return "needs a test set. Raise data.test_fraction, or remove it."

@@ -138,7 +138,7 @@ class OnlineObjective(ExampleObjective):
         step = 6 * model.size + 4 * self.batch_size * (per_example + model.values_per_example)
         population: Any = self._population
         is_exact = all(site.scales_units or site.on_gradient for site in self.sites)
-        if population is not None and is_exact and not record.functions:
+        if population is not None and is_exact and not (record.functions or record.words):
             return fresh + max(step, working_values(population))
         return fresh + step + super().working_values
 

@@ -100,7 +100,7 @@ class Comparison:
             }
             table = xr.Dataset(columns).expand_dims(quantity=[name])
             frames.append(table.to_dataframe(["quantity", *paired["mean"].dims]).reset_index())
-        return pd.concat(frames, ignore_index=True)
+        return self._with_companions(pd.concat(frames, ignore_index=True))
 
     @cached_property
     def effects(self) -> list[Effect]:
@@ -179,6 +179,34 @@ class Comparison:
             closing.append(wrapped(f"Of {name}: {overview.trust}"))
             closing += [wrapped(str(doubt), "  ", "    ") for doubt in overview.doubts]
         return printable("\n\n".join([*parts, values, "\n".join(closing)]))
+
+    def _with_companions(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Give each key that moves with an axis a column, after that of the axis.
+
+        If the runs give it different values, each has a column, as in `first_beta`.
+        """
+        runs = {"first": self.first, "second": self.second}
+        common = _common_dimensions(*map(swept_dimensions, runs.values()))
+        for key, column in common.items():
+            # By the companion's name and the run: its value in each row.
+            moving: dict[str, dict[str, pd.Series]] = {}
+            for side, tree in runs.items():
+                for axis in scenario_of(tree).axes:
+                    for other in (
+                        axis.companions if axis.key == key and axis.name in tree.dims else ()
+                    ):
+                        values = table[column].map(
+                            dict(zip(axis.labels, other.labels, strict=True))
+                        )
+                        moving.setdefault(other.name, {})[side] = values
+            for name, by_run in reversed(moving.items()):
+                agree = len(by_run) == 2 and by_run["first"].equals(by_run["second"])
+                named = {f"{side}_{name}": values for side, values in by_run.items()}
+                if agree and name not in table:
+                    named = {name: by_run["first"]}
+                for title, values in reversed(named.items()):
+                    table.insert(list(table).index(column) + 1, title, values)
+        return table
 
     @property
     def _names_in_a_sentence(self) -> list[str]:
@@ -284,7 +312,7 @@ def _names(*runs: Run) -> tuple[str, str]:
 def _settings(results: xr.DataTree) -> Block:
     """Return the values by dotted key. Of a selection, a swept key has only the selected ones."""
     scenario = scenario_of(results)
-    present = [axis for axis in scenario.axes if axis.name in results.coords]
+    present = [axis for axis in scenario.coordinates if axis.name in results.coords]
     labels = {axis.key: results.dataset[axis.name].values.squeeze().tolist() for axis in present}
     return settings_of(scenario) | labels
 

@@ -17,7 +17,7 @@ from dropsde.results.headline import NOISELESS, Headline, Quantity
 from dropsde.results.parts import Parts
 from dropsde.results.statistics import Estimate, mostly_diverged
 from dropsde.results.tails import HALF, still_changing
-from dropsde.results.tree import findings_of, flagged, measurement_of, prediction_of
+from dropsde.results.tree import findings_of, flagged, label_columns, measurement_of, prediction_of
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.wording import label_text, listed, tail_in_words
 
@@ -180,8 +180,8 @@ class Overview:
         has_no_mean, replicas = mostly_diverged(runs), runs.sizes["replica"]
         cells = list(np.ndindex(has_no_mean.shape))[:rows]
         columns = {
-            str(dim): [label_text(has_no_mean[dim].values.tolist()[at[axis]]) for at in cells]
-            for axis, dim in enumerate(has_no_mean.dims)
+            name: list(map(label_text, labels[:rows].tolist()))
+            for name, labels in label_columns(self.results).items()
         }
         for quantity in self.quantities:
             counts, entries = quantity.values.count("replica").values, []
@@ -218,5 +218,8 @@ class Overview:
             return [sentence, *answer.examples(effect, wording, axis)]
 
         sentence, *examples = sentences(leading, self.wording(leading.quantity))
+        for swept in self.headline.axes:
+            if swept.name == axis and (names := [other.name for other in swept.companions]):
+                sentence += f" The sweep moves {listed(names)} with {axis}."
         further = [" ".join(sentences(e, self.wording(e.quantity).by_name())) for e in others]
         return Explanation(axis or "the noise", sentence, examples, further)

@@ -32,7 +32,10 @@ def describe_plan(plan: Plan) -> str:
     """Say what will be run, on which engine, in how much memory and on which time scales."""
     scenario = plan.scenario
     cells, replicas = len(scenario.cells), scenario.replicas
-    grid = " x ".join(f"{len(axis.labels)} {axis.name}" for axis in scenario.axes)
+    grid = " x ".join(
+        f"{len(axis.labels)} {' with '.join(other.name for other in axis.coordinates)}"
+        for axis in scenario.axes
+    )
     lines = {
         "cells": f"{cells:,} ({grid or 'no sweep'}), each with {counted(replicas, 'replica')}: "
         f"{counted(cells * replicas, 'training run')}",

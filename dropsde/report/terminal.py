@@ -76,11 +76,12 @@ def _values(overview: Overview) -> str:
     leading, axes = overview.quantities[0], [axis.name for axis in overview.headline.axes]
     cells = leading.estimates["mean"].size
     table = overview.table(_MAX_CELLS_IN_A_GRID)
-    table = table[[*axes, *(quantity.name for quantity in overview.quantities)]]
+    labels = [other.name for axis in overview.headline.axes for other in axis.coordinates]
+    table = table[[*labels, *(quantity.name for quantity in overview.quantities)]]
     ending = f"over {overview.tail}"
     if overview.results.sizes["replica"] > 1:
         ending += ", with 95% intervals"
-    if len(axes) == 2 and cells <= _MAX_CELLS_IN_A_GRID:
+    if len(axes) == len(labels) == 2 and cells <= _MAX_CELLS_IN_A_GRID:
         # The longer axis runs down, if that fits.
         for down, across in sorted([axes, axes[::-1]], key=lambda pair: -table[pair[0]].nunique()):
             grid = table.pivot(index=down, columns=across, values=leading.name)
@@ -88,7 +89,7 @@ def _values(overview: Overview) -> str:
             if len(grid) <= MAX_ROWS and _fits(text := _in_columns(grid.reset_index())):
                 heading = capitalised(f"{overview.wording(leading.name).name} {ending}:")
                 return f"{wrapped(heading)}\n{text}"
-    text = f"Means {ending}:\n{fitted(table.head(MAX_ROWS), least=len(axes) + 1)}"
+    text = f"Means {ending}:\n{fitted(table.head(MAX_ROWS), least=len(labels) + 1)}"
     return f"{text}\n... and {cells - MAX_ROWS:,} more cells" if cells > MAX_ROWS else text
 
 

@@ -23,7 +23,9 @@ def settings_of(scenario: Scenario) -> Block:
     files = {key: value for key, value in settings.items() if names_file(key, value)}
     names = short_names(files.values())
     settings |= {key: printable(names[path]) for key, path in files.items()}
-    swept: dict[str, Any] = {axis.key: list(axis.labels) for axis in scenario.axes}
+    swept: dict[str, Any] = {axis.key: list(axis.labels) for axis in scenario.coordinates}
+    for axis in scenario.axes:
+        swept |= {f"sweep.{companion.key}.with": axis.key for companion in axis.companions}
     return settings | swept
 
 

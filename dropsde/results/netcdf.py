@@ -195,9 +195,8 @@ def write_netcdf(results: xr.DataTree, path: Path) -> None:
 def _write_in_slabs(group: h5netcdf.Group, variable: xr.DataArray) -> None:
     """Write a variable one cell of the sweep at a time, so that it is never copied whole."""
     target = group.create_variable(variable.name, variable.dims, variable.dtype, fillvalue=np.nan)
-    target.attrs.update(
-        variable.attrs | ({"coordinates": "time"} if "time" in variable.coords else {})
-    )
+    further = " ".join(str(name) for name in variable.coords if name not in variable.dims)
+    target.attrs.update(variable.attrs | ({"coordinates": further} if further else {}))
     for at in np.ndindex(variable.shape[: variable.get_axis_num("replica")]):
         target[(*at, ...)] = variable.values[at]
 

@@ -1,12 +1,18 @@
 """The table of summary.csv: one row for each cell, with means over the replicas and intervals."""
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from dropsde.results.statistics import final, healthy, interval, student_interval
 from dropsde.results.tails import run_ends, tail_mean, tail_start
-from dropsde.results.tree import baselines_of, flagged, headline_of, mean_of, measurement_of
+from dropsde.results.tree import (
+    baselines_of,
+    flagged,
+    headline_of,
+    label_columns,
+    mean_of,
+    measurement_of,
+)
 
 
 def summary(results: xr.DataTree) -> pd.DataFrame:
@@ -19,8 +25,7 @@ def summary(results: xr.DataTree) -> pd.DataFrame:
     """
     runs, baselines = results.to_dataset(), baselines_of(results)
     cells = runs["diverged"].isel(replica=0, drop=True)
-    labels = np.meshgrid(*(cells[dim].values for dim in cells.dims), indexing="ij")
-    columns = {str(dim): grid.ravel() for dim, grid in zip(cells.dims, labels, strict=True)}
+    columns = label_columns(results)
 
     def add(name: str, values: xr.DataArray | xr.Variable) -> None:
         on_cells = xr.DataArray(values).variable.set_dims(dict(cells.sizes))

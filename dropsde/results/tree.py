@@ -39,6 +39,17 @@ def swept_dimensions(results: xr.DataTree) -> dict[str, str]:
     return {axis.key: axis.name for axis in scenario_of(results).axes if axis.name in results.dims}
 
 
+def label_columns(results: xr.DataTree) -> dict[str, np.ndarray]:
+    """Return the columns that name the rows of a table with one row for each cell.
+
+    Each axis that a selection has left has one, and so has each key that moves with it.
+    """
+    cells = results.dataset["diverged"].isel(replica=0, drop=True)
+    axes = {axis.name: axis for axis in scenario_of(results).axes}
+    names = [coordinate.name for dim in cells.dims for coordinate in axes[str(dim)].coordinates]
+    return {name: cells[name].variable.set_dims(dict(cells.sizes)).values.ravel() for name in names}
+
+
 def selected(data: Selectable, labels: Mapping[str, Any]) -> Selectable:
     """Select by labels as `sel` does, which would take a list of booleans for a mask."""
     positions = {
@@ -97,7 +108,9 @@ def strength_axis(scenario: Scenario) -> Axis | None:
     axes = (axis for axis in scenario.axes if axis.key in ("noise.sigma", "noise.p"))
     # Schedules are labelled by text, and have no order of strength.
     axes = (axis for axis in axes if not any(isinstance(label, str) for label in axis.labels))
-    return next((axis for axis in axes if sum(map(bool, axis.labels)) > 1), None)
+    return next(
+        (axis for axis in axes if axis.isolates_its_key and sum(map(bool, axis.labels)) > 1), None
+    )
 
 
 def findings_of(results: xr.DataTree) -> dict[str, xr.Dataset]:

@@ -219,6 +219,8 @@ def _group_of(plan: Plan, role: str, store: CellStore) -> tuple[xr.Dataset, dict
         variable.attrs["long_name"] = measurements[name].label
 
     coordinates: dict[str, object] = {axis.name: list(axis.labels) for axis in scenario.axes}
+    for axis in scenario.axes:
+        coordinates |= {other.name: (axis.name, list(other.labels)) for other in axis.companions}
     coordinates["replica"] = np.arange(scenario.replicas)
     coordinates |= {
         dim: np.arange(extents[dim]) for name in arrays for dim in measurements[name].dims

@@ -199,8 +199,8 @@ def _check_sweep(scenario: Scenario, earlier: Scenario, folder: Path) -> None:
     if earlier.replicas < scenario.replicas:
         problem = f"{folder} holds only {earlier.replicas} replicas. Use at most as many."
         raise ScenarioError(problem, "replicas")
-    earlier_keys = {"cases", *(axis.key for axis in earlier.axes)}
-    for axis in scenario.axes:
+    earlier_keys = {"cases", *(axis.key for axis in earlier.coordinates)}
+    for axis in scenario.coordinates:
         is_idle = all(value_at(cell, axis.key) is None for cell in scenario.cells.values())
         if is_idle and axis.key not in earlier_keys:
             problem = f"no cell has this setting, and {folder} does not sweep it. Remove it."
@@ -231,8 +231,8 @@ def _position(axis: Axis, earlier: Scenario, scenario: Scenario, at: Index, fold
     value = value_at(scenario.cells[at], axis.key)
     # A file's label is only as much of its path as tells it from the others in its own sweep.
     if names_file(axis.key, value) and value in earlier.sweep[axis.key]:
-        return earlier.sweep[axis.key].index(value)
-    labels = {swept.key: swept.labels[k] for swept, k in zip(scenario.axes, at, strict=True)}
+        return list(earlier.sweep[axis.key]).index(value)
+    labels = {swept.key: label for swept, label in scenario.labels_at(at).items()}
     label = labels.get(axis.key, value)
     for spelling in (label, value):
         if spelling is not None and (position := axis.position_of(spelling)) is not None:

@@ -189,6 +189,8 @@ def plain(value: Any, path: str = "") -> Any:
     is_axis = path.startswith("sweep.") and _is_list(value)
     if value is None or isinstance(value, str):
         return value
+    if path.startswith("sweep.") and isinstance(value, Mapping) and _moves_with_a_key(value):
+        return _plain_companion(value, path)
     if _HOLDS_DATA.search(path) and not is_axis:
         return NamedObject.of(value, path.removesuffix("."), is_data=True)
     if _HOLDS_CODE.search(path) and not (is_axis or isinstance(value, Mapping)):
@@ -210,6 +212,17 @@ def plain(value: Any, path: str = "") -> Any:
         return _plain_block(value, path)
     is_other_type = is_argument and not isinstance(value, int | float)
     return NamedObject.of(value, path.removesuffix(".")) if is_other_type else value
+
+
+def _moves_with_a_key(block: Mapping[Any, Any]) -> bool:
+    return any(str(key).lower() == "with" and isinstance(block[key], str) for key in block)
+
+
+def _plain_companion(block: Mapping[Any, Any], path: str) -> Block:
+    """Read {with: KEY, values: ...} in a sweep. The values are those of the key at `path`."""
+    companion = {str(key).lower(): item for key, item in block.items()}
+    (leader,) = _plain_block({companion["with"]: None}, "sweep.")
+    return {key: plain(item, path) for key, item in companion.items()} | {"with": leader}
 
 
 def _would_change(argument: Any, is_swept: bool) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
 from dropsde.errors import ScenarioError
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.objects import plain
@@ -16,18 +18,40 @@ from dropsde.scenario.settings import (
     leaves,
     merged,
 )
-from dropsde.scenario.sweep import Sweep, is_range
+from dropsde.scenario.sweep import Sweep, is_companion, is_range
 
 _SCENARIO_KEYS = ("replicas", "baselines", "analyses", "sweep", "cases")
 
 
 def overridden(document: Block, changes: Mapping[str, Any]) -> Block:
     """Return a scenario that is not yet validated, with each dotted key of `changes` set."""
-    document = plain(document)
+    document = original = plain(document)
     with explained():
         for key, value in plain(dict(changes)).items():
             document = _set(document, key, value)
-    return document
+    return _with_matching_companions(original, document) if changes else document
+
+
+def _with_matching_companions(original: Block, document: Block) -> Block:
+    """Where overrides have picked some of an axis's values, pick the same of its companions.
+
+    A companion that was given new values keeps those.
+    """
+    try:
+        before, after = Sweep.of(original), Sweep.of(document)
+    except (ScenarioError, ValidationError):  # The scenario will say what is wrong, if it still is.
+        return document
+    for key, leader in after.leaders.items():
+        old, picked = before.sweep.get(leader, ()), after.sweep.get(leader, ())
+        is_untouched = before.as_typed().get(key) == after.as_typed()[key]
+        if (
+            is_untouched
+            and len(after.sweep[key]) == len(old)
+            and picked
+            and all(value in old for value in picked)
+        ):
+            after.sweep[key] = tuple(after.sweep[key][old.index(value)] for value in picked)
+    return document | {"sweep": after.as_typed()} if after.leaders else document
 
 
 def _set(document: Block, key: str, value: Any) -> Block:
@@ -35,7 +59,7 @@ def _set(document: Block, key: str, value: Any) -> Block:
     if key in _SCENARIO_KEYS:
         return document | {key: value}
     axes_and_cases = Sweep.of(document)
-    sweep: Block = dict(axes_and_cases.sweep)
+    sweep = axes_and_cases.as_typed()
     cases = dict(axes_and_cases.cases)
     section, _, rest = key.partition(".")
     if section == "sweep":
@@ -51,7 +75,9 @@ def _set(document: Block, key: str, value: Any) -> Block:
             "cases": cases | {name: cases.get(name, {}) | {inner: value} if inner else value}
         }
 
-    if key in sweep and (isinstance(value, list) or is_range(value)):
+    if key in sweep and (isinstance(value, list) or is_range(value) or is_companion(value)):
+        if key in axes_and_cases.leaders and not is_companion(value):
+            value = sweep[key] | {"values": value}
         return document | {"sweep": sweep | {key: value}}
     if isinstance(value, dict) and value and key not in sweep and not is_schedule(value):
         # A block is its keys one by one, after its kind has replaced any block of another.
@@ -65,7 +91,7 @@ def _set(document: Block, key: str, value: Any) -> Block:
 
 def _set_one(document: Block, key: str, value: Any, axes_and_cases: Sweep) -> Block:
     """Set one setting everywhere: in the base, in the cases that would undo it, and on its axis."""
-    sweep, cases = dict(axes_and_cases.sweep), dict(axes_and_cases.cases)
+    sweep, cases = axes_and_cases.as_typed(), dict(axes_and_cases.cases)
     blocks = {name: merged(Cell, document, case) for name, case in cases.items()}
     if key in sweep:
         sweep[key] = (value,)

@@ -36,6 +36,9 @@ def absolute(path: str, folder: Path = Path()) -> str:
 
 def map_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
     """Return a scenario's nested lists and dicts with `change` applied to every path."""
+    if isinstance(value, dict) and isinstance(value.get("with"), str) and "values" in value:
+        # A key that moves with another in a sweep.
+        return value | {"values": map_paths(value["values"], change, key)}
     if isinstance(value, dict):
         return {name: map_paths(item, change, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):

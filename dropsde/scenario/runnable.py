@@ -24,9 +24,9 @@ def check_runnable(scenario: Scenario) -> None:
     for cell in cells:
         cell.model.check_limits()
         _check_noises(cell)
-    _refuse_idle_keys(cells, {axis.key for axis in scenario.axes})
-    refuse_clashing_names({axis.key: axis.name for axis in scenario.axes}, cells)
-    for axis in scenario.axes:
+    _refuse_idle_keys(cells, {axis.key for axis in scenario.coordinates})
+    refuse_clashing_names({axis.key: axis.name for axis in scenario.coordinates}, cells)
+    for axis in scenario.coordinates:
         _refuse_unstorable_labels(axis)
 
 

@@ -16,7 +16,7 @@ from dropsde.scenario.objects import NamedObject, objects_in, plain
 from dropsde.scenario.overrides import overridden
 from dropsde.scenario.paths import absolute, map_paths, names_file, short_names
 from dropsde.scenario.settings import Block, Whole, accepts, explained, leaves, merged, read_word
-from dropsde.scenario.sweep import Axis, Index, Sweep, as_text
+from dropsde.scenario.sweep import Axis, Index, Label, Sweep, as_text
 from dropsde.scenario.yaml_text import KeyLocations
 
 _BLOCKS = ("model", "data", "criterion", "noise", "extra_noise", "dynamics")
@@ -43,7 +43,7 @@ class Scenario(Cell):
     """What is computed beside each run, from the same start."""
     analyses: Annotated[tuple[str, ...], _words(ANALYSES)] = tuple(ANALYSES)
     """The checks and findings to compute. By default, all that apply."""
-    sweep: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
+    sweep: dict[str, tuple[Any, ...] | Block] = Field(default_factory=dict)
     """A list or a range of values for each dotted key. Each combination is a cell."""
     cases: dict[str, Block] = Field(default_factory=dict)
     """Named sets of overrides, which form one more axis of the sweep."""
@@ -72,7 +72,7 @@ class Scenario(Cell):
                 incomplete = {key: document.get(key) for key in _BLOCKS}
                 first = next(iter(cells.values()))
                 base |= {key: getattr(first, key) for key in _BLOCKS}
-            super().__init__(**base | dict(sweep))
+            super().__init__(**base | {"sweep": sweep.as_typed(), "cases": sweep.cases})
         self._axes = tuple(map(_labelled_by_name, axes))
         self._cells, self._incomplete = cells, incomplete
         self._expanded_from = self._document()
@@ -83,23 +83,38 @@ class Scenario(Cell):
         return self._axes
 
     @property
+    def coordinates(self) -> tuple[Axis, ...]:
+        """The axes, each followed by the keys that move with it."""
+        return tuple(coordinate for axis in self.axes for coordinate in axis.coordinates)
+
+    def labels_at(self, at: Index) -> dict[Axis, Label]:
+        """Return a cell's label on each of the `coordinates`."""
+        return {
+            coordinate: coordinate.labels[position]
+            for axis, position in zip(self.axes, at, strict=True)
+            for coordinate in axis.coordinates
+        }
+
+    @property
     def cells(self) -> Mapping[Index, Cell]:
         """The settings at each position along the axes."""
         return self._cells
 
     def name_of(self, at: Index) -> str:
         """Return a cell's name for messages, such as "gamma=0.1, sigma=0.5"."""
-        labels = (axis.labels[position] for axis, position in zip(self.axes, at, strict=True))
         return ", ".join(
             f"{axis.name}={label:g}"
             if isinstance(label, float)
             else f"{axis.name}={as_text(label)}"
-            for axis, label in zip(self.axes, labels, strict=True)
+            for axis, label in self.labels_at(at).items()
         )
 
     def index_of(self, labels: Mapping[str, Any]) -> Index:
         """Find the cell with these labels. An axis of length 1 may be left out."""
         names = [axis.name for axis in self.axes]
+        leaders = {other.name: axis.name for axis in self.axes for other in axis.companions}
+        for name in labels.keys() & leaders.keys():
+            raise ScenarioError(f"moves with {leaders[name]}. Name the cell by that alone.", name)
         for name in labels.keys() - set(names):
             raise ScenarioError(f"is not an axis. {suggest(name, names)}", name)
         at = []
@@ -174,7 +189,7 @@ def _labelled_by_name(axis: Axis) -> Axis:
     """Label a sweep over files by their names, since labels go into figures and tables."""
     names = short_names(str(label) for label in axis.labels if names_file(axis.key, label))
     labels = tuple(printable(names[label]) if label in names else label for label in axis.labels)
-    return replace(axis, labels=labels)
+    return replace(axis, labels=labels, companions=tuple(map(_labelled_by_name, axis.companions)))
 
 
 def _cell_keys(document: Block) -> Block:

@@ -12,14 +12,26 @@ from dropsde.scenario.settings import Family, Named, Settings
 
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
+_COMPANION = {
+    "properties": {
+        "with": {"type": "string", "description": "The swept key along whose axis this one moves."},
+        "values": {"description": "A list or a range, with one value for each of that key's."},
+    },
+    "required": ["values"],
+    "additionalProperties": False,
+}
+
 
 def json_schema() -> dict[str, Any]:
     """Return the schema. It requires no key but `kind`, since a sweep or a case may give any."""
     schema = _block(Scenario)
     for key, words in {"baselines": BASELINES, "analyses": ANALYSES}.items():
         schema["properties"][key]["items"] = {"enum": list(words)}
-    for key in ("sweep", "cases"):
-        schema["properties"][key]["additionalProperties"] = True
+    schema["properties"]["cases"]["additionalProperties"] = True
+    schema["properties"]["sweep"]["additionalProperties"] = {
+        "if": {"type": "object", "required": ["with"]},
+        "then": _COMPANION,
+    }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "dropsde scenario",

@@ -4,13 +4,13 @@ import itertools
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeGuard
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from dropsde.errors import ScenarioError
+from dropsde.errors import ScenarioError, suggest
 from dropsde.scenario.cell import Cell
 from dropsde.scenario.names import dimension_names
 from dropsde.scenario.schedule import Scheduled, is_schedule
@@ -29,6 +29,9 @@ from dropsde.scenario.settings import (
 )
 
 MAX_CELLS = 20_000
+_LENGTH_AND_STEP = [
+    f"dynamics.{key}" for key in ["duration", "slow_duration", "steps", "epochs", "dt"]
+]
 
 Label = bool | float | int | str
 # A cell's position along each axis.
@@ -37,11 +40,26 @@ Index = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Axis:
-    """One dimension of the results. `key` is the swept key, or "cases"."""
+    """One dimension of the results. `key` is the swept key, or "cases".
+
+    Its `companions` are the keys that move `with` it. Each has a label at every position, and is a
+    coordinate on this dimension.
+    """
 
     name: str
     key: str
     labels: tuple[Label, ...]
+    companions: tuple["Axis", ...] = ()
+
+    @property
+    def coordinates(self) -> tuple["Axis", ...]:
+        """The axis itself, and then its companions."""
+        return self, *self.companions
+
+    @property
+    def isolates_its_key(self) -> bool:
+        """Whether its cells differ in nothing else, apart from how long and how finely they run."""
+        return all(companion.key in _LENGTH_AND_STEP for companion in self.companions)
 
     def position_of(self, value: object) -> int | None:
         """Find a value along the axis, also where mixed types have made the labels text."""
@@ -85,6 +103,11 @@ def is_range(value: object) -> bool:
     return isinstance(value, dict) and bool(value.keys() & {"from", "to", "points"})
 
 
+def is_companion(value: object) -> TypeGuard[Block]:
+    """Tell whether a value of a sweep was typed as {with: KEY, values: ...}."""
+    return isinstance(value, dict) and isinstance(value.get("with"), str)
+
+
 def _is_flat_list(values: object) -> bool:
     return isinstance(values, list | tuple) and not any(
         isinstance(value, list | tuple) for value in values
@@ -103,30 +126,49 @@ def _read_axis(values: Any) -> object:
 
 
 class Sweep(Settings):
-    """The values of each swept key, and the named cases, which form one more axis."""
+    """The values of each swept key, and the named cases, which form one more axis.
+
+    A key in `leaders` has no axis of its own, and moves along that of the key which it has there.
+    """
 
     sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1), BeforeValidator(_read_axis)]]
     cases: dict[str, Annotated[Block, BeforeValidator(lambda case: {} if case is None else case)]]
+    leaders: dict[str, str]
 
     @classmethod
     def of(cls, document: Block) -> Self:
         """Read both from a whole scenario. A range for a key that takes integers is rounded."""
-        blocks: Block = {
-            key: {} if document.get(key) is None else document[key] for key in cls.model_fields
-        }
-        axes = cls.model_validate(blocks)
+        typed, cases = (
+            {} if document.get(key) is None else document[key] for key in ("sweep", "cases")
+        )
+        sweep, leaders = typed, {}
+        if isinstance(typed, dict):
+            typed = cls._flatten_nested_keys(typed)
+            sweep = {key: _values_of(key, values) for key, values in typed.items()}
+            leaders = {key: values["with"] for key, values in typed.items() if is_companion(values)}
+        axes = cls.model_validate({"sweep": sweep, "cases": cases, "leaders": leaders})
         cells = [merged(Cell, document, case) for case in axes.cases.values()] or [document]
-        for key, values in blocks["sweep"].items():
+        for key, values in sweep.items():
             if is_range(values) and any(takes_whole_numbers(Cell, cell, key) for cell in cells):
-                axes.sweep[key] = tuple(dict.fromkeys(map(round, axes.sweep[key])))
+                rounded = tuple(map(round, axes.sweep[key]))
+                axes.sweep[key] = rounded if key in leaders else tuple(dict.fromkeys(rounded))
         return axes
 
-    @field_validator("sweep", mode="before")
+    def as_typed(self) -> Block:
+        """Return the block `sweep` that reads as this one, with its ranges written out."""
+        return {
+            key: {"with": self.leaders[key], "values": values} if key in self.leaders else values
+            for key, values in self.sweep.items()
+        }
+
+    @property
+    def axis_keys(self) -> list[str]:
+        """The swept keys that have an axis of their own."""
+        return [key for key in self.sweep if key not in self.leaders]
+
     @classmethod
-    def _flatten_nested_keys(cls, sweep: object) -> object:
+    def _flatten_nested_keys(cls, sweep: Block) -> Block:
         """Read {noise: {gamma: [1, 2]}} as {noise.gamma: [1, 2]}."""
-        if not isinstance(sweep, dict):
-            return sweep
         flat: Block = {}
         for key, values in sweep.items():
             # A lone schedule is one value, and no axis over the numbers in it.
@@ -135,16 +177,17 @@ class Sweep(Settings):
             axes = {key: values}
             # A noise has a key `from` too, but in a sweep that holds a list or a range.
             ends = [values.get("from"), values.get("to")] if isinstance(values, dict) else [0]
-            if all(end is None or isinstance(end, list | tuple | dict) for end in ends):
-                axes = cls._flatten_nested_keys({f"{key}.{k}": v for k, v in values.items()})  # type: ignore[assignment]
+            is_block = all(end is None or isinstance(end, list | tuple | dict) for end in ends)
+            if is_block and not is_companion(values):
+                axes = cls._flatten_nested_keys({f"{key}.{k}": v for k, v in values.items()})
             if repeated := flat.keys() & axes.keys():
-                raise ScenarioError("is given twice. Remove one.", repeated.pop())
+                raise ScenarioError("is given twice. Remove one.", f"sweep.{repeated.pop()}")
             flat |= axes
         return flat
 
     @model_validator(mode="after")
     def _is_within_limits(self) -> Self:
-        count = math.prod(map(len, self.sweep.values())) * max(1, len(self.cases))
+        count = math.prod(len(self.sweep[key]) for key in self.axis_keys) * max(1, len(self.cases))
         if count > MAX_CELLS:
             problem = f"has {count:,} cells; the limit is {MAX_CELLS:,}. Use fewer values."
             raise ScenarioError(problem, "sweep")
@@ -155,13 +198,15 @@ class Sweep(Settings):
 
         `base` holds the settings that all cells start from.
         """
+        self._check_companions()
         cells: dict[Index, Cell] = {}
         # As validated, so that 1e3 labels a width as 1000 and OU a kind as ou.
         values: dict[str, dict[int, Any]] = {key: {} for key in self.sweep}
         for *point, case_index in itertools.product(
-            *(range(len(axis)) for axis in self.sweep.values()), range(len(self.cases) or 1)
+            *(range(len(self.sweep[key])) for key in self.axis_keys), range(len(self.cases) or 1)
         ):
-            positions = dict(zip(self.sweep, point, strict=True))
+            along = dict(zip(self.axis_keys, point, strict=True))
+            positions = {key: along[self.leaders.get(key, key)] for key in self.sweep}
             case = list(self.cases)[case_index] if self.cases else None
             block, swept = self.at(base, case, positions)
             cell = self._validated(block, case, swept)
@@ -176,7 +221,13 @@ class Sweep(Settings):
             elif not values[key]:
                 raise self._unknown_key(base, key)
         names = dimension_names(self.sweep, cells.values())
-        axes = [Axis(names[key], key, self._labels(key, values[key])) for key in self.sweep]
+        swept_keys = {
+            key: Axis(names[key], key, self._labels(key, values[key])) for key in self.sweep
+        }
+        axes = []
+        for key in self.axis_keys:
+            companions = (swept_keys[other] for other in self.leaders if self.leaders[other] == key)
+            axes.append(replace(swept_keys[key], companions=tuple(companions)))
         if self.cases:
             axes.append(Axis("case", "cases", tuple(self.cases)))
         return tuple(axes), cells
@@ -196,6 +247,20 @@ class Sweep(Settings):
                 block = merged(Cell, block, {key: self.sweep[key][positions[key]]})
                 swept.append(key)
         return block, swept
+
+    def _check_companions(self) -> None:
+        """Refuse a key that moves with no axis, or that has not one value for each position."""
+        for key, leader in self.leaders.items():
+            if leader not in self.axis_keys:
+                remedy = "Sweep that too, or give this key a plain list."
+                if self.axis_keys:
+                    remedy = suggest(leader, self.axis_keys)
+                raise ScenarioError(
+                    f"{leader} has no axis of its own. {remedy}", f"sweep.{key}.with"
+                )
+            if (count := len(self.sweep[key])) != (needed := len(self.sweep[leader])):
+                problem = f"has {count}, but {leader} has {needed}. Give one for each of those."
+                raise ScenarioError(problem, f"sweep.{key}.values")
 
     def _validated(self, block: Block, case: str | None, swept: list[str]) -> Cell:
         """Return the cell, or raise an error that points to where the faulty value was typed."""
@@ -230,14 +295,25 @@ class Sweep(Settings):
     def _labels(self, key: str, validated: dict[int, Any]) -> tuple[Label, ...]:
         """Return an axis's labels, which are text unless one array can hold its values."""
         labels: list[Any] = [
-            _label(typed, validated[position]) for position, typed in enumerate(self.sweep[key])
+            _label(typed, validated.get(position, typed))
+            for position, typed in enumerate(self.sweep[key])
         ]
         if not _fit_one_array(labels):
             labels = [as_text(label) for label in labels]
         repeated, uses = Counter(labels).most_common(1)[0]
-        if uses > 1:
+        if uses > 1 and key not in self.leaders:
             raise ScenarioError(f"lists {repeated} twice. Remove one.", f"sweep.{key}")
         return tuple(labels)
+
+
+def _values_of(key: str, typed: Any) -> Any:
+    """Return the values of a swept key as they were typed, without any `with` around them."""
+    if not is_companion(typed):
+        return typed
+    if wrong := (typed.keys() - {"with", "values"}) or {"values"} - typed.keys():
+        problem = "a key that moves with another is {with: KEY, values: LIST or RANGE}."
+        raise ScenarioError(problem, f"sweep.{key}.{min(wrong)}")
+    return typed["values"]
 
 
 def _label(typed: Any, validated: Any) -> Any:

@@ -88,7 +88,15 @@ class Facet:
     def labels(self) -> list[str]:
         """Each value as a title, such as "p = 0.5", or a case's bare name."""
         prefix = f"{self.symbol} = " if self.axis and self.axis.key != "cases" else ""
-        return [prefix + as_text(value) for value in self.values]
+        labels = [prefix + as_text(value) for value in self.values]
+        for other in self._companions:
+            labels = [f"{label}, {more}" for label, more in zip(labels, other.labels, strict=True)]
+        return labels
+
+    @property
+    def _companions(self) -> list["Facet"]:
+        """The same positions for each key that moves with the axis."""
+        return [Facet(other, self.positions) for other in self.axis.companions] if self.axis else []
 
     @property
     def colours(self) -> list[ColorType]:
@@ -108,7 +116,10 @@ class Facet:
 
         Names stand at whole numbers. Numbers get a logarithmic axis if they are spread like one.
         """
-        axes.set_xlabel(self.symbol if self.axis and self.axis.key != "cases" else "")
+        title = self.symbol if self.axis and self.axis.key != "cases" else ""
+        if others := ", ".join(other.symbol for other in self._companions):
+            title += f" (with {others})"
+        axes.set_xlabel(title)
         x = np.array(self.values, float) if self.numeric else np.arange(len(self))
         labels = [as_text(value) for value in self.values]
         if not self.numeric:

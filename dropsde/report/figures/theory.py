@@ -68,7 +68,13 @@ def crossover(page: Page) -> Figure | None:
     Grey shows the rates at which they can, and a diamond marks the measured crossover."""
     page = page.thinned(5, 20)
     analysis, axis = page.finding("crossover"), page.columns.axis
-    if analysis is None or not axis or axis.key != "noise.gamma" or analysis["felt"].isnull().all():
+    if (
+        analysis is None
+        or not axis
+        or axis.key != "noise.gamma"
+        or not axis.isolates_its_key
+        or analysis["felt"].isnull().all()
+    ):
         return None
     gammas = np.array(page.columns.values, float)
     positive = gammas > 0

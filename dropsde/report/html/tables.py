@@ -11,7 +11,7 @@ import xarray as xr
 from dropsde.report.overview import Overview
 from dropsde.results.statistics import Estimate
 from dropsde.results.summary import as_csv, summary
-from dropsde.results.tree import baselines_of, findings_of, headline_of
+from dropsde.results.tree import baselines_of, findings_of, headline_of, label_columns
 from dropsde.wording import label_text
 
 MAX_ROWS = 200
@@ -63,7 +63,8 @@ def tables_of(overview: Overview) -> list[Table]:
     """Return the headline values, their differences from the baselines, and each analysis."""
     results, numbers = overview.results, summary(overview.results)
     axes = [str(dim) for dim in results.dataset["diverged"].dims if dim != "replica"]
-    tables = [_means(overview, numbers, axes), *_differences(overview, numbers, axes)]
+    names = list(label_columns(results))
+    tables = [_means(overview, numbers, names), *_differences(overview, numbers, names)]
     for name, estimates in findings_of(results).items():
         for number, (labels, frame) in enumerate(_frames(estimates, axes), 1):
             title = estimates.attrs["title"] + (", continued" if number > 1 else "")
