@@ -10,5 +10,6 @@ from .felt import felt_spectrum as felt_spectrum
 from .manifold import slow_flow as slow_flow
 from .response import DescentResponse as DescentResponse
 from .response import FlowResponse as FlowResponse
+from .student_closure import Schedules as Schedules
 from .student_closure import predict_student_descent as predict_student_descent
 from .student_closure import predict_student_flow as predict_student_flow

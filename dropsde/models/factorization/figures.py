@@ -53,7 +53,8 @@ def spectrum(page: Page) -> Figure | None:
         predicted = optimal_spectrum(target, cell.model.width, cell.noise.variance)
         for mode, colour in enumerate(palette):
             band(axes, at(estimates, row, column).isel(mode=mode), colour, logarithmic)
-            axes.axhline(predicted[mode], **optimum_style)
+            if cell.noise.strength_key not in cell.noise.schedules:  # Else there is no one v.
+                axes.axhline(predicted[mode], **optimum_style)
             axes.axhline(target.values[mode], **target_style)
     handles = [legend_entry(f"$s_{mode + 1}$", color=colour) for mode, colour in enumerate(palette)]
     handles.append(legend_entry("population optimum of $L + vR$", **optimum_style))
