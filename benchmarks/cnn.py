@@ -68,7 +68,7 @@ def plain_loop(pixels: np.ndarray, labels: np.ndarray, width: int, steps: int, l
 
 
 def main() -> None:
-    given = options(__doc__, ["32", "128", "512"])
+    given = options(__doc__, ["32", "128", "512", "1024"])
     steps = 1 if given.quick else 40
     random = np.random.default_rng(0)
     pixels, labels = (

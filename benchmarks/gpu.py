@@ -41,7 +41,8 @@ def compare_student(dim: int, width: int, replicas: int, device: str, quick: boo
     scenario["sweep"] = {"noise.gamma": [0.01, 0.1, 1, 10], "noise.sigma": [0.125, 0.25, 0.5, 1]}
     makers = {
         "torchsde": lambda work: peers.with_torchsde(work, device),
-        "JAX scan, jit": lambda work: peers.with_jax_scan(work, 1),
+        "JAX scan, batched": lambda work: peers.with_jax_scan(work, 1, "batched"),
+        "JAX scan, vmap": lambda work: peers.with_jax_scan(work, 1, "vmap"),
     }
     compare(makers, scenario, peer_steps)
     # A kernel that fails its trial is replaced, and the figure is then another engine's.

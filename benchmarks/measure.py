@@ -17,6 +17,7 @@ from benchmarks.peak import peak_rate
 from dropsde.results.cells import MemoryStore
 from dropsde.runner.execute import run_task
 from dropsde.runner.plan import Plan
+from dropsde.simd.vector import NATIVE
 
 
 def options(description: str | None, parts: Collection[str] = ()) -> argparse.Namespace:
@@ -26,7 +27,8 @@ def options(description: str | None, parts: Collection[str] = ()) -> argparse.Na
     if parts:
         parser.add_argument("--only", dest="parts", nargs="+", choices=parts, default=parts)
     given = parser.parse_args()
-    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
+    threads, instructions = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    print(f"{threads} threads, torch with {instructions}, kernels with {NATIVE} lanes")
     return given
 
 

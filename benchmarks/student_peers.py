@@ -1,7 +1,8 @@
 """The student-teacher sweep as a skilled user would write it with torchsde, diffrax or JAX.
 
 Each uses the closed-form gradient, the cheaper planar formula in two dimensions, float32, Euler
-steps, and one draw of random numbers per replica for all cells, as the product does.
+steps, and one draw of random numbers per replica for all cells, as the product does. For JAX
+the gradient is written in two forms, since which is faster depends on the processor.
 """
 
 import math
@@ -58,6 +59,34 @@ def gradient(xp, weights, eta, teacher):
     return own[..., None] / math.pi * (pull + radial[..., None] * weights)
 
 
+def path_gradient(weights, eta, teacher):
+    """The same for one path in JAX, with both sums over pairs as matrix products."""
+    width, dim = weights.shape
+    rows, student_gains = jnp.concatenate([weights, teacher]), (1 + eta) / math.sqrt(width)
+    gains = jnp.concatenate([student_gains, jnp.full(len(teacher), -1 / len(teacher))])
+    squares = (rows * rows).sum(-1)
+    if dim == 2:
+        x, y = rows.T
+        phi = jnp.arctan2(y, x)
+        supplement = abs(math.pi - abs(phi[:width, None] - phi))
+        radial = abs(x[:width, None] * y - y[:width, None] * x) @ gains / squares[:width]
+    else:
+        norms = jnp.sqrt(squares)
+        units = rows / norms[:, None]
+        cosine = jnp.clip(units[:width] @ units.T, -1, 1)
+        supplement = jnp.arccos(-cosine)
+        radial = jnp.sqrt(1 - cosine**2) @ (gains * norms) / norms[:width]
+    pull = supplement @ (gains[:, None] * rows)
+    return student_gains[:, None] / math.pi * (pull + radial[:, None] * weights)
+
+
+# JAX's gradients of weights (cell, replica, unit, dim), by the name of their form.
+FORMS = {
+    "batched": partial(gradient, jnp),
+    "vmap": jax.vmap(jax.vmap(path_gradient, (0, 0, None)), (0, 0, None)),
+}
+
+
 def with_torchsde(work: Work, device: str = "cpu") -> Run:
     tensor = partial(torch.tensor, dtype=torch.float32, device=device)
     start, teacher = tensor(work.weights), tensor(work.teacher)
@@ -96,14 +125,14 @@ def with_torchsde(work: Work, device: str = "cpu") -> Run:
     return run
 
 
-def with_jax_scan(work: Work, devices: int) -> Run:
+def with_jax_scan(work: Work, devices: int, form: str = "batched") -> Run:
     rho = np.exp(-work.gamma * work.dt)[:, None, None]
     kick = work.sigma[:, None, None] * np.sqrt(1 - rho**2)
 
     def solve(weights, eta, key):
         def step(state, step_key):
             weights, eta = state
-            weights = weights - work.dt * gradient(jnp, weights, eta, work.teacher)
+            weights = weights - work.dt * FORMS[form](weights, eta, work.teacher)
             return (weights, rho * eta + kick * jax.random.normal(step_key, eta.shape[1:])), None
 
         return jax.lax.scan(step, (weights, eta), jax.random.split(key, work.steps))[0][0]
@@ -111,7 +140,7 @@ def with_jax_scan(work: Work, devices: int) -> Run:
     return _compiled(solve, work, devices)
 
 
-def with_diffrax(work: Work, devices: int) -> Run:
+def with_diffrax(work: Work, devices: int, form: str = "batched") -> Run:
     gamma = work.gamma[:, None, None]
     scale = work.sigma[:, None, None] * np.sqrt(2 * gamma)
 
@@ -120,7 +149,7 @@ def with_diffrax(work: Work, devices: int) -> Run:
             return jnp.zeros_like(y[0]), scale * control
 
     def drift(t, y, args):
-        return -gradient(jnp, *y, work.teacher), -gamma * y[1]
+        return -FORMS[form](*y, work.teacher), -gamma * y[1]
 
     def solve(weights, eta, key):
         # The fastest of diffrax's Brownian paths, and right for fixed steps.

@@ -1,6 +1,7 @@
 """The product's run loop beside torchsde, diffrax and a JAX scan, on the same sweep."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -92,8 +93,9 @@ def main() -> None:
     quick, cores = is_quick(__doc__), device_per_core()
     makers = {"torchsde": peers.with_torchsde}
     for name, make in {"diffrax": peers.with_diffrax, "JAX scan": peers.with_jax_scan}.items():
-        makers[f"{name}, jit"] = lambda work, make=make: make(work, 1)
-        makers[f"{name}, pmap"] = lambda work, make=make: make(work, cores)
+        for form in peers.FORMS:
+            makers[f"{name}, {form}, jit"] = partial(make, devices=1, form=form)
+            makers[f"{name}, {form}, pmap"] = partial(make, devices=cores, form=form)
 
     for dim, width, steps, peer_steps in ((2, 50, 20_000, 1000), (16, 64, 2000, 200)):
         steps, peer_steps = (20, 5) if quick else (steps, peer_steps)

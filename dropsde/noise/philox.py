@@ -39,13 +39,23 @@ def philox(first: Any, second: Any, third: Any, fourth: Any, seed: int) -> tuple
 
     Each word is held in 64 bits, in an integer, a tensor or a vector.
     """
-    low_key, high_key = seed & _WORD, seed >> 32
-    for _ in range(10):
-        left, right = (first & _WORD) * 0xD2511F53, (third & _WORD) * 0xCD9E8D57
-        first, second = (right >> 32) ^ second ^ low_key, right
-        third, fourth = (left >> 32) ^ fourth ^ high_key, left
-        low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
+    # LLVM unrolls five rounds and not ten, and can then prepare their keys once for many counters.
+    state = first, second, third, fourth, seed & _WORD, seed >> 32
+    first, second, third, fourth, _, _ = _five_rounds(*_five_rounds(*state))
     return first & _WORD, second & _WORD, third & _WORD, fourth & _WORD
+
+
+@register_jitable(forceinline=True)
+def _five_rounds(
+    first: Any, second: Any, third: Any, fourth: Any, low_key: int, high_key: int
+) -> tuple[Any, ...]:
+    """Return the four words and the two halves of the key, five rounds later."""
+    for _ in range(5):
+        left, right = (first & _WORD) * 0xD2511F53, (third & _WORD) * 0xCD9E8D57
+        first, second = (right >> 32) ^ (second ^ low_key), right
+        third, fourth = (left >> 32) ^ (fourth ^ high_key), left
+        low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
+    return first, second, third, fourth, low_key, high_key
 
 
 @register_jitable(forceinline=True)
@@ -65,6 +75,21 @@ def fill_words(
     """Fill int32 `out`, a whole number of groups, with the draw's words from position `first`."""
     for start in range(0, out.size, GROUP):
         counters = load(_LANE_NUMBERS, 0) + (first + start) // 4
+        words = _words(counters, seed, purpose, replica, step)
+        for word in range(4):
+            store(out, start + word * LANES, convert(out, words[word]))
+
+
+@inline
+def fill_first_lanes(out: np.ndarray, seed: int, purpose: int, replica: int, step: int) -> None:
+    """Fill `out`, a whole number of groups, with only the first lane of each of a draw's vectors.
+
+    That is all that masks of a single value use, and an eighth of the work. Within each group of
+    `out`, the word of the draw's vector 4 a + b is lane a of vector b. So `words_to_normals` pairs
+    the same words as it does in the whole draw.
+    """
+    for start in range(0, out.size, GROUP):
+        counters = (load(_LANE_NUMBERS, 0) + start // 4) * LANES
         words = _words(counters, seed, purpose, replica, step)
         for word in range(4):
             store(out, start + word * LANES, convert(out, words[word]))

@@ -17,10 +17,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dropsde.simd.vector import LANES, WIDE, shuffle
+from dropsde.simd.vector import FUSE, LANES, REGISTER_BYTES, WIDE, shuffle
 
-_FUSE = ("contract",)
 _FIRST_LANE = ir.IntType(32)(0)
+# The numbers of rows, and of columns, that a block of sums may have, from the largest down.
+BlockShape = tuple[list[int], list[int]]
 
 
 @dataclass
@@ -66,28 +67,49 @@ def _indices(context: Any, builder: Any, values: Any, value_types: Any) -> list[
     ]
 
 
-def _block_shape(context: Any, dtype: Any) -> tuple[int, int]:
-    """Return the most rows and columns of sums that fill only half of the registers."""
-    register_bits = 32 * 512 if "+avx512f" in context.codegen().magic_tuple()[2] else 16 * 256
-    return {32: (4, 4), 16: (4, 2), 8: (2, 2), 4: (2, 1)}[register_bits // (WIDE * dtype.bitwidth)]
+def _square(room: int) -> BlockShape:
+    """Return blocks that are about square, and whose sums fill half of the registers."""
+    height, length = {32: (4, 4), 16: (4, 2), 8: (2, 2), 4: (2, 1)}[room]
+    return [height], [length]
 
 
-def _in_blocks(builder: Any, count: Any, size: int, visit: Callable[[list[Any]], None]) -> None:
-    """Visit `range(count)` in blocks of `size`, and what is left over one by one."""
+def _tall(room: int) -> BlockShape:
+    """Return blocks of a single column."""
+    return [min(8, room // 2)], [1]
+
+
+def _flat(room: int) -> BlockShape:
+    """Return blocks of a single row."""
+    return [1], [4, 3, 2] if room > 4 else [2]
+
+
+def _large(room: int) -> BlockShape:
+    """Return blocks that leave few registers idle, for products with many rows and terms."""
+    return _square(room) if room > 8 else ([room * 3 // 4, 2], [1])
+
+
+def _in_blocks(
+    builder: Any, count: Any, sizes: list[int], visit: Callable[[list[Any]], None]
+) -> None:
+    """Visit `range(count)` in blocks of each of `sizes` in turn, and what is left one by one."""
     start = count.type(0)
-    for length in dict.fromkeys([size, 1]):
-        stop = builder.and_(count, count.type(-length))
+    for length in dict.fromkeys([*sizes, 1]):
+        stop = builder.sub(count, builder.urem(builder.sub(count, start), count.type(length)))
         with cgutils.for_range_slice(builder, start, stop, count.type(length)) as (first, _):
             visit([builder.add(first, count.type(k)) for k in range(length)])
         start = stop
 
 
 def _product(
-    name: str, left_is_scalar: bool, finish: Callable[..., None], is_tall: bool = False
+    name: str,
+    left_is_scalar: bool,
+    finish: Callable[..., None],
+    block_shape: Callable[[int], BlockShape] = _square,
 ) -> Any:
     """Make an intrinsic that multiplies two matrices, block by block.
 
-    `finish` writes a block of sums into the output. `is_tall` gives the blocks a single column.
+    `finish` writes a block of sums into the output. `block_shape` gets the number of wide vectors
+    for which the registers have room.
     """
 
     def product(typing: Any, out: Any, left: Any, right: Any, shape: Any) -> Any:
@@ -102,22 +124,20 @@ def _product(
                 with cgutils.for_range(builder, sizes[2]) as loop:
                     lefts = [first.wide(row, loop.index, left_is_scalar) for row in rows]
                     rights = [second.wide(column, loop.index) for column in columns]
-                    terms = (builder.fmul(a, b, flags=_FUSE) for a in lefts for b in rights)
+                    terms = (builder.fmul(a, b, flags=FUSE) for a in lefts for b in rights)
                     for running_sum, term in zip(sums, terms, strict=True):
                         builder.store(
-                            builder.fadd(builder.load(running_sum), term, flags=_FUSE), running_sum
+                            builder.fadd(builder.load(running_sum), term, flags=FUSE), running_sum
                         )
-                    _keep_rolled(builder)
+                    keep_rolled(builder)
                 finish(builder, target, rows, columns, [builder.load(slot) for slot in sums])
 
-            height, length = _block_shape(context, out[0].dtype)
-            if is_tall:
-                height, length = min(8, height * length), 1
+            heights, lengths = block_shape(REGISTER_BYTES * 8 // (WIDE * out[0].dtype.bitwidth))
 
             def band(rows: list[Any]) -> None:
-                _in_blocks(builder, sizes[1], length, partial(block, rows))
+                _in_blocks(builder, sizes[1], lengths, partial(block, rows))
 
-            _in_blocks(builder, sizes[0], height, band)
+            _in_blocks(builder, sizes[0], heights, band)
 
         return types.void(out, left, right, shape), generate
 
@@ -125,7 +145,7 @@ def _product(
     return intrinsic(product)
 
 
-def _keep_rolled(builder: Any) -> None:
+def keep_rolled(builder: Any) -> None:
     """Stop LLVM from unrolling the current loop, which would cost compile time and gain none."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
@@ -164,14 +184,18 @@ def _add_totals(builder: Any, out: _Operand, rows: list, columns: list, sums: li
 multiply = _product("multiply", True, _store)
 # The same, but what `out` holds is multiplied by the result, or has it added.
 scale_by_product = _product("scale_by_product", True, partial(_store, combine="fmul"))
-add_product = _product("add_product", True, partial(_store, combine="fadd"))
+add_product = _product("add_product", True, partial(_store, combine="fadd"), _large)
 # Faster where `right` has a single column.
-multiply_column = _product("multiply_column", True, _store, is_tall=True)
-add_to_column = _product("add_to_column", True, partial(_store, combine="fadd"), is_tall=True)
+multiply_column = _product("multiply_column", True, _store, _tall)
+add_to_column = _product("add_to_column", True, partial(_store, combine="fadd"), _tall)
+# Faster where `left` has a single row.
+multiply_row = _product("multiply_row", True, _store, _flat)
 # Vectors times vectors: sixteen separate products, one in each lane.
 multiply_by_lane = _product("multiply_by_lane", False, _store)
 # Vectors times vectors, summed over the lanes too, and added to the numbers in `out`.
 add_inner_products = _product("add_inner_products", False, _add_totals)
+# Faster where `right` has a single column.
+add_inner_column = _product("add_inner_column", False, _add_totals, _tall)
 
 
 @intrinsic

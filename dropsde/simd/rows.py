@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from dropsde.simd.vector import LANES, WIDE, Vector, address_of, shuffle, sum_of_lanes
+from dropsde.simd.vector import LANES, NATIVE, REGISTER_BYTES, WIDE, Vector, address_of, shuffle
 
 
 def _pieces(offsets: Any) -> list[range]:
@@ -69,14 +69,34 @@ def store_row(typing: Any, array: Any, index: Any, offsets: Any, row: Any) -> An
 
 
 @intrinsic
-def row_total(typing: Any, offsets: Any, row: Any) -> Any:
-    """Return the sum of a row's values, without its spare lanes."""
+def fold_row(typing: Any, offsets: Any, row: Any) -> Any:
+    """Add up a row's vectors, without its spare lanes, into one native vector."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        parts = [shuffle(builder, values[1], values[1], piece) for piece in _pieces(offsets)]
-        if len(parts) > 1 and parts[-1].type.count < WIDE:
-            parts[-1] = shuffle(builder, parts[-1], parts[-1].type(None), range(WIDE))
-        summed = reduce(lambda a, b: builder.fadd(a, b, flags=("contract",)), parts[::-1])
-        return sum_of_lanes(builder, summed)
+        lanes = range(len(offsets) * LANES)
+        # The picks from `row.lanes` on are zeros, which fill up the last vector.
+        picks = [*lanes, *range(row.lanes, row.lanes + -len(lanes) % NATIVE)]
+        parts = [
+            shuffle(builder, values[1], values[1].type(None), picks[start : start + NATIVE])
+            for start in lanes[::NATIVE]
+        ]
+        return reduce(lambda a, b: builder.fadd(a, b, flags=("contract",)), parts[::-1])
 
-    return row.dtype(offsets, row), generate
+    return Vector(row.dtype, NATIVE)(offsets, row), generate
+
+
+@intrinsic
+def cut_to_fit(typing: Any, array: Any, offsets: Any) -> Any:
+    """Cut a row of `array` into parts so short that three of them stay in registers at once.
+
+    Return the offsets of a whole part, and those of the last part, which may be shorter.
+    """
+    longest = REGISTER_BYTES // 4 // (LANES * array.dtype.bitwidth // 8)
+    lengths = longest, (len(offsets) - 1) % longest + 1
+    parts = types.Tuple([types.UniTuple(types.intp, length) for length in lengths])
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        starts = tuple(tuple(range(0, length * LANES, LANES)) for length in lengths)
+        return context.get_constant_generic(builder, parts, starts)
+
+    return parts(array, offsets), generate

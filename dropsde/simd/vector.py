@@ -15,13 +15,19 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
+# Arrays are padded to vectors of these lengths, on every processor.
 LANES, WIDE, RECORD = 8, 16, 4
+# The float32 lanes of one register of the processor that numba compiles for, and the bytes in all
+# its registers. Code that keeps many vectors at once uses native ones, so that none is spilled.
+_HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+NATIVE, REGISTER_BYTES = (WIDE, 32 * 64) if _HAS_AVX512 else (LANES, 16 * 32)
 _INT32 = ir.IntType(32)
 # Multiplies and adds may fuse; nothing else is rearranged.
-_FUSE = ("contract",)
+FUSE = ("contract",)
 
 
 def padded(count: int, lanes: int = LANES) -> int:
@@ -45,7 +51,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _broadcast(context: Any, builder: Any, value: Any, value_type: Any, vector: Vector) -> Any:
+def broadcast(context: Any, builder: Any, value: Any, value_type: Any, vector: Vector) -> Any:
     """Return a scalar converted into every lane of `vector`. A vector is returned as it is."""
     if isinstance(value_type, Vector):
         return value
@@ -90,6 +96,7 @@ load = _loader(LANES)
 load_record = _loader(RECORD)
 # Two registers that work as one, and so share every scalar that is broadcast to them.
 load_wide = _loader(WIDE)
+load_native = load_wide if NATIVE == WIDE else load
 
 
 @intrinsic
@@ -108,17 +115,17 @@ def as_matrix(typing: Any, flat: Any, rows: Any, columns: Any) -> Any:
 
 @intrinsic
 def load_partial(typing: Any, array: Any, index: Any, count: Any) -> Any:
-    """Load a wide vector whose lanes from `count` on are zero. Their memory is not touched."""
-    vector = Vector(array.dtype, WIDE)
+    """Load a native vector whose lanes from `count` on are zero. Their memory is not touched."""
+    vector = Vector(array.dtype, NATIVE)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        limit = _broadcast(context, builder, values[2], count, Vector(types.int32, WIDE))
-        wanted = builder.icmp_signed("<", limit.type(list(range(WIDE))), limit)
+        limit = broadcast(context, builder, values[2], count, Vector(types.int32, NATIVE))
+        wanted = builder.icmp_signed("<", limit.type(list(range(NATIVE))), limit)
         address = address_of(context, builder, signature, values, vector)
         arguments = address, _INT32(1), wanted, context.get_value_type(vector)(None)
         return _call(
             builder,
-            f"llvm.masked.load.v{WIDE}f{array.dtype.bitwidth}.p0",
+            f"llvm.masked.load.v{NATIVE}f{array.dtype.bitwidth}.p0",
             arguments[3].type,
             arguments,
         )
@@ -173,7 +180,7 @@ def _filler(lanes: int) -> Any:
         vector = Vector(array.dtype, lanes)
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return _broadcast(context, builder, values[1], value, vector)
+            return broadcast(context, builder, values[1], value, vector)
 
         return vector(array, value), generate
 
@@ -184,6 +191,7 @@ def _filler(lanes: int) -> Any:
 # `full(array, value)` has `value` in every lane, in the element type of `array`.
 full = _filler(LANES)
 full_wide = _filler(WIDE)
+full_native = full_wide if NATIVE == WIDE else full
 
 
 @intrinsic
@@ -206,16 +214,6 @@ def reverse(typing: Any, vector: Any) -> Any:
         return shuffle(builder, values[0], values[0], reversed(range(vector.lanes)))
 
     return vector(vector), generate
-
-
-@intrinsic
-def join(typing: Any, first: Any, second: Any) -> Any:
-    """Return two vectors as one that is twice as long."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return shuffle(builder, values[0], values[1], range(2 * first.lanes))
-
-    return Vector(first.dtype, 2 * first.lanes)(first, second), generate
 
 
 @intrinsic
@@ -262,8 +260,8 @@ def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     vector = chosen if isinstance(chosen, Vector) else otherwise
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first = _broadcast(context, builder, values[1], chosen, vector)
-        second = _broadcast(context, builder, values[2], otherwise, vector)
+        first = broadcast(context, builder, values[1], chosen, vector)
+        second = broadcast(context, builder, values[2], otherwise, vector)
         return builder.select(values[0], first, second)
 
     return vector(condition, chosen, otherwise), generate
@@ -340,10 +338,10 @@ def _define(function: Callable[..., Any], on_floats: str | None, on_integers: st
         vector, name = instruction(*signature.args)
         is_float = isinstance(vector.dtype, types.Float)
         typed = zip(values, signature.args, strict=True)
-        operands = [_broadcast(context, builder, *operand, vector) for operand in typed]
+        operands = [broadcast(context, builder, *operand, vector) for operand in typed]
         if name in ("<", ">"):
             return (builder.fcmp_ordered if is_float else builder.icmp_signed)(name, *operands)
-        return getattr(builder, str(name))(*operands, flags=_FUSE if is_float else ())
+        return getattr(builder, str(name))(*operands, flags=FUSE if is_float else ())
 
     # Lowered in place. As overloads, each pair of types would be compiled as a function of its own.
     in_place = getattr(operator, f"i{function.__name__.rstrip('_')}", None)

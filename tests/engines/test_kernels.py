@@ -11,6 +11,7 @@ from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose, engine_class
 from dropsde.engines.passes import Passes
 from dropsde.models.network.fused import FusedCNN
+from dropsde.models.sparse.fused import FusedSparse
 from tests.helpers import BERNOULLI, DESCENT, FLOW, NOISES, OU, assert_close, scenario, write_idx
 
 SENSING = {"kind": "matrix_sensing", "width": 5, "target": {"shape": [7, 6], "rank": 2}}
@@ -110,6 +111,17 @@ def test_sparse_regression_takes_the_torch_engines_steps_on_units_and_labels():
     )
 
 
+def test_label_noise_that_the_kernel_draws_has_the_bits_of_the_block(monkeypatch):
+    noise = {"kind": "gaussian", "sigma": 0.5, "at": "labels", "from": 1, "until": 5}
+    model, dynamics = SPARSE | {"samples": 45}, SLOW | {"draws": 3}
+    cell = scenario(model=model, noise=noise, dynamics=dynamics, precision="float32")
+    assert FusedSparse(Batch([cell], [0])).makes_masks
+    assert_parity(cell, 1e-5)
+    drawn = ends("fused", [cell])["_weights"]
+    monkeypatch.setattr(FusedSparse, "makes_masks", False)
+    assert torch.equal(ends("fused", [cell])["_weights"], drawn)
+
+
 @pytest.fixture
 def cnn(tmp_path, monkeypatch):
     monkeypatch.setattr(FusedCNN, "largest_tile", 16)
@@ -127,6 +139,13 @@ def test_the_convolutional_kernel_takes_the_torch_engines_steps(cnn):
     )
     for key, value in {"model.batch_norm": True, "noise.at": "hidden", "model.width": 9999}.items():
         assert choose(scenario(**cnn).override({key: value})).engine == "torch"
+
+
+def test_the_convolutional_kernel_takes_wide_layers_and_several_groups_of_terms(cnn, monkeypatch):
+    monkeypatch.setattr(FusedCNN, "largest_tile", 64)
+    write_idx(cnn["data"]["path"], side=14, count=101)
+    wide = cnn | {"model": {"kind": "cnn", "width": 530}}
+    assert_parity(scenario(**wide, dynamics=SLOW, noise=BERNOULLI | {"per": "example"}))
 
 
 def test_the_convolutional_kernel_takes_colours_and_oblong_images(cnn, monkeypatch):

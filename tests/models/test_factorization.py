@@ -112,7 +112,7 @@ def test_the_averaged_baseline_reaches_the_closed_form_and_descent_approaches_it
     assert (end["regularizer"] / end["induced_regularizer"])[1].mean() < 1.02
 
 
-@pytest.mark.parametrize("width", [3, 8, 19])
+@pytest.mark.parametrize("width", [3, 8, 19, 70])
 @pytest.mark.parametrize("noise", [*NOISES, BERNOULLI | {"per": "batch"}], ids=str)
 def test_the_kernel_takes_the_torch_engines_steps(noise, width):
     for dynamics, variances in ((MINIBATCH, []), (FLOW, [0.3])):

@@ -12,8 +12,9 @@ the batch, while it is in cache anyway, and until then its change waits in a slo
 item by item keeps the slots few. The cells of a replica take each rating together, and share its
 place in memory and its random numbers.
 
-Rows are read in whole vectors, past their end. The extra lanes have a gain of zero, so they are
-written back unchanged. A path's slots follow its weights, so that either is just an address.
+For a block of steps, a thread copies the weights of its cells of one replica into a table of (row,
+cell, padded unit). A rating's rows then lie side by side for all cells, on one page of memory and
+in whole vectors. The padding is zero and stays so. The slots are further rows of the table.
 """
 
 from typing import Any, NamedTuple, Self
@@ -24,8 +25,8 @@ from dropsde.engines.step_loop import Steps, batch_at
 from dropsde.noise.cpu_paths import MaskSource
 from dropsde.noise.philox import GROUP, fill_words, in_groups, words_to_normals
 from dropsde.simd.kernel import aligned, inline, kernel
-from dropsde.simd.rows import load_row, row_total, store_row
-from dropsde.simd.vector import LANES, prefetch, where
+from dropsde.simd.rows import cut_to_fit, fold_row, load_row, store_row
+from dropsde.simd.vector import LANES, full, load, prefetch, store, total, where, zero_like
 
 # Rows are prefetched this many ratings ahead, since they come from far caches or from memory.
 _AHEAD = 4
@@ -43,8 +44,6 @@ class Problem(NamedTuple):
     width: int
     # Where each vector of a row starts. As a tuple, its length is known to the compiler.
     offsets: tuple[int, ...]
-    live: np.ndarray  # (padded unit): 1 for a unit, 0 for padding
-    slots: int  # where the slots start among a path's values
     max_norm: float  # 0 for none
     first_step: int  # of the run, which may go on from rows that are longer than max_norm
     masks: MaskSource
@@ -78,28 +77,96 @@ class Workspace(NamedTuple):
         )
 
 
+class _Move(NamedTuple):
+    """Where a rating's user, or its item, is read and written in the first cell's table."""
+
+    row: int
+    source: int  # the slot that holds its change so far
+    target: int  # the slot for the new change, or the row itself at its last rating
+    is_last: float  # 1 at its last rating, and else 0
+
+
+class _Noise(NamedTuple):
+    """One rating's eta in one cell: a mask that follows from `words`, or a multiple of `values`."""
+
+    is_mask: bool
+    words: np.ndarray
+    drop_below: Any  # the word below which a unit is dropped
+    values: np.ndarray
+    amplitude: float  # a kept unit's eta, or the factor of the values
+
+
+class _Loss(NamedTuple):
+    """One rating's part of the step in one cell."""
+
+    label: float
+    scale: float  # -2 lr / n
+    is_averaged: bool
+    penalty: float  # the scale times the variance
+
+
 @kernel
 def advance_paths(
-    weights: np.ndarray, problem: Problem, steps: Steps, work: Workspace, start: int, stop: int
+    weights: np.ndarray,
+    table: np.ndarray,
+    problem: Problem,
+    steps: Steps,
+    work: Workspace,
+    start: int,
+    stop: int,
 ) -> None:
     """Take all of `steps` for the paths `start` to `stop`, which are counted replica by replica.
 
-    `weights` is (cell, replica, value): the users' rows, the items' rows, and then the slots.
+    `weights` is (cell, replica, row x unit): the users' rows, and then the items'. `table` is flat,
+    with room for the rows and the slots of as many cells as these paths have in one replica.
     """
-    cells = len(weights)
+    cells, units = len(weights), len(problem.offsets) * LANES
     for replica in range(start // cells, (stop - 1) // cells + 1):
         cell_range = max(0, start - replica * cells), min(cells, stop - replica * cells)
+        stride = (cell_range[1] - cell_range[0]) * units
+        _exchange(weights, table, replica, cell_range, problem, True)
         for step in range(len(steps.sizes)):
             chosen = steps.rows[batch_at(steps, replica, step)]
             _group(problem.pairs[replica], problem.labels[replica], chosen, work)
-            _walk(weights, replica, cell_range, problem, steps, step, work)
+            _walk(table, replica, cell_range, problem, steps, step, work)
             if problem.max_norm:
                 # After the first step, only the rows that have moved can be too long.
-                for cell in range(cell_range[0], cell_range[1]):
-                    is_later = steps.first + step > problem.first_step
-                    for k in range(2 * len(chosen) if is_later else len(work.marks)):
-                        row = work.ratings[k // 2, k % 2] if is_later else k
-                        _limit_norm(weights[cell, replica], row, problem)
+                is_later = steps.first + step > problem.first_step
+                for k in range(2 * len(chosen) if is_later else len(work.marks)):
+                    row = np.int64(work.ratings[k // 2, k % 2]) if is_later else k
+                    for first in range(row * stride, (row + 1) * stride, units):
+                        _limit_norm(table, first, problem)
+        _exchange(weights, table, replica, cell_range, problem, False)
+
+
+@inline
+def _exchange(
+    weights: np.ndarray,
+    table: np.ndarray,
+    replica: int,
+    cells: tuple[int, int],
+    problem: Problem,
+    packs: bool,
+) -> None:
+    """Copy the weights of a range of `cells` into the table, or else back from it.
+
+    Packing also clears the padding and the empty slot, where a diverged path may have left NaN.
+    """
+    width, units, first = problem.width, len(problem.offsets) * LANES, 0
+    whole, zero = width // LANES * LANES, full(table, 0)
+    for row in range(weights.shape[2] // width):
+        for cell in range(cells[0], cells[1]):
+            values, packed = weights[cell, replica, row * width :], table[first:]
+            source, target = (values, packed) if packs else (packed, values)
+            if packs:
+                store(packed, units - LANES, zero)
+            for unit in range(0, whole, LANES):
+                store(target, unit, load(source, unit))
+            for unit in range(whole, width):
+                target[unit] = source[unit]
+            first += units
+    for i in range(first, first + (cells[1] - cells[0]) * units, LANES):
+        store(table, i, zero)
 
 
 @inline
@@ -148,7 +215,7 @@ def _group(pairs: np.ndarray, labels: np.ndarray, chosen: np.ndarray, work: Work
 
 @inline
 def _walk(
-    weights: np.ndarray,
+    table: np.ndarray,
     replica: int,
     cells: tuple[int, int],
     problem: Problem,
@@ -157,11 +224,11 @@ def _walk(
     work: Workspace,
 ) -> None:
     """Take one step for a range of `cells`, by going through the ratings that `_group` ordered."""
-    masks, width, ratings, size = problem.masks, problem.width, work.ratings, steps.sizes[step]
-    offsets, units = problem.offsets, len(problem.offsets) * LANES
-    draws, live = problem.draws_masks and steps.is_noisy, load_row(problem.live, 0, offsets)
+    masks, ratings, size = problem.masks, work.ratings, steps.sizes[step]
+    units, draws = len(problem.offsets) * LANES, problem.draws_masks and steps.is_noisy
     stream = masks.seed, masks.purpose, masks.replicas[replica], steps.first + step
-    as_float, item_ends, loss_scale = weights.dtype.type, True, -2 / size
+    stride, slots = (cells[1] - cells[0]) * units, len(work.marks)
+    as_float, item_ends, loss_scale = table.dtype.type, True, -2 / size
     # Each rating draws the random numbers of the next, so the walk starts one early.
     for rating in range(-1, size):
         following = ratings[np.uint64(min(rating + 1, size - 1))]
@@ -173,51 +240,108 @@ def _walk(
                 words_to_normals(words, work.normals[parity])
         if rating < 0:
             continue
-        current, coming = (
-            ratings[np.uint64(rating)],
-            ratings[np.uint64(min(rating + _AHEAD, size - 1))],
-        )
-        u, v, label = current[0] * width, current[1] * width, work.labels[np.uint32(current[2])]
-        next_u, next_v = coming[0] * width, coming[1] * width
+        current = ratings[np.uint64(rating)]
+        coming = ratings[np.uint64(min(rating + _AHEAD, size - 1))]
+        next_u, next_v = coming[0] * stride, coming[1] * stride
+        u, v, label = current[0] * stride, current[1] * stride, work.labels[np.uint32(current[2])]
         # Where the waiting changes are read, and where they are written. Addresses and factors
         # stand in place of branches, which no processor could predict.
-        u_from = problem.slots + current[3] * units
-        v_from = problem.slots + (_EMPTY if item_ends else _ITEM_SLOT) * units
-        user_ends, item_ends = (
-            current[4] == _ROW,
-            (rating + 1 == size) | (following[1] != current[1]),
-        )
-        u_to = u if user_ends else problem.slots + current[4] * units
-        v_to = v if item_ends else problem.slots + _ITEM_SLOT * units
-        drawn = rating & 1, current[2] * units & GROUP - 1
+        u_from = (slots + current[3]) * stride
+        v_from = (slots + (_EMPTY if item_ends else _ITEM_SLOT)) * stride
+        user_ends = current[4] == _ROW
+        item_ends = (rating + 1 == size) | (following[1] != current[1])
+        u_to = u if user_ends else (slots + current[4]) * stride
+        v_to = v if item_ends else (slots + _ITEM_SLOT) * stride
+        user = _Move(u, u_from, u_to, as_float(user_ends))
+        item = _Move(v, v_from, v_to, as_float(item_ends))
+        drawn = np.uint64(rating & 1), slice(np.uint64(current[2] * units & GROUP - 1), None)
+        words, normals, first = work.words[drawn], work.normals[drawn], 0
         for cell in range(np.uint64(cells[0]), np.uint64(cells[1])):
-            table = weights[cell, np.uint64(replica)]
-            prefetch(table, next_u, units)
-            prefetch(table, next_v, units)
-            if not draws:
-                gain = live + live * load_row(steps.eta, (cell, replica, step, 0, 0), offsets)
-            elif masks.gaussian:
-                gain = live + live * (load_row(work.normals, drawn, offsets) * masks.table[1, cell])
-            else:
-                dropped = load_row(work.words, drawn, offsets) < masks.table[0, cell]
-                gain = where(dropped, 0, live + live * masks.table[2, cell])
-            user, item = load_row(table, u, offsets), load_row(table, v, offsets)
+            prefetch(table, first + next_u, units)
+            prefetch(table, first + next_v, units)
             scale = as_float(loss_scale) * steps.step_sizes[np.uint64(step), cell]
-            factor = gain * ((row_total(offsets, user * item * gain) - label) * scale)
-            if steps.is_averaged:
-                factor += user * item * live * (scale * steps.variances[cell])
-            user_change = load_row(table, u_from, offsets) + factor * item
-            item_change = load_row(table, v_from, offsets) + factor * user
-            store_row(table, u_to, offsets, user * as_float(user_ends) + user_change)
-            store_row(table, v_to, offsets, item * as_float(item_ends) + item_change)
+            loss = _Loss(label, scale, steps.is_averaged, scale * steps.variances[cell])
+            # Each call is compiled for its own sort of noise.
+            if draws and not masks.gaussian:
+                drop_below, kept = np.int32(masks.table[0, cell]), as_float(masks.table[2, cell])
+                mask = _Noise(True, words, drop_below, normals, kept)
+                _take_rating(table, first, problem.offsets, user, item, mask, loss)
+            else:
+                eta = normals if draws else steps.eta[cell, replica, step, 0]
+                amplitude = as_float(masks.table[1, cell] if draws else 1)
+                noise = _Noise(False, words, np.int32(0), eta, amplitude)
+                _take_rating(table, first, problem.offsets, user, item, noise, loss)
+            first += units
 
 
 @inline
-def _limit_norm(table: np.ndarray, row: int, problem: Problem) -> None:
-    """Shorten one row of a path's weights to max_norm, if it is longer."""
-    values = load_row(table, row * problem.width, problem.offsets)
-    live = load_row(problem.live, 0, problem.offsets)
-    norm = np.sqrt(row_total(problem.offsets, values * values * live))
+def _take_rating(
+    table: np.ndarray,
+    first: int,
+    offsets: tuple[int, ...],
+    user: _Move,
+    item: _Move,
+    noise: _Noise,
+    loss: _Loss,
+) -> None:
+    """Add one rating's changes to the rows, or the slots, of the cell that starts at `first`.
+
+    A row is taken in parts that fit the registers. Only the last part stays in them from the
+    residual to the changes, and the others are read twice.
+    """
+    part, last = cut_to_fit(table, offsets)
+    length, end = len(part) * LANES, (len(offsets) - len(last)) * LANES
+    last_products = _products(table, user, item, first + end, last)
+    output = fold_row(last, last_products * _gains(noise, end, last))
+    for i in range(0, end, length):
+        products = _products(table, user, item, first + i, part)
+        output += fold_row(part, products * _gains(noise, i, part))
+    pull = (total(output) - loss.label) * loss.scale
+    _add_changes(table, user, item, first + end, last, _gains(noise, end, last) * pull, loss)
+    for i in range(0, end, length):
+        _add_changes(table, user, item, first + i, part, _gains(noise, i, part) * pull, loss)
+
+
+@inline
+def _gains(noise: _Noise, i: int, part: tuple[int, ...]) -> Any:
+    """Return 1 + eta for the part of a row that starts at unit `i`."""
+    values = load_row(noise.values, i, part)
+    if noise.is_mask:
+        dropped = load_row(noise.words, i, part) < noise.drop_below
+        return where(dropped, 0, zero_like(values) + noise.amplitude + 1)
+    return values * noise.amplitude + 1
+
+
+@inline
+def _products(table: np.ndarray, user: _Move, item: _Move, i: int, part: tuple[int, ...]) -> Any:
+    """Return u_j v_j for the part that starts `i` values into the two rows."""
+    return load_row(table, user.row + i, part) * load_row(table, item.row + i, part)
+
+
+@inline
+def _add_changes(
+    table: np.ndarray,
+    user: _Move,
+    item: _Move,
+    i: int,
+    part: tuple[int, ...],
+    factors: Any,
+    loss: _Loss,
+) -> None:
+    """Change a part of each of the two rows by `factors` times the same part of the other."""
+    u, v = load_row(table, user.row + i, part), load_row(table, item.row + i, part)
+    if loss.is_averaged:
+        factors += u * v * loss.penalty
+    user_change = load_row(table, user.source + i, part) + factors * v
+    item_change = load_row(table, item.source + i, part) + factors * u
+    store_row(table, user.target + i, part, u * user.is_last + user_change)
+    store_row(table, item.target + i, part, v * item.is_last + item_change)
+
+
+@inline
+def _limit_norm(table: np.ndarray, first: int, problem: Problem) -> None:
+    """Shorten the row of one cell that starts at `first` to max_norm, if it is longer."""
+    values = load_row(table, first, problem.offsets)
+    norm = np.sqrt(total(fold_row(problem.offsets, values * values)))
     if norm > problem.max_norm:
-        shortened = where(live > 0, values * (problem.max_norm / norm), values)
-        store_row(table, row * problem.width, problem.offsets, shortened)
+        store_row(table, first, problem.offsets, values * (problem.max_norm / norm))

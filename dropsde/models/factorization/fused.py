@@ -1,7 +1,6 @@
 """The engines that run matrix sensing and matrix completion on their fused CPU kernels."""
 
 import math
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -134,22 +133,20 @@ class FusedCompletion(CpuKernel):
         super().__init__(batch)
         assert batch.objective.sample
         self._model = model = cast(Factors, batch.model)
-        train, dtype = batch.objective.sample.train, batch.cell.precision
+        train = batch.objective.sample.train
         self._units, self._examples = padded(model.width), batch.timeline.examples_per_step or 0
         self._problem = Problem(
             train.inputs.numpy(),
             train.targets[..., 0].numpy(),
             model.width,
             tuple(range(0, self._units, LANES)),
-            (np.arange(self._units) < model.width).astype(dtype),
-            padded(model.size + LANES, WIDE),
             batch.cell.max_norm or 0.0,
             batch.timeline.first_step,
             batch.samplers[0].mask_source(),
             self.makes_masks,
         )
-        slots = (FIRST_USER_SLOT + min(self._examples // 2, model.shape[0])) * self._units
-        self._weights = aligned((*batch.shape, self._problem.slots + padded(slots, WIDE)), dtype)
+        slots = FIRST_USER_SLOT + min(self._examples // 2, model.shape[0])
+        self._table_values = (sum(model.shape) + slots) * self._units
 
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
@@ -162,13 +159,15 @@ class FusedCompletion(CpuKernel):
         return super().declines(cell)
 
     def advance_block(self, state: State, count: int) -> None:
-        # The state moves into an array with room for the kernel's slots.
-        view = torch.from_numpy(self._weights)[..., : self._model.size]
-        if state.weights.data_ptr() != view.data_ptr():
-            state.weights = view.copy_(state.weights)
-        advance = partial(advance_paths, self._weights, self._problem, self.take(state, count))
+        weights, steps = state.weights.numpy(), self.take(state, count)
+
+        def advance(work: Workspace, start: int, stop: int) -> None:
+            cells = min(len(weights), stop - start)
+            table = aligned((cells * self._table_values,), weights.dtype)
+            advance_paths(weights, table, self._problem, steps, work, start, stop)
+
         self.share_out(advance, math.prod(self.batch.shape))
 
     def workspace(self) -> Workspace:
         rows = sum(self._model.shape)
-        return Workspace.allocate(rows, self._examples, self._units, self._weights.dtype)
+        return Workspace.allocate(rows, self._examples, self._units, self.batch.cell.precision)

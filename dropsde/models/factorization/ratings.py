@@ -13,7 +13,7 @@ from dropsde.objectives.sample import Examples, Sample, Shape
 from dropsde.scenario import Cell
 from dropsde.scenario.data import Ratings
 from dropsde.simd.kernel import kernel, share_out
-from dropsde.simd.vector import WIDE, full_wide, load_partial, load_wide, prefetch, total
+from dropsde.simd.vector import NATIVE, load_native, load_partial, prefetch, total
 
 # Rows are prefetched this many ratings ahead.
 _AHEAD = 8
@@ -82,7 +82,7 @@ def scores(table: Tensor, eta: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
     """
     if not table.is_cpu:
         return _scores_with_tensors(table, eta, pairs, labels)
-    gains = torch.nn.functional.pad(1 + eta, (0, -eta.shape[-1] % WIDE))
+    gains = torch.nn.functional.pad(1 + eta, (0, -eta.shape[-1] % NATIVE))
     sums = np.empty((*table.shape[:2], -(-labels.shape[1] // _RUN), 3))
     arrays = table.flatten(2).numpy(), table.shape[-1], gains.numpy(), pairs.numpy(), labels.numpy()
     share_out(lambda start, stop: _add_up(*arrays, sums, start, stop), sums.size // 3)
@@ -128,7 +128,7 @@ def _add_up(
     `weights` is (cell, replica, row x unit), and `gains` is 1 + eta as (cell, replica, padded
     unit).
     """
-    _, replicas, runs, _ = sums.shape
+    (_, replicas, runs, _), last = sums.shape, gains.shape[2] - NATIVE
     for share in range(start, stop):
         path, run = divmod(share, runs)
         cell, replica = divmod(path, replicas)
@@ -137,12 +137,16 @@ def _add_up(
         for example in range(run * _RUN, min((run + 1) * _RUN, len(chosen))):
             prefetch(table, chosen[min(example + _AHEAD, len(chosen) - 1), 1] * width, width)
             u, v = chosen[example, 0] * width, chosen[example, 1] * width
-            plain = noisy = squares = full_wide(mask, 0)
-            for k in range(0, width if u >= 0 else 0, WIDE):
-                user = load_partial(table, np.uint64(u + k), width - k)
-                outputs = user * load_partial(table, np.uint64(v + k), width - k)
+            # Only a row's last vector can reach past its end, and none is read for a pair of -1.
+            count = width - last if u >= 0 else 0
+            plain = load_partial(table, np.uint64(u + last), count)
+            plain *= load_partial(table, np.uint64(v + last), count)
+            noisy, squares = plain * load_native(mask, last), plain * plain
+            for k in range(0, last if u >= 0 else 0, NATIVE):
+                user = load_native(table, np.uint64(u + k))
+                outputs = user * load_native(table, np.uint64(v + k))
                 plain += outputs
-                noisy += outputs * load_wide(mask, k)
+                noisy += outputs * load_native(mask, k)
                 squares += outputs * outputs
             label = labels[replica, example]
             error += (total(plain) - label) ** 2

@@ -23,6 +23,7 @@ from dropsde.objectives.places import INPUTS, UNITS
 from dropsde.objectives.sites import Site
 from dropsde.scenario import Cell, support
 from dropsde.simd.kernel import aligned
+from dropsde.simd.sparse import Entries
 from dropsde.simd.vector import WIDE, padded
 
 # Beyond this, torch's matrix products are as fast, and use every core even for a single path.
@@ -30,8 +31,8 @@ MAX_WEIGHTS = 20_000
 # The settings of cross-entropy, which the networks' kernels implement.
 CLASSIFIERS = "criterion.kind=cross_entropy criterion.smoothing"
 _ACTIVATIONS = {"linear": dense_kernel.LINEAR, "relu": dense_kernel.RELU, "tanh": dense_kernel.TANH}
-# Beyond this, the hidden layer's weights leave the cache, and torch's matrix products are faster.
-MAX_CNN_WIDTH = 512
+# The widest that has been measured to be faster than torch's matrix products.
+MAX_CNN_WIDTH = 4096
 
 
 class DenseEngine(LoopKernel):
@@ -210,12 +211,21 @@ class FusedCNN(DenseEngine):
 
     def workspace(self) -> cnn_kernel.Workspace:
         readout, (_, channels, *sides) = self.problem.readout, self.problem.pixels.shape
+        width, dtype = self.batch.model.width, self.template.dtype
         strips, positions = (-(-side // STRIDE) for side in sides)
         shapes = (
             (strips, readout.tile, (STRIDE * (positions - 1) + SIDE) * SIDE * channels),
-            (strips, readout.tile, positions * WIDE),
+            (strips, readout.tile * positions * WIDE),
             (readout.tile * positions * WIDE,),
-            (self.batch.model.width * readout.tile,),
+            (width * readout.tile,),
         )
-        arrays = (aligned(shape, self.template.dtype) for shape in shapes)
-        return cnn_kernel.Workspace(self.network_workspace(readout), *arrays)
+        patches, features, strip, errors = (aligned(shape, dtype) for shape in shapes)
+        return cnn_kernel.Workspace(
+            self.network_workspace(readout),
+            patches,
+            features,
+            strip,
+            errors,
+            Entries.allocate(readout.tile, width, dtype),
+            Entries.allocate(width, readout.tile, dtype),
+        )

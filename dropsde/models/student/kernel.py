@@ -19,7 +19,6 @@ from dropsde.simd.vector import (
     absolute,
     as_matrix,
     full,
-    join,
     load,
     load_wide,
     prefetch,
@@ -50,11 +49,11 @@ class SampleProblem(NamedTuple):
 @inline
 def _store_gains(problem: PopulationProblem, eta: np.ndarray, gains: np.ndarray) -> None:
     """Fill `gains` (padded row) with readout * (1 + eta), followed by the teacher's gains."""
-    # eta is shorter than the rows. Past its end the readout is zero, so any of its values will do.
-    last = len(eta) - LANES
-    for i in range(0, len(gains), WIDE):
-        mask = 1 + join(load(eta, min(i, last)), load(eta, min(i + LANES, last)))
-        store(gains, i, load_wide(problem.readout, i) * mask + load_wide(problem.teacher_gains, i))
+    for i in range(0, len(eta), LANES):
+        readout = load(problem.readout, i)
+        store(gains, i, readout * (1 + load(eta, i)) + load(problem.teacher_gains, i))
+    for i in range(len(eta), problem.rows, LANES):
+        store(gains, i, load(problem.teacher_gains, i))
     prefetch(eta, len(eta), len(eta))  # The next step's eta lies just behind this one.
 
 

@@ -1,4 +1,4 @@
-"""The population gradient of one ReLU student, with sixteen of its units in each vector.
+"""The population gradient of one ReLU student, with its units along the vector lanes.
 
 For rows y_j with gains a_j, the loss is L = E (sum_j a_j relu(y_j . x))^2 under standard Gaussian
 inputs x. The teacher is just more rows, with negative gains. With t_ij the angle between two rows,
@@ -19,11 +19,14 @@ from dropsde.simd.kernel import aligned, inline
 from dropsde.simd.polynomial import polynomial
 from dropsde.simd.sorting import BLOCK, sort
 from dropsde.simd.vector import (
+    NATIVE,
     RECORD,
     WIDE,
     absolute,
     convert,
+    full_native,
     full_wide,
+    load_native,
     load_record,
     load_wide,
     padded,
@@ -55,7 +58,7 @@ class Scratch(NamedTuple):
     keys: np.ndarray  # (row): for sorting, the angle in the high bits and `records` in the low ones
     records: np.ndarray  # (row): the number of the row's record, or for padding the largest key
     record_bits: int  # the mask of those low bits
-    resolution: float  # the factor that turns a number in [-1, 1] into a key
+    resolution: float  # the factor that turns a number in [-2, 2] into a key
 
     @classmethod
     def allocate(cls, dim: int, count: int, dtype: Any) -> Self:
@@ -66,19 +69,20 @@ class Scratch(NamedTuple):
         # half the digits of the weights are enough.
         key = np.iinfo(np.int32 if dtype == np.float32 and rows <= 2**16 else np.int64)
         keys = aligned((padded(rows, BLOCK) if rows > WIDE else WIDE,), key.dtype)
-        squares = np.arange(rows, dtype=key.dtype).reshape(-1, RECORD, RECORD)
+        squares = np.arange(rows, dtype=key.dtype).reshape(-1, RECORD, NATIVE // RECORD)
         records = squares.swapaxes(1, 2).flatten()
-        keys[:] = records[count:] = key.max
+        # The running sums take two rows at a time, so one row of padding may be sorted too.
+        keys[:] = records[padded(count, 2) :] = key.max
         memory = [aligned(shape, dtype) for shape in shapes]
         record_bits = 2 ** (rows - 1).bit_length() - 1
-        return cls._make([*memory, keys, records, record_bits, 0.99 * key.max])
+        return cls._make([*memory, keys, records, record_bits, 0.49 * key.max])
 
 
 @inline
 def planar_gradient(
     rows: np.ndarray, gains: np.ndarray, count: int, gradient: np.ndarray, scratch: Scratch
 ) -> None:
-    """Overwrite `gradient` (2, padded row) for `count` rows in the plane, with no loop over pairs.
+    """Overwrite `count` rows of `gradient` (2, padded row) in the plane, with no loop over pairs.
 
     relu(z) = (z + |z|) / 2, and |z| depends only on a row's line. So each row is folded into the
     right half-plane by its side s_i = +-1. There it has the direction e_i and the angle t_i, and
@@ -93,62 +97,72 @@ def planar_gradient(
     folded, terms, keys = scratch.directions, scratch.terms, scratch.keys
     angles, sides = scratch.per_row[0], scratch.per_row[1]
     # The loops are short and in this order so that the processor can overlap their long chains.
-    for i in range(0, gains.size, WIDE):
-        x, y = load_wide(rows, (0, i)), load_wide(rows, (1, i))
-        # The slant sorts as the folded angle does, and is quicker to compute. NaN is sorted as 0.
-        slant = where(x < 0, 0 - y, y) / (absolute(x) + absolute(y))
-        key = convert(keys, where(absolute(slant) < 1.01, slant, 0) * scratch.resolution)
-        record = load_wide(scratch.records, i)
-        key = (key & ~scratch.record_bits) + record
-        store(keys, i, where(record > scratch.record_bits, record, key))
-    for i in range(0, gains.size, WIDE):
-        x, y = load_wide(rows, (0, i)), load_wide(rows, (1, i))
+    for i in range(0, count, NATIVE):
+        x, y = load_native(rows, (0, i)), load_native(rows, (1, i))
         square = x * x + y * y
-        side = where(square > 0, where(x < 0, -1, full_wide(rows, 1)), 0)
-        inverse = side / sqrt(where(square > 0, square, 1))
+        side = where(square > 0, where(x < 0, -1, full_native(rows, 1)), 0)
+        inverse = where(square > 0, side / sqrt(square), 0)
         store(sides, i, side)
         store(folded, (0, i), x * inverse)
         store(folded, (1, i), y * inverse)
+    for i in range(0, count, NATIVE):
+        # The slant sorts as the folded angle does, and is quicker to compute. NaN is sorted as 0.
+        slant = load_native(folded, (1, i)) * (2 - load_native(folded, (0, i)))
+        key = convert(keys, where(absolute(slant) < 2.02, slant, 0) * scratch.resolution)
+        record = load_native(scratch.records, i)
+        key = (key & ~scratch.record_bits) + record
+        store(keys, i, where(record > scratch.record_bits, record, key))
     sort(keys)
+    # From here on, a key is only the start of its row's record.
+    for i in range(0, count, NATIVE):
+        store(keys, i, (load_native(keys, i) & scratch.record_bits) * RECORD)
 
     # Sum a_j y_j, and write each row's record, which is p_j and t_j p_j.
-    linear_x = linear_y = full_wide(rows, 0)
-    for i in range(0, gains.size, WIDE):
-        angle = load_wide(folded, (1, i)) * _angle_over_sine(load_wide(folded, (0, i)))
+    linear_x = linear_y = full_native(rows, 0)
+    for i in range(0, count, NATIVE):
+        angle = load_native(folded, (1, i)) * _angle_over_sine(load_native(folded, (0, i)))
         store(angles, i, angle)
-        gain, side = load_wide(gains, i), load_wide(sides, i)
-        x, y = gain * load_wide(rows, (0, i)), gain * load_wide(rows, (1, i))
+        gain, side = load_native(gains, i), load_native(sides, i)
+        x, y = gain * load_native(rows, (0, i)), gain * load_native(rows, (1, i))
         linear_x += x
         linear_y += y
         x, y = side * x, side * y
-        for k, four_records in enumerate(transpose_records((x, y, angle * x, angle * y))):
-            store(terms, i * RECORD + k * WIDE, four_records)
+        for k, records in enumerate(transpose_records((x, y, angle * x, angle * y))):
+            store(terms, i * RECORD + k * NATIVE, records)
 
-    # Replace each record by the sum of those at smaller angles.
-    running = zero_like(load_record(terms, 0))
-    for rank in range(count):
-        start = (keys[rank] & scratch.record_bits) * RECORD
-        term = load_record(terms, start)
-        store(terms, start, running)
-        running += term
-    totals = scratch.pairs[0]
-    store(totals, 0, running)
+    # Replace each record by the sum of those at smaller angles, less the sum of the lower half.
+    # Going outwards from the middle makes two chains of additions, which run side by side.
+    upward = downward = zero_like(load_record(terms, 0))
+    half = (count + 1) // 2
+    for k in range(half):
+        upper, lower = keys[np.uint64(half + k)], keys[np.uint64(half - 1 - k)]
+        term = load_record(terms, upper)
+        store(terms, upper, upward)
+        upward += term
+        downward -= load_record(terms, lower)
+        store(terms, lower, downward)
+    # A record less the mean of the two ends is half the balance and half the moment.
+    ends = scratch.pairs[0]
+    store(ends, 0, (upward + downward) * 0.5)
+    store(ends, RECORD, (upward - downward) * (math.pi / 4))
 
-    sum_x, sum_y = full_wide(rows, totals[0]), full_wide(rows, totals[1])
-    constant_x = full_wide(rows, total(linear_x)) * (math.pi / 2)
-    constant_y = full_wide(rows, total(linear_y)) * (math.pi / 2)
-    for i in range(0, gains.size, WIDE):
+    # Everything in the formula's brackets is halved.
+    middle_x, middle_y = full_native(rows, ends[0]), full_native(rows, ends[1])
+    shift_x = full_native(rows, ends[RECORD] - ends[2])
+    shift_y = full_native(rows, ends[RECORD + 1] - ends[3])
+    constant_x = full_native(rows, total(linear_x)) * (math.pi / 4)
+    constant_y = full_native(rows, total(linear_y)) * (math.pi / 4)
+    for i in range(0, count, NATIVE):
         start = i * RECORD
-        first, second = load_wide(terms, start), load_wide(terms, start + WIDE)
-        third, fourth = load_wide(terms, start + 2 * WIDE), load_wide(terms, start + 3 * WIDE)
-        below = transpose_records((first, second, third, fourth))
-        balance_x, balance_y = 2 * below[0] - sum_x, 2 * below[1] - sum_y
-        moment_x, moment_y = 2 * below[2] - totals[2], 2 * below[3] - totals[3]
-        x, y, angle = load_wide(folded, (0, i)), load_wide(folded, (1, i)), load_wide(angles, i)
-        radial = balance_x * y - balance_y * x
-        along_x = sum_x * (math.pi / 2) - angle * balance_x + moment_x + radial * x
-        along_y = sum_y * (math.pi / 2) - angle * balance_y + moment_y + radial * y
-        side, scale = load_wide(sides, i), load_wide(gains, i) * (1 / math.pi)
+        first, second = load_native(terms, start), load_native(terms, start + NATIVE)
+        third = load_native(terms, start + 2 * NATIVE)
+        below = transpose_records((first, second, third, load_native(terms, start + 3 * NATIVE)))
+        balance_x, balance_y = below[0] - middle_x, below[1] - middle_y
+        x, y = load_native(folded, (0, i)), load_native(folded, (1, i))
+        radial, angle = balance_x * y - balance_y * x, load_native(angles, i)
+        along_x = below[2] + shift_x - angle * balance_x + radial * x
+        along_y = below[3] + shift_y - angle * balance_y + radial * y
+        side, scale = load_native(sides, i), load_native(gains, i) * (2 / math.pi)
         store(gradient, (0, i), scale * (constant_x + side * along_x))
         store(gradient, (1, i), scale * (constant_y + side * along_y))
 
