@@ -72,7 +72,7 @@ def crossover(page: Page) -> Figure | None:
         analysis is None
         or not axis
         or axis.key != "noise.gamma"
-        or not axis.isolates_its_key
+        or not (axis.isolates_its_key and page.columns.numeric)
         or analysis["felt"].isnull().all()
     ):
         return None
@@ -170,7 +170,7 @@ def regularization_rate(page: Page) -> Figure | None:
         style: dict[str, Any] = {"color": MUTED, "linestyle": dashes, "linewidth": 0.9}
         axes.axhline(1, **style)
         entries.append(legend_entry(r"$\gamma \to \infty$", **style))
-    if page.columns.axis.key == "noise.gamma" and "curvatures" in analysis:
+    if page.columns.axis.key == "noise.gamma" and page.columns.numeric and "curvatures" in analysis:
         rates = analysis["curvatures"].values
         rates = np.unique(rates[np.isfinite(rates)])
         axes.axvspan(rates[0], rates[-1], color=_EXTENT, linewidth=0, zorder=0)
