@@ -90,6 +90,8 @@ def table(
     names = [names] if isinstance(names, str) else list(names)
     if not names:
         raise InputError('Name at least one variable, as in table(results, ["loss"]).')
+    if "replica" not in tree.dims:
+        raise InputError("The results lack their replicas. Select them with a list, as in [0].")
     cells = tree.dataset["diverged"].isel(replica=0, drop=True)
     start, columns, counts = tail_start(tree), {}, []
 

@@ -32,4 +32,4 @@ def baseline_with(results: xr.DataTree, role: str, names: Iterable[str]) -> xr.D
 
 def difference(values: xr.DataArray, baseline: xr.DataArray) -> xr.DataArray:
     """Subtract a baseline's values path by path. A path that either side lacks becomes NaN."""
-    return values - baseline.variable
+    return 1.0 * values - baseline.variable  # NumPy subtracts no truth values.

@@ -107,6 +107,15 @@ def test_a_variable_is_drawn_against_another():
     assert_close(across, 2 * np.transpose(PAIRED)[RISING])
 
 
+def test_a_variable_of_the_final_weights_is_not_called_a_mean_over_time():
+    results = planted()
+    results["loss"] = results["loss"].where(results["time"] == 2)
+    axes = dropsde.plot_variable(results, "loss", "gamma")
+    assert axes.get_title() == "at the end of the run"
+    assert_close(axes.lines[0].get_ydata(), NOISY.mean(1)[RISING])
+    assert dropsde.plot_variable(results, "loss", "regularizer").get_title().endswith("at its end")
+
+
 def test_the_command_draws_differences_and_a_lone_cell_is_a_path(tmp_path):
     results = run(tmp_path, baselines=["noiseless"])
     command("plot", tmp_path, "--only", "loss", "--minus", "noiseless", "--against", "regularizer")

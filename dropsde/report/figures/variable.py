@@ -241,8 +241,8 @@ def _draw_variable(
     axes.set_ylabel(_axis_label(runs[request.name], request.minus))
     if request.minus:
         axes.axhline(0, color=MUTED, linewidth=0.6, zorder=0)
-    if across and any("snapshot" in runs[name].dims for name in names):
-        axes.set_title(f"means over {tail_in_words(start)}")
+    if across and (title := _title_of_means(runs, names, start)):
+        axes.set_title(title)
     if len(lines) > len(series):
         entries.append(legend_entry(f"{len(series)} of {len(lines)} lines", color="none"))
     return entries
@@ -363,6 +363,17 @@ def _label(runs: xr.Dataset, at: Mapping[str, int], facets: dict[str, Facet]) ->
             symbol = facets[dim].symbol if dim in facets else dim.replace("_", " ")
             settings.append(label if dim == "case" else f"{symbol} = {label}")
     return ", ".join(settings)
+
+
+def _title_of_means(runs: xr.Dataset, names: Sequence[str], start: float) -> str:
+    """Say of which part of the run these variables' values along a sweep are."""
+    evolving = [name for name in names if "snapshot" in runs[name].dims]
+    # Such a variable was measured afterwards, from the final weights.
+    at_end = [name for name in evolving if runs[name].count("snapshot").max() == 1]
+    if at_end == evolving:
+        return "at the end of the run" if at_end else ""
+    over_the_tail = f"means over {tail_in_words(start)}"
+    return f"{over_the_tail}; {as_text(at_end[0])} at its end" if at_end else over_the_tail
 
 
 def _axis_label(variable: xr.DataArray, minus: str | None, gap: str = "\n") -> str:
