@@ -32,6 +32,13 @@ def on_kernel(model: dict, steps: int) -> dict:
     }
 
 
+def online(engine: str, steps: int) -> dict:
+    """Online SGD. Its examples would take 6.4 MB for every 1,000 steps, if they were kept."""
+    scenario = on_kernel({"kind": "mlp", "width": 8, "teacher": {"dim": 200}}, steps)
+    dynamics = scenario["dynamics"] | {"batch_size": 1}
+    return scenario | {"dynamics": dynamics, "engine": engine, "record": {"points": 5}}
+
+
 def drop_connect(width: int, steps: int) -> dict:
     return ALONE | {
         "model": {"kind": "mlp", "depth": 2, "width": width, "samples": 8, "test_samples": 8},
@@ -72,6 +79,13 @@ def main() -> None:
         dropsde.run(on_kernel(model, 1), quiet=True)  # The compiler's memory is not the run's.
         short, long = (fresh_run(on_kernel(model, k * steps))[1] for k in (1, 10))
         print(f"  {name}: {short:.0f} MB for {steps:,} steps, {long:.0f} MB for ten times as many")
+    for engine, steps in [("torch", 10)] if quick else [("fused", 20_000), ("torch", 2000)]:
+        dropsde.run(online(engine, 1), quiet=True)
+        short, long = (fresh_run(online(engine, k * steps))[1] for k in (1, 10))
+        print(
+            f"  Online SGD on {engine}: {short:.0f} MB for {steps:,} steps, "
+            f"{long:.0f} MB for ten times as many"
+        )
     for width, steps in [(10, 10)] if quick else [(10, 10), (1000, 10), (1000, 1000)]:
         _, peak = fresh_run(drop_connect(width, steps))
         print(f"  DropConnect on {width * (width + 11):,} weights, {steps} steps: {peak:.0f} MB")

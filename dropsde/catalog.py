@@ -53,7 +53,8 @@ MODELS["mlp"] = ModelKind(
     settings="dropsde.models.network.settings:MLP",
     objective="dropsde.models.network.dense:objective",
     kernels={"cpu": "dropsde.models.network.fused:FusedDense"},
-    figures=("capacity", "path_norm"),
+    prediction="dropsde.models.network.prediction:CommitteeEquations",
+    figures=("capacity", "path_norm", "keep_rate"),
 )
 MODELS["cnn"] = ModelKind(
     settings="dropsde.models.network.settings:CNN",
@@ -210,6 +211,7 @@ FIGURES["learning_curves"] = FigureKind("dropsde.models.factorization.figures:le
 FIGURES["rmse_table"] = FigureKind("dropsde.models.factorization.figures:rmse_table")
 FIGURES["capacity"] = FigureKind("dropsde.models.network.figures:capacity")
 FIGURES["path_norm"] = FigureKind("dropsde.models.network.figures:path_norm")
+FIGURES["keep_rate"] = FigureKind("dropsde.models.network.figures:keep_rate")
 FIGURES["optimum"] = FigureKind("dropsde.report.figures.theory:optimum")
 FIGURES["bounds"] = FigureKind("dropsde.report.figures.theory:bounds")
 FIGURES["collapse"] = FigureKind("dropsde.report.figures.theory:collapse")

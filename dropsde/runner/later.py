@@ -27,7 +27,7 @@ from dropsde.results import NOISY
 from dropsde.results.cells import Arrays
 from dropsde.results.headline import Headline
 from dropsde.results.tree import LATER_FUNCTIONS, LATER_WORDS, positions_in_sweep, scenario_of
-from dropsde.runner.baselines.simulated import noiseless
+from dropsde.runner.baselines.simulated import without_noise
 from dropsde.runner.job import Job, Simulation, Task
 from dropsde.runner.plan import Plan
 from dropsde.scenario import Cell, Scenario
@@ -213,7 +213,7 @@ def _measured(
     """
     # A theory's path is measured as one without noise.
     is_trained = isinstance(task.jobs[0].method, Simulation)
-    batch = task.batch(change=None if is_trained else lambda cell: noiseless(cell).cell)
+    batch = task.batch(change=None if is_trained else without_noise)
     state, measurements = task.start(batch), measurements_of(batch.measured)[0]
     timeline, record, times = batch.timeline, batch.cell.record, batch.timeline.times
     needs_noise = bool(state.eta) and ("masked" in record.words or bool(record.functions))

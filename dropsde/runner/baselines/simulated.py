@@ -49,6 +49,15 @@ def noiseless(cell: Cell) -> Job:
     return Job(placed_without_sde(_with_only(cell.noise.silenced(), cell)))
 
 
+def without_noise(cell: Cell) -> Cell:
+    """Return the cell with no noise, but with the same clean loss.
+
+    Unlike in `noiseless`, masks that are not rescaled leave their factor 1 - p behind.
+    """
+    quiet = noiseless(cell).cell.but(noise=cell.noise.at_its_mean(), extra_noise=cell.extra_noise)
+    return quiet.with_extra_noise(lambda key, noise: None if noise.rescale else noise.at_its_mean())
+
+
 def implicit(cell: Cell) -> Job:
     """Return the job that has the jitter of the cell's noises, and not their penalty."""
     if not any(noise.variance for noise in cell.noises.values()):

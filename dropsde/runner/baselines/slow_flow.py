@@ -23,7 +23,7 @@ from dropsde.objectives.base import Objective, build_objective, flat_loss
 from dropsde.objectives.examples import has_minimum, least_loss
 from dropsde.objectives.optional import NotSmooth, impurity_of
 from dropsde.results.cells import Arrays
-from dropsde.runner.baselines.simulated import noiseless
+from dropsde.runner.baselines.simulated import without_noise
 from dropsde.runner.baselines.theories import (
     MAX_VARIANCE,
     NO_HEUN,
@@ -155,7 +155,7 @@ class SlowFlow(Method):
         shape = len(task.jobs), len(task.replicas)
         if objection := self.objection(task.jobs[0]):
             return {"declined": np.full(shape, objection)}
-        quiet = [_without_drift(job.cell) for job in task.jobs]
+        quiet = [without_noise(job.cell).with_dynamics(weight_decay=None) for job in task.jobs]
         batch = Batch(quiet, task.replicas, timeline=task.footprint.timeline)
         state = task.start(batch)
         _descend(batch, state)
@@ -288,13 +288,6 @@ def katzenberger(cell: Cell) -> Job:
 def limit(cell: Cell) -> Job:
     """Return the job of the slow flow at the cell's own gamma and step size."""
     return Job(in_float64(cell), method=Limit())
-
-
-def _without_drift(cell: Cell) -> Cell:
-    """Return the cell with neither noise nor weight decay, and the same clean loss."""
-    quiet = noiseless(cell).cell.with_dynamics(weight_decay=None)
-    quiet = quiet.but(noise=cell.noise.at_its_mean(), extra_noise=cell.extra_noise)
-    return quiet.with_extra_noise(lambda key, noise: None if noise.rescale else noise.at_its_mean())
 
 
 def _response(cell: Cell, dt: float, memories: list[Memory], counts: list[int]) -> Response:
