@@ -70,7 +70,9 @@ class Estimate(NamedTuple):
 
     def beside(self, change: Self) -> str:
         """Write the mean with the digits to show a paired `change`, which may be known better."""
-        is_finer = change._error < self._error
+        # A level that all replicas share has no error from which to take its digits.
+        is_exact = self._error <= 1e-6 * abs(self.mean) < change._error
+        is_finer = is_exact or change._error < self._error
         return (change.times(1, plus=self.mean - change.mean) if is_finer else self).value
 
     def as_percent(self) -> str:
