@@ -112,7 +112,7 @@ def test_a_soft_committee_machine_takes_the_steps_of_a_plain_loop():
     results = run(model=model, noise="none", dynamics=ONLINE, record={"points": 2}, replicas=1)
     rows = torch.tensor(results["position"].values[0, 0]).view(3, 4).requires_grad_()
     for step in range(20):
-        inputs, targets = (tensor[0] for tensor in examples_at(step, [0]))
+        inputs, targets = (tensor[0] for tensor in examples_at(step, [0], model))
         outputs = 0.5 * torch.erf(inputs @ rows.T / math.sqrt(2)).sum(1, keepdim=True)
         (gradient,) = torch.autograd.grad((outputs - targets).square().sum(1).mean(), rows)
         rows = rows - 0.01 * gradient

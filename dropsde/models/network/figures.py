@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.interpolate import CubicSpline
 
 from dropsde.models.network.settings import MLP
 from dropsde.registry import BASELINES
@@ -94,7 +95,10 @@ def keep_rate(page: Page) -> Figure | None:
         if theory is None or flagged(theory).isel(page_row=row).any():
             continue
         curve = final(theory["loss"]).isel(page_row=row).mean("replica").values
-        axes.plot(rates, curve, color=colour)
+        if not np.isfinite(curve).all():
+            continue
+        fine = np.linspace(rates.min(), rates.max(), 200)
+        axes.plot(fine, CubicSpline(rates[::-1], curve[::-1])(fine), color=colour)
         text = f"{prefix}theory"
         if np.isfinite(predicted := best_rate(rates, curve[:, None]).mean):
             axes.axvline(predicted, color=colour, linestyle=":", linewidth=0.8)
