@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import xarray as xr
-
 from dropsde.analysis.suite import experiments_for, jobs_of, judge
 from dropsde.errors import Failure, InputError
 from dropsde.files import Record
@@ -37,7 +35,7 @@ from dropsde.runner.seen_data import store_rows
 class _Computed(NamedTuple):
     """The results of a run with its analyses, and the crashes on the way."""
 
-    results: xr.DataTree
+    overview: Overview
     keys: list[str]  # of every job, the analyses' experiments too
     failures: list[Failure]
 
@@ -54,7 +52,7 @@ class Pipeline:
         """Run without a results folder."""
         store = MemoryStore()
         self.executor.call(freshness.first_steps, self.plan)
-        overview = Overview(self._compute(self._announce(store), store, Publisher()).results)
+        overview = self._compute(self._announce(store), store, Publisher()).overview
         self._answer(overview)
         return overview
 
@@ -91,13 +89,14 @@ class Pipeline:
     def _compute_and_save(
         self, tasks: list[Task], folder: ResultsFolder, publisher: Publisher, overwrite: bool
     ) -> Overview:
-        results, keys, failures = self._compute(tasks, folder.cells, publisher)
+        overview, keys, failures = self._compute(tasks, folder.cells, publisher)
         if not overwrite:
-            folder.refuse_other_numbers(results)
-        folder.save(results, reused_all=not tasks)
+            folder.refuse_other_numbers(overview.results)
+        folder.save(overview.results, reused_all=not tasks)
+        folder.save_summary(overview.summary)
         folder.log(failures)
         folder.tidy(keys, overwrite)
-        return Overview(results)
+        return overview
 
     def _answer(self, overview: Overview) -> str:
         """Print the answer and return it, unless the run is quiet."""
@@ -191,8 +190,14 @@ class Pipeline:
             failures |= self._complete(call(plan.tasks, store, jobs), jobs, store, report)
             results, crashes = call(judge, results, plan, experiments, store, failures)
             publisher.start(results, after_analyses=True)
+            overview = Overview(results)
+            try:
+                # The records behind the answer are stored with the results.
+                results.attrs |= overview.headline.as_attributes()
+            except Exception as error:
+                crashes.append(Failure.of(error))
         keys = plan.keys + [job.key for job in jobs]
-        return _Computed(results, keys, [*failures.values(), *crashes])
+        return _Computed(overview, keys, [*failures.values(), *crashes])
 
     def _complete(
         self, tasks: list[Task], jobs: list[Job], store: CellStore, report: Report

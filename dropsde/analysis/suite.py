@@ -12,7 +12,6 @@ from dropsde.errors import Failure
 from dropsde.registry import ANALYSES
 from dropsde.results.cells import CellStore
 from dropsde.results.folder import LOG_FILE
-from dropsde.results.headline import Headline
 from dropsde.results.tree import add_finding
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.runner.job import Job
@@ -47,15 +46,8 @@ def judge(
     store: CellStore,
     failures: dict[Job, Failure],
 ) -> tuple[xr.DataTree, list[Failure]]:
-    """Add each finding to `results` as the group analysis/<name>, and list the crashes.
-
-    The records behind the answer are stored too, as attributes.
-    """
+    """Add each finding to `results` as the group analysis/<name>, and list the crashes."""
     crashes = []
-    try:
-        results.attrs |= Headline(results).as_attributes()
-    except Exception as error:
-        crashes.append(Failure.of(error))
     for name, request in requests.items():
         group = _finding_of(name, results, plan, request, store, failures)
         if isinstance(group, Failure):

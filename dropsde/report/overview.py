@@ -16,6 +16,7 @@ from dropsde.results.effects import Effect
 from dropsde.results.headline import NOISELESS, Headline, Quantity
 from dropsde.results.parts import Parts
 from dropsde.results.statistics import Estimate, mostly_diverged
+from dropsde.results.summary import summary
 from dropsde.results.tails import HALF, still_changing
 from dropsde.results.tree import findings_of, flagged, label_columns, measurement_of, prediction_of
 from dropsde.results.verdicts import Mark, Verdict
@@ -52,6 +53,11 @@ class Overview:
     @cached_property
     def headline(self) -> Headline:
         return Headline(self.results)
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """The table of summary.csv, from which the report's tables take their numbers too."""
+        return summary(self.results)
 
     @property
     def quantities(self) -> list[Quantity]:

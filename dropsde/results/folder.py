@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import xarray as xr
 
 from dropsde.errors import Failure, InputError, ScenarioError, printable
@@ -32,7 +33,7 @@ from dropsde.results.netcdf import (
     write_netcdf,
 )
 from dropsde.results.ownership import FigureFiles
-from dropsde.results.summary import as_csv, summary
+from dropsde.results.summary import as_csv
 from dropsde.scenario import Scenario
 from dropsde.scenario.loading import parse
 from dropsde.scenario.paths import relative_to
@@ -47,7 +48,7 @@ class ResultsFolder:
     """The folder into which a run writes, with the checks that keep it from losing anything.
 
     A run locks it with `locked_for`, makes sure with `refuse_to_lose` that it drops no stored cell,
-    notes its own scenario with `claim`, and ends with `save` and `tidy`.
+    notes its own scenario with `claim`, and ends with `save`, `save_summary` and `tidy`.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -162,7 +163,7 @@ class ResultsFolder:
                 raise InputError(f"{self._results}: {problem}. {OVERWRITE_REMEDY}")
 
     def save(self, results: xr.DataTree, reused_all: bool) -> None:
-        """Write results.nc, summary.csv and scenario.yaml, and remove the old report.
+        """Write results.nc and scenario.yaml, and remove the old summary and report.
 
         The figures are marked as outdated, unless the run has `reused_all` of its cells and its
         scenario differs at most in the analyses.
@@ -176,18 +177,17 @@ class ResultsFolder:
         self.figures.adopt(self._recorded_figures())
         if not (reused_all and old == new):
             self.figures.outdate()
-        self.report.unlink(missing_ok=True)
-        self._finished.unlink(missing_ok=True)
+        for path in (self.report, self._summary, self._finished):
+            path.unlink(missing_ok=True)
         with replacing(self._results) as temporary:
             write_netcdf(results, temporary)
         write_record(self._finished, {"scenario": text, "cell_keys": results.attrs["cell_keys"]})
-        files = {self._summary: as_csv(summary(results))}
         if not self._reads_scenario:
-            files[self._scenario] = text
-        for path, content in files.items():
-            with replacing(path) as temporary:
-                temporary.write_text(content, encoding="utf-8")
-        self.note_written(files)
+            self._write_text(self._scenario, text)
+
+    def save_summary(self, table: pd.DataFrame) -> None:
+        """Write summary.csv, once the results that it sums up are saved."""
+        self._write_text(self._summary, as_csv(table))
 
     def note_written(self, files: Iterable[Path]) -> None:
         """Keep the checksums of files that were just written, by which `holds` notices damage."""
@@ -222,6 +222,11 @@ class ResultsFolder:
                 f"{self.path} holds other files: dropsde did not write this {path.name}, or it "
                 "has changed since, and so it is not replaced. Move it, or choose another folder."
             )
+
+    def _write_text(self, path: Path, text: str) -> None:
+        with replacing(path) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+        self.note_written([path])
 
     def _record_of(self, scenario: Scenario, keys: Iterable[str]) -> Record:
         return {"scenario": self._as_stored(scenario.to_yaml()), "cell_keys": " ".join(keys)}

@@ -168,23 +168,21 @@ def _checksum_in(file: BinaryIO) -> _Checksum | None:
 @uninterrupted()
 def write_netcdf(results: xr.DataTree, path: Path) -> None:
     """Write results with their checksum, and with paths that are relative to the file's folder."""
-    # Each group carries its coordinates, so that it also opens alone.
-    for node in results.subtree:
-        group = node.to_dataset()
-        if node.is_root:
-            scenario = relative_to(path.parent, group.attrs["scenario"])
-            blank = {_CHECKSUM: _MARK + "0" * CHECKSUM_LENGTH}
-            group.attrs = blank | group.attrs | {"scenario": scenario}
-        # xarray would copy a baseline's repeats out in full, so large ones go slab by slab.
-        large = [key for key, array in group.data_vars.items() if array.nbytes > _LARGE_BYTES]
-        with _LateFailingFile(path, "w+" if node.is_root else "r+") as file:
+    with _LateFailingFile(path, "w+") as file, h5netcdf.File(file, "w") as root:
+        for node in results.subtree:
+            # Each group carries its coordinates, so that it also opens alone.
+            group = node.to_dataset()
+            if node.is_root:
+                scenario = relative_to(path.parent, group.attrs["scenario"])
+                blank = {_CHECKSUM: _MARK + "0" * CHECKSUM_LENGTH}
+                group.attrs = blank | group.attrs | {"scenario": scenario}
+            # xarray would copy a baseline's repeats out in full, so large ones go slab by slab.
+            large = [key for key, array in group.data_vars.items() if array.nbytes > _LARGE_BYTES]
             # Beside a Dask client, xarray's own lock would send the open file to the scheduler.
-            mode = "w" if node.is_root else "a"
-            with H5NetCDFStore.open(file, mode, group=node.path, lock=threading.Lock()) as store:
-                group.drop_vars(large).dump_to_store(store)
-        for key in large:
-            with _LateFailingFile(path, "r+") as file, h5netcdf.File(file, "a") as root:
-                _write_in_slabs(root if node.is_root else root[node.path], group[key])
+            store = H5NetCDFStore(root, node.path, "w", lock=threading.Lock())
+            group.drop_vars(large).dump_to_store(store)
+            for key in large:
+                _write_in_slabs(store.ds, group[key])
     with path.open("r+b") as written:
         checksum = _checksum_in(written)
         assert checksum

@@ -103,6 +103,9 @@ def test_what_the_second_process_does_not_draw_is_drawn_here(tmp_path, monkeypat
         written = opened.publish(Overview(results), ResultsFolder(tmp_path))
     assert {path.stem for path in written} == {"trajectories", "time_course", "report"}
     assert bool(drawn_here) == (fate == "dies")
+    if fate == "works":  # That process shares formulas between figures, which must not show.
+        for ending, content in render(results, False)["time_course"].files.items():
+            assert (tmp_path / f"figures/time_course{ending}").read_bytes() == content
 
 
 def test_a_figure_that_crashes_costs_neither_the_others_nor_the_report(tmp_path, monkeypatch):

@@ -237,11 +237,13 @@ class Page:
         single = {facet.axis.name: facet.values[0] for facet in self.rest if facet.axis}
         data = data.sel({name: label for name, label in single.items() if name in data.dims})
         facets = {"page_row": self.rows, "page_column": self.columns}
-        picks = {
-            facet.axis.name: xr.DataArray(facet.values, dims=dim)
-            for dim, facet in facets.items()
-            if facet.axis
-        }
+        picks = {}
+        for dim, facet in facets.items():
+            if facet.axis and data.indexes[facet.axis.name].tolist() == facet.values:
+                # Picking all values in their order would only copy the arrays.
+                data = data.swap_dims({facet.axis.name: dim})
+            elif facet.axis:
+                picks[facet.axis.name] = xr.DataArray(facet.values, dims=dim)
         return selected(data, picks).expand_dims([dim for dim in facets if not facets[dim].axis])
 
     def transposed(self) -> Self:

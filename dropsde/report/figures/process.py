@@ -4,7 +4,6 @@ This module is quick to import, so that the command line can start that process 
 """
 
 import gc
-import io
 import os
 import sys
 import threading
@@ -71,11 +70,11 @@ def _warm_up() -> None:
     gc.disable()
     # If Dask is installed, xarray imports it only to learn that no array here is one of its own.
     sys.modules["dask"] = None  # type: ignore[assignment]
-    from dropsde.report.figures import gallery, style  # noqa: F401
+    from dropsde.report.figures.rehearsal import rehearse
 
-    with style.styled():
-        figure = style.panels(1, 1)[0]
-        figure.suptitle(r"$\gamma$")
-        figure.savefig(io.BytesIO(), format="pdf")
+    rehearse()
     gc.freeze()
+    # A figure's many objects live until it is saved. So look for garbage rarely, but then soon
+    # among the older objects too, since those hold the pixels.
+    gc.set_threshold(50_000, 2, 2)
     gc.enable()

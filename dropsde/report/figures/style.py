@@ -21,6 +21,7 @@ import numpy as np
 from matplotlib import cbook, font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -114,11 +115,16 @@ class StyledFigure(Figure):
     def fix_layout(self) -> None:
         """Compute the layout once and keep it. matplotlib would redo it for each saved file."""
         with styled(self._print_width):
-            # At the PNG's resolution, so that each label is measured and parsed once for both.
+            # On the PNG's canvas and at its resolution, so that each label is measured once.
             self.set_dpi(RC["savefig.dpi"])
+            FigureCanvasAgg(self)
             if layout := self.get_layout_engine():
                 layout.execute(self)
             self.set_layout_engine(None)
+        for axis in (axis for axes in self.axes for axis in (axes.xaxis, axes.yaxis)):
+            if not axis.get_label_text():
+                # Otherwise each drawing measures the ticks twice more, to place an empty label.
+                axis.set_label_coords(0, 0)
 
     def draw(self, renderer: Any) -> None:
         with styled(self._print_width):

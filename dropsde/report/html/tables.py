@@ -10,7 +10,7 @@ import xarray as xr
 
 from dropsde.report.overview import Overview
 from dropsde.results.statistics import Estimate
-from dropsde.results.summary import as_csv, summary
+from dropsde.results.summary import as_csv
 from dropsde.results.tree import baselines_of, findings_of, headline_of, label_columns
 from dropsde.wording import label_text
 
@@ -61,7 +61,7 @@ def table_of(
 
 def tables_of(overview: Overview) -> list[Table]:
     """Return the headline values, their differences from the baselines, and each analysis."""
-    results, numbers = overview.results, summary(overview.results)
+    results, numbers = overview.results, overview.summary
     axes = [str(dim) for dim in results.dataset["diverged"].dims if dim != "replica"]
     names = list(label_columns(results))
     tables = [_means(overview, numbers, names), *_differences(overview, numbers, names)]
