@@ -43,12 +43,6 @@ class Engine(ABC):
         from_batch = (ANY_PROCESS,) if cls.integrates_noise else (ANY_PROCESS, SCHEDULES)
         if key := unimplemented(cell, *from_batch, *cls.implemented_for(cell)):
             return f"it does not implement this {key}"
-        if (
-            cls.is_fused
-            and cell.noise.schedules
-            and (cell.noise.is_none or cls._draws_masks_of(cell))
-        ):
-            return "its kernel does not follow this schedule"
         if cls._draws_masks_of(cell) and type(cell.noise.process) not in cls.draws_own_masks:
             return f"its kernel cannot draw {cell.noise.kind} noise for each example"
         return None

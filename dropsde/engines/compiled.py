@@ -57,18 +57,33 @@ class CpuKernel(Engine):
         first, dtype, (cells, replicas) = state.step, self.batch.cell.precision, self.batch.shape
         block = self.batch.take(state, count, 1 if self.makes_masks else None)
         variances, step_sizes = (
-            block.variances[:, 0].astype(dtype),
+            block.variances.T.astype(dtype, "C"),
             block.step_sizes.T.astype(dtype, "C"),
         )
         if self.across_lanes:
             of_path = np.minimum(np.arange(padded(cells * replicas, WIDE)) // replicas, cells - 1)
-            variances, step_sizes = variances[of_path], step_sizes.take(of_path, axis=1)
+            variances, step_sizes = (
+                variances.take(of_path, axis=1),
+                step_sizes.take(of_path, axis=1),
+            )
         eta, lookahead = np.zeros((cells, replicas, count, 1, 0), dtype), 0
         if sites := block.eta:
             eta = (torch.cat(sites, dim=-1) if len(sites) > 1 else sites[0]).numpy()
             lookahead = block.lookahead
-        acting, rows = (any(block.active), bool(variances.any())), block.all_rows()
-        return Steps(first, eta, lookahead, *acting, variances, step_sizes, rows, block.sizes)
+        acting, rows = (any(block.active), block.is_averaged), block.all_rows()
+        masks = self._mask_coefficients(first, count)
+        return Steps(
+            first, eta, lookahead, *acting, variances, step_sizes, rows, block.sizes, masks
+        )
+
+    def _mask_coefficients(self, first: int, count: int) -> np.ndarray:
+        """Return the `masks` of some `Steps`, or zeros unless the kernel draws them itself."""
+        table = np.zeros((count, 3, self.batch.shape[0]))
+        if self.makes_masks:
+            sampler = self.batch.samplers[0]
+            table[:] = sampler.tables(first, count, correlated=False)[:, :3]
+            table[:, 1] *= self.batch.amplitudes("noise", first, count)
+        return table
 
 
 class LoopKernel(CpuKernel):

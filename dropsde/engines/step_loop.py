@@ -31,11 +31,14 @@ class Steps(NamedTuple):
     eta: np.ndarray  # (cell, replica, step, mask, value)
     lookahead: int
     is_noisy: bool
-    is_averaged: bool  # whether any variance is above 0
-    variances: np.ndarray  # (cell)
+    is_averaged: bool  # whether the objective has a multiple of R
+    variances: np.ndarray  # (step, cell): that multiple
     step_sizes: np.ndarray  # (step, cell)
     rows: np.ndarray  # (replica or 1, step or 1, example)
     sizes: np.ndarray  # (step)
+    # (step, 3, cell), for a kernel that draws its own fresh masks: the word below which a unit is
+    # dropped, a normal's factor, and a kept unit's eta.
+    masks: np.ndarray
 
 
 @inline

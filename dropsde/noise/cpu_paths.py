@@ -63,11 +63,10 @@ def fill_paths(
 class MaskSource(NamedTuple):
     """What a kernel needs to draw fresh masks as it goes, since a block would not fit in cache.
 
-    `table` is (coefficient, cell), and the last three fields are the address in the random stream.
+    The last three fields are the address in the random stream. Each step brings its coefficients.
     """
 
     gaussian: bool
-    table: np.ndarray
     seed: int
     purpose: int
     replicas: np.ndarray

@@ -113,7 +113,7 @@ class NoiseSampler:
     def mask_source(self) -> MaskSource:
         """Return what a kernel needs to draw this site's fresh masks by itself."""
         takes_normals = COMPILED_PROCESSES.get(self.process_type, False)
-        return MaskSource(takes_normals, self._fresh_table, *self._address)
+        return MaskSource(takes_normals, *self._address)
 
     def tables(self, step: int, count: int, correlated: bool) -> np.ndarray:
         """Return the (step, coefficient, cell) that lead to each of `count` steps from `step`.

@@ -39,6 +39,7 @@ CELLS = [
     *({"noise": noise, "seed": 2**40 + 1} for noise in NOISES),
     {"model": student(width=70, mirrored=True), "dynamics": HEUN, "precision": "float32"},
     {"model": awkward(2), "dynamics": DESCENT | {"decay": {"factor": 0.5, "every": 2}}},
+    {"noise": OU | {"sigma": {"schedule": [0.5, 0.1], "times": [0, 0.15]}}},
     {"model": awkward(3), "dynamics": HEUN},
     {"model": student(width=18, dim=17, teacher={"units": 2}), "precision": "float32"},
 ]

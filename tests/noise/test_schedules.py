@@ -8,6 +8,7 @@ import torch
 from scipy.integrate import quad
 
 from dropsde.engines.batch import Batch
+from dropsde.engines.choice import engine_class
 from dropsde.noise.halving import Bridged
 from dropsde.noise.laws import GaussianProcess
 from dropsde.noise.sampler import NoiseSampler
@@ -135,6 +136,34 @@ def test_a_constant_cell_keeps_its_bits_beside_a_scheduled_one(noise):
     assert torch.equal(eta[0], expected[0])
     assert_close(eta[2], expected[0], 1e-6)
     assert not torch.equal(eta[1], expected[0])
+
+
+TARGET = {"width": 3, "target": {"shape": [4, 3], "rank": 2}}
+KERNELS = {
+    "sampled student": student(samples=8),
+    "student in space": student(dim=3, teacher={"units": 2}),
+    "sensing": {"kind": "matrix_sensing"} | TARGET,
+    "sampled sensing": {"kind": "matrix_sensing", "samples": 8} | TARGET,
+    "completion": {"kind": "matrix_completion", "samples": 8} | TARGET,
+    "mlp": {"kind": "mlp", "width": 4, "samples": 8, "teacher": {"dim": 3}},
+    "sparse": {"kind": "sparse_regression", "width": 6, "samples": 8},
+}
+
+
+@pytest.mark.parametrize("model", KERNELS)
+def test_each_kernel_follows_a_scheduled_penalty(model):
+    cell = scenario(model=KERNELS[model], noise=OU | {"sigma": FALLING}, dynamics=DESCENT)
+    cell = cell.but(noise=cell.noise.as_penalty())
+    fused = advanced("fused", cell, [11, 19], [0.16]).weights
+    assert_close(fused, advanced("torch", cell, [30], [0.16]).weights)
+
+
+@pytest.mark.parametrize("noise", SCHEDULED[2:], ids=lambda noise: noise["kind"])
+@pytest.mark.parametrize("model", ["completion", "mlp"])
+def test_a_kernel_that_draws_its_own_masks_follows_their_schedule(model, noise):
+    cell = scenario(model=KERNELS[model], noise=noise, dynamics=DESCENT | {"batch_size": 4})
+    assert engine_class("fused", cell, "cpu")(Batch([cell], range(2))).makes_masks
+    assert_close(advanced("fused", cell, [11, 19]).weights, advanced("torch", cell, [30]).weights)
 
 
 def test_fresh_noise_keeps_its_schedule_under_another_noises_sub_steps():

@@ -121,7 +121,7 @@ def test_sub_steps_and_the_precision_follow_a_schedule():
     assert precision({"schedule": [0.5, 0.01], "times": [0, 1]}) == "float64"
 
 
-@pytest.mark.parametrize("engine", ["auto", "torch"])
+@pytest.mark.parametrize("engine", ["fused", "torch"])
 def test_a_step_schedule_is_from_and_until_in_the_run_its_average_and_its_penalty(engine):
     sigma = {"schedule": [0, 0.5, 0], "times": [0, 0.35, 1.5], "shape": "step"}
     settings = {"baselines": ["averaged"], "record": EVEN, "engine": engine}

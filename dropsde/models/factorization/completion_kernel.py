@@ -260,15 +260,18 @@ def _walk(
             prefetch(table, first + next_u, units)
             prefetch(table, first + next_v, units)
             scale = as_float(loss_scale) * steps.step_sizes[np.uint64(step), cell]
-            loss = _Loss(label, scale, steps.is_averaged, scale * steps.variances[cell])
+            loss = _Loss(label, scale, steps.is_averaged, scale * steps.variances[step, cell])
             # Each call is compiled for its own sort of noise.
             if draws and not masks.gaussian:
-                drop_below, kept = np.int32(masks.table[0, cell]), as_float(masks.table[2, cell])
+                drop_below, kept = (
+                    np.int32(steps.masks[step, 0, cell]),
+                    as_float(steps.masks[step, 2, cell]),
+                )
                 mask = _Noise(True, words, drop_below, normals, kept)
                 _take_rating(table, first, problem.offsets, user, item, mask, loss)
             else:
                 eta = normals if draws else steps.eta[cell, replica, step, 0]
-                amplitude = as_float(masks.table[1, cell] if draws else 1)
+                amplitude = as_float(steps.masks[step, 1, cell] if draws else 1)
                 noise = _Noise(False, words, np.int32(0), eta, amplitude)
                 _take_rating(table, first, problem.offsets, user, item, noise, loss)
             first += units

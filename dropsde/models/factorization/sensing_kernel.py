@@ -77,7 +77,7 @@ def population_gradient(
         multiply_by_lane((out, factor, row), *operands, (count, width, terms))
 
     if steps.is_averaged:
-        variance, all_rows = 2 * load_wide(steps.variances, path), rows + columns
+        variance, all_rows = 2 * load_wide(steps.variances, (at[2], path)), rows + columns
         for unit in range(0, row, WIDE):
             for factor, factor_end, other, other_end in (
                 (0, rows, rows, all_rows),
@@ -144,7 +144,7 @@ def sampled_gradient(
     rows, columns, net = problem.rows, problem.columns, problem.by_unit
     row, gradient, scaled = net.layers[0].stride, work.gradient, work.scaled
     v_start, end = rows * row, (rows + columns) * row
-    by_unit = net.layers[1].mask > dense_kernel.BATCH_MASK or steps.variances[at[0]] > 0
+    by_unit = net.layers[1].mask > dense_kernel.BATCH_MASK or steps.variances[at[2], at[0]] > 0
     # Turn the factors into the weights of one of the two networks.
     if by_unit:
         net_weights = work.weights

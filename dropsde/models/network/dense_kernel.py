@@ -57,8 +57,6 @@ class Problem(NamedTuple):
     rows: int  # the number of rows for all layers' units and biases, and for the outputs
     draws: int  # the number of draws of the noise, over which the loss is averaged
     masks_per_draw: int  # the number of examples in a full batch
-    # (3, cell): the word below which a unit is dropped, a normal's factor, and a kept unit's eta.
-    coefficients: np.ndarray
     seed: int
     replicas: np.ndarray  # (replica): their numbers, which address the random stream
 
@@ -188,7 +186,7 @@ def add_tile_gradient(
     caller can carry the backward pass on.
     """
     (draw, tile_number), memory, tile, layers = part, work.memory, problem.tile, problem.layers
-    count, variance, top = steps.sizes[at[2]], steps.variances[at[0]], len(layers) - 1
+    count, variance, top = steps.sizes[at[2]], steps.variances[at[2], at[0]], len(layers) - 1
     batch_rows, size = tile_start(problem, tile_number), min(tile, count - tile_number * tile)
     vectors, slopes = (size + WIDE - 1) // WIDE, slopes_start(problem)
     mask_span = (
@@ -279,7 +277,7 @@ def _activate(
         masks,
     )
     mask, kind = layer.mask if steps.is_noisy else NO_MASK, layer.activation
-    eta, coefficients = steps.eta[cell, replica, noise_step], problem.coefficients
+    eta, coefficients = steps.eta[cell, replica, noise_step], steps.masks[at[2]]
     drop_below, kept = full_wide(work.words, coefficients[0, cell]), one + coefficients[2, cell]
     amplitude = full_wide(memory, coefficients[1, cell] if mask == DRAWN_NORMALS else 1.0)
     drawn = (tile_number * work.words.shape[1] + layer.eta) * tile

@@ -94,7 +94,6 @@ class DenseEngine(LoopKernel):
         inputs = self.inputs(sample.train.inputs)
         targets = sample.train.targets.reshape(*inputs.shape[:2], -1).to(inputs.dtype)
         examples = batch.timeline.examples_per_step or 0
-        source = batch.samplers[0].mask_source() if batch.samplers else None
         return dense_kernel.Problem(
             inputs.contiguous().numpy(),
             targets.contiguous().numpy(),
@@ -106,7 +105,6 @@ class DenseEngine(LoopKernel):
             int((layers.units + 1).sum() + layers.outputs[-1]),
             batch.passes.draws,
             examples,
-            source.table if source else np.zeros((3, batch.shape[0])),
             batch.replicas.seed,
             np.array(batch.replicas.numbers, np.int64),
         )

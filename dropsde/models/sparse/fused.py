@@ -61,7 +61,7 @@ def _prepare(problem: Problem, work: Workspace, steps: Steps, replica: int, step
 
 
 @inline
-def _subtract_label_noise(problem: Problem, work: Workspace, eta: np.ndarray, cell: int) -> None:
+def _subtract_label_noise(problem: Problem, work: Workspace, eta: np.ndarray, sigma: float) -> None:
     """Take the labels' noise off the residuals. Drawn or read from `eta`, it has the same bits.
 
     The loss is quadratic, so its mean over the draws has the gradient of their mean label.
@@ -70,7 +70,7 @@ def _subtract_label_noise(problem: Problem, work: Workspace, eta: np.ndarray, ce
     for draw in range(problem.draws):
         if problem.draws_noise:
             for i in range(0, len(noise), WIDE):
-                store(noise, i, load_wide(work.normals, (draw, i)) * problem.source.table[1, cell])
+                store(noise, i, load_wide(work.normals, (draw, i)) * sigma)
         else:
             for example in range(problem.inputs.shape[1]):
                 noise[example] = eta[np.uint64(draw * masks + min(example, masks - 1)), 0]
@@ -95,13 +95,13 @@ def _gradient(
 
     Noise on the labels is added to y, and leaves the factors 1 + eta_j at 1.
     """
-    (cell, replica, _, noise_step), (gains, coefficients, residuals) = at, work[:3]
+    (cell, replica, step, noise_step), (gains, coefficients, residuals) = at, work[:3]
     inputs, eta = problem.inputs[replica], steps.eta[cell, replica, noise_step]
     count, length = inputs.shape
     for i in range(0, len(residuals), WIDE):
         store(residuals, i, 0 - load_wide(problem.labels, (replica, i)))
     if problem.on_labels and steps.is_noisy:
-        _subtract_label_noise(problem, work, eta, cell)
+        _subtract_label_noise(problem, work, eta, steps.masks[step, 1, cell])
     elif not problem.on_labels:
         for i in range(0, eta.shape[1], LANES):
             store(gains, i, 1 + load(eta, (0, i)))
@@ -113,12 +113,11 @@ def _gradient(
     multiply_row(
         (out, 0, 0), (residuals, 0, 0, 1), (inputs, 0, WIDE, length), (1, length // WIDE, count)
     )
+    variance = steps.variances[step, cell]
     for i in range(0, length, WIDE):
         v, gradient = load_wide(weights, i), load_wide(out, i) * load_wide(gains, i) * (1 / count)
         if steps.is_averaged:
-            gradient += (
-                v * v * load_wide(problem.mean_squares, (replica, i)) * steps.variances[cell]
-            )
+            gradient += v * v * load_wide(problem.mean_squares, (replica, i)) * variance
         store(out, i, 4 * v * gradient)
 
 

@@ -126,7 +126,7 @@ class FusedTriton(Engine):
     def advance_block(self, state: State, count: int) -> None:
         model, (cells, replicas) = cast(Student, self.batch.model), self.batch.shape
         settings, block = model.settings, self.batch.take(state, count)
-        shrinkages = block.variances[:, 0] * (settings.scale / model.width) ** 2
+        shrinkages = block.variances * (settings.scale / model.width) ** 2
         device, dtype = state.weights.device, state.weights.dtype
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device_of(state.weights):

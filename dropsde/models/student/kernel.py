@@ -81,11 +81,11 @@ def _in_the_plane(
     out: np.ndarray,
 ) -> None:
     """Write the population gradient for inputs of two dimensions into `out`."""
-    (cell, replica, _, noise_step), shape = at, (2, len(problem.readout))
+    (cell, replica, step, noise_step), shape = at, (2, len(problem.readout))
     rows, gradient = as_matrix(weights, *shape), as_matrix(out, *shape)
     _store_gains(problem, steps.eta[cell, replica, noise_step, 0], scratch.gains)
     planar_gradient(rows, scratch.gains, problem.rows, gradient, scratch)
-    _add_penalty(problem, steps.variances[cell], rows, gradient)
+    _add_penalty(problem, steps.variances[step, cell], rows, gradient)
 
 
 @inline
@@ -98,11 +98,11 @@ def _in_space(
     out: np.ndarray,
 ) -> None:
     """Write the population gradient for inputs of any dimension into `out`."""
-    (cell, replica, _, noise_step), shape = at, (problem.dim, len(problem.readout))
+    (cell, replica, step, noise_step), shape = at, (problem.dim, len(problem.readout))
     rows, gradient = as_matrix(weights, *shape), as_matrix(out, *shape)
     _store_gains(problem, steps.eta[cell, replica, noise_step, 0], scratch.gains)
     pairwise_gradient(rows, scratch.gains, problem.width, problem.rows, gradient, scratch)
-    _add_penalty(problem, steps.variances[cell], rows, gradient)
+    _add_penalty(problem, steps.variances[step, cell], rows, gradient)
 
 
 @inline
@@ -121,7 +121,7 @@ def _on_batch(
     at which h_j is zero adds nothing.
     """
     (cell, replica, step, noise_step), readout = at, problem.student.readout
-    dim, variance, outputs = problem.student.dim, steps.variances[cell], scratch.per_row[0]
+    dim, variance, outputs = problem.student.dim, steps.variances[step, cell], scratch.per_row[0]
     rows, gradient = as_matrix(weights, dim, len(readout)), as_matrix(out, dim, len(readout))
     inputs, labels = problem.inputs[replica], problem.labels[replica]
     examples = steps.rows[batch_at(steps, replica, step)]

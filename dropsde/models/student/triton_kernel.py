@@ -35,7 +35,7 @@ def advance_kernel(
     readout: tl.tensor,  # (unit)
     eta: tl.tensor,  # (path, stored step, padded unit)
     step_sizes: tl.tensor,  # (cell, step)
-    shrinkages: tl.tensor,  # (cell): the gradient of v R over the weights
+    shrinkages: tl.tensor,  # (cell, step): the gradient of v R over the weights
     series: tl.tensor,  # t / sin t as a polynomial in 2 cos t - 1
     replicas: int,
     steps: int,
@@ -62,7 +62,7 @@ def advance_kernel(
     sources += path * (dim + 4) * count
     eta += path * stored_steps * eta_stride
     step_sizes += path // replicas * steps
-    shrinkage = tl.load(shrinkages + path // replicas)
+    shrinkages += path // replicas * steps
     pi = tl.full((), 3.141592653589793, weights.dtype.element_ty)
     axes = tl.arange(0, dim_tile)[None, :]
 
@@ -70,6 +70,7 @@ def advance_kernel(
     while stage_count < steps * stages:
         step, stage = stage_count // stages, stage_count % stages
         masks, step_size = eta + (step + stage * lookahead) * eta_stride, tl.load(step_sizes + step)
+        shrinkage = tl.load(shrinkages + step)
         point = weights
         if stage == 1:
             point = ahead
