@@ -116,6 +116,13 @@ def test_a_variable_of_the_final_weights_is_not_called_a_mean_over_time():
     assert dropsde.plot_variable(results, "loss", "regularizer").get_title().endswith("at its end")
 
 
+def test_a_key_that_moves_with_another_can_be_the_x_axis():
+    sigmas = {"with": "noise.gamma", "values": [0.2, 0.3, 0.1]}
+    results = made_up(NOISY, sweep=SWEEP | {"noise.sigma": sigmas})
+    line = dropsde.plot_variable(results, "loss", "sigma").lines[0]
+    assert_close(line.get_xydata().T, [[0.1, 0.2, 0.3], NOISY.mean(1)[[2, 0, 1]]])
+
+
 def test_the_command_draws_differences_and_a_lone_cell_is_a_path(tmp_path):
     results = run(tmp_path, baselines=["noiseless"])
     command("plot", tmp_path, "--only", "loss", "--minus", "noiseless", "--against", "regularizer")

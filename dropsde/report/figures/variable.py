@@ -193,7 +193,10 @@ def _draw_variable(
     runs, page = results.to_dataset(), pages_of(results)[0]
     facets = {axis.name: Facet.along(axis, results) for axis in scenario_of(results).axes}
     names, across = _variables_and_axis(request, runs, facets, page)
-    dim = across.axis.name if across and across.axis else "snapshot"
+    # A key that moves with another lies on that one's dimension.
+    leaders = {key: axis for axis in scenario_of(results).axes for key in axis.coordinates}
+    along = Facet(leaders[across.axis], across.positions) if across and across.axis else Facet()
+    dim = along.axis.name if along.axis else "snapshot"
     sizes = {str(d): size for name in names for d, size in runs[name].sizes.items()}
     sizes = {d: size for d, size in sizes.items() if d not in (dim, "replica", "snapshot")}
     lines = [dict(zip(sizes, at, strict=True)) for at in np.ndindex(*sizes.values())]
@@ -205,9 +208,7 @@ def _draw_variable(
         group = group[[needed for needed in {*names, "diverged", "flagged"} if needed in group]]
         if across is None:
             return group
-        return (
-            selected(group, {dim: across.values}) if dim in group.dims else group.expand_dims(dim)
-        )
+        return selected(group, {dim: along.values}) if dim in group.dims else group.expand_dims(dim)
 
     groups = {
         role: in_order(group)
@@ -315,11 +316,17 @@ def _variables_and_axis(
     name, against = request.name, request.against
     if name not in runs.data_vars:
         raise InputError(f"The results have no variable '{name}'. {suggest(name, map(str, runs))}")
-    swept = {facet.axis.key: facet for facet in facets.values() if facet.axis} | facets
+    swept = dict(facets)
+    for facet in facets.values():
+        for key in facet.axis.coordinates if facet.axis else ():
+            positions = facet.positions
+            if not isinstance(key.labels[0], str):
+                positions = tuple(sorted(positions, key=key.labels.__getitem__))
+            swept |= dict.fromkeys([key.name, key.key], Facet(key, positions))
     if against in swept:
         return [name], swept[against]
     if against != "time" and against not in runs.data_vars:
-        known = ["time", *facets, *map(str, runs)]
+        known = ["time", *swept, *map(str, runs)]
         raise InputError(
             f"'{against}' is not swept here, nor a variable. {suggest(against, known)}"
         )
