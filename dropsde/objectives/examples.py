@@ -289,8 +289,8 @@ class ExampleObjective(Objective, DescendsInPlace):
         """Return the units' `energies`, and their `unit_regularizer` if it has a closed form."""
         readout = None if self._with_readout is None else self._with_readout.readout(piece.tensors)
         above = mean_scale_at(self.sites, READOUT, of_weights(f"{READOUT}.weight"))
-        squares = (units if above == 1 else above * units).square()
-        energies = squares.mean(-2)
+        units = units if above == 1 else above * units
+        energies = self._mean_squares(units)
         if readout is not None:
             energies = readout.square().sum(-2) * energies
         measured = {"energies": energies}
@@ -299,8 +299,12 @@ class ExampleObjective(Objective, DescendsInPlace):
         elif readout is not None:
             curvatures = self.criterion.curvatures(outputs, readout)
             if curvatures is not None:
-                measured["unit_regularizer"] = (curvatures * squares).sum(-1).mean(-1)
+                measured["unit_regularizer"] = (curvatures * units.square()).sum(-1).mean(-1)
         return measured
+
+    def _mean_squares(self, units: Tensor) -> Tensor:
+        """Average the squares of units (..., example, unit) over the examples."""
+        return units.square().mean(-2)
 
     def _squared_sensitivity(self, piece: Piece) -> Tensor:
         """Return R where the outputs are linear in eta: the squares of their derivatives in it.

@@ -26,6 +26,7 @@ from dropsde.objectives.base import Objective
 from dropsde.objectives.curvature import CENTRAL_STEP, hessian_product, written_out
 from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.online import loss_formula
 from dropsde.objectives.optional import obstacle_to_autograd, working_values
 from dropsde.objectives.own_code import is_out_of_memory
 from dropsde.objectives.pieces import Piece
@@ -47,7 +48,7 @@ class Hessian:
     @property
     def working_values(self) -> int:
         """Roughly how many numbers one path needs for `curvature`, beyond those for a step."""
-        matrix_or_vectors = 6 * self._size**2 if self._is_exact else 10 * self._size
+        matrix_or_vectors = 6 * self._size**2 if self._is_exact else 28 * self._size
         return matrix_or_vectors + working_values(self._objective)
 
     def curvature(self, weights: Tensor, buffers: Tensors) -> Tensors:
@@ -84,9 +85,10 @@ class Hessian:
             product = partial(hessian_product, self._precise.gradient, point, step=step)
             return torch.stack([product(along.double()) for along in directions.unbind(2)], 2)
         with torch.enable_grad(), plain_attention():
-            if not isinstance(objective, ExampleObjective):
+            if formula := loss_formula(objective):
                 leaf = weights.detach().requires_grad_()
-                return _second_derivatives(objective.loss(leaf), [leaf], directions)
+                return _second_derivatives(formula(leaf), [leaf], directions)
+            assert isinstance(objective, ExampleObjective)
 
             def measure(piece: Piece) -> Tensors:
                 names = objective.model.layout

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dropsde.noise.example_draws import ExampleDraws, FreshDraws
 from dropsde.noise.stream import Replicas
-from dropsde.objectives.base import measured_tensors
+from dropsde.objectives.base import Objective, measured_tensors
 from dropsde.objectives.examples import ExampleObjective, SampledObjective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.optional import working_values
@@ -110,6 +110,10 @@ class OnlineObjective(ExampleObjective):
         }
 
     @property
+    def has_closed_form(self) -> bool:
+        return self._population is not None
+
+    @property
     def batch_size(self) -> int:
         assert self.cell.batch_size
         return self.cell.batch_size
@@ -141,6 +145,13 @@ class OnlineObjective(ExampleObjective):
         if population is not None and is_exact and not (record.functions or record.words):
             return fresh + max(step, working_values(population))
         return fresh + step + super().working_values
+
+
+def loss_formula(objective: Objective) -> Callable[[Tensor], Tensor] | None:
+    """Return the recorded `loss` as a function of the weights, unless it is a sample's mean."""
+    if isinstance(objective, OnlineObjective) and objective.has_closed_form:
+        return lambda weights: objective.evaluate(weights)["loss"]
+    return None if isinstance(objective, ExampleObjective) else objective.loss
 
 
 def online_if_asked(finite: SampledObjective) -> ExampleObjective:

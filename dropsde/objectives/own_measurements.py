@@ -19,6 +19,7 @@ from dropsde.objectives.base import Objective, measured_tensors
 from dropsde.objectives.curvature import twice_differentiable
 from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Tensors
+from dropsde.objectives.online import loss_formula
 from dropsde.objectives.optional import frozen_tensors, obstacle_to_autograd
 from dropsde.objectives.own_code import blamed_on, load_code
 from dropsde.objectives.pieces import Piece, Pieces, as_taken
@@ -41,7 +42,9 @@ class MeasuredPath:
 
     def loss(self, weights: Tensors) -> Tensor:
         """Return the clean training loss at any weights."""
-        return self._objective.loss(self._flat(weights))[0, 0]
+        formula = loss_formula(self._objective)
+        loss = formula(self._flat(weights)) if formula else self._mean_over_examples(weights)
+        return loss[0, 0].to(self._snapshot.weights.dtype)
 
     def outputs(self, weights: Tensors, inputs: Any) -> Tensor:
         """Return the clean outputs (example, output) for inputs (example, ...), in eval mode."""
@@ -94,6 +97,9 @@ class MeasuredPath:
         """Return the context in which `loss` and `outputs` may be called."""
         return nullcontext()
 
+    def _mean_over_examples(self, weights: Tensors) -> Tensor:
+        raise NotImplementedError
+
     def _flat(self, weights: Tensors) -> Tensor:
         """Join the trained tensors into (1, 1, parameter)."""
         layout = self._objective.model.layout
@@ -126,14 +132,13 @@ class _PathOnExamples(MeasuredPath):
 
     _objective: ExampleObjective
 
-    def loss(self, weights: Tensors) -> Tensor:
+    def _mean_over_examples(self, weights: Tensors) -> Tensor:
         objective = self._objective
 
         def measure(piece: Piece) -> Tensors:
             return {"loss": objective.mean_loss(piece, *self._outputs_of(piece))}
 
-        losses = self._pieces(weights, *self._training_set).mean(measure)["loss"]
-        return losses[0, 0].to(objective.replicas.dtype)
+        return self._pieces(weights, *self._training_set).mean(measure)["loss"]
 
     def outputs(self, weights: Tensors, inputs: Any) -> Tensor:
         inputs, target = self._as_inputs(inputs), self._training_set[1][0]

@@ -22,6 +22,8 @@ _PAIR_BUDGET = 2**21
 
 def loss(rows: Tensor, gains: Tensor) -> Tensor:
     """Return the loss (...), for `rows` (..., row, dim) and `gains` (..., row)."""
+    if rows.requires_grad:
+        return _loss_for_autograd(rows, gains)
     return (gains * (rows * _pull(rows, gains)).sum(-1)).sum(-1)
 
 
@@ -34,6 +36,21 @@ def directions(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Return the rows' norms (..., row, 1) and unit vectors. A zero row has the zero vector."""
     norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
     return norms, rows / norms.clamp_min(torch.finfo(rows.dtype).tiny)
+
+
+def _loss_for_autograd(rows: Tensor, gains: Tensor) -> Tensor:
+    """Return the loss in a form that autograd can differentiate twice, for parallel rows too.
+
+    A pair adds a_i a_j |y_i| |y_j| J / (2 pi), with J = sin t + (pi - t) cos t. Where the rows are
+    parallel or opposite, J is pi cos t or 0 up to the third order in the angle.
+    """
+    norms, units = directions(rows)
+    cosines, masses = units @ units.mT, gains[..., None] * norms
+    is_oblique = cosines.abs() < 1 - 1e-12
+    oblique = cosines.where(is_oblique, 0)
+    overlaps = (1 - oblique.square()).sqrt() + oblique.neg().acos() * oblique
+    overlaps = overlaps.where(is_oblique, math.pi * cosines.clamp_min(0))
+    return (overlaps @ masses * masses).sum((-2, -1)) / (2 * math.pi)
 
 
 def _pull(rows: Tensor, gains: Tensor) -> Tensor:

@@ -111,6 +111,26 @@ def test_a_populations_curvature_is_that_of_second_differences_of_its_loss(model
     assert_close(measured["hessian_trace"][0, 0], matrix.trace(), 1e-5)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        student(width=4, mirrored=True),
+        {"kind": "mlp", "width": 2, "teacher": {"dim": 3}},
+        {"kind": "mlp", "width": 2, "teacher": {"dim": 3}, "activation": "erf"},
+    ],
+)
+def test_under_online_sgd_the_curvature_and_the_path_are_the_populations(model):
+    settings = {"model": model, "dynamics": DESCENT | {"steps": 2, "batch_size": 3}}
+    keys = record(also="curvature", measure={"clean": lambda w, path: path.loss(w)})
+    results = run(**settings, record=keys, engine="torch")
+    assert_close(results["clean"], results["loss"])
+    objective = build_objective(scenario(**settings), [0])
+    weights, size = objective.model.initial_weights()[None], objective.model.size
+    nudges = 1e-5 * torch.eye(size, dtype=torch.float64)[:, None]
+    ahead, here, behind = (objective.evaluate(weights + k * nudges)["loss"] for k in (1, 0, -1))
+    assert_close(results["hessian_trace"][0, 0], (ahead + behind - 2 * here).sum() / 1e-10, 1e-3)
+
+
 def test_sharpness_is_the_largest_eigenvalue_and_not_the_largest_in_size(monkeypatch):
     curvatures = torch.linspace(-5, 1, 40, dtype=torch.float64)
     model = {"kind": "custom", "width": 1, "init": [1] * 40}
@@ -266,6 +286,7 @@ def test_a_module_that_merges_its_weights_gives_values_but_no_derivatives():
 @pytest.mark.parametrize(
     ("word", "settings", "cause"),
     [
+        ("sampled", {"dynamics": DESCENT | {"batch_size": 2}}, "online SGD has only"),
         ("masked", {}, "no examples to hold out. Set model.samples"),
         (
             "sampled",

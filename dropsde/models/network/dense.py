@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dropsde.errors import ScenarioError
-from dropsde.models.network.layers import ACTIVATIONS
+from dropsde.models.network.layers import ACTIVATIONS, LARGE_INPUTS
 from dropsde.models.network.model import Network, NetworkObjective
 from dropsde.models.network.settings import Dense, TeacherNetwork
 from dropsde.models.network.teacher import DensePopulation, Teacher
@@ -19,11 +19,13 @@ from dropsde.objectives.examples import ExampleObjective
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.online import OnlineObjective, drawn_sample
 from dropsde.objectives.pieces import as_taken
+from dropsde.objectives.places import INPUTS, UNITS
 from dropsde.objectives.sample import Sample
-from dropsde.objectives.sites import Pass
+from dropsde.objectives.sites import Eta, Pass
 from dropsde.scenario import Cell
 from dropsde.theory import Bound
 from dropsde.theory.bounds import relu_network_bounds
+from dropsde.theory.rank import rank
 
 # The most values of training inputs whose second moment is inverted or whose rank is taken.
 _MAX_WHITENED_VALUES = 2**26
@@ -99,13 +101,59 @@ class DenseObjective(NetworkObjective):
 
     model: DenseNetwork
 
+    def evaluate(
+        self,
+        weights: Tensor,
+        eta: Eta = (),
+        rows: Tensor | None = None,
+        buffers: Tensors | None = None,
+    ) -> Tensors:
+        """On a large table, let linear regression mask its weights and not a copy of the table."""
+        pairs = zip(self.sites, eta, strict=False)
+        acting = [(site, values) for site, values in pairs if values is not None]
+        are_masks = all(
+            site.place.name in (INPUTS, UNITS) and not site.adds and values.shape[2] == 1
+            for site, values in acting
+        )
+        if not (acting and are_masks and self._regresses_on_large_table):
+            return super().evaluate(weights, eta, rows, buffers)
+        masked = weights.clone()
+        for _, values in acting:
+            self.model.unpack(masked)["readout.weight"].mul_(1 + values)
+        noisy_loss = self.loss(masked, (), rows)
+        return super().evaluate(weights, (), rows, buffers) | {"noisy_loss": noisy_loss}
+
+    def _mean_squares(self, units: Tensor) -> Tensor:
+        """Compute them only once where the units are the table itself, which never changes."""
+        if not self._regresses_on_large_table or units.requires_grad:
+            return super()._mean_squares(units)
+        table = self.sample.train.inputs
+        if units.untyped_storage().data_ptr() != table.untyped_storage().data_ptr():
+            return super()._mean_squares(units)
+        if (part := (units.data_ptr(), units.shape)) not in self._mean_squares_of_table:
+            self._mean_squares_of_table[part] = super()._mean_squares(units)
+        return self._mean_squares_of_table[part]
+
+    @cached_property
+    def _mean_squares_of_table(self) -> dict[tuple[int, torch.Size], Tensor]:
+        return {}
+
+    @property
+    def _regresses_on_large_table(self) -> bool:
+        """Whether it is linear regression, on many values that stay the same from step to step."""
+        shape = self.sample.shape
+        is_large = shape.train * math.prod(shape.inputs) >= LARGE_INPUTS
+        return is_large and not (self.model.settings.hidden_widths or self.cell.is_online)
+
     def rank_for_bound(self) -> Tensor | None:
         """Return the rank (replica) of the training inputs, if the two-layer bound applies."""
         settings = self.model.settings
         two_layer_relu = len(settings.hidden_widths) == 1 and settings.nonlinearity == "relu"
         if not (two_layer_relu and self._is_plain and self.sample.shape.outputs == 1):
             return None
-        return torch.linalg.matrix_rank(self.sample.train.inputs.flatten(2).double())
+        tables = self.sample.train.inputs.flatten(2)
+        ranks = [rank(table.cpu().numpy()) for table in tables]
+        return torch.tensor(ranks, device=tables.device)
 
     def bounds(self, measured: dict[str, Any]) -> list[Bound]:
         if self.model.settings.nonlinearity != "relu":

@@ -35,6 +35,8 @@ _ELEMENTWISE = (nn.ReLU, nn.Tanh, nn.GELU, Erf, nn.Identity)
 _WEIGHTED = (nn.Linear, nn.Conv2d)
 # A dense layer's spectral norm is exact if its shorter side is at most this, and else estimated.
 _EXACT_UP_TO = 256
+# From so many values on, a copy of the inputs costs more than the calls that avoid it.
+LARGE_INPUTS = 2**18
 
 
 class ChannelsLast(nn.Module):
@@ -69,7 +71,11 @@ def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Apply a dense layer whose `weight` is (output, input), or (cell, replica, output, input)."""
     if weight.dim() == 2:
         return functional.linear(inputs, weight, bias)
-    outputs = inputs @ weight.mT
+    if inputs.dim() == 3 and inputs.is_cpu and inputs.numel() >= LARGE_INPUTS:
+        # The cells share these inputs, and one product for all would first copy them for each.
+        outputs = torch.stack([inputs @ of_cell.mT for of_cell in weight])
+    else:
+        outputs = inputs @ weight.mT
     return outputs if bias is None else outputs + bias[..., None, :]
 
 
