@@ -138,9 +138,9 @@ class Sweep(Settings):
     @classmethod
     def of(cls, document: Block) -> Self:
         """Read both from a whole scenario. A range for a key that takes integers is rounded."""
-        typed, cases = (
-            {} if document.get(key) is None else document[key] for key in ("sweep", "cases")
-        )
+        blocks: Block = {key: document.get(key) for key in ("sweep", "cases")}
+        blocks = {key: {} if block is None else block for key, block in blocks.items()}
+        typed, cases = blocks.values()
         sweep, leaders = typed, {}
         if isinstance(typed, dict):
             typed = cls._flatten_nested_keys(typed)

@@ -74,7 +74,7 @@ class CommitteeMachine:
         change = -step * (pull + pull.T)
 
         # The weight g'_i g'_k turns the Gaussian into a narrower one, for each pair (i, k).
-        pairs = np.stack(np.indices((units, units)), -1)
+        pairs = np.moveaxis(np.indices((units, units)), 0, -1)
         block = np.eye(2) + gram[pairs[..., :, None], pairs[..., None, :]]
         slopes = 2 / np.pi / np.sqrt(np.linalg.det(block))
         narrowed = gram - gram[pairs].swapaxes(-1, -2) @ np.linalg.solve(block, gram[pairs])
