@@ -1,6 +1,7 @@
-"""The main job from the command line, beside the first release's, which COMMIT may replace.
+"""The main job from the command line: its first run, a warm one, and one on a finished folder.
 
-Each runs its own scenario file: the first release's has no prediction and no crossover.
+With COMMIT in the environment, that commit's code and scenario file are timed too, in turns with
+today's. The memory is the peak of all processes, and counts what they share once.
 """
 
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,65 +19,103 @@ import psutil
 
 from benchmarks.measure import is_quick
 
-COMMIT = os.environ.get("COMMIT", "2cfe619")
+COMMIT = os.environ.get("COMMIT")
 ROOT = Path(__file__).parents[1]
-_SHORT = "--set replicas=2 --set dynamics.duration=5 --set noise.gamma=[0.1,1] --set noise.sigma=1"
+_SHORT = (
+    "--set replicas=2 --set dynamics.duration=1 --set noise.gamma=1 --set noise.sigma=1 "
+    "--set baselines=[] --set analyses=[] --no-figures"
+)
+# Sampling more often would take time from the run, which uses both cores.
+_SAMPLE_SECONDS = 0.1
 
 
 class Cost(NamedTuple):
     seconds: float
+    seconds_to_the_answer: float
     megabytes: float
 
+    def __str__(self) -> str:
+        answer = f"answer after {self.seconds_to_the_answer:5.2f} s"
+        return f"{self.seconds:5.2f} s, {answer}, {self.megabytes:4.0f} MB"
 
-def job(checkout: Path, flags: list[str], finished: bool = False) -> Cost:
-    """Run it, and sample the memory of all its processes, counting what they share once."""
+
+def job(checkout: Path, out: Path, flags: list[str], finished: bool = False) -> Cost:
+    """Run the main job of a checkout into `out`, which is emptied unless it is `finished`."""
     if not finished:
-        shutil.rmtree(checkout / "runs", ignore_errors=True)
-    command = [sys.executable, "-m", "dropsde", "run", "scenarios/student_teacher.yaml", *flags]
-    started, peak = time.perf_counter(), 0
+        shutil.rmtree(out, ignore_errors=True)
     # Python looks for the package in the working folder first.
-    with psutil.Popen(command, cwd=checkout, stdout=subprocess.DEVNULL) as child:
-        while child.poll() is None:
-            with suppress(psutil.Error):
-                own, *helpers = (each.memory_info() for each in [child, *child.children()])
-                peak = max(peak, own.rss + sum(each.rss - each.shared for each in helpers))
-                child.wait(0.05)
-    if child.returncode:
-        raise RuntimeError(f"the run in {checkout} ended with status {child.returncode}")
-    return Cost(time.perf_counter() - started, peak / 1e6)
+    command = [sys.executable, "-m", "dropsde", "run", "scenarios/student_teacher.yaml"]
+    command += ["--out", str(out), *flags]
+    # An installed package has its bytecode.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    started = time.perf_counter()
+    with (
+        subprocess.Popen(command, cwd=checkout, env=environment, stdout=subprocess.PIPE) as run,
+        ThreadPoolExecutor(1) as sampler,
+    ):
+        peak = sampler.submit(peak_bytes, psutil.Process(run.pid))
+        # An empty line parts the plan from the answer.
+        empty_lines = [time.perf_counter() for line in run.stdout if not line.strip()]
+        status, ended = run.wait(), time.perf_counter()
+    if status:
+        raise RuntimeError(f"the run in {checkout} ended with status {status}")
+    return Cost(ended - started, empty_lines[0] - started, peak.result() / 1e6)
 
 
-def checkouts(folder: Path) -> dict[str, Path]:
-    """Copy both releases without their caches, so that each has a true first run."""
-    now, then = folder / "now", folder / "then"
+def peak_bytes(process: psutil.Process) -> int:
+    """Sample the memory of a process and its children until it ends."""
+    peak = 0
+    while process.is_running():
+        with suppress(psutil.Error):
+            helpers = [child.memory_info() for child in process.children()]
+            unshared = sum(memory.rss - memory.shared for memory in helpers)
+            peak = max(peak, process.memory_info().rss + unshared)
+        time.sleep(_SAMPLE_SECONDS)
+    return peak
+
+
+def without_caches(folder: Path) -> Path:
+    """Copy today's code into `folder`, so that it has a true first run."""
     for part in ("dropsde", "scenarios"):
-        shutil.copytree(ROOT / part, now / part, ignore=shutil.ignore_patterns("__pycache__"))
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
+        shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+def checked_out(commit: str, folder: Path) -> Path:
+    """Unpack a commit into `folder`."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        print(f"Not compared, because this checkout lacks commit {COMMIT}.")
-        return {"now": now}
-    then.mkdir()
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=then, check=True)
-    return {"now": now, COMMIT: then}
+        sys.exit(f"COMMIT={commit} cannot be read: {archive.stderr.decode().strip()}")
+    folder.mkdir()
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
 
 
 def main() -> None:
-    flags, rounds = (_SHORT.split(), 1) if is_quick(__doc__) else ([], 3)
-    with tempfile.TemporaryDirectory() as folder:
-        releases = checkouts(Path(folder))
-        costs = {"first run": {name: job(each, flags) for name, each in releases.items()}}
-        for stage, finished in (("warm", False), ("finished folder", True)):
+    quick = is_quick(__doc__)
+    flags, rounds = (_SHORT.split(), 1) if quick else ([], 3)
+    stages = [("warm", rounds, False), ("finished folder", rounds, True)]
+    if not quick:
+        stages.insert(0, ("first run", 1, False))
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        checkouts = {"now": ROOT if quick else without_caches(folder / "now")}
+        if COMMIT:
+            checkouts[COMMIT] = checked_out(COMMIT, folder / "then")
+        for stage, repeats, finished in stages:
             # They take turns, so that a slow spell hits both.
             turns = [
-                {name: job(each, flags, finished) for name, each in releases.items()}
-                for _ in range(rounds)
+                [
+                    job(checkout, folder / f"results-{number}", flags, finished)
+                    for number, checkout in enumerate(checkouts.values())
+                ]
+                for _ in range(repeats)
             ]
-            costs[stage] = {name: min(turn[name] for turn in turns) for name in releases}
-    for stage, by_release in costs.items():
-        parts = [f"{k} {v.seconds:5.1f} s, {v.megabytes:4.0f} MB" for k, v in by_release.items()]
-        if COMMIT in by_release:
-            parts.append(f"ratio {by_release['now'].seconds / by_release[COMMIT].seconds:.2f}")
-        print(f"{stage:<16}", " | ".join(parts))
+            best = [min(costs) for costs in zip(*turns, strict=True)]
+            parts = [f"{name} {cost}" for name, cost in zip(checkouts, best, strict=True)]
+            if COMMIT:
+                parts.append(f"ratio {best[0].seconds / best[1].seconds:.2f}")
+            print(f"{stage:<16}", " | ".join(parts), flush=True)
 
 
 if __name__ == "__main__":
