@@ -154,7 +154,7 @@ class Curve:
         import numpy as np
 
         times = np.array(self.times)
-        piece = np.searchsorted(times[1:-1], time, side="right")
+        piece = np.asarray(np.searchsorted(times[1:-1], time, side="right"))
         width = times[piece + 1] - times[piece]
         return piece, np.clip(time - times[piece], 0, width) / np.maximum(width, 1e-300)
 

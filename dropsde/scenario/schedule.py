@@ -41,7 +41,7 @@ class Scheduled(Settings):
     def __str__(self) -> str:
         """Return a label for tables and figures, such as "0.5 to 0 (step, at 0, 100)"."""
         values = [f"{value:.12g}" for value in self.schedule]
-        notes = [] if self.shape == "linear" else [self.shape]
+        notes: list[str] = [] if self.shape == "linear" else [self.shape]
         if len(values) > _MOST_LISTED:
             # The checksum tells apart long schedules with the same ends.
             checksum = zlib.crc32(repr((self.schedule, self.times)).encode())
