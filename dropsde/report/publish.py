@@ -10,6 +10,7 @@ from dropsde.errors import Failure
 from dropsde.registry import FIGURES
 from dropsde.report.figures.rendered import RenderedFigure, files_by_name
 from dropsde.report.html.page import write_report
+from dropsde.report.html.tables import tables_of
 from dropsde.report.overview import Overview
 from dropsde.results.folder import ResultsFolder
 
@@ -41,6 +42,7 @@ class Publisher:
 
     def publish(self, overview: Overview, folder: ResultsFolder) -> list[Path]:
         """Write the figures and the report, and return their files."""
+        tables = tables_of(overview)  # The other process may still be drawing.
         figures = self._finish(overview.results, False) | self._finish(overview.results, True)
         # The report has them in the catalog's order. A name is a kind, and maybe a page's number.
         names = sorted(figures, key=lambda name: list(FIGURES).index(name.rstrip("_0123456789")))
@@ -49,7 +51,7 @@ class Publisher:
         folder.log(crashes.values(), keep=True)
         written = folder.figures.write(files_by_name(drawn))
         folder.figures.remove_outdated()
-        written.append(write_report(overview, folder, drawn, crashes))
+        written.append(write_report(overview, folder, drawn, crashes, tables))
         folder.note_written(written)
         return written
 

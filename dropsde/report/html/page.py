@@ -16,7 +16,7 @@ from dropsde.errors import Failure
 from dropsde.files import replacing
 from dropsde.report.figures.rendered import RenderedFigure, on_missing_letters
 from dropsde.report.glossary import FirstUses
-from dropsde.report.html.tables import tables_of
+from dropsde.report.html.tables import Table, tables_of
 from dropsde.report.overview import Overview
 from dropsde.results.folder import LOG_FILE, ResultsFolder
 from dropsde.results.tree import scenario_of
@@ -34,8 +34,9 @@ def write_report(
     folder: ResultsFolder,
     figures: Mapping[str, RenderedFigure] | None = None,
     crashes: Mapping[str, Failure] | None = None,
+    tables: list[Table] | None = None,
 ) -> Path:
-    """Write report.html, and return its path.
+    """Write report.html, and return its path. The `tables` may have been made in advance.
 
     What went wrong with the figures is first added to the overview's verdicts, so that the terminal
     names it too.
@@ -61,7 +62,7 @@ def write_report(
         leading=leading,
         figures=list(pictures.values()),
         has_outdated=folder.figures.has_outdated,
-        tables=tables_of(overview),
+        tables=tables or tables_of(overview),
     )
     with replacing(folder.report) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.linalg import norm
 from numpy.typing import ArrayLike
-from scipy.integrate import RK45
 from torch import Tensor
 
 from dropsde.errors import InputError
@@ -126,6 +125,8 @@ def _check_smooth_between(before: Manifold, after: Manifold) -> None:
 
 def _integrate(field: _Field, times: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the weights at each time, within the tolerance of the manifold, until declined."""
+    from scipy.integrate import RK45  # It is slow to import.
+
     length, end = magnitude(field.anchor.point), times.max(initial=0)
     accuracy = {"rtol": _TOLERANCE, "atol": _TOLERANCE * length / field.anchor.loss.size**0.5}
     now, solver, done = 0.0, None, np.count_nonzero(times == 0)

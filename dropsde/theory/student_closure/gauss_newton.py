@@ -60,8 +60,13 @@ def leading_modes(weights: np.ndarray, gain: float, previous: Modes | None = Non
     paths, width, dim = weights.shape
     matrix = _matrix(weights, gain)
     count = min(width * dim, _PLANAR_MODES) if dim == 2 else width * dim
-    if previous is None or count == width * dim:
-        curvatures, vectors = (part[..., -count:] for part in np.linalg.eigh(matrix))
+    if previous is None:
+        # The cells of a sweep share their starts, and each start is decomposed once.
+        _, first, of_path = np.unique(weights, return_index=True, return_inverse=True, axis=0)
+        decomposed = np.linalg.eigh(matrix[first])
+        curvatures, vectors = (part[of_path][..., -count:] for part in decomposed)
+    elif count == width * dim:
+        curvatures, vectors = np.linalg.eigh(matrix)
     else:
         basis = np.linalg.qr(matrix @ previous.vectors.reshape(paths, -1, count))[0]
         curvatures, rotation = np.linalg.eigh(basis.mT @ (matrix @ basis))
