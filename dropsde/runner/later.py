@@ -81,7 +81,7 @@ def measure_stored(
     if not (isinstance(results, xr.DataTree) and "scenario" in results.attrs):
         raise InputError("measure needs what dropsde.run or dropsde.open_results returns.")
     if not {"replica", "snapshot"} <= results.dims.keys():
-        remedy = "Select with lists, as in results.isel(snapshot=[-1])."
+        remedy = "Select with lists, as in results.sel(replica=[0])."
         raise InputError(f"measure needs the dimensions replica and snapshot. {remedy}")
     scenario, request = scenario_of(results), _request(also, functions)
 
@@ -96,7 +96,7 @@ def measure_stored(
     plan = Plan(scenario, for_measuring)
     names = [*on_request(request.words), *request.functions]
     stored = _stored_jobs(results, plan)
-    rows = {replica: row for row, replica in enumerate(results["replica"].values.tolist())}
+    rows = {number: row for row, number in enumerate(results.dataset["replica"].values.tolist())}
     arrays = {
         role: {name: _blank(results, plan, name) for name in names}
         for role in {role for job in stored.values() for role, _ in job.places}
@@ -172,7 +172,7 @@ def _stored_jobs(results: xr.DataTree, plan: Plan) -> dict[Job, _StoredJob]:
     cells, positions = plan.scenario.cells, positions_in_sweep(results)
     axes = results.dataset["diverged"].dims[:-1]
     by_key: dict[str, _StoredJob] = {}
-    stored = {}
+    stored: dict[Job, _StoredJob] = {}
     for role, keys in json.loads(results.attrs["jobs"]).items():
         if role != NOISY and role not in results.children:
             continue
@@ -218,7 +218,7 @@ def _measured(
     timeline, record, times = batch.timeline, batch.cell.record, batch.timeline.times
     needs_noise = bool(state.eta) and ("masked" in record.words or bool(record.functions))
     stored_times = jobs[0].paths["time"].values
-    by_column = {}
+    by_column: dict[int, Arrays] = {}
     for column in np.argsort(stored_times)[: np.isfinite(stored_times).sum()].tolist():
         index = int(abs(np.array(times) - stored_times[column]).argmin())
         if "snapshot" not in jobs[0].paths[jobs[0].weights].dims and index < len(times) - 1:
@@ -228,12 +228,12 @@ def _measured(
             _NoiseAlone(batch).advance(state, step - state.step)
         state.step = step
         snapshot = _snapshot(batch, state, jobs, rows, column)
-        snapshot.time, healthy = times[index], snapshot.healthy
+        snapshot.time, healthy = times[index], np.asarray(snapshot.healthy)
         _refuse_other_losses(snapshot, jobs, rows, column)
         by_column[column] = measured = {}
         for name in names:
             values: Any = measurements[name].compute(snapshot)
-            measured[name] = np.where(np.transpose(healthy), values.cpu().numpy().T, np.nan).T
+            measured[name] = np.where(healthy.T, values.cpu().numpy().T, np.nan).T
     return by_column
 
 
@@ -300,5 +300,5 @@ def _with_variables(
         key: " ".join(dict.fromkeys([*results.attrs.get(key, "").split(), *names]))
         for key, names in added.items()
     }
-    measured.attrs |= Headline(measured).as_attributes()
+    measured.attrs.update(Headline(measured).as_attributes().items())
     return measured

@@ -150,8 +150,8 @@ ON_REQUEST = {
             limits=NON_NEGATIVE,
         ),
         sampled_spread=Measurement(
-            "spread of the sampled predictions",
-            meaning=f"their root mean variance over {SAMPLED_DRAWS} fresh draws of the noise",
+            "sampled spread",
+            meaning=f"the predictions' root mean variance over {SAMPLED_DRAWS} fresh draws",
             limits=NON_NEGATIVE,
         ),
     ),

@@ -145,6 +145,7 @@ OTHER = {
     "record.spacing": Given({"record.points": 3}, "linear"),
     # The student has its final weights among its variables in any case.
     "record.weights": lambda cell: "every" if cell.model.kind == "student_teacher" else True,
+    "record.also": lambda cell: ["sampled" if cell.data else "curvature"],
     "record.measure": {"one": lambda weights: 1.0},
     "criterion.smoothing": 0.2,
     "criterion.loss": lambda cell: mean_square,

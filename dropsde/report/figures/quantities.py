@@ -72,7 +72,7 @@ def time_course(page: Page) -> Figure:
 
 
 def own_measurements(page: Page) -> Figure | None:
-    """Your own measurements are shown as means over the replicas, with their 95% intervals."""
+    """What you asked to measure is shown as means over the replicas, with their 95% intervals."""
     # The first is in the time course already.
     names = own_scalars(page.results)[1 : MAX_PANELS + 1]
     return curves(page, names) if names else None
