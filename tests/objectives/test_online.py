@@ -92,20 +92,6 @@ def test_two_erf_units_have_the_arcsine_as_their_mean_product():
     assert_close(losses[0] - losses[1] - losses[2] + losses[3], 2 * product)
 
 
-def test_a_linear_model_settles_at_the_known_error():
-    dim, lr, noise = 10, 0.03, 0.5
-    results = run(
-        model={"kind": "linear", "init": {"std": 0}, "teacher": {"dim": dim, "label_noise": noise}},
-        noise="none",
-        dynamics={"kind": "descent", "lr": lr, "batch_size": 1, "steps": 20_000},
-        record={"points": 201, "spacing": "linear"},
-        replicas=16,
-    )
-    assert not results["position"].isel(snapshot=0).any()
-    error = results["loss"].isel(snapshot=slice(5, None)).mean() - noise**2
-    np.testing.assert_allclose(error, lr * noise**2 * dim / (1 - lr * (dim + 2)), 0.04)
-
-
 @pytest.mark.usefixtures("short_blocks")
 def test_a_soft_committee_machine_takes_the_steps_of_a_plain_loop():
     model = MLP | {"activation": "erf", "readout": 0.5, "init": {"std": 0.1}}

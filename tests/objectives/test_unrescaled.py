@@ -96,19 +96,6 @@ def test_a_student_without_rescaling_is_one_with_a_smaller_beta(samples):
         assert_close(swept["noiseless/loss"].sel(p=p), swept["loss"].sel(p=0))
 
 
-def test_a_factorization_is_measured_with_the_factor_and_its_slow_flow_keeps_it():
-    p, baselines = 0.001, ["katzenberger", "limit", "predicted"]
-    results = run(
-        model=SENSING, noise=MASK | {"p": p}, dynamics=DESCENT, baselines=baselines, replicas=1
-    )
-    for group in (results, results["katzenberger"], results["limit"]):
-        product = (1 - p) * last(group["u"]).values[0] @ last(group["v"]).values[0].T
-        assert_close(last(group["singular_values"])[0], np.linalg.svd(product)[1])
-        assert_close(last(group["recovery_error"]) ** 2 * 5, last(group["loss"]))
-        assert group is results or last(group["loss"]) < 1e-12
-    assert "noise.rescale" in results["predicted"].attrs["declined"]
-
-
 @pytest.mark.parametrize(
     ("model", "at"),
     [

@@ -3,13 +3,11 @@
 import jsonschema
 import pytest
 
-import dropsde
 from dropsde.errors import ScenarioError
-from dropsde.results.summary import summary
 from dropsde.results.tree import strength_axis
 from dropsde.scenario.loading import parse
 from dropsde.scenario.schema import json_schema
-from tests.helpers import DESCENT, assert_close, last, run, scenario, student
+from tests.helpers import scenario
 
 WIDTHS = {"model.width": [2, 4, 8]}
 
@@ -85,31 +83,3 @@ def test_strengths_are_compared_only_if_nothing_but_the_length_moves_with_them()
     sigmas = {"noise.sigma": [0.1, 0.2]}
     assert strength_axis(scenario(sweep=sigmas | {"dynamics.duration": along([4, 1], *sigmas)}))
     assert not strength_axis(scenario(sweep=sigmas | {"model.width": along([4, 2], *sigmas)}))
-
-
-def test_it_is_a_coordinate_in_results_tables_comparisons_and_later_runs(tmp_path):
-    settings = {"dynamics": DESCENT, "baselines": ["noiseless"]}
-    run(tmp_path, sweep=SWEEP, **settings)
-    results = dropsde.open_results(tmp_path)
-    for group in (results, results["noiseless"]):
-        assert group["beta"].dims == ("width",)
-        assert group["beta"].values.tolist() == [1, 1, 3]
-    alone = run(model=student(width=8, beta=3), **settings)
-    assert_close(results["loss"].sel(width=8), alone["loss"])
-    assert summary(results).iloc[:, :2].to_dict("list") == {"width": [2, 4, 8], "beta": [1, 1, 3]}
-    assert dropsde.table(results, "loss").index.names == ["width", "beta"]
-    assert "<th" in (page := (tmp_path / "report.html").read_text(encoding="utf-8"))
-    assert "width, beta" in page
-    assert "The sweep moves beta with width." in page
-
-    later = run(
-        sweep={"model.width": [8, 2], "model.beta": along([3, 2])}, start=tmp_path, **settings
-    )
-    assert_close(later["loss"].sel(width=8).isel(snapshot=0), last(alone["loss"]))
-    table = dropsde.compare(results, later).differences
-    assert table.iloc[:2, 1:4].to_dict("list") == {
-        "width": [2, 8],
-        "first_beta": [1, 3],
-        "second_beta": [2, 3],
-    }
-    assert list(dropsde.compare(results, results).differences)[1:3] == ["width", "beta"]

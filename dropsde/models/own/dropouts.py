@@ -156,6 +156,7 @@ class NoisyDropouts(NamedDropouts):
         if dropout.acts and dropout.p and name not in self._shapes:
             self._refuse(name, "is called for some inputs only")
         for site, eta in self._noise.get(name, ()):
+            assert eta is not None  # A dropout always rescales, so it has no site without eta.
             eta = self._shapes[name].spread(eta, site, self._examples)
             # A module may cut off the padding that all examples of a batch share.
             eta = eta[tuple(map(slice, dropout.entries[: eta.dim()]))]

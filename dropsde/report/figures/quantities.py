@@ -54,7 +54,7 @@ def headline(page: Page) -> Figure | None:
     }
     across_sweep(axes, page, name, replace(Painter.of(page, page.columns), baselines=noiseless))
     if key in RAISED:
-        axes.set_xlabel(f"{page.columns.symbol}  ({RAISED[key]} to the right)")
+        axes.set_xlabel(f"{axes.get_xlabel()}  ({RAISED[key]} to the right)")
     entries = page.rows.legend_entries("with noise", marker="o")
     if noiseless:
         dashes = BASELINES[NOISELESS].dashes
