@@ -160,7 +160,7 @@ OTHER = {
     "noise.from": 1,
     "noise.until": 1,
     "noise.at": lambda cell: "inputs" if cell.noise.at == "weights" else "weights",
-    "noise.acts": lambda cell: "scale" if cell.noise.at == "labels" else "add",
+    "noise.acts": lambda cell: "scale" if cell.noise.at in ("labels", "gradient") else "add",
     "noise.per": lambda cell: "batch" if has_a_mask_per_example(cell) else "example",
     "noise.mask": lambda cell: "unit" if cell.noise.mask == "entry" else "entry",
     "noise.rescale": False,
