@@ -163,7 +163,7 @@ class ResultsFolder:
                 raise InputError(f"{self._results}: {problem}. {OVERWRITE_REMEDY}")
 
     def save(self, results: xr.DataTree, reused_all: bool) -> None:
-        """Write results.nc and scenario.yaml, and remove the old summary and report.
+        """Write results.nc and scenario.yaml, and remove the old report.
 
         The figures are marked as outdated, unless the run has `reused_all` of its cells and its
         scenario differs at most in the analyses.
@@ -177,8 +177,8 @@ class ResultsFolder:
         self.figures.adopt(self._recorded_figures())
         if not (reused_all and old == new):
             self.figures.outdate()
-        for path in (self.report, self._summary, self._finished):
-            path.unlink(missing_ok=True)
+        self.report.unlink(missing_ok=True)
+        self._finished.unlink(missing_ok=True)
         with replacing(self._results) as temporary:
             write_netcdf(results, temporary)
         write_record(self._finished, {"scenario": text, "cell_keys": results.attrs["cell_keys"]})
