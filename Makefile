@@ -4,7 +4,7 @@ SCENARIO ?= scenarios/student_teacher.yaml
 
 # What `make benchmark` runs. FLAGS=--quick only shows that each works.
 BENCHMARKS ?= student_teacher small_models completion cnn own_module layer main_job \
-  scaling memory tables prediction accuracy ranges false_alarms coverage
+  schedules measuring scaling memory tables prediction accuracy ranges false_alarms coverage
 
 .PHONY: run test test-avx2 test-cuda lint benchmark benchmark-gpu
 
