@@ -58,6 +58,8 @@ class Problems:
 
         def chosen(holder: "Problems | Response") -> dict:
             values = {field.name: getattr(holder, field.name) for field in fields(holder)}
+            # A response's lags, of which there are none here, have no axis of paths.
+            values.pop("lags", None)
             return {name: value[paths] for name, value in values.items() if np.ndim(value)}
 
         return replace(
