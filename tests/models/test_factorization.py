@@ -4,7 +4,9 @@ import torch
 
 import dropsde
 from dropsde.data.source import load_data
+from dropsde.engines.batch import Batch
 from dropsde.models.factorization import ratings as completion_scores
+from dropsde.models.factorization.fused import FusedCompletion
 from tests.helpers import (
     BERNOULLI,
     DESCENT,
@@ -119,6 +121,22 @@ def test_the_kernel_takes_the_torch_engines_steps(noise, width):
         cell = scenario(model=MODELS[3] | {"width": width}, noise=noise, dynamics=dynamics)
         own, reference = (advanced(name, cell, [1, 20], variances) for name in ("fused", "torch"))
         assert_close(own.weights, reference.weights)
+
+
+@pytest.mark.parametrize("width", [3, 70])
+def test_packing_the_weights_for_a_long_block_changes_no_bit(width, monkeypatch):
+    model, ends = MODELS[3] | {"width": width}, []
+    cells = [
+        scenario(model=model, noise=BERNOULLI | {"p": p}, dynamics=MINIBATCH) for p in (0.2, 0.5)
+    ]
+    for ratings in (0, 10**9):
+        monkeypatch.setattr("dropsde.models.factorization.fused.RATINGS_TO_PACK", ratings)
+        batch = Batch(cells, range(3), variances=[0.3, 0.1])
+        state = batch.start()
+        FusedCompletion(batch).advance(state, 20)
+        ends.append(state.weights)
+    assert not torch.equal(ends[0], batch.start().weights)
+    assert torch.equal(*ends)
 
 
 def test_a_replica_of_the_kernel_is_unchanged_by_its_neighbours_even_if_they_diverge():

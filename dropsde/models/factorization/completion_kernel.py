@@ -12,9 +12,11 @@ the batch, while it is in cache anyway, and until then its change waits in a slo
 item by item keeps the slots few. The cells of a replica take each rating together, and share its
 place in memory and its random numbers.
 
-For a block of steps, a thread copies the weights of its cells of one replica into a table of (row,
-cell, padded unit). A rating's rows then lie side by side for all cells, on one page of memory and
-in whole vectors. The padding is zero and stays so. The slots are further rows of the table.
+Rows are read in whole vectors, past their end. The extra lanes have a gain of zero, so they are
+written back unchanged. A path's slots follow its weights, so that either is just an address.
+
+For a long block of steps, a thread first packs its cells of a replica as (row, cell, padded unit).
+A rating's rows then lie side by side for all cells, on one page of memory. That changes no bit.
 """
 
 from typing import Any, NamedTuple, Self
@@ -44,6 +46,8 @@ class Problem(NamedTuple):
     width: int
     # Where each vector of a row starts. As a tuple, its length is known to the compiler.
     offsets: tuple[int, ...]
+    live: np.ndarray  # (padded unit): 1 for a unit, 0 for padding
+    slots: int  # where the slots start among a path's values
     max_norm: float  # 0 for none
     first_step: int  # of the run, which may go on from rows that are longer than max_norm
     masks: MaskSource
@@ -77,8 +81,18 @@ class Workspace(NamedTuple):
         )
 
 
+class _Strides(NamedTuple):
+    """Where the rows and slots of some cells of one replica lie in a flat array, the table."""
+
+    first: int  # the start of the first cell
+    cell: int
+    row: int
+    first_slot: int  # counted from the start of a cell
+    slot: int
+
+
 class _Move(NamedTuple):
-    """Where a rating's user, or its item, is read and written in the first cell's table."""
+    """Where a rating's user, or its item, is read and written, from the start of a cell."""
 
     row: int
     source: int  # the slot that holds its change so far
@@ -108,7 +122,7 @@ class _Loss(NamedTuple):
 @kernel
 def advance_paths(
     weights: np.ndarray,
-    table: np.ndarray,
+    packed: np.ndarray,
     problem: Problem,
     steps: Steps,
     work: Workspace,
@@ -117,56 +131,64 @@ def advance_paths(
 ) -> None:
     """Take all of `steps` for the paths `start` to `stop`, which are counted replica by replica.
 
-    `weights` is (cell, replica, row x unit): the users' rows, and then the items'. `table` is flat,
-    with room for the rows and the slots of as many cells as these paths have in one replica.
+    `weights` is (cell, replica, value), given flat: the users' rows, the items' rows, and then the
+    slots. `packed` is empty, or has room for as many cells as these paths have in one replica.
     """
-    cells, units = len(weights), len(problem.offsets) * LANES
+    (cells, replicas), units = steps.eta.shape[:2], len(problem.offsets) * LANES
+    length, rows = len(weights) // (cells * replicas), len(work.marks)
     for replica in range(start // cells, (stop - 1) // cells + 1):
         cell_range = max(0, start - replica * cells), min(cells, stop - replica * cells)
-        stride = (cell_range[1] - cell_range[0]) * units
-        _exchange(weights, table, replica, cell_range, problem, True)
+        first, count = (cell_range[0] * replicas + replica) * length, cell_range[1] - cell_range[0]
+        in_place = _Strides(first, replicas * length, problem.width, problem.slots, units)
+        table, strides = weights, in_place
+        if len(packed):
+            table = packed
+            strides = _Strides(0, units, count * units, rows * count * units, count * units)
+            _exchange(weights, in_place, packed, count, rows, units, True)
         for step in range(len(steps.sizes)):
             chosen = steps.rows[batch_at(steps, replica, step)]
             _group(problem.pairs[replica], problem.labels[replica], chosen, work)
-            _walk(table, replica, cell_range, problem, steps, step, work)
+            _walk(table, strides, replica, cell_range, problem, steps, step, work)
             if problem.max_norm:
                 # After the first step, only the rows that have moved can be too long.
                 is_later = steps.first + step > problem.first_step
-                for k in range(2 * len(chosen) if is_later else len(work.marks)):
+                for k in range(2 * len(chosen) if is_later else rows):
                     row = np.int64(work.ratings[k // 2, k % 2]) if is_later else k
-                    for first in range(row * stride, (row + 1) * stride, units):
-                        _limit_norm(table, first, problem)
-        _exchange(weights, table, replica, cell_range, problem, False)
+                    for cell in range(count):
+                        row_start = strides.first + cell * strides.cell + row * strides.row
+                        _limit_norm(table, row_start, problem)
+        if len(packed):
+            _exchange(weights, in_place, packed, count, rows, units, False)
 
 
 @inline
 def _exchange(
     weights: np.ndarray,
-    table: np.ndarray,
-    replica: int,
-    cells: tuple[int, int],
-    problem: Problem,
+    strides: _Strides,
+    packed: np.ndarray,
+    cells: int,
+    rows: int,
+    units: int,
     packs: bool,
 ) -> None:
-    """Copy the weights of a range of `cells` into the table, or else back from it.
+    """Copy the rows of so many `cells` from `weights` into `packed`, or else back.
 
     Packing also clears the padding and the empty slot, where a diverged path may have left NaN.
     """
-    width, units, first = problem.width, len(problem.offsets) * LANES, 0
-    whole, zero = width // LANES * LANES, full(table, 0)
-    for row in range(weights.shape[2] // width):
-        for cell in range(cells[0], cells[1]):
-            values, packed = weights[cell, replica, row * width :], table[first:]
-            source, target = (values, packed) if packs else (packed, values)
+    whole, zero, start = strides.row // LANES * LANES, full(packed, 0), 0
+    for row in range(rows):
+        for cell in range(cells):
+            original = weights[strides.first + cell * strides.cell + row * strides.row :]
+            source, target = (original, packed[start:]) if packs else (packed[start:], original)
             if packs:
-                store(packed, units - LANES, zero)
+                store(target, units - LANES, zero)
             for unit in range(0, whole, LANES):
                 store(target, unit, load(source, unit))
-            for unit in range(whole, width):
+            for unit in range(whole, strides.row):
                 target[unit] = source[unit]
-            first += units
-    for i in range(first, first + (cells[1] - cells[0]) * units, LANES):
-        store(table, i, zero)
+            start += units
+    for i in range(start, start + cells * units, LANES):
+        store(packed, i, zero)
 
 
 @inline
@@ -216,6 +238,7 @@ def _group(pairs: np.ndarray, labels: np.ndarray, chosen: np.ndarray, work: Work
 @inline
 def _walk(
     table: np.ndarray,
+    strides: _Strides,
     replica: int,
     cells: tuple[int, int],
     problem: Problem,
@@ -227,7 +250,7 @@ def _walk(
     masks, ratings, size = problem.masks, work.ratings, steps.sizes[step]
     units, draws = len(problem.offsets) * LANES, problem.draws_masks and steps.is_noisy
     stream = masks.seed, masks.purpose, masks.replicas[replica], steps.first + step
-    stride, slots = (cells[1] - cells[0]) * units, len(work.marks)
+    stride, slots = strides.row, strides.first_slot
     as_float, item_ends, loss_scale = table.dtype.type, True, -2 / size
     # Each rating draws the random numbers of the next, so the walk starts one early.
     for rating in range(-1, size):
@@ -246,16 +269,16 @@ def _walk(
         u, v, label = current[0] * stride, current[1] * stride, work.labels[np.uint32(current[2])]
         # Where the waiting changes are read, and where they are written. Addresses and factors
         # stand in place of branches, which no processor could predict.
-        u_from = (slots + current[3]) * stride
-        v_from = (slots + (_EMPTY if item_ends else _ITEM_SLOT)) * stride
+        u_from = slots + current[3] * strides.slot
+        v_from = slots + (_EMPTY if item_ends else _ITEM_SLOT) * strides.slot
         user_ends = current[4] == _ROW
         item_ends = (rating + 1 == size) | (following[1] != current[1])
-        u_to = u if user_ends else (slots + current[4]) * stride
-        v_to = v if item_ends else (slots + _ITEM_SLOT) * stride
+        u_to = u if user_ends else slots + current[4] * strides.slot
+        v_to = v if item_ends else slots + _ITEM_SLOT * strides.slot
         user = _Move(u, u_from, u_to, as_float(user_ends))
         item = _Move(v, v_from, v_to, as_float(item_ends))
         drawn = np.uint64(rating & 1), slice(np.uint64(current[2] * units & GROUP - 1), None)
-        words, normals, first = work.words[drawn], work.normals[drawn], 0
+        words, normals, first = work.words[drawn], work.normals[drawn], strides.first
         for cell in range(np.uint64(cells[0]), np.uint64(cells[1])):
             prefetch(table, first + next_u, units)
             prefetch(table, first + next_v, units)
@@ -268,20 +291,20 @@ def _walk(
                     as_float(steps.masks[step, 2, cell]),
                 )
                 mask = _Noise(True, words, drop_below, normals, kept)
-                _take_rating(table, first, problem.offsets, user, item, mask, loss)
+                _take_rating(table, first, problem, user, item, mask, loss)
             else:
                 eta = normals if draws else steps.eta[cell, replica, step, 0]
                 amplitude = as_float(steps.masks[step, 1, cell] if draws else 1)
                 noise = _Noise(False, words, np.int32(0), eta, amplitude)
-                _take_rating(table, first, problem.offsets, user, item, noise, loss)
-            first += units
+                _take_rating(table, first, problem, user, item, noise, loss)
+            first += strides.cell
 
 
 @inline
 def _take_rating(
     table: np.ndarray,
     first: int,
-    offsets: tuple[int, ...],
+    problem: Problem,
     user: _Move,
     item: _Move,
     noise: _Noise,
@@ -289,20 +312,28 @@ def _take_rating(
 ) -> None:
     """Add one rating's changes to the rows, or the slots, of the cell that starts at `first`.
 
-    A row is taken in parts that fit the registers. Only the last part stays in them from the
-    residual to the changes, and the others are read twice.
+    A row is taken in parts that fit the registers. Only the last part has extra lanes, and only it
+    stays in registers from the residual to the changes. The others are read twice.
     """
-    part, last = cut_to_fit(table, offsets)
-    length, end = len(part) * LANES, (len(offsets) - len(last)) * LANES
+    part, last = cut_to_fit(table, problem.offsets)
+    length, end = len(part) * LANES, (len(problem.offsets) - len(last)) * LANES
     last_products = _products(table, user, item, first + end, last)
-    output = fold_row(last, last_products * _gains(noise, end, last))
+    live = load_row(problem.live, end, last)
+    last_gains = _gains(noise, end, last) * live
+    output = fold_row(last, last_products * last_gains)
     for i in range(0, end, length):
         products = _products(table, user, item, first + i, part)
         output += fold_row(part, products * _gains(noise, i, part))
     pull = (total(output) - loss.label) * loss.scale
-    _add_changes(table, user, item, first + end, last, _gains(noise, end, last) * pull, loss)
+    factors = last_gains * pull
+    if loss.is_averaged:
+        factors += last_products * live * loss.penalty
+    _add_changes(table, user, item, first + end, last, factors)
     for i in range(0, end, length):
-        _add_changes(table, user, item, first + i, part, _gains(noise, i, part) * pull, loss)
+        part_factors = _gains(noise, i, part) * pull
+        if loss.is_averaged:
+            part_factors += _products(table, user, item, first + i, part) * loss.penalty
+        _add_changes(table, user, item, first + i, part, part_factors)
 
 
 @inline
@@ -323,18 +354,10 @@ def _products(table: np.ndarray, user: _Move, item: _Move, i: int, part: tuple[i
 
 @inline
 def _add_changes(
-    table: np.ndarray,
-    user: _Move,
-    item: _Move,
-    i: int,
-    part: tuple[int, ...],
-    factors: Any,
-    loss: _Loss,
+    table: np.ndarray, user: _Move, item: _Move, i: int, part: tuple[int, ...], factors: Any
 ) -> None:
     """Change a part of each of the two rows by `factors` times the same part of the other."""
     u, v = load_row(table, user.row + i, part), load_row(table, item.row + i, part)
-    if loss.is_averaged:
-        factors += u * v * loss.penalty
     user_change = load_row(table, user.source + i, part) + factors * v
     item_change = load_row(table, item.source + i, part) + factors * u
     store_row(table, user.target + i, part, u * user.is_last + user_change)
@@ -345,6 +368,8 @@ def _add_changes(
 def _limit_norm(table: np.ndarray, first: int, problem: Problem) -> None:
     """Shorten the row of one cell that starts at `first` to max_norm, if it is longer."""
     values = load_row(table, first, problem.offsets)
-    norm = np.sqrt(total(fold_row(problem.offsets, values * values)))
+    live = load_row(problem.live, 0, problem.offsets)
+    norm = np.sqrt(total(fold_row(problem.offsets, values * values * live)))
     if norm > problem.max_norm:
-        store_row(table, first, problem.offsets, values * (problem.max_norm / norm))
+        shortened = where(live > 0, values * (problem.max_norm / norm), values)
+        store_row(table, first, problem.offsets, shortened)

@@ -28,6 +28,8 @@ from dropsde.simd.vector import LANES, WIDE, padded
 MAX_VOLUME = 2**15
 # The kernel is compiled anew for each number of vectors in a row.
 MAX_COMPLETION_WIDTH = 1024
+# A block with so many ratings for each row gains more from packed weights than copying them costs.
+RATINGS_TO_PACK = 8
 
 
 class FusedSensing(DenseEngine):
@@ -133,20 +135,24 @@ class FusedCompletion(CpuKernel):
         super().__init__(batch)
         assert batch.objective.sample
         self._model = model = cast(Factors, batch.model)
-        train = batch.objective.sample.train
+        train, dtype = batch.objective.sample.train, batch.cell.precision
         self._units, self._examples = padded(model.width), batch.timeline.examples_per_step or 0
         self._problem = Problem(
             train.inputs.numpy(),
             train.targets[..., 0].numpy(),
             model.width,
             tuple(range(0, self._units, LANES)),
+            (np.arange(self._units) < model.width).astype(dtype),
+            padded(model.size + LANES, WIDE),
             batch.cell.max_norm or 0.0,
             batch.timeline.first_step,
             batch.samplers[0].mask_source(),
             self.makes_masks,
         )
         slots = FIRST_USER_SLOT + min(self._examples // 2, model.shape[0])
-        self._table_values = (sum(model.shape) + slots) * self._units
+        self._packed_values = (sum(model.shape) + slots) * self._units
+        length = self._problem.slots + padded(slots * self._units, WIDE)
+        self._weights = aligned((*batch.shape, length), dtype)
 
     @classmethod
     def declines(cls, cell: Cell) -> str | None:
@@ -159,12 +165,17 @@ class FusedCompletion(CpuKernel):
         return super().declines(cell)
 
     def advance_block(self, state: State, count: int) -> None:
-        weights, steps = state.weights.numpy(), self.take(state, count)
+        # The state moves into an array with room for the kernel's slots.
+        view = torch.from_numpy(self._weights)[..., : self._model.size]
+        if state.weights.data_ptr() != view.data_ptr():
+            state.weights = view.copy_(state.weights)
+        weights, steps = self._weights.reshape(-1), self.take(state, count)
+        packs = count * self._examples >= RATINGS_TO_PACK * sum(self._model.shape)
 
         def advance(work: Workspace, start: int, stop: int) -> None:
-            cells = min(len(weights), stop - start)
-            table = aligned((cells * self._table_values,), weights.dtype)
-            advance_paths(weights, table, self._problem, steps, work, start, stop)
+            cells = min(self.batch.shape[0], stop - start) if packs else 0
+            packed = aligned((cells * self._packed_values,), weights.dtype)
+            advance_paths(weights, packed, self._problem, steps, work, start, stop)
 
         self.share_out(advance, math.prod(self.batch.shape))
 
