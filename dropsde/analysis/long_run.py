@@ -12,7 +12,6 @@ import numpy as np
 import torch
 import xarray as xr
 from scipy import optimize
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from dropsde.analysis import settled
@@ -36,6 +35,7 @@ from dropsde.results.tails import tail_interval, time_average
 from dropsde.results.tree import baselines_of, scenario_of
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.runner.job import Method, Simulate, Task
+from dropsde.runtime.threads import one_blas_thread
 from dropsde.scenario import Cell, support
 
 MAX_CELLS = 32
@@ -110,7 +110,7 @@ def _minimise(objective: Objective, start: Tensor, variance: Tensor) -> tuple[Te
 
     options = {"maxiter": _ITERATIONS, "maxfun": 2 * _ITERATIONS, "ftol": 1e-6}
     # Two pools of spinning threads, torch's and BLAS's, would slow each other tenfold.
-    with threadpool_limits(1, "blas"):
+    with one_blas_thread():
         solved = optimize.minimize(
             value_and_gradient, start.numpy().ravel(), jac=True, method="L-BFGS-B", options=options
         )

@@ -62,7 +62,9 @@ def read_claim(path: Path) -> Record:
         is_texts = isinstance(claim, dict) and all(isinstance(text, str) for text in claim.values())
         if is_texts and claim.keys() == {"scenario", "cell_keys"}:
             text = claim["scenario"]
-            return claim | {"scenario": upgraded_scenario(text), "as_written": text}
+            # Both releases wrote out every default, and the first had no `criterion`.
+            upgraded = upgraded_scenario(text, could_center="\ncriterion:" in text)
+            return claim | {"scenario": upgraded, "as_written": text}
     return {}
 
 

@@ -224,7 +224,7 @@ def _moments_of(objective: Objective, stored_scaling: np.ndarray | None) -> Arra
 
 
 def _on_the_same_data(results: xr.DataTree, cell: Cell, replica: int) -> Objective:
-    """Read the data again, for results that do not say enough about it. It must be unchanged.
+    """Read the data again, for older results that do not say enough about it. It must be unchanged.
 
     The keys of the stored jobs hold the data's checksum, so they tell.
     """

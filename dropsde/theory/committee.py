@@ -66,9 +66,9 @@ class CommitteeMachine:
         units, gains, step = self.units, self._gains, 2 * self.lr * self.readout
         # E[g'_i z_k g_j] as (i, k, j), by Gaussian integration by parts.
         shifted, rows = 1 + np.diag(gram), gram[:units]
-        own = shifted[:units, None]
-        tilted = gram - rows[:, :, None] * rows[:, None, :] / own[:, :, None]
-        triples = 2 / np.pi * tilted / np.sqrt(own * shifted - rows**2)[:, None, :]
+        of_student = shifted[:units, None]
+        tilted = gram - rows[:, :, None] * rows[:, None, :] / of_student[:, :, None]
+        triples = 2 / np.pi * tilted / np.sqrt(of_student * shifted - rows**2)[:, None, :]
         pull = np.zeros_like(gram)
         pull[:units] = np.einsum("ikj,ij,j->ik", triples, self._two_masks[:units], gains)
         change = -step * (pull + pull.T)

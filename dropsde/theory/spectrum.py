@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+
+from dropsde.runtime.threads import one_blas_thread
 
 Product = Callable[[np.ndarray], np.ndarray]
 
@@ -20,6 +21,6 @@ def largest_eigenvalue(product: Product, size: int, tolerance: float) -> float:
         return float(abs(product(np.ones(size))[0])) if start.any() else 0.0
     operator = LinearOperator((size, size), product, dtype=float)
     # Two pools of spinning threads, torch's and BLAS's, would slow each other down.
-    with threadpool_limits(1, "blas"):
+    with one_blas_thread():
         eigenvalues, _ = eigsh(operator, 1, v0=start, ncv=min(size, 10), tol=tolerance)
     return float(abs(eigenvalues[0]))

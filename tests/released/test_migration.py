@@ -99,6 +99,16 @@ def test_an_old_checkpoint_goes_on_and_is_not_dropped_unasked(monkeypatch):
     assert_close(resumed["weights"], dropsde.open_results(HERE / "stand_ins")["weights"])
 
 
+@pytest.mark.parametrize(
+    ("folder", "center"), [(table.HERE / "table_2cfe619", False), (HERE / "numbered", None)]
+)
+def test_an_unfinished_run_says_whether_its_release_centered_the_targets(folder, center):
+    text = xr.load_datatree(folder / "results.nc").attrs["scenario"]
+    Path("claim.json").write_text(json.dumps({"scenario": text, "cell_keys": "0" * 16}))
+    claimed = parse(cells.read_claim(Path("claim.json"))["scenario"], "", {})
+    assert claimed.data.center is center
+
+
 def test_old_theories_and_a_noise_of_no_strength_are_replaced_and_not_refused():
     folder = copied("theories")
     before, results = dropsde.open_results(folder), run(THEORIES, folder)
