@@ -11,7 +11,7 @@ from dropsde.analysis.base import Analysis, Experiments, Outcomes, finding, per_
 from dropsde.analysis.decision import Decision
 from dropsde.analysis.runs import FinishedRuns, is_sound
 from dropsde.objectives.base import build_objective
-from dropsde.objectives.examples import averages_exactly
+from dropsde.objectives.facts import averages_exactly
 from dropsde.objectives.optional import HasBounds
 from dropsde.results.statistics import Estimate, final, healthy, interval, named
 from dropsde.results.tree import scenario_of

@@ -21,7 +21,7 @@ from dropsde.analysis.decision import Decision
 from dropsde.analysis.runs import FinishedRuns, restored
 from dropsde.noise.stream import Replicas
 from dropsde.objectives.base import Objective, build_objective, main_sites, scales_units
-from dropsde.objectives.examples import averages_exactly, precise_loss
+from dropsde.objectives.facts import averages_exactly, precise_loss
 from dropsde.objectives.model import Tensors
 from dropsde.objectives.regularizer import NUDGE
 from dropsde.results.cells import Arrays
@@ -103,13 +103,13 @@ def _sampled_ratio(
     sites = main_sites(objective)
     values = sum(site.place.width for site in sites)
     at_once = max(1, min(2**18 // objective.model.size, 2**22 // (examples * values)))
-    rises = []
+    rises, is_exact = [], averages_exactly(objective)
     for first in range(0, draws, at_once):
         numbers = range(first, min(draws, first + at_once))
         streams = Replicas(replicas.seed, numbers, replicas.dtype, replicas.device)
         eta = [site.sampler([noise.process], 1, streams).draw().transpose(0, 1) for site in sites]
         # The term that is linear in eta has the mean zero but a large scatter, so it is taken out.
-        if averages_exactly(objective):
+        if is_exact:
             rises.append((loss(eta, 1) + loss(eta, -1)) / 2 - clean)
         else:
             rises.append(

@@ -2,5 +2,6 @@
 
 `base.py` and `model.py` hold the two protocols, and `optional.py` what only some objectives offer.
 An objective is either a formula (`formula.py`), or a mean of a criterion over examples
-(`examples.py`). `places.py` and `sites.py` say where the noise enters it.
+(`examples.py`). `places.py` and `sites.py` say where the noise enters it, and `facts.py` what
+theory needs to know about its loss.
 """

@@ -1,11 +1,8 @@
-"""The general objective: the mean of a criterion over a model's outputs on a sample of examples.
-
-The functions at the end answer theory's questions about any objective, where the answer depends on
-whether it has examples.
-"""
+"""The general objective: a criterion's mean over a model's outputs on a sample of examples."""
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,12 +12,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import one_hot
 
-from dropsde.noise.stream import Purpose, Stream
+from dropsde.noise.stream import Purpose
 from dropsde.objectives.base import Objective, main_sites, measured_tensors, scales_units
 from dropsde.objectives.criteria import Loss
-from dropsde.objectives.formula import FormulaObjective, loss_in_float64
+from dropsde.objectives.formula import FormulaObjective
 from dropsde.objectives.model import HasReadout, Model, Tensors, initial_buffers
-from dropsde.objectives.optional import DescendsInPlace, descend_along_gradient, impurity_of
+from dropsde.objectives.optional import DescendsInPlace, descend_along_gradient
 from dropsde.objectives.pieces import Piece, Pieces
 from dropsde.objectives.places import INPUTS, LABELS, READOUT, UNITS, Place, of_weights
 from dropsde.objectives.regularizer import TraceEstimator, curvature_by_differences
@@ -29,9 +26,6 @@ from dropsde.objectives.sites import Eta, Pass, mean_scale_at, of_paths
 from dropsde.registry import CRITERIA, load
 from dropsde.scenario import Cell
 from dropsde.scenario.criterion import IGNORED
-
-# Where R has no closed form, its exact value costs a backward pass for each output.
-_MOST_EXACT_OUTPUTS = 32
 
 
 class ExampleObjective(Objective, DescendsInPlace):
@@ -151,11 +145,8 @@ class ExampleObjective(Objective, DescendsInPlace):
     def fitted_by(self, weights: Tensor, most_examples: int) -> Objective:
         order = self.replicas.streams(Purpose.SIGNS)[0].permutation(self.sample.shape.train)
         rows = torch.as_tensor(order[None, :most_examples], device=weights.device).long()
-        pieces, outputs = self._pieces(weights, (), rows, training=True), []
-        for piece in pieces:
-            with pieces.within(piece):
-                fit = self._forward(piece, Pass(self.sites, (), piece.paths))[0]
-            outputs.append(fit.reshape(-1, *self.output_shape))
+        fits = self.training_outputs(weights, (), rows)
+        outputs = [fit.reshape(-1, *self.output_shape) for fit in fits]
         inputs, labels = self.sample.train.take(rows)
         targets = self.criterion.fitted_targets(torch.cat(outputs))[None]
         if self.sample.shape.ignores:
@@ -189,6 +180,14 @@ class ExampleObjective(Objective, DescendsInPlace):
     def eval_outputs(self, piece: Piece) -> tuple[Tensor, Tensor]:
         """Return a piece's outputs and targets in eval mode, under its noise if it has any."""
         return self._forward(piece, Pass(self.sites, piece.eta, piece.paths, False))
+
+    def training_outputs(self, weights: Tensor, eta: Eta, rows: Tensor) -> Iterator[Tensor]:
+        """Yield the outputs in training mode on some rows (replica, example), piece by piece."""
+        pieces = self._pieces(weights, eta, rows, training=True)
+        for piece in pieces:
+            with pieces.within(piece):
+                outputs = self._forward(piece, Pass(self.sites, piece.eta, piece.paths))[0]
+            yield outputs
 
     def _pieces(
         self,
@@ -329,35 +328,6 @@ class ExampleObjective(Objective, DescendsInPlace):
         )
 
     @cached_property
-    @torch.no_grad()
-    def _is_linear_in_noise(self) -> bool:
-        """Whether the outputs are linear in eta, by a trial at random weights with large eta."""
-        sites, model, tensor = main_sites(self), self.model, self.replicas.tensor
-        on_activations = all(site.place.role not in ("weights", "labels") for site in sites)
-        if not (sites and on_activations and self.sample.shape.outputs <= _MOST_EXACT_OUTPUTS):
-            return False
-        if model.mixes_examples or impurity_of(self) or any(site.place.varies for site in sites):
-            return False
-        if not all(site.place.has_examples for site in sites):
-            return False
-        stream = Stream(self.cell.seed, Purpose.PROBE)
-        weights = model.initial_weights()[None] + 0.1 * tensor(stream.normal(model.size))
-        rows = torch.arange(min(4, self.sample.shape.train), device=weights.device)
-        draws = [
-            tensor(stream.normal(site.place.width, step=1 + k)) for k, site in enumerate(sites)
-        ]
-
-        def outputs_at(size: float) -> Tensor:
-            eta = [(size * draw).expand(*weights.shape[:2], 1, -1) for draw in draws]
-            pieces = self._pieces(weights, eta, rows.expand(weights.shape[1], -1), training=True)
-            piece = next(iter(pieces))
-            return self._forward(piece, Pass(self.sites, piece.eta, piece.paths))[0]
-
-        at_rest, near = outputs_at(0), outputs_at(1)
-        gaps = (outputs_at(size) - at_rest - size * (near - at_rest) for size in (-30, 30))
-        return all(gap.norm() < 1e-3 * (near - at_rest).norm() for gap in gaps)
-
-    @cached_property
     def _estimator(self) -> TraceEstimator:
         return TraceEstimator(self)
 
@@ -387,8 +357,15 @@ class ExampleObjective(Objective, DescendsInPlace):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # Some operation of a user's module has no second derivative.
-            loss = partial(precise_loss, self, weights, rows=rows, buffers=buffers)
+            loss = partial(self.precise_loss, weights, rows=rows, buffers=buffers)
             return curvature_by_differences(loss, eta)
+
+    def precise_loss(
+        self, weights: Tensor, eta: Eta, rows: Tensor | None, buffers: Tensors | None
+    ) -> Tensor:
+        """Return the noisy loss of `evaluate`, with the criterion taken in float64."""
+        pieces = self._pieces(weights, eta, rows, buffers)
+        return pieces.mean(lambda piece: {"loss": self._precise_loss(piece)})["loss"]
 
     def _precise_loss(self, piece: Piece) -> Tensor:
         if piece.targets.is_floating_point():
@@ -409,46 +386,3 @@ class SampledObjective(ExampleObjective):
     def held_out(self, weights: Tensor, buffers: Tensors | None = None) -> Tensors:
         tensors = measured_tensors(self, weights)
         return {"loss": self.population.exact_loss(tensors) + self.label_variance}
-
-
-def averages_exactly(objective: Objective) -> bool:
-    """Tell whether the mean of the loss over `noise` is L + vR, and not just to second order.
-
-    That holds for the squared error of outputs that are linear in eta.
-    """
-    if not objective.cell.criterion.is_quadratic:
-        return False
-    if scales_units(objective):
-        return True
-    return isinstance(objective, ExampleObjective) and objective._is_linear_in_noise
-
-
-def precise_loss(
-    objective: Objective, weights: Tensor, eta: Eta, rows: Tensor | None, buffers: Tensors | None
-) -> Tensor:
-    """Return the noisy loss of `evaluate` in float64, so that differences of it keep digits."""
-    if not isinstance(objective, ExampleObjective):
-        return loss_in_float64(objective, weights, eta)
-    pieces = objective._pieces(weights, eta, rows, buffers)
-    return pieces.mean(lambda piece: {"loss": objective._precise_loss(piece)})["loss"]
-
-
-def has_minimum(objective: Objective) -> bool:
-    """Tell whether finite weights can fit the examples, which they cannot under hard labels."""
-    return not isinstance(objective, ExampleObjective) or objective.criterion.has_minimum()
-
-
-def least_loss(objective: Objective, replica: int = 0) -> float | None:
-    """Return the loss at which all of a replica's examples are fitted.
-
-    It is 0 for a population, and None for a loss that the user wrote.
-    """
-    if not isinstance(objective, ExampleObjective):
-        return None if objective.cell.model.code else 0.0
-    if objective.cell.criterion.code:
-        return None
-    targets, shape = objective.sample.train.take(slice(None), replica)[1], objective.output_shape
-    if not targets.is_floating_point():
-        targets = one_hot(targets.clamp_min(0), shape[-1]).to(objective.replicas.dtype)
-    least = objective.criterion.least_losses(targets.reshape(-1, *shape))
-    return None if least is None else float(least.mean())

@@ -10,7 +10,7 @@ from dropsde.engines.choice import GENERAL, placed_without_sde
 from dropsde.engines.passes import Passes
 from dropsde.errors import ScenarioError
 from dropsde.objectives.base import Objective, build_objective, main_sites, scales_units
-from dropsde.objectives.examples import averages_exactly
+from dropsde.objectives.facts import averages_exactly
 from dropsde.objectives.places import UNITS, of_weights
 from dropsde.runner.job import Job, Simulation
 from dropsde.scenario import Cell

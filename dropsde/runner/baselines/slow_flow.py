@@ -20,7 +20,7 @@ from dropsde.engines.optimizers import make_optimizer
 from dropsde.engines.torch_engine import TorchEngine
 from dropsde.errors import InputError
 from dropsde.objectives.base import Objective, build_objective, flat_loss
-from dropsde.objectives.examples import has_minimum, least_loss
+from dropsde.objectives.facts import has_minimum, least_loss
 from dropsde.objectives.optional import NotSmooth, impurity_of
 from dropsde.results.cells import Arrays
 from dropsde.runner.baselines.simulated import without_noise
