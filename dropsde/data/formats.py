@@ -50,6 +50,11 @@ def read_npz(path: Path, settings: Table) -> Rows:
         refuse_if_huge(path, sum(member.file_size for member in members))
         if not is_whole_zip(file):
             raise BadZipFile
+        if {"format", "shape", "data"} <= {*archive.files} and not settings.inputs:
+            raise InputError(
+                f"{path} holds one sparse matrix. Read it with scipy.sparse.load_npz, and give it "
+                "as data.x under kind: arrays."
+            )
         sides = _chosen_arrays(path, archive.files, settings)
         inputs, targets = (_side_by_side([archive[name] for name in names]) for names in sides)
     return rows_of(inputs, targets, str(path))

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from itertools import pairwise
 from statistics import mode
+from typing import NoReturn
 
 from dropsde.errors import InputError
 from dropsde.scenario.data import DelimitedData
@@ -76,7 +77,17 @@ def find_separator(lines: list[str], fewest: int, path: object) -> str:
     )
     # Spaces occur within values, so they win only if they alone show a header.
     spaces_show_header = with_header == [" "] and lower[" "] != lower.get("\t")
+    # A name may hold a number, as "size 10 box" does. Another separator then seems to find numbers.
+    with_numbers = {sep: rows[sep] for sep in letters if "n" in letters[sep]}
+    of_names = {
+        sep: _separates_names(sep, lines, rows[sep], with_numbers)
+        for sep in letters
+        if sep not in (" ", *with_numbers)
+    }
+    if in_doubt := [sep for sep, verdict in of_names.items() if verdict is None]:
+        _refuse_separators([*in_doubt, *with_numbers], fewest, path)
     preferences: list[Callable[[str], bool]] = [
+        lambda sep: bool(of_names.get(sep)),
         lambda sep: "n" in letters[sep],
         lambda sep: "t" not in letters[sep],
         lambda sep: sep != "," or not commas_may_be_decimal,
@@ -88,10 +99,40 @@ def find_separator(lines: list[str], fewest: int, path: object) -> str:
     for is_preferred in preferences:
         left = list(filter(is_preferred, left)) or left
     if len(left) != 1:
-        problem = f"may be separated by {' or '.join(map(repr, left))}"
-        problem = problem if left else f"has no rows of at least {fewest} columns"
-        raise InputError(f"{path} {problem}. Set data.separator, or data.skip to pass a title.")
+        _refuse_separators(left, fewest, path)
     return left[0]
+
+
+def _separates_names(
+    separator: str, lines: list[str], rows: list[Row], rivals: dict[str, list[Row]]
+) -> bool | None:
+    """Tell whether a separator that finds only names beats the `rivals`, which find numbers.
+
+    It must give all rows one width. Then it wins if it stands beside quotation marks. If the rivals
+    leave it within their texts, it wins unless one of them gives one width too. In that case the
+    result is None, since rows such as `a 1 b,c` can be read in both ways.
+    """
+
+    def have_one_width(rows: list[Row]) -> bool:
+        return len({*map(len, rows)}) == 1
+
+    if not (rivals and have_one_width(rows)):
+        return False
+    has_whole_quotes = not any('"' in field for row in rows for field in row)
+    if has_whole_quotes and any(f'"{separator}' in x or f'{separator}"' in x for x in lines):
+        return True
+    for last in (rival[-1] for rival in rivals.values()):
+        texts = [field for field in last if kinds([field]) == "t"]
+        # Splitting at spaces leaves no tabs.
+        if not any(separator in text or separator == "\t" for text in texts):
+            return False
+    return None if any(map(have_one_width, rivals.values())) else True
+
+
+def _refuse_separators(possible: list[str], fewest: int, path: object) -> NoReturn:
+    problem = f"may be separated by {' or '.join(map(repr, possible))}"
+    problem = problem if possible else f"has no rows of at least {fewest} columns"
+    raise InputError(f"{path} {problem}. Set data.separator, or data.skip to pass a title.")
 
 
 def find_header(

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,18 @@ _LEAST_PLAIN, _GREATEST_PLAIN = 1e-4, 1e6
 _MOST_ADDED_DECIMALS = 2
 _NUMBER = r"(-?\d+(?:\.\d+)?)(?:e([-+]\d+))?"
 _ESTIMATE = re.compile(rf"{_NUMBER}( \({_NUMBER} to {_NUMBER}\))?\*?")
+# pdfLaTeX stops at these signs, unless they are written as commands.
+_SYMBOLS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ∞≤≥≈"
+_COMMANDS = """
+    alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau
+    upsilon varphi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega infty leq geq
+    approx
+""".split()  # noqa: SIM905
 # Besides TeX's special characters: those that its default font prints as others, and those that
 # the command which ends the row above would take for its options.
 _IN_LATEX = str.maketrans(
-    {sign: rf"\{sign}" for sign in "&%$#_{}"}
+    {sign: rf"\ensuremath{{\{name}}}" for sign, name in zip(_SYMBOLS, _COMMANDS, strict=True)}
+    | {sign: rf"\{sign}" for sign in "&%$#_{}"}
     | {sign: f"{{{sign}}}" for sign in "[]*"}
     | {
         "\\": r"\textbackslash{}",
@@ -56,7 +65,7 @@ class EstimateTable(pd.DataFrame):
         """
 
         def written(value: object) -> str:
-            if isinstance(value, float):
+            if isinstance(value, Real):
                 return _cell_as_latex(value)
             return label_text(value) if escape is False else _as_latex(value)
 

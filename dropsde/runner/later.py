@@ -91,7 +91,7 @@ def measure_stored(
         return cell.but(record=record, engine=GENERAL, device=device)
 
     _refuse_what_cannot_be_measured(results, scenario, allow_code)
-    dimensions = {axis.key: axis.name for axis in scenario.axes}
+    dimensions = {axis.key: axis.name for axis in scenario.coordinates}
     refuse_clashing_names(dimensions, list(map(for_measuring, scenario.cells.values())))
     plan = Plan(scenario, for_measuring)
     names = [*on_request(request.words), *request.functions]

@@ -205,6 +205,36 @@ def test_a_table_of_nothing_but_names_keeps_its_first_row(tmp_path):
         read(tmp_path, "k,s,avoid\n" + body)
 
 
+@pytest.mark.parametrize(
+    ("header", "name", "separator"),
+    [
+        ("", '"size {} box"', ","),
+        ("name,colour,label\n", '"size {} box"', ","),
+        ("name,colour,label\n", "size {} box", ","),
+        ("name;colour;label\n", '"a,{},b"', ";"),
+        ("name\tcolour\tlabel\n", "size {} box", "\t"),
+    ],
+)
+def test_a_number_within_a_name_does_not_choose_the_separator(tmp_path, header, name, separator):
+    rows = [(name.format(k % 3), "rb"[k % 2], "ny"[k % 5 > 1]) for k in range(30)]
+    (tmp_path / "t").write_text(header + "\n".join(map(separator.join, rows)))
+    table = load(tmp_path / "t")
+    assert table.class_names == ("n", "y")
+    assert_close(table.inputs, [[*np.eye(3)[k % 3], k % 2, 1 - k % 2] for k in range(30)])
+
+
+def test_names_that_can_be_split_in_two_ways_are_refused(tmp_path):
+    (tmp_path / "t").write_text("".join(f"size {k % 3} box,{'ny'[k % 2]}\n" for k in range(30)))
+    with pytest.raises(dropsde.InputError, match="separated by ',' or ' '"):
+        load(tmp_path / "t")
+
+
+def test_scipys_own_sparse_file_is_named(tmp_path):
+    scipy.sparse.save_npz(tmp_path / "x.npz", scipy.sparse.csr_matrix(np.eye(3)))
+    with pytest.raises(dropsde.InputError, match="load_npz"):
+        load(tmp_path / "x.npz")
+
+
 def test_a_test_file_may_not_bring_a_new_name(tmp_path):
     with pytest.raises(
         dropsde.InputError, match="line 2: b is 'Red', which the training set lacks"

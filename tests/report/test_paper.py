@@ -84,6 +84,13 @@ def test_a_users_text_stays_text_in_latex():
     assert "case & $s$" in table.set_axis(["$s$"], axis=1).to_latex(escape=False)
 
 
+def test_latex_gets_commands_for_greek_letters_and_mathematics_for_whole_numbers():
+    name = "\N{GREEK SMALL LETTER GAMMA}x\N{GREEK CAPITAL LETTER OMEGA}"
+    table = dropsde.table(planted(), "loss").set_axis([name, -1, True])
+    labels = [line.split(" & ")[0] for line in table.to_latex().splitlines()[4:7]]
+    assert labels == [r"\ensuremath{\gamma}x\ensuremath{\Omega}", "$-1$", "true"]
+
+
 def test_paired_differences_are_drawn_with_their_intervals():
     axes = dropsde.plot(planted(), "loss", against="gamma", minus="noiseless")["loss"].axes[0]
     assert_close(axes.lines[0].get_xydata().T, [[0.1, 1, 10], (NOISY - PLAIN).mean(1)[RISING]])

@@ -89,6 +89,16 @@ def test_what_is_missing_or_has_changed_is_refused_with_the_remedy(tmp_path):
     refused("The data has changed since this run. Restore it", results, "masked", allow_code=True)
 
 
+def test_the_name_of_a_key_that_moves_with_another_is_taken():
+    sweep = {
+        "dynamics.steps": [2, 3],
+        "dynamics.lr": {"with": "dynamics.steps", "values": [0.01, 0.02]},
+    }
+    results = run(**problem() | {"sweep": sweep}, record={"points": 2, "weights": True})
+    with pytest.raises(dropsde.InputError, match="already use this name"):
+        dropsde.measure(results, lr=size)
+
+
 def test_arrays_from_python_must_be_given_again(tmp_path):
     x = np.random.default_rng(5).normal(size=(12, 2))
     settings = {"model": {"kind": "linear"}, "data": {"kind": "arrays", "x": x, "y": x[:, 0] ** 2}}
