@@ -91,6 +91,12 @@ def test_latex_gets_commands_for_greek_letters_and_mathematics_for_whole_numbers
     assert labels == [r"\ensuremath{\gamma}x\ensuremath{\Omega}", "$-1$", "true"]
 
 
+def test_a_cell_without_a_point_has_no_shape_in_the_legend():
+    results = planted(scale=np.array([[np.nan], [1], [1]]))
+    legend = dropsde.plot_variable(results, "loss", "regularizer", baselines=False).get_legend()
+    assert [text.get_text().split(" = ")[-1] for text in legend.texts] == ["simulation", "0.1", "1"]
+
+
 def test_paired_differences_are_drawn_with_their_intervals():
     axes = dropsde.plot(planted(), "loss", against="gamma", minus="noiseless")["loss"].axes[0]
     assert_close(axes.lines[0].get_xydata().T, [[0.1, 1, 10], (NOISY - PLAIN).mean(1)[RISING]])

@@ -79,13 +79,14 @@ class Relation:
             self._draw_baseline(axes, role, series)
         return np.array(means)
 
-    def legend_entries(self, has_shapes: bool) -> list[Line2D]:
-        """Return the entries for the shapes of the points, and those for the baselines."""
+    def legend_entries(self, means: np.ndarray, has_shapes: bool) -> list[Line2D]:
+        """Return the entries for the shapes of the drawn `means`, and those for the baselines."""
+        is_drawn = np.isfinite(means).all(-1).any(0)
         look: dict[str, Any] = {"color": "dimgray", "linestyle": "", "markersize": 4.5}
         entries = [
             legend_entry(self.labels[point], marker=shape, **look)
             for point, shape in self._marked.items()
-            if has_shapes and len(self.labels) > 1
+            if has_shapes and len(self.labels) > 1 and is_drawn[point]
         ]
         for entry in self.painter.baseline_entries():
             entry.set_marker(_BASELINE_SHAPES.get(str(entry.get_label()), entry.get_marker()))

@@ -303,7 +303,7 @@ def _draw_relation(
             axes.set_xscale("log")
         if measurement_of(page.results, request.name).log_scale:
             log_y_if_wide(axes, drawn_heights(axes))
-    return relation.legend_entries(has_shapes="marker" not in style)
+    return relation.legend_entries(means, has_shapes="marker" not in style)
 
 
 def _variables_and_axis(
