@@ -10,7 +10,7 @@ from dropsde.report.answer import Wording
 from dropsde.results.headline import Headline
 from dropsde.results.statistics import mostly_diverged
 from dropsde.results.tails import snapshots_in_tail, still_changing
-from dropsde.results.tree import findings_of
+from dropsde.results.tree import findings_of, scenario_of
 from dropsde.results.verdicts import Mark, Verdict
 from dropsde.wording import capitalised, counted, listed, tail_in_words
 
@@ -118,9 +118,13 @@ def _basis(headline: Headline) -> str:
     text = f"{subject} has {replicas:,} replicas." if replicas > 1 else f"{subject} has 1 replica."
     snapshots = int(snapshots_in_tail(runs, headline.start).min())
     if snapshots < _ENOUGH_SNAPSHOTS:
+        remedy, cells = "raise record.points", scenario_of(headline.results).cells.values()
+        # Under log spacing, more points go mostly to the start of the run.
+        if any(cell.record.spacing == "log" for cell in cells):
+            remedy += ", or set record.spacing: linear"
         text += (
             f" The means rest on only {counted(snapshots, 'snapshot')} in "
-            f"{tail_in_words(headline.start)}; raise record.points."
+            f"{tail_in_words(headline.start)}; {remedy}."
         )
     return text
 

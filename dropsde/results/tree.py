@@ -141,9 +141,16 @@ def mean_of(results: xr.DataTree, name: str, values: xr.DataArray) -> xr.Dataset
 
 
 def headline_of(results: xr.DataTree) -> list[str]:
-    """Name the scalar variables that tell most about these results, with those asked for first."""
-    cells = scenario_of(results).cells.values()
-    names = dict.fromkeys(name for cell in cells for name in cell.model.headline)
+    """Name the scalar variables that tell most about these results, with those asked for first.
+
+    R tells nothing about a noise on the gradient, since it is then 0 at any weights.
+    """
+    names = dict.fromkeys(
+        name
+        for cell in scenario_of(results).cells.values()
+        for name in cell.model.headline
+        if not (name == "regularizer" and cell.noise.on_gradient)
+    )
     return own_scalars(results) + [name for name in names if name in results.data_vars]
 
 

@@ -1,5 +1,6 @@
 """Settings that change during a run, written as {schedule: VALUES} in place of a number."""
 
+import reprlib
 import zlib
 from collections.abc import Callable
 from functools import cache
@@ -92,6 +93,11 @@ def number_or_schedule(number: Any, in_a_schedule: Any = None) -> BeforeValidato
     """
 
     def read(value: object) -> object:
+        if isinstance(value, list):
+            raise ScenarioError(
+                f"needs a number, not {reprlib.repr(value)}. To run several values, put the key "
+                "under sweep. To change it during a run, write {schedule: VALUES}."
+            )
         if not isinstance(value, dict | Scheduled):
             return _adapter(number).validate_python(value)
         scheduled = Scheduled.model_validate(value)

@@ -266,6 +266,8 @@ def _explain(details: ErrorDetails) -> ScenarioError:
         problem = f"needs {needed}, not {typed}."
         if isinstance(details["input"], list) and "number" in needed:
             problem += " To run several values, put the key under sweep."
+        elif isinstance(details["input"], dict) and "schedule" in details["input"]:
+            problem += " Only p, sigma, gamma and lr take a schedule."
     else:
         problem = f"{details['msg'].replace('Input should', 'must')}, not {typed}."
     return ScenarioError(problem, ".".join(path))

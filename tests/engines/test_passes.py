@@ -13,6 +13,7 @@ from dropsde.engines.batch import Batch
 from dropsde.engines.choice import choose
 from dropsde.engines.passes import Passes
 from dropsde.engines.torch_engine import TorchEngine
+from dropsde.results.tree import headline_of
 from dropsde.runner.plan import Plan
 from tests.helpers import (
     BERNOULLI,
@@ -188,6 +189,7 @@ def test_noise_on_the_gradient_has_no_penalty_and_passes_through_every_analysis(
         noise=OU | {"at": "gradient"}, baselines=["averaged", "implicit"], analyses=analyses
     )
     assert not results["regularizer"].any()
+    assert headline_of(results)[:2] == ["norm_spread", "loss"]
     assert results["noisy_loss"].equals(results["loss"])
     assert results["averaged/loss"].equals(results["noiseless/loss"])
     assert abs(last(results["loss"]) - last(results["noiseless/loss"])).min() > 1e-6
@@ -203,6 +205,8 @@ def test_noise_on_the_gradient_has_no_penalty_and_passes_through_every_analysis(
         ({"noise": PUSH | {"per": "example"}, "model": MLP}, r"noise\.per: .* one gradient"),
         ({"noise": PUSH | {"at": ["units", "gradient"]}}, r"noise\.at: .* extra_noise"),
         ({"dynamics": DESCENT | {"draws": 0}}, r"dynamics\.draws"),
+        ({"dynamics": DESCENT | {"draws": {"schedule": [1, 4]}}}, "Only p, sigma, gamma and lr"),
+        ({"noise": PUSH | {"sigma": [1, 0]}}, r"noise\.sigma: .* sweep\. .* \{schedule: "),
         ({"dynamics": DESCENT | {"draws": 2}, "noise": "none"}, r"dynamics\.draws: does nothing"),
         ({"noise": BERNOULLI | {"rescale": False}, "baselines": ["implicit"]}, "rescale"),
     ],

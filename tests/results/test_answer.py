@@ -114,6 +114,8 @@ def test_a_noise_too_weak_to_matter_gets_no_credit_for_its_sub_steps():
 def test_the_terminal_says_when_the_tail_has_few_snapshots(results):
     late = run(noise=OU | {"from": 1.7}, record=LINEAR)
     assert "only 2 snapshots in the last 7.5% of the run; raise record.points" in said(late)
+    assert "record.spacing" not in said(late)
+    assert "raise record.points, or set record.spacing: linear." in said(run())
     assert "snapshot" not in said(results)
 
 
