@@ -9,9 +9,11 @@ VERSION = "0.1.0"
 # are not reused.
 NUMERICS_VERSION = 1
 
+_CODE_SUFFIXES = ".py", ".jinja", ".js", ".css"
+
 
 @cache
 def source_digest() -> str:
     """Return a hash of the package's code, which tells apart two copies with one version number."""
-    paths = (p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".jinja", ".js"))
+    paths = (path for path in Path(__file__).parent.rglob("*") if path.suffix in _CODE_SUFFIXES)
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:16]

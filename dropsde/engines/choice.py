@@ -165,7 +165,7 @@ def _device_for(cells: Sequence[Cell], replicas: int) -> tuple[str, list[str]]:
         return "cpu", [f"not on cuda, because {on_gpu[None]}"]
     engine = FUSED if on_gpu.keys() == {FUSED} else GENERAL
     strongest = max(cells, key=lambda cell: cell.noise.variance).but(engine=engine)
-    objective, reasons = build_objective(strongest, [0]), []
+    objective = build_objective(strongest, [0])
     needed, free = working_values(objective) * objective.replicas.dtype.itemsize, free_bytes("cuda")
     if needed > free:
         lack = f"one path needs {decimal(needed)} and {decimal(free)} is free"
@@ -180,10 +180,12 @@ def _device_for(cells: Sequence[Cell], replicas: int) -> tuple[str, list[str]]:
             if has_kernel and engine == GENERAL:
                 verdict += f" without its kernel: {on_gpu[GENERAL]}"
             return "cpu", [verdict]
-        reasons = [f"{work}, and a GPU pays from {least:.0e}"]
+        reason = f"{work}, and a GPU pays from {least:.0e}"
+    else:
+        reason = "on cuda at any size, because the CPU would not run it all fused"
     if strongest.code and (fault := _fault_of_own_code(strongest.but(device="cuda"))):
         return "cpu", [f"not on cuda, because {fault}"]
-    return "cuda", reasons
+    return "cuda", [reason]
 
 
 @usual_settings()

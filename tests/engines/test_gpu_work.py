@@ -36,6 +36,13 @@ def test_auto_sends_a_large_sweep_to_the_gpu_with_its_baselines(model, monkeypat
         assert f"a step of {2 * replicas} paths is" in plan.choices[0].reason
 
 
+def test_the_plan_says_why_even_a_small_job_goes_to_the_gpu(monkeypatch):
+    pretend_gpu(monkeypatch)
+    chosen = choice.choose(scenario(device="auto", engine="torch"))
+    assert chosen.device == "cuda"
+    assert "on cuda at any size, because the CPU would not run it all fused" in chosen.reason
+
+
 def test_auto_stays_on_the_cpu_if_a_users_code_fails_on_the_gpu(monkeypatch):
     def measure(weights):
         if torch.backends.cuda.matmul.fp32_precision == "ieee":

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dropsde
-from dropsde import api
+from dropsde import api, version
 from dropsde.errors import Failure
 from dropsde.report import publish
 from dropsde.results.lock import locked
@@ -72,6 +72,14 @@ def test_any_change_to_the_folder_or_the_question_sets_it_aside(here, monkeypatc
     assert Path("out/results.nc").stat().st_ino != written
     monkeypatch.setattr("dropsde.results.stored_answer.source_digest", lambda: "another version")
     assert not answer()
+
+
+@pytest.mark.parametrize("name", ["page.py", "page.html.jinja", "player.js", "page.css"])
+def test_every_kind_of_file_that_shapes_the_report_counts_as_code(name, here, monkeypatch):
+    monkeypatch.setattr(version, "__file__", str(here / "version.py"))
+    before = version.source_digest.__wrapped__()
+    (here / name).write_text("edited")
+    assert version.source_digest.__wrapped__() != before
 
 
 def test_data_that_is_edited_after_the_run_or_during_it_is_refused(here, monkeypatch):
