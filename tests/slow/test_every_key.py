@@ -363,6 +363,7 @@ def one_of_each_kind():
     return [
         *(scenario_of(problem) for problem in PROBLEMS),
         *(scenario_of("module", noise) for noise in NOISES),
+        scenario_of("mlp", "bernoulli"),
         *(scenario_of("module", dynamics=dynamics) for dynamics in DYNAMICS),
     ]
 

@@ -28,8 +28,8 @@ def reduced(here, monkeypatch):
         scenario = api._as_scenario(given, allow_code=False)
         changes = {"replicas": 2, "record.points": 6}
         for axis in scenario.axes:
-            if len(axis.labels) > 2 and axis.key != "cases":
-                changes[axis.key] = list(axis.labels[:2])
+            if len(axis.labels) > 2 and axis.key != "cases" and not axis.companions:
+                changes[axis.key] = list(scenario.sweep[axis.key][:2])
         for cell in scenario.cells.values():
             short = {
                 "duration": 0.2,
