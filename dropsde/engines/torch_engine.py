@@ -16,6 +16,7 @@ from dropsde.objectives.model import Tensors
 from dropsde.objectives.optional import RunsModules, at_step, descend, working_values
 from dropsde.objectives.pieces import keeping_views
 from dropsde.objectives.sites import Site, split_off_gradient_noise
+from dropsde.runtime.memory import let_allocator_keep_large_blocks
 from dropsde.runtime.transfers import on_device
 from dropsde.scenario import Cell, support
 
@@ -45,6 +46,7 @@ class TorchEngine(Engine):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
+        let_allocator_keep_large_blocks()
         replicas = batch.replicas
         self._graphs, self.uses_graphs = Graphs(), False
         if replicas.device.type == "cuda":

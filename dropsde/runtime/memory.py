@@ -1,9 +1,10 @@
-"""How much memory this process may use. Under Docker or Slurm, the machine may have more."""
+"""How much memory this process may use, and keeps. Under Docker or Slurm, the machine has more."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 from rich.filesize import decimal
 
@@ -13,6 +14,17 @@ MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # Addresses that a run takes later and hardly fills: for libraries, and a stack and a heap for each
 # thread in torch's pool and in the kernels'.
 _LIBRARY_ADDRESSES, _THREAD_ADDRESSES = 2**28, 2 * 72 * 2**20
+# Just below the largest block that glibc will keep for reuse.
+_LARGEST_KEPT_BYTES = 2**25 - 2**16
+
+
+def let_allocator_keep_large_blocks() -> None:
+    """Keep a step's freed gradients in the process, so that the next step need not fault them in.
+
+    glibc hands memory back to the system once it exceeds twice the largest block that has been
+    freed. So this frees one large block. It is never written to, and so takes no memory.
+    """
+    np.empty(_LARGEST_KEPT_BYTES, np.uint8)
 
 
 def memory_limit() -> int:

@@ -82,6 +82,8 @@ class MaskShape:
     def spread(self, eta: Tensor, site: Site, examples: int) -> Tensor:
         """Lay out eta, which is (example or 1, value), as the entries of a whole batch."""
         entries, axis = self.dropout.entries, self.examples_axis
+        if axis == 0 and entries[0] == 1 and site.place.by_entry and len(eta) == examples:
+            return eta.reshape(examples, *entries[1:])  # The usual case, in one call of torch.
         eta = eta.reshape(-1, *(entries if site.place.by_entry else self.dropout.units))
         if axis is None or (len(eta) == 1 and eta.shape[1 + axis] == 1):
             return eta[0]
@@ -159,7 +161,8 @@ class NoisyDropouts(NamedDropouts):
             assert eta is not None  # A dropout always rescales, so it has no site without eta.
             eta = self._shapes[name].spread(eta, site, self._examples)
             # A module may cut off the padding that all examples of a batch share.
-            eta = eta[tuple(map(slice, dropout.entries[: eta.dim()]))]
+            if eta.shape != dropout.entries:
+                eta = eta[tuple(map(slice, dropout.entries[: eta.dim()]))]
             fits = [
                 length in (1, size)
                 for length, size in zip(eta.shape, dropout.entries, strict=False)

@@ -215,7 +215,7 @@ class UserObjective(ExampleObjective, RunsModules):
             readout = {name: piece.tensors[name].detach().requires_grad_() for name in added}
             loss = self._training_loss(piece._replace(tensors=path.tensors() | readout), variance)
             with blamed_on(self.modules.builder.key), self.modules.repeating():
-                backward(loss.sum())
+                backward(loss)
             leaves = [(path.trained | readout)[name] for name in self.model.layout]
             gradients = [leaf.grad for leaf in leaves]
             for leaf in leaves:
