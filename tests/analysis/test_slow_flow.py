@@ -16,25 +16,6 @@ SENSING = {
 THEORY = {"model": SENSING, "baselines": ["limit", "katzenberger"]}
 
 
-def test_limit_predicts_the_displacement_where_katzenberger_misses():
-    results = run(
-        **THEORY,
-        replicas=512,
-        precision="float32",
-        noise={"kind": "ou", "sigma": 0.05},
-        dynamics={"kind": "flow", "method": "heun", "dt": 0.02, "slow_duration": 0.25},
-        cases={
-            "middle": {"noise.gamma": 10},
-            "fast": {"noise.gamma": 100, "dynamics.dt": 0.005},
-        },
-        analyses=["rate"],
-    )
-    found = results["analysis/rate"]
-    assert (found["miss_of_limit"] < 0.02).all()
-    assert found["miss_of_katzenberger"].sel(case="middle") > 0.3
-    assert found.attrs["status"] == "pass"
-
-
 def test_a_path_that_stops_early_says_so_and_is_not_taken_for_diverged(monkeypatch):
     monkeypatch.setattr("dropsde.theory.manifold.path._MAX_EVALUATIONS", 8)
     limit = run(**THEORY, noise=BERNOULLI, dynamics=DESCENT | {"steps": 3000})["limit"]
@@ -61,19 +42,6 @@ def test_a_miss_of_katzenbergers_flow_within_its_range_is_reported(monkeypatch):
     assert rate.attrs["verdict"].startswith("`katzenberger` misses the run's displacement by")
 
 
-@pytest.mark.parametrize("noise", [OU | {"gamma": 0.5}, {"kind": "gaussian"}])
-def test_limit_predicts_descent_with_a_large_step(noise):
-    dynamics = {"kind": "descent", "lr": 0.1, "slow_duration": 0.25}
-    results = run(
-        **THEORY, replicas=256, noise=noise | {"sigma": 0.04}, dynamics=dynamics, analyses=["rate"]
-    )
-    assert (
-        results["analysis/rate/miss_of_limit"]
-        < 0.02
-        < results["analysis/rate/miss_of_katzenberger"]
-    )
-
-
 def test_the_two_meet_at_large_gamma():
     tiny = {"kind": "flow", "dt": 0.05, "duration": 0.05}
     results = run(**THEORY, replicas=1, noise=OU | {"gamma": 2000, "sigma": 0.5}, dynamics=tiny)
@@ -96,18 +64,6 @@ def test_with_one_output_limit_is_katzenberger_slowed_by_a_known_factor():
         for name in THEORY["baselines"]
     )
     assert limit / katzenberger == pytest.approx(3 / (3 + 2 * (1 + 0.25 + 0.64 + 0.16)), rel=1e-3)
-
-
-def test_the_flows_start_where_noiseless_descent_ends_and_reach_the_induced_regularizer():
-    model = SENSING | {"init": {"std": 0.6}}
-    dynamics = DESCENT | {"steps": 3000}
-    results = run(
-        model=model, noise=BERNOULLI, dynamics=dynamics, baselines=["noiseless", "katzenberger"]
-    )
-    flow = results["katzenberger"]
-    assert_close(flow["position"].isel(snapshot=0), last(results["noiseless/position"]), 1e-7)
-    assert flow["loss"].max() < 1e-16
-    assert_close(last(flow["regularizer"] / flow["induced_regularizer"]), 1, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -145,22 +101,6 @@ def test_the_predicted_equalization_has_its_reference_values():
     )
 
 
-def test_the_students_rate_matches_its_prediction_from_slow_to_fast_noise():
-    settings = {
-        "model": student(width=50),
-        "replicas": 16,
-        "noise": OU | {"sigma": 0.125},
-        "analyses": ["rate"],
-    }
-    cases = {"slow": {"noise.gamma": 0.01, "dynamics.dt": 0.25, "dynamics.duration": 30_000}}
-    cases |= {str(gamma): {"noise.gamma": gamma} for gamma in (0.1, 1, 10)}
-    found = run(**settings, precision="float32", dynamics=FLOW | {"duration": 4000}, cases=cases)[
-        "analysis/rate"
-    ]
-    np.testing.assert_allclose(found["measured"], found["predicted"], rtol=0.1)
-    assert found.attrs["status"] == "pass"
-
-
 LABEL_NOISE = {
     "model": {"kind": "custom", "width": 1, "init": [2, 0.5]}
     | {"loss": lambda w, eta: (w[0] * w[1] - 1 - eta[0]) ** 2},
@@ -168,13 +108,6 @@ LABEL_NOISE = {
     "baselines": ["limit", "katzenberger"],
     "analyses": ["rate"],
 }
-
-
-def test_label_noise_drifts_although_katzenbergers_flow_stands_still(tmp_path):
-    given = LABEL_NOISE | {"replicas": 64, "dynamics": DESCENT | {"lr": 0.12, "steps": 300}}
-    for results in (run(tmp_path, **given), run(start=tmp_path, **given)):
-        assert results["analysis/rate/measured"] == pytest.approx(1, abs=0.1)
-        assert results["analysis/rate"].attrs["status"] == "pass"
 
 
 def test_limit_declines_fresh_noise_under_heuns_method():

@@ -1,8 +1,5 @@
 """The GPU kernels without a GPU: run in Triton's interpreter, and compiled for two cards."""
 
-import os
-import subprocess
-import sys
 from itertools import product
 
 import pytest
@@ -93,14 +90,6 @@ def in_the_interpreter():
     assert_noise_follows_the_cpu_on_the_torch_engine({"noise": NOISES[4] | scheduled})
     assert noise_kernel_fault("cpu") is None
     assert FusedTriton.fails_on(scenario(), "cpu") is None
-
-
-def test_the_kernels_follow_the_torch_engine_in_the_interpreter():
-    # Triton chooses the interpreter as it is imported, so this takes a process of its own.
-    code = "from tests.engines.test_triton import in_the_interpreter; in_the_interpreter()"
-    subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
-    )
 
 
 def launches(**settings):

@@ -1,17 +1,25 @@
-"""The slow flow against simulations that are long enough to resolve a few per cent."""
+"""The slow flow at scale, and against simulations long enough to resolve a few per cent."""
 
 import numpy as np
 import pytest
+from numpy.linalg import norm
+from torch.func import grad
 
 import dropsde
 from dropsde.report.figures.style import FAINT
-from tests.analysis.test_slow_flow import THEORY
-from tests.helpers import (
-    DESCENT,
-    OU,
-    run,
+from dropsde.theory.manifold import (
+    FlowResponse,
+    slow_drift,
 )
+from tests.analysis.test_slow_flow import LABEL_NOISE, SENSING, THEORY
+from tests.helpers import BERNOULLI, DESCENT, FLOW, OU, assert_close, last, run, student
 from tests.models.test_networks import MLP
+from tests.theory.test_manifold import (
+    drop_connect,
+    fitted,
+    normal,
+    tensor,
+)
 
 
 def test_under_slow_noise_limit_misses_by_under_two_per_cent_and_in_proportion_to_v():
@@ -100,3 +108,83 @@ def test_the_slow_flow_holds_for_a_small_tanh_network():
         analyses=["rate"],
     )
     assert results["analysis/rate/measured"] == pytest.approx(1, abs=0.1)
+
+
+def test_limit_predicts_the_displacement_where_katzenberger_misses():
+    results = run(
+        **THEORY,
+        replicas=512,
+        precision="float32",
+        noise={"kind": "ou", "sigma": 0.05},
+        dynamics={"kind": "flow", "method": "heun", "dt": 0.02, "slow_duration": 0.25},
+        cases={
+            "middle": {"noise.gamma": 10},
+            "fast": {"noise.gamma": 100, "dynamics.dt": 0.005},
+        },
+        analyses=["rate"],
+    )
+    found = results["analysis/rate"]
+    assert (found["miss_of_limit"] < 0.02).all()
+    assert found["miss_of_katzenberger"].sel(case="middle") > 0.3
+    assert found.attrs["status"] == "pass"
+
+
+@pytest.mark.parametrize("noise", [OU | {"gamma": 0.5}, {"kind": "gaussian"}])
+def test_limit_predicts_descent_with_a_large_step(noise):
+    dynamics = {"kind": "descent", "lr": 0.1, "slow_duration": 0.25}
+    results = run(
+        **THEORY, replicas=256, noise=noise | {"sigma": 0.04}, dynamics=dynamics, analyses=["rate"]
+    )
+    assert (
+        results["analysis/rate/miss_of_limit"]
+        < 0.02
+        < results["analysis/rate/miss_of_katzenberger"]
+    )
+
+
+def test_the_flows_start_where_noiseless_descent_ends_and_reach_the_induced_regularizer():
+    model = SENSING | {"init": {"std": 0.6}}
+    dynamics = DESCENT | {"steps": 3000}
+    results = run(
+        model=model, noise=BERNOULLI, dynamics=dynamics, baselines=["noiseless", "katzenberger"]
+    )
+    flow = results["katzenberger"]
+    assert_close(flow["position"].isel(snapshot=0), last(results["noiseless/position"]), 1e-7)
+    assert flow["loss"].max() < 1e-16
+    assert_close(last(flow["regularizer"] / flow["induced_regularizer"]), 1, 1e-3)
+
+
+def test_the_students_rate_matches_its_prediction_from_slow_to_fast_noise():
+    settings = {
+        "model": student(width=50),
+        "replicas": 16,
+        "noise": OU | {"sigma": 0.125},
+        "analyses": ["rate"],
+    }
+    cases = {"slow": {"noise.gamma": 0.01, "dynamics.dt": 0.25, "dynamics.duration": 30_000}}
+    cases |= {str(gamma): {"noise.gamma": gamma} for gamma in (0.1, 1, 10)}
+    found = run(**settings, precision="float32", dynamics=FLOW | {"duration": 4000}, cases=cases)[
+        "analysis/rate"
+    ]
+    np.testing.assert_allclose(found["measured"], found["predicted"], rtol=0.1)
+    assert found.attrs["status"] == "pass"
+
+
+def test_label_noise_drifts_although_katzenbergers_flow_stands_still(tmp_path):
+    given = LABEL_NOISE | {"replicas": 64, "dynamics": DESCENT | {"lr": 0.12, "steps": 300}}
+    for results in (run(tmp_path, **given), run(start=tmp_path, **given)):
+        assert results["analysis/rate/measured"] == pytest.approx(1, abs=0.1)
+        assert results["analysis/rate"].attrs["status"] == "pass"
+
+
+def test_many_weights_and_many_components_cost_only_the_rank():
+    """With one output, each component slows by its own factor. A dense H would take 20 GB."""
+    w, x = normal(50_000) / 100, normal(1, 99, seed=1)
+    outputs, gamma = drop_connect(x, 500), np.geomspace(0.1, 10, 50_000)
+    loss, jacobian = fitted(outputs, w, len(w)), grad(lambda w: outputs(w, 0)[0])
+    across = jacobian(w)
+    slowed = tensor(gamma / (gamma + 2 * float(across @ across)))
+    gradient = grad(lambda w: slowed @ (w * jacobian(w)).square())(w)
+    expected = across * (across @ gradient) / (across @ across) - gradient
+    drift = slow_drift(loss, w, np.ones(len(w)), response=FlowResponse(gamma))
+    assert norm(drift - expected.numpy()) < 1e-8 * expected.norm()

@@ -229,19 +229,6 @@ def test_noise_on_every_weight_has_the_exact_regularizer():
     assert_close(slow_drift(loss, w, variances, response=None), katzenberger(loss, w, variances))
 
 
-def test_many_weights_and_many_components_cost_only_the_rank():
-    """With one output, each component slows by its own factor. A dense H would take 20 GB."""
-    w, x = normal(50_000) / 100, normal(1, 99, seed=1)
-    outputs, gamma = drop_connect(x, 500), np.geomspace(0.1, 10, 50_000)
-    loss, jacobian = fitted(outputs, w, len(w)), grad(lambda w: outputs(w, 0)[0])
-    across = jacobian(w)
-    slowed = tensor(gamma / (gamma + 2 * float(across @ across)))
-    gradient = grad(lambda w: slowed @ (w * jacobian(w)).square())(w)
-    expected = across * (across @ gradient) / (across @ across) - gradient
-    drift = slow_drift(loss, w, np.ones(len(w)), response=FlowResponse(gamma))
-    assert norm(drift - expected.numpy()) < 1e-8 * expected.norm()
-
-
 def test_a_regularizer_of_full_rank_is_exact_or_declined():
     def loss(w, eta):
         return w[0] ** 2 + w[1].exp() * eta.square().sum()

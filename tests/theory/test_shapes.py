@@ -98,7 +98,10 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted({*theory.__all__} - {"Bound", "Declined", "FlowResponse"}))
+WITHOUT_LENGTHS = {"Bound", "Declined", "FlowResponse", "Schedules"}
+
+
+@pytest.mark.parametrize("name", sorted({*theory.__all__} - WITHOUT_LENGTHS))
 def test_an_array_of_the_wrong_length_is_refused(name):
     function, (arguments, faults) = getattr(theory, name), CALLS[name]
     function(**arguments)
