@@ -31,13 +31,15 @@ def rehearse() -> None:
 def _share_formulas() -> None:
     """Typeset each formula once. matplotlib does so anew for each renderer, thrice a figure."""
     parse = MathTextParser.parse
+    # The first parser of each kind does the work of all. Some give outlines, and others pixels.
+    parsers: dict[str, MathTextParser] = {}
 
     @lru_cache(maxsize=1024)
-    def typeset(text: str, dpi: float, font: FontProperties | None, **options: Any) -> Any:
-        # matplotlib's renderers for PNG and PDF all ask for this kind of output.
-        return parse(MathTextParser("path"), text, dpi, font, **options)
+    def typeset(kind: str, text: str, dpi: float, font: FontProperties, **options: Any) -> Any:
+        return parse(parsers[kind], text, dpi, font, **options)
 
-    def parse_once(_: MathTextParser, text: str, dpi: float, font: Any, **options: Any) -> Any:
-        return typeset(text, dpi, font.copy(), **options)
+    def parse_once(parser: MathTextParser, text: str, dpi: float, font: Any, **options: Any) -> Any:
+        parsers.setdefault(kind := repr(vars(parser)), parser)
+        return typeset(kind, text, dpi, font.copy(), **options)
 
     MathTextParser.parse = parse_once  # type: ignore[assignment, method-assign]
