@@ -93,12 +93,14 @@ def count_copies(inputs: np.ndarray, targets: np.ndarray) -> int:
     """
     count, flat = len(inputs), inputs.reshape(len(inputs), -1)
     spread = np.unique(np.linspace(0, flat.shape[1] - 1, 32).astype(int))
-    chances = []
+    chances, groups = [], np.zeros(count, np.int64)
     for column in (targets[:, 0], *(flat[:, k] for k in spread)):
-        sizes = np.bincount(pd.factorize(column)[0])
-        if count - len(sizes) <= _TOLERATED_SHARE * count:
+        codes = pd.factorize(column)[0]
+        # Rows that the columns so far tell apart are no copies, so most tables are cleared early.
+        groups, distinct = pd.factorize(groups * count + codes)
+        if count - len(distinct) <= _TOLERATED_SHARE * count:
             return 0
-        chances.append(float(np.sum((sizes / count) ** 2)))
+        chances.append(float(np.sum((np.bincount(codes) / count) ** 2)))
     by_chance = count**2 / 2 * np.prod(sorted(chances)[:3])
     if 10 * by_chance > count:
         return 0
