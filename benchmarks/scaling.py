@@ -15,6 +15,8 @@ def sweep(width: int = 50, replicas: int = 8, cells: int = 4, steps: int = 10_00
         "sweep": {"noise.gamma": {"from": 0.01, "to": 10, "points": cells, "spacing": "log"}},
         "baselines": [],
         "device": "cpu",
+        # Under auto, the widest student and the weakest noise would change to float64.
+        "precision": "float32",
     }
 
 
